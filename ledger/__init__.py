@@ -1,0 +1,48 @@
+"""Record, query, replay and resume the batches of a distributed PyTorch job."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ledger.errors import LedgerError, LedgerWarning
+
+if TYPE_CHECKING:
+    from ledger.order.shuffle import ShuffleSampler
+    from ledger.reading.run import Run, open
+    from ledger.writing.api import record, replay
+    from ledger.writing.loader import LedgerLoader
+    from ledger.writing.sampler import LedgerSampler
+
+__all__ = [
+    "LedgerError",
+    "LedgerLoader",
+    "LedgerSampler",
+    "LedgerWarning",
+    "Run",
+    "ShuffleSampler",
+    "open",
+    "record",
+    "replay",
+]
+
+# Imported on first use, so that reading a run never pays for `import torch`.
+_HOMES = {
+    "LedgerLoader": "ledger.writing.loader",
+    "LedgerSampler": "ledger.writing.sampler",
+    "Run": "ledger.reading.run",
+    "ShuffleSampler": "ledger.order.shuffle",
+    "open": "ledger.reading.run",
+    "record": "ledger.writing.api",
+    "replay": "ledger.writing.api",
+}
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'ledger' has no attribute {name!r}")
+        return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,54 @@
+"""The one error, the one warning, and the usual ways to raise them."""
+
+import operator
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+
+
+class LedgerError(Exception):
+    """A refusal or a failure. The message names the cause and what to do."""
+
+
+class LedgerWarning(UserWarning):
+    """The job can go on and no data is lost, but someone should look."""
+
+
+def warn(message: str) -> None:
+    """Warn at the first line outside this package."""
+    level, frame = 2, sys._getframe(1)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, LedgerWarning, stacklevel=level)
+
+
+def whole_number(name: str, value: Any, least: int = 0) -> int:
+    """`value` as a plain int that fits the files' columns, or an error that names the argument."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or isinstance(value, bool) or not least <= number < 2**63:
+        raise LedgerError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return number
+
+
+def disk_error(action: str, path: object, error: OSError) -> LedgerError:
+    return LedgerError(
+        f"Cannot {action} {path}: {error.strerror or error}. What was recorded so far is intact. "
+        "Check the path, its permissions and the free space, then try again."
+    )
+
+
+@contextmanager
+def disk(action: str, path: object) -> Iterator[None]:
+    """Turn an operating system error into one that names the file."""
+    try:
+        yield
+    except OSError as error:
+        raise disk_error(action, path, error) from error

@@ -1,0 +1,113 @@
+"""A run's directory: its identity, and how a file gets there whole or not at all."""
+
+import json
+import os
+import re
+import uuid
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ledger.errors import LedgerError, disk
+from ledger.format.documents import VERSION, check_version
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class RunDirectory:
+    path: Path
+    run_id: str
+
+    @property
+    def journal(self) -> Path:
+        return self.path / "journal"
+
+    @property
+    def gathered(self) -> Path:
+        """Rank 0's copies of the other processes' journals."""
+        return self.journal / "gathered"
+
+    @classmethod
+    def find(cls, path: Path) -> "RunDirectory | None":
+        marker = path / "ledger.json"
+        with disk("read", marker):
+            try:
+                text = marker.read_bytes()
+            except FileNotFoundError:
+                return None
+            except NotADirectoryError:
+                raise LedgerError(f"{path} is not a directory. Pass the run's directory.") from None
+        try:
+            fields = json.loads(text)
+            check_version(fields.get("version"), str(path))
+            if not re.fullmatch("[0-9a-f]{32}", fields["run_id"]):
+                raise ValueError("the run id is not 32 hexadecimal digits")
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise LedgerError(
+                f"{marker} is damaged, or not a ledger's file ({error}). Restore it from a copy, "
+                "or use another directory."
+            ) from None
+        return cls(path, fields["run_id"])
+
+    @classmethod
+    def open(cls, path: PathLike) -> "RunDirectory":
+        where = absolute(path)
+        found = cls.find(where)
+        if found is None:
+            why = "it has no ledger.json" if where.exists() else "there is no such directory"
+            raise LedgerError(f"{path} is not a run: {why}. Pass the path that was given to ledger.record.")
+        return found
+
+    @classmethod
+    def create(cls, path: Path, run_id: str | None = None) -> "RunDirectory":
+        run_id = run_id or uuid.uuid4().hex
+        marker = json.dumps({"version": VERSION, "run_id": run_id}) + "\n"
+        write_whole(path / "ledger.json", marker.encode())
+        return cls(path, run_id)
+
+
+def absolute(path: PathLike) -> Path:
+    """The path as it is now, so that a later change of the working directory does not move the run."""
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in str(path):
+        raise LedgerError(f"The path of a run must name a directory, not {path!r}.")
+    return Path(path).expanduser().resolve()
+
+
+def names_in(folder: Path) -> list[str]:
+    with disk("list", folder):
+        try:
+            return sorted(os.listdir(folder))
+        except FileNotFoundError:
+            return []
+
+
+DRAFT = re.compile(r"\.ledger-[0-9a-f]{32}\.tmp")
+
+
+def write_whole(path: Path, data: bytes | memoryview) -> None:
+    """After a crash at any point, `path` is as it was before or holds all of `data`."""
+    draft = path.with_name(f".ledger-{uuid.uuid4().hex}.tmp")
+    with disk("write", path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with open(draft, "wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(draft, path)
+        except OSError:
+            with suppress(OSError):
+                draft.unlink()
+            raise
+    sync_folder(path.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    # Some network file systems cannot sync a directory; the rename is then as durable as they make it.
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,160 @@
+"""Finished Arrow files. A name says what the file holds and carries the checksum of all its bytes."""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from ledger.errors import LedgerError, disk
+from ledger.format.directory import RunDirectory, names_in, write_whole
+from ledger.format.journals import Spans
+from ledger.format.tables import Table
+
+MANIFEST = "manifest.txt"
+RESTORE = "Restore it from a copy of the run."
+# A query for one step decompresses one record batch, of about this size.
+_RECORD_BATCH_BYTES = 1 << 20
+_NAME = re.compile(r"([0-9]{6,})-a([0-9]+)-e([0-9]+)-([0-9]+)-s([0-9]+)-([0-9]+)-[0-9a-f]{16}\.arrow")
+
+
+def to_bytes(parts: Sequence[pa.RecordBatch], schema: pa.Schema) -> tuple[memoryview, str]:
+    """A compressed Arrow IPC file and its checksum."""
+    sink = pa.BufferOutputStream()
+    options = pa.ipc.IpcWriteOptions(compression=pa.Codec("zstd", 1), use_threads=False)
+    with pa.ipc.new_file(sink, schema, options=options) as writer:
+        for part in parts:
+            writer.write_batch(part)
+    data = memoryview(sink.getvalue())
+    return data, xxhash.xxh3_64_hexdigest(data)
+
+
+def checked_bytes(path: Path) -> pa.Buffer:
+    """The file's bytes if they match its name. Arrow reads most flipped bits as data, or crashes on them."""
+    with disk("read", path):
+        try:
+            data = path.read_bytes()
+        except FileNotFoundError:
+            raise LedgerError(f"{path} is missing. {RESTORE}") from None
+    expected, found = path.stem[-16:], xxhash.xxh3_64_hexdigest(data)
+    if found != expected:
+        raise LedgerError(f"{path} is damaged: its checksum is {found}, not {expected}. {RESTORE}")
+    return pa.py_buffer(data)
+
+
+@dataclass(frozen=True)
+class _Contents:
+    run_id: str
+    steps: list[tuple[int, int]]
+    """The first and last step of each record batch."""
+    spans: dict[int, list[tuple[int, int]]]
+    """What this file and the earlier ones of its table and attempt hold of the journals."""
+
+
+class FinishedFile(NamedTuple):
+    number: int
+    attempt: int
+    first_epoch: int
+    last_epoch: int
+    first_step: int
+    last_step: int
+    name: str
+
+    def path(self, directory: RunDirectory, table: Table) -> Path:
+        return directory.path / table.name / self.name
+
+
+def _parse_name(name: str) -> FinishedFile | None:
+    match = _NAME.fullmatch(name)
+    return FinishedFile._make([*map(int, match.groups()), name]) if match else None
+
+
+class OpenFile:
+    """A finished file whose checksum is right."""
+
+    def __init__(self, directory: RunDirectory, table: Table, file: FinishedFile) -> None:
+        path = file.path(directory, table)
+        self._data, self._table = checked_bytes(path), table
+        try:
+            metadata = pa.ipc.open_file(self._data).schema.metadata or {}
+            contents = msgspec.json.decode(metadata[b"ledger"], type=_Contents)
+        except (pa.ArrowException, KeyError, msgspec.MsgspecError):
+            raise LedgerError(f"{path} is not a file that a ledger wrote. Move it out of the run.") from None
+        if contents.run_id != directory.run_id:
+            raise LedgerError(
+                f"{path} belongs to run {contents.run_id}, and this is run {directory.run_id}. "
+                "Move it out of the run."
+            )
+        self._steps = contents.steps
+        self.spans = Spans(contents.spans)
+
+    def read(self, first: int, last: int, columns: Sequence[str]) -> Iterator[pa.Table]:
+        """The record batches that hold any step from `first` to `last`."""
+        fields = [at for at, name in enumerate(self._table.schema.names) if name in columns]
+        options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
+        reader = pa.ipc.open_file(self._data, options=options)
+        for at, (low, high) in enumerate(self._steps):
+            if low <= last and high >= first:
+                yield pa.Table.from_batches([reader.get_batch(at).replace_schema_metadata()])
+
+
+def write_finished(
+    directory: RunDirectory, table: Table, number: int, rows: pa.Table, spans: Spans
+) -> FinishedFile:
+    """Write `rows`, which are of one attempt and sorted by step."""
+    (whole,) = rows.combine_chunks().to_batches()
+    count = min(len(rows), -(-whole.nbytes // _RECORD_BATCH_BYTES))
+    edges = list(itertools.pairwise(np.linspace(0, len(rows), count + 1).astype(int).tolist()))
+    step = rows["step"].to_numpy()
+    steps = [(int(step[start]), int(step[end - 1])) for start, end in edges]
+    contents = msgspec.json.encode(_Contents(directory.run_id, steps, spans.by_process))
+    data, checksum = to_bytes(
+        [whole[start:end] for start, end in edges], table.schema.with_metadata({"ledger": contents})
+    )
+    epochs = pc.min_max(rows["epoch"]).as_py()
+    facts = number, rows["attempt"][0].as_py(), epochs["min"], epochs["max"], steps[0][0], steps[-1][1]
+    file = FinishedFile(*facts, "{:06d}-a{}-e{}-{}-s{}-{}-{}.arrow".format(*facts, checksum))
+    write_whole(file.path(directory, table), data)
+    return file
+
+
+def read_manifest(directory: RunDirectory) -> list[str]:
+    """The files that should be there. It tells a missing file from one that was never written."""
+    path = directory.path / MANIFEST
+    with disk("read", path):
+        return path.read_text(errors="replace").split() if path.exists() else []
+
+
+def add_to_manifest(directory: RunDirectory, entries: Sequence[str]) -> None:
+    path = directory.path / MANIFEST
+    # Each entry opens its own line, so one that a crash cut short spoils no other.
+    with disk("write", path), open(path, "a") as file:
+        file.write("".join(f"\n{entry}" for entry in entries))
+
+
+def finished_files(directory: RunDirectory, table: Table, manifest: Sequence[str]) -> list[FinishedFile]:
+    """The table's files, oldest first, with those that the manifest lists and that are missing."""
+    prefix = f"{table.name}/"
+    names = {entry.removeprefix(prefix) for entry in manifest if entry.startswith(prefix)}
+    for _ in range(2):  # a listing that runs beside the writer can see a file and not the one before it
+        present = set(names_in(directory.path / table.name))
+        by_number = {
+            file.number: file
+            for name in (*sorted(names - present), *sorted(present))
+            if (file := _parse_name(name))
+        }
+        if len(by_number) == max(by_number, default=-1) + 1:
+            break
+    return sorted(by_number.values())
+
+
+def sealed_spans(directory: RunDirectory, table: Table, files: Sequence[FinishedFile], attempt: int) -> Spans:
+    newest = next((file for file in reversed(files) if file.attempt == attempt), None)
+    return OpenFile(directory, table, newest).spans if newest else Spans()

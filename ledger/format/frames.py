@@ -1,0 +1,87 @@
+"""A journal's frames: the bytes that a rank appends for each batch, metric, skip and peek."""
+
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from xxhash import xxh3_64_intdigest
+
+HEADER, BATCH, METRIC, SKIP, PEEK = range(5)
+
+_BATCH_FIELDS = (
+    *("epoch", "step", "batch", "rank", "padding", "seed", "pass"),
+    *("position", "serial", "seq", "world_size", "load_seed", "digest"),
+)
+FIELDS: dict[int, tuple[str, ...]] = {
+    HEADER: ("attempt", "process", "start"),
+    BATCH: _BATCH_FIELDS,
+    METRIC: ("epoch", "step", "batch", "rank", "serial"),
+    SKIP: _BATCH_FIELDS,
+    PEEK: ("epoch", "step", "rank", "seq"),
+}
+
+# Flags of a batch or a skip.
+ENDS_STEP, ENDS_PASS, SEEDED, HAS_POSITIONS, HAS_DIGEST, FAILED = 1, 2, 4, 8, 16, 32
+# The flag of a metric, and that of a peek.
+PER_SAMPLE = KEPT = 1
+
+# The length stands twice, so that a damaged length is not taken for a frame that a crash cut short.
+_ENVELOPE = struct.Struct("<IIQ")
+_LENGTH_MASK = 0xA5A5A5A5
+# Kind, flags, bytes of text, number of 8-byte values; then the fields, the text and the values.
+_SHAPE = struct.Struct("<BBHI")
+_FIXED = {kind: struct.Struct(f"{_SHAPE.format}{len(names)}q") for kind, names in FIELDS.items()}
+FIXED_SIZE = {kind: layout.size for kind, layout in _FIXED.items()}
+
+
+class Frame(NamedTuple):
+    offset: int
+    payload: bytes
+
+
+class Parsed(NamedTuple):
+    frames: list[Frame]
+    end: int
+    """The offset after the last whole frame."""
+    damaged: bool
+    """Whether what follows is something else than a frame cut short."""
+
+
+def encode(kind: int, flags: int, fields: Sequence[int], values: bytes = b"", text: bytes = b"") -> bytes:
+    payload = _FIXED[kind].pack(kind, flags, len(text), len(values) >> 3, *fields) + text + values
+    length = len(payload)
+    return _ENVELOPE.pack(length, length ^ _LENGTH_MASK, xxh3_64_intdigest(payload)) + payload
+
+
+def parse(data: bytes, offset: int = 0) -> Parsed:
+    """The whole frames at the start of `data`, which stands at `offset` in its journal."""
+    frames: list[Frame] = []
+    at, size = 0, len(data)
+    while at + _ENVELOPE.size <= size:
+        length, again, checksum = _ENVELOPE.unpack_from(data, at)
+        body = at + _ENVELOPE.size
+        if length ^ _LENGTH_MASK != again:
+            # After a power loss, a file can end in zeros that were never written.
+            return Parsed(frames, offset + at, data.count(0, at) != size - at)
+        if body + length > size:
+            break
+        payload = data[body : body + length]
+        if xxh3_64_intdigest(payload) != checksum or not _well_formed(payload):
+            return Parsed(frames, offset + at, True)
+        frames.append(Frame(offset + at, payload))
+        at = body + length
+    return Parsed(frames, offset + at, False)
+
+
+def _well_formed(payload: bytes) -> bool:
+    if len(payload) < _SHAPE.size:
+        return False
+    kind, flags, text, count = _SHAPE.unpack_from(payload)
+    fixed = FIXED_SIZE.get(kind)
+    if fixed is None or len(payload) != fixed + text + 8 * count:
+        return False
+    if not payload[_SHAPE.size + 7 : fixed : 8].isascii():  # the sign bit of each field
+        return False
+    if kind in (BATCH, SKIP):
+        return bool(count and not text and not (flags & HAS_POSITIONS and count & 1))
+    return bool(count) == (kind == METRIC)

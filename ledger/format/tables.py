@@ -1,0 +1,123 @@
+"""The four tables of a run, and how frames become their rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+from ledger.format import frames
+
+_INT, _INTS, _BOOL = pa.int64(), pa.list_(pa.int64()), pa.bool_()
+
+
+def _ints(*names: str) -> list[tuple[str, pa.DataType]]:
+    return [(name, _INT) for name in names]
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    name: str
+    """Also the folder of its finished files."""
+    kind: int
+    schema: pa.Schema
+    order: tuple[str, ...]
+
+
+_WHERE = _ints("attempt", "epoch", "step", "batch", "rank")
+_BATCH = [
+    *_WHERE,
+    ("indices", _INTS),
+    *_ints("padding", "seed", "pass", "position", "serial", "seq", "world_size"),
+    ("ends_step", _BOOL),
+    ("ends_pass", _BOOL),
+    *_ints("load_seed", "digest"),
+    ("positions", _INTS),
+]
+_METRIC = [
+    *_WHERE,
+    ("serial", _INT),
+    ("name", pa.string()),
+    ("value", pa.float64()),
+    ("values", pa.list_(pa.float64())),
+]
+_PEEK = [*_ints("attempt", "epoch", "step", "rank", "seq"), ("kept", _BOOL)]
+
+BATCHES = Table("batches", frames.BATCH, pa.schema(_BATCH), ("step", "rank", "serial"))
+METRICS = Table("metrics", frames.METRIC, pa.schema(_METRIC), ("step", "rank", "serial", "name"))
+SKIPS = Table("skips", frames.SKIP, pa.schema([*_BATCH, ("failed", _BOOL)]), ("step", "rank", "seq"))
+PEEKS = Table("peeks", frames.PEEK, pa.schema(_PEEK), ("step", "rank", "seq"))
+
+# The order of sealing. With batches last, a batch in a finished file has all that qualifies it in one too.
+TABLES = (PEEKS, SKIPS, METRICS, BATCHES)
+
+
+def in_order(table: Table, rows: pa.Table) -> pa.Table:
+    """The rows sorted; those that tie stay as they were, which is oldest first."""
+    return rows.sort_by([(name, "ascending") for name in table.order])
+
+
+def decode(table: Table, attempt: int, payloads: Sequence[bytes]) -> pa.Table:
+    """Rows from well-formed payloads of the table's kind, of which there is at least one."""
+    fixed = frames.FIXED_SIZE[table.kind]
+    words = np.frombuffer(b"".join([payload[:fixed] for payload in payloads]), "<i8").reshape(len(payloads), -1)
+    flags, text, counts = words[:, 0] >> 8 & 0xFF, words[:, 0] >> 16 & 0xFFFF, words[:, 0] >> 32
+    columns = {name: words[:, at] for at, name in enumerate(frames.FIELDS[table.kind], 1)}
+    keys = [columns[name] for name in reversed(table.order) if name in columns]
+    # Sorting the frames is cheaper than sorting the rows, whose lists would be copied once more.
+    order = np.lexsort(keys)
+    flags, text, counts = flags[order], text[order], counts[order]
+    payloads = [payloads[at] for at in order.tolist()]
+    found = {name: column[order] for name, column in columns.items()}
+    found["attempt"] = np.full(len(payloads), attempt)
+    if table is PEEKS:
+        found["kept"] = flags & frames.KEPT != 0
+    elif table is METRICS:
+        found |= _metric_columns(payloads, flags, text + fixed, counts)
+    else:
+        found |= _batch_columns(payloads, flags, counts)
+        for name, flag in ("load_seed", frames.SEEDED), ("digest", frames.HAS_DIGEST):
+            found[name] = pa.array(found[name], mask=flags & flag == 0)
+    return pa.table({name: found[name] for name in table.schema.names}, schema=table.schema)
+
+
+Ints = npt.NDArray[np.int64]
+
+
+def _lists(values: npt.NDArray[np.generic], counts: Ints, present: npt.NDArray[np.bool_] | None) -> pa.Array:
+    offsets = np.concatenate([[0], np.cumsum(counts)]).astype(np.int32)
+    return pa.ListArray.from_arrays(offsets, values, mask=None if present is None else pa.array(~present))
+
+
+def _batch_columns(payloads: Sequence[bytes], flags: Ints, counts: Ints) -> dict[str, pa.Array]:
+    fixed = frames.FIXED_SIZE[frames.BATCH]
+    values = np.frombuffer(b"".join([payload[fixed:] for payload in payloads]), "<i8")
+    placed = flags & frames.HAS_POSITIONS != 0
+    sizes = np.where(placed, counts // 2, counts)
+    positions = values[:0]
+    if placed.any():
+        halves = np.column_stack([sizes, counts - sizes]).ravel()
+        is_position = np.repeat(np.tile([False, True], len(sizes)), halves)
+        values, positions = values[~is_position], values[is_position]
+    return {
+        "indices": _lists(values, sizes, None),
+        "positions": _lists(positions, counts - sizes, placed),
+        "ends_step": flags & frames.ENDS_STEP != 0,
+        "ends_pass": flags & frames.ENDS_PASS != 0,
+        "failed": flags & frames.FAILED != 0,
+    }
+
+
+def _metric_columns(payloads: Sequence[bytes], flags: Ints, starts: Ints, counts: Ints) -> dict[str, pa.Array]:
+    fixed = frames.FIXED_SIZE[frames.METRIC]
+    split = list(zip(payloads, starts.tolist(), strict=True))
+    values = np.frombuffer(b"".join([payload[start:] for payload, start in split]), "<f8")
+    each = flags & frames.PER_SAMPLE != 0
+    with np.errstate(all="ignore"):
+        means = np.add.reduceat(values, np.cumsum(counts) - counts) / counts
+    return {
+        "name": [payload[fixed:start].decode(errors="replace") for payload, start in split],
+        "value": means,
+        "values": _lists(values[np.repeat(each, counts)], counts * each, each),
+    }

@@ -1,0 +1,1 @@
+"""Questions about a run. Nothing here imports torch or writes into a run."""

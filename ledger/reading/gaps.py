@@ -1,0 +1,90 @@
+"""Whether every rank has every batch: what `verify` reports and a replay refuses to cross."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from ledger.format.tables import BATCHES, SKIPS
+from ledger.reading.history import History
+
+
+@dataclass
+class Gap:
+    """Batches of one rank that the history should have and lacks."""
+
+    rank: int
+    first_step: int
+    last_step: int
+    at_end: bool = False
+    """The rank has no later batch and the newest attempt ends here, as it does after most crashes."""
+
+    def __str__(self) -> str:
+        first, last = self.first_step, self.last_step
+        steps = f"step {first}" if first == last else f"steps {first} to {last}"
+        return f"rank {self.rank} has no record of {steps}"
+
+
+def find_gaps(history: History, steps: range | None = None) -> list[Gap]:
+    """Each rank's serials count up by one through a history, so a number that is absent is a lost batch."""
+    if not history.stretches:
+        return []
+    first, newest = history.stretches[0].attempt, history.stretches[-1].attempt
+    steps = steps or range(first.first_step, 2**62)
+    played = newest.replay_of.ranks if newest.replay_of else None
+    gaps: list[Gap] = []
+    growing: dict[int, Gap] = {}
+
+    def lack(ranks: Sequence[int], first_step: int, last_step: int) -> None:
+        for rank in set(growing) - set(ranks):
+            del growing[rank]
+        for rank in ranks:
+            if rank not in growing:
+                gaps.append(growing.setdefault(rank, Gap(rank, first_step, last_step)))
+            growing[rank].last_step = last_step
+
+    def ranks_of(world_size: int) -> list[int]:
+        return [rank for rank in range(world_size) if played is None or rank in played]
+
+    def lack_all(first_step: int, last_step: int) -> None:
+        started = [stretch.attempt for stretch in history.stretches if stretch.attempt.first_step <= first_step]
+        lack(ranks_of((started or [first])[-1].world_size), first_step, max(first_step, last_step))
+
+    expected = first.first_serial if steps.start <= first.first_step else None
+    last_step = steps.start - 1
+    for serial, step, rank, world_size in _by_serial(history, steps):
+        starts = np.flatnonzero(np.diff(serial, prepend=-1))
+        counts = np.diff(starts, append=len(serial))
+        follows = np.diff(serial[starts], prepend=serial[0]) == 1
+        whole = counts == (world_size[starts] if played is None else len(played))
+        # Only the first serial, the unsound ones and the ones after those need a closer look.
+        for at in np.flatnonzero(~(follows & whole & np.roll(whole, 1))).tolist():
+            row = int(starts[at])
+            if at:
+                expected, last_step = int(serial[row - 1]) + 1, int(step[row - 1])
+            jumped = step[row] > last_step + 1 if expected is None else serial[row] > expected
+            if jumped and played is None:
+                lack_all(min(last_step + 1, int(step[row])), int(step[row]) - 1)
+            present = set(rank[row : row + counts[at]].tolist())
+            lack([r for r in ranks_of(world_size[row]) if r not in present], int(step[row]), int(step[row]))
+        if whole[-1]:
+            growing.clear()
+        expected, last_step = int(serial[-1]) + 1, int(step[-1])
+    last_wanted = min(steps.stop, max(newest.first_step, history.steps.stop)) - 1
+    if last_step < last_wanted and played is None:
+        lack_all(last_step + 1, last_wanted)
+    for gap in growing.values():
+        gap.at_end = gap.first_step >= newest.first_step and gap.last_step >= history.steps.stop - 1
+    return gaps
+
+
+def _by_serial(history: History, steps: range) -> Iterator[list[np.ndarray]]:
+    """Serial, step, rank and world size of each batch, with those that failed to load, in pieces."""
+    columns = ["serial", "step", "rank", "world_size"]
+    skips = history.read(SKIPS, step=steps, columns=[*columns, "failed"])
+    failed = skips.filter(skips["failed"]).select(columns)
+    for rows in history.scan(BATCHES, step=steps, columns=columns):
+        due = int(np.searchsorted(failed["step"].to_numpy(), rows["step"][-1].as_py(), "right"))
+        rows, failed = pa.concat_tables([rows, failed[:due]]).sort_by("serial"), failed[due:]
+        yield [rows[name].to_numpy() for name in columns]

@@ -1,0 +1,248 @@
+"""The history of an attempt: which of a run's rows stand behind its weights."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ledger.errors import LedgerError, whole_number
+from ledger.format.attempts import Attempt, Parent
+from ledger.format.columns import read_column
+from ledger.format.tables import BATCHES, METRICS, PEEKS, SKIPS, Table, in_order
+from ledger.reading.snapshot import ANY, Bounds, Snapshot, Source
+
+Filter = int | range | None
+Mask = npt.NDArray[np.bool_]
+
+
+class Stretch(NamedTuple):
+    """An attempt's part in a history: up to where its child left it, or all of it."""
+
+    attempt: Attempt
+    cut: Parent | None
+
+
+class History:
+    def __init__(self, snapshot: Snapshot, attempt: int | None = None) -> None:
+        self.snapshot = snapshot
+        self._asked = None if attempt is None else whole_number("attempt", attempt)
+        self._peeks: dict[int, pa.Table] = {}
+        if self._asked is not None and self._asked not in snapshot.numbers:
+            known = f"0 to {snapshot.numbers[-1]}" if snapshot.numbers else "none yet"
+            raise LedgerError(
+                f"{snapshot.directory.path} has no attempt {attempt}; its attempts are {known}. "
+                "Leave the attempt out to get the newest."
+            )
+
+    @cached_property
+    def attempt(self) -> int | None:
+        """The attempt asked for, or else the newest with batches, a lone peek aside."""
+        if self._asked is not None:
+            return self._asked
+        snapshot = self.snapshot
+        trained = (number for number in reversed(snapshot.with_batches) if not self.is_lone_peek(number))
+        return next(trained, max(snapshot.with_batches or snapshot.numbers, default=None))
+
+    @cached_property
+    def stretches(self) -> list[Stretch]:
+        """Oldest first."""
+        found: list[Stretch] = []
+        number, cut = self.attempt, None
+        while number is not None:
+            found.append(Stretch(self.snapshot.attempt(number), cut))
+            cut = found[-1].attempt.parent
+            number = cut.attempt if cut else None
+        return found[::-1]
+
+    @cached_property
+    def steps(self) -> range:
+        """From the history's first step to its last."""
+        if not self.stretches:
+            return range(0)
+        newest = self.stretches[-1].attempt
+        sources = self.snapshot.sources(BATCHES, newest.number)
+        last = max((source.last_step for source in sources), default=newest.first_step)
+        # Batches that were taken back can stand past the end, so the rows decide.
+        first, reach = self.stretches[0].attempt.first_step, 1
+        while True:
+            low = max(first, last + 1 - reach)
+            tail = self.read(BATCHES, step=range(low, last + 1), columns=["step"])
+            if len(tail) or low == first:
+                return range(first, tail["step"][-1].as_py() + 1 if len(tail) else first)
+            reach *= 16
+
+    @cached_property
+    def keys(self) -> pa.ChunkedArray | None:
+        """Each index's key, from the newest attempt that had keys."""
+        files = [stretch.attempt.keys_file for stretch in self.stretches if stretch.attempt.keys_file]
+        return read_column(self.snapshot.directory, files[-1]) if files else None
+
+    def excluded(self, attempt: Attempt) -> npt.NDArray[np.int64]:
+        """The indices that the attempt left out, sorted."""
+        if attempt.excluded_file is None:
+            return np.empty(0, np.int64)
+        return np.asarray(read_column(self.snapshot.directory, attempt.excluded_file))
+
+    def is_lone_peek(self, attempt: int) -> bool:
+        """Whether no rank got further than one batch that it neither logged for nor saved after."""
+        sources = self.snapshot.sources(BATCHES, attempt)
+        if len({step for source in sources for step in (source.first_step, source.last_step)}) > 1:
+            return False
+        rows = self.snapshot.rows(BATCHES, attempt)
+        kept = pc.any(self._peeks_of(attempt)["kept"]).as_py()
+        return not (kept or pc.any(rows["ends_pass"]).as_py() or len(pc.unique(rows["serial"])) > 1)
+
+    def read(
+        self,
+        table: Table,
+        *,
+        epoch: Filter = None,
+        step: Filter = None,
+        rank: Filter = None,
+        columns: Sequence[str] | None = None,
+        superseded: bool = False,
+    ) -> pa.Table:
+        """`scan`, as one table."""
+        pieces = self.scan(table, epoch=epoch, step=step, rank=rank, columns=columns, superseded=superseded)
+        empty = table.schema.empty_table().select(columns or table.schema.names)
+        if superseded:
+            empty = empty.append_column("superseded", pa.array([], pa.bool_()))
+        return pa.concat_tables(list(pieces) or [empty])
+
+    def scan(
+        self,
+        table: Table,
+        *,
+        epoch: Filter = None,
+        step: Filter = None,
+        rank: Filter = None,
+        columns: Sequence[str] | None = None,
+        superseded: bool = False,
+    ) -> Iterator[pa.Table]:
+        """The rows in the table's order, in pieces of bounded size that hold whole steps."""
+        wanted = list(columns or table.schema.names)
+        sources = self.sources(
+            table, epoch=epoch, step=step, rank=rank, columns=wanted, superseded=superseded
+        )
+        wanted += ["superseded"] * superseded
+        for rows in _whole_steps(table, sources):
+            yield (_last_of_each(table, rows) if table in (METRICS, SKIPS) else rows).select(wanted)
+
+    def sources(
+        self,
+        table: Table,
+        *,
+        epoch: Filter = None,
+        step: Filter = None,
+        rank: Filter = None,
+        columns: Sequence[str] | None = None,
+        superseded: bool = False,
+    ) -> list[Source]:
+        """The same rows by file, to be read in any order or on several threads, with some more columns."""
+        filters = {
+            name: _as_range(name, value)
+            for name, value in {"epoch": epoch, "step": step, "rank": rank}.items()
+            if value is not None
+        }
+        needed = columns and [*columns, *filters, *table.order, "attempt", "serial", "seq", "failed"]
+        steps, epochs = _bounds(filters.get("step")), _bounds(filters.get("epoch"))
+        cuts = {stretch.attempt.number: stretch.cut for stretch in self.stretches}
+
+        def read(source: Source) -> Iterator[pa.Table]:
+            for rows in source.read():
+                keep = self._in_history(table, rows, source.attempt, cuts)
+                if superseded:
+                    rows, keep = rows.append_column("superseded", pa.array(~keep)), np.ones_like(keep)
+                for name, allowed in filters.items():
+                    keep &= _within(rows[name].to_numpy(), allowed)
+                if keep.any():
+                    yield rows if keep.all() else rows.filter(keep)
+
+        found: list[Source] = []
+        for number in self.snapshot.numbers if superseded else cuts:
+            cut = None if superseded else cuts[number]
+            bounds = (steps[0], min(steps[1], cut.step)) if cut else steps
+            if table is BATCHES:
+                self._peeks_of(number)  # read before any thread needs them
+            sources = self.snapshot.sources(table, number, bounds, epochs, needed)
+            found += [source._replace(read=partial(read, source)) for source in sources]
+        return found
+
+    def _in_history(self, table: Table, rows: pa.Table, attempt: int, cuts: dict[int, Parent | None]) -> Mask:
+        keep = np.full(len(rows), attempt in cuts)
+        if cut := cuts.get(attempt):
+            before_cut = rows["serial"].to_numpy() < cut.serial
+            if table is SKIPS:
+                failed = rows["failed"].to_numpy()
+                before_cut = np.where(failed, before_cut, rows["seq"].to_numpy() < cut.skips)
+            keep &= before_cut
+        if table is BATCHES and len(peeks := self._peeks_of(attempt)):
+            keep &= ~np.isin(_row_ids(rows), _row_ids(peeks)[~peeks["kept"].to_numpy()])
+        return keep
+
+    def _peeks_of(self, attempt: int) -> pa.Table:
+        if attempt not in self._peeks:
+            self._peeks[attempt] = self.snapshot.rows(PEEKS, attempt)
+        return self._peeks[attempt]
+
+
+def _row_ids(rows: pa.Table) -> npt.NDArray[np.int64]:
+    return np.asarray(rows["rank"].to_numpy() << 40 | rows["seq"].to_numpy())
+
+
+def _as_range(name: str, value: int | range) -> range:
+    if isinstance(value, range):
+        return value if value.step > 0 else value[::-1]
+    try:
+        number = whole_number(name, value)
+    except LedgerError:
+        raise LedgerError(f"{name} must be a whole number from 0 on, or a range, not {value!r}.") from None
+    return range(number, number + 1)
+
+
+def _bounds(allowed: range | None) -> Bounds:
+    return ANY if allowed is None else (allowed.start, allowed.stop - 1)
+
+
+def _within(values: npt.NDArray[np.int64], allowed: range) -> Mask:
+    inside = (values >= allowed.start) & (values < allowed.stop)
+    return inside if allowed.step == 1 else inside & (values % allowed.step == allowed.start % allowed.step)
+
+
+def _whole_steps(table: Table, sources: list[Source]) -> Iterator[pa.Table]:
+    """Merge sources that overlap, holding back the steps that a later piece may still add to."""
+    # Among rows that tie, those of an older source come first.
+    queue = sorted(enumerate(sources), key=lambda entry: entry[1].first_step)
+    held: list[tuple[int, pa.Table]] = []
+    for at, (age, source) in enumerate(queue):
+        later = queue[at + 1][1].first_step if at + 1 < len(queue) else ANY[1]
+        for piece in source.read():
+            held.append((age, piece))
+            yield from _release(table, held, min(later, piece["step"][-1].as_py()))
+    yield from _release(table, held, ANY[1])
+
+
+def _release(table: Table, held: list[tuple[int, pa.Table]], stop: int) -> Iterator[pa.Table]:
+    """Take the steps before `stop` out of `held`."""
+    edges = [(age, rows, int(np.searchsorted(rows["step"].to_numpy(), stop))) for age, rows in held]
+    held[:] = [(age, rows[edge:]) for age, rows, edge in edges if edge < len(rows)]
+    ready = [(age, rows[:edge]) for age, rows, edge in edges if edge]
+    if ready:
+        ready.sort(key=lambda entry: entry[0])
+        merged = pa.concat_tables([rows for _, rows in ready])
+        yield merged if ready[0][0] == ready[-1][0] and table is BATCHES else in_order(table, merged)
+
+
+def _last_of_each(table: Table, rows: pa.Table) -> pa.Table:
+    """A name logged twice for one batch, or a skip made again after a peek, counts as it was last."""
+    if len(rows) < 2:
+        return rows
+    last = np.zeros(len(rows), bool)
+    last[-1] = True
+    for name in *table.order, "attempt", "serial":
+        last[:-1] |= pc.not_equal(rows[name][:-1], rows[name][1:]).to_numpy()
+    return rows if last.all() else rows.filter(last)

@@ -1,0 +1,129 @@
+"""All that a run holds at one moment, finished or still in a journal, each row once."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ledger.errors import LedgerError
+from ledger.format import finished, tables
+from ledger.format.attempts import Attempt, attempt_numbers, read_attempt
+from ledger.format.directory import RunDirectory
+from ledger.format.finished import FinishedFile, OpenFile
+from ledger.format.frames import Frame
+from ledger.format.journals import Segment, Spans, read_segment, segments_in
+from ledger.format.tables import BATCHES, TABLES, Table
+
+Bounds = tuple[int, int]
+"""A first and a last value."""
+ANY: Bounds = (0, 2**63 - 1)
+
+
+class Source(NamedTuple):
+    """A finished file or an attempt's journals. `read` gives its rows in pieces, sorted by step."""
+
+    attempt: int
+    first_step: int
+    last_step: int
+    read: Callable[[], Iterator[pa.Table]]
+
+
+class Snapshot:
+    """Rows move from a rank's journal to rank 0's copy to a finished file, and leave a place only once
+    they are in the next. Reading the places in that order misses nothing while a job is running."""
+
+    def __init__(self, directory: RunDirectory) -> None:
+        self.directory = directory
+        self.damaged_journals: list[str] = []
+        self.files: dict[Table, list[FinishedFile]] = {}
+        self._unsealed: dict[tuple[Table, int], pa.Table] = {}
+        self._unreadable: dict[int, LedgerError] = {}
+        journals = self._read_journals()
+        self._list_files()
+        for attempt, by_segment in journals.items():
+            self._decode(attempt, by_segment)
+        self.attempt: Callable[[int], Attempt] = cache(partial(read_attempt, directory))
+        with_rows = {file.attempt for file in self.files[BATCHES]}
+        with_rows |= {attempt for table, attempt in self._unsealed if table is BATCHES}
+        self.with_batches = sorted(with_rows | set(self._unreadable))
+        self.numbers = sorted({*attempt_numbers(directory.path), *self.with_batches})
+
+    def _list_files(self) -> None:
+        manifest = finished.read_manifest(self.directory)
+        self.files = {table: finished.finished_files(self.directory, table, manifest) for table in TABLES[::-1]}
+
+    def _spans(self, table: Table, attempt: int) -> Spans:
+        try:
+            return finished.sealed_spans(self.directory, table, self.files[table], attempt)
+        except LedgerError as error:
+            # Without that file, nothing says which of the journal's rows are in finished files as well.
+            self._unreadable[attempt] = error
+            return Spans()
+
+    def _read_journals(self) -> dict[int, dict[Segment, list[Frame]]]:
+        found: dict[int, dict[Segment, list[Frame]]] = defaultdict(dict)
+        sealed = cache(partial(self._spans, BATCHES))
+        for folder in self.directory.journal, self.directory.gathered:
+            for segment, path in segments_in(folder):
+                if not self.files:  # listed early only to pass over what is sealed already
+                    self._list_files()
+                offset = sealed(segment.attempt).reach(segment.process, segment.start)
+                content = read_segment(segment, path, self.directory.run_id, offset)
+                if content.problem:
+                    self.damaged_journals.append(content.problem)
+                if content.frames and len(content.frames) > len(found[segment.attempt].get(segment, ())):
+                    found[segment.attempt][segment] = content.frames
+        return found
+
+    def _decode(self, attempt: int, by_segment: dict[Segment, list[Frame]]) -> None:
+        for table in TABLES:
+            spans = self._spans(table, attempt)
+            payloads = [
+                payload
+                for segment, frames in sorted(by_segment.items())
+                for offset, payload in frames
+                if payload[0] == table.kind and spans.reach(segment.process, offset) == offset
+            ]
+            if payloads:
+                self._unsealed[table, attempt] = tables.decode(table, attempt, payloads)
+
+    def sources(
+        self,
+        table: Table,
+        attempt: int,
+        steps: Bounds = ANY,
+        epochs: Bounds = ANY,
+        columns: Sequence[str] | None = None,
+    ) -> list[Source]:
+        """Where the attempt's rows in those bounds are, oldest first. They may hold other rows too."""
+        if attempt in self._unreadable:
+            raise self._unreadable[attempt]
+        names = [name for name in table.schema.names if columns is None or name in columns]
+
+        def read(file: FinishedFile) -> Iterator[pa.Table]:
+            return OpenFile(self.directory, table, file).read(*steps, names)
+
+        found = [
+            Source(attempt, file.first_step, file.last_step, partial(read, file))
+            for file in self.files[table]
+            if file.attempt == attempt
+            and _overlap(steps, file.first_step, file.last_step)
+            and _overlap(epochs, file.first_epoch, file.last_epoch)
+        ]
+        if (rows := self._unsealed.get((table, attempt))) is not None:
+            span = pc.min_max(rows["step"]).as_py()
+            if _overlap(steps, span["min"], span["max"]):
+                found.append(Source(attempt, span["min"], span["max"], lambda: iter([rows.select(names)])))
+        return found
+
+    def rows(self, table: Table, attempt: int) -> pa.Table:
+        """All of an attempt's rows at once, for tables that are known to be small."""
+        pieces = [piece for source in self.sources(table, attempt) for piece in source.read()]
+        return pa.concat_tables([table.schema.empty_table(), *pieces])
+
+
+def _overlap(bounds: Bounds, first: int, last: int) -> bool:
+    return first <= bounds[1] and last >= bounds[0]
