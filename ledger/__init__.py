@@ -7,6 +7,7 @@ from ledger.errors import LedgerError, LedgerWarning
 
 if TYPE_CHECKING:
     from ledger.order.shuffle import ShuffleSampler
+    from ledger.reading.index_files import read_indices
     from ledger.reading.run import Run, open
     from ledger.writing.api import record, replay
     from ledger.writing.loader import LedgerLoader
@@ -20,6 +21,7 @@ __all__ = [
     "Run",
     "ShuffleSampler",
     "open",
+    "read_indices",
     "record",
     "replay",
 ]
@@ -31,6 +33,7 @@ _HOMES = {
     "Run": "ledger.reading.run",
     "ShuffleSampler": "ledger.order.shuffle",
     "open": "ledger.reading.run",
+    "read_indices": "ledger.reading.index_files",
     "record": "ledger.writing.api",
     "replay": "ledger.writing.api",
 }

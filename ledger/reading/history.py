@@ -1,7 +1,8 @@
 """The history of an attempt: which of a run's rows stand behind its weights."""
 
-from collections.abc import Iterator, Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, cached_property, partial
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -9,9 +10,10 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ledger.errors import LedgerError, whole_number
+from ledger.errors import LedgerError, warn, whole_number
 from ledger.format.attempts import Attempt, Parent
 from ledger.format.columns import read_column
+from ledger.format.directory import PathLike, RunDirectory
 from ledger.format.tables import BATCHES, METRICS, PEEKS, SKIPS, Table, in_order
 from ledger.reading.snapshot import ANY, Bounds, Snapshot, Source
 
@@ -26,17 +28,31 @@ class Stretch(NamedTuple):
     cut: Parent | None
 
 
+class Selection(NamedTuple):
+    """The rows that a user asked for."""
+
+    epoch: Filter = None
+    step: Filter = None
+    rank: Filter = None
+    superseded: bool = False
+
+
 class History:
     def __init__(self, snapshot: Snapshot, attempt: int | None = None) -> None:
         self.snapshot = snapshot
         self._asked = None if attempt is None else whole_number("attempt", attempt)
         self._peeks: dict[int, pa.Table] = {}
+        self.column: Callable[[str], pa.ChunkedArray] = cache(partial(read_column, snapshot.directory))
         if self._asked is not None and self._asked not in snapshot.numbers:
             known = f"0 to {snapshot.numbers[-1]}" if snapshot.numbers else "none yet"
             raise LedgerError(
                 f"{snapshot.directory.path} has no attempt {attempt}; its attempts are {known}. "
                 "Leave the attempt out to get the newest."
             )
+
+    @property
+    def path(self) -> Path:
+        return self.snapshot.directory.path
 
     @cached_property
     def attempt(self) -> int | None:
@@ -59,6 +75,14 @@ class History:
         return found[::-1]
 
     @cached_property
+    def cuts(self) -> dict[int, Parent | None]:
+        return {stretch.attempt.number: stretch.cut for stretch in self.stretches}
+
+    @property
+    def dataset_length(self) -> int:
+        return self.stretches[-1].attempt.dataset_length if self.stretches else 0
+
+    @cached_property
     def steps(self) -> range:
         """From the history's first step to its last."""
         if not self.stretches:
@@ -75,17 +99,51 @@ class History:
                 return range(first, tail["step"][-1].as_py() + 1 if len(tail) else first)
             reach *= 16
 
+    def describe_steps(self) -> str:
+        if not self.steps:
+            return "it has no batches yet"
+        return f"the history of attempt {self.attempt} has steps {self.steps[0]} to {self.steps[-1]}"
+
     @cached_property
+    def keys_file(self) -> str | None:
+        files = [stretch.attempt.keys_file for stretch in self.stretches if stretch.attempt.keys_file]
+        return files[-1] if files else None
+
+    @property
     def keys(self) -> pa.ChunkedArray | None:
         """Each index's key, from the newest attempt that had keys."""
-        files = [stretch.attempt.keys_file for stretch in self.stretches if stretch.attempt.keys_file]
-        return read_column(self.snapshot.directory, files[-1]) if files else None
+        return self.column(self.keys_file) if self.keys_file else None
+
+    def keys_of(self, indices: npt.NDArray[np.int64]) -> pa.Array:
+        """The key of each index, null where there is none."""
+        # Chunk by chunk, since Arrow's own `take` first copies all the chunks into one.
+        chunks = [] if self.keys is None else self.keys.chunks
+        starts = np.cumsum([0, *map(len, chunks)])
+        order = np.argsort(indices)
+        edges = np.searchsorted(indices[order], starts)
+        found = [
+            chunks[at].take(indices[order[edges[at] : edges[at + 1]]] - starts[at]).cast(pa.string())
+            for at in np.flatnonzero(np.diff(edges))
+        ]
+        below, above = pa.nulls(edges[0], pa.string()), pa.nulls(len(indices) - edges[-1], pa.string())
+        return pa.concat_arrays([below, *found, above]).take(np.argsort(order))
+
+    def has_same_dataset(self, attempts: npt.NDArray[np.int64]) -> Mask:
+        """Whether an index means in those attempts what it means here. After a fresh start it may not."""
+        others = [self.snapshot.attempt(n) for n in np.unique(attempts).tolist() if n not in self.cuts]
+        unlike = [
+            other.number
+            for other in others
+            if other.dataset_length != self.dataset_length
+            or len({other.keys_file, self.keys_file} - {None}) > 1
+        ]
+        return ~np.isin(attempts, unlike)
 
     def excluded(self, attempt: Attempt) -> npt.NDArray[np.int64]:
         """The indices that the attempt left out, sorted."""
         if attempt.excluded_file is None:
             return np.empty(0, np.int64)
-        return np.asarray(read_column(self.snapshot.directory, attempt.excluded_file))
+        return np.asarray(self.column(attempt.excluded_file))
 
     def is_lone_peek(self, attempt: int) -> bool:
         """Whether no rank got further than one batch that it neither logged for nor saved after."""
@@ -107,11 +165,15 @@ class History:
         superseded: bool = False,
     ) -> pa.Table:
         """`scan`, as one table."""
-        pieces = self.scan(table, epoch=epoch, step=step, rank=rank, columns=columns, superseded=superseded)
-        empty = table.schema.empty_table().select(columns or table.schema.names)
-        if superseded:
-            empty = empty.append_column("superseded", pa.array([], pa.bool_()))
-        return pa.concat_tables(list(pieces) or [empty])
+        selection = Selection(epoch, step, rank, superseded)
+        return pa.concat_tables(self.pieces(table, columns or table.schema.names, selection))
+
+    def pieces(self, table: Table, columns: Sequence[str], selection: Selection) -> Iterator[pa.Table]:
+        """`scan`, with one empty piece where there is no row, so that there is always a schema."""
+        found = self.scan(table, columns=columns, **selection._asdict())
+        first = next(found, None)
+        yield empty(table, columns, selection.superseded) if first is None else first
+        yield from found
 
     def scan(
         self,
@@ -150,7 +212,7 @@ class History:
         }
         needed = columns and [*columns, *filters, *table.order, "attempt", "serial", "seq", "failed"]
         steps, epochs = _bounds(filters.get("step")), _bounds(filters.get("epoch"))
-        cuts = {stretch.attempt.number: stretch.cut for stretch in self.stretches}
+        cuts = self.cuts
 
         def read(source: Source) -> Iterator[pa.Table]:
             for rows in source.read():
@@ -188,6 +250,19 @@ class History:
         if attempt not in self._peeks:
             self._peeks[attempt] = self.snapshot.rows(PEEKS, attempt)
         return self._peeks[attempt]
+
+
+def open_history(path: PathLike, attempt: int | None = None, *, quiet: bool = False) -> History:
+    """The history for a reader, who is warned of damaged journals unless `quiet`."""
+    history = History(Snapshot(RunDirectory.open(path)), attempt)
+    for problem in () if quiet else history.snapshot.damaged_journals:
+        warn(f"{problem} What it held after the damage is left out.")
+    return history
+
+
+def empty(table: Table, columns: Sequence[str], superseded: bool = False) -> pa.Table:
+    fields = [*map(table.schema.field, columns), *[pa.field("superseded", pa.bool_())] * superseded]
+    return pa.schema(fields).empty_table()
 
 
 def _row_ids(rows: pa.Table) -> npt.NDArray[np.int64]:

@@ -1,24 +1,120 @@
 """`ledger.open`, and the questions that a run answers."""
 
+from pathlib import Path
+
+import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 
-from ledger.format.directory import PathLike, RunDirectory
-from ledger.format.tables import BATCHES
-from ledger.reading.history import Filter, History
-from ledger.reading.snapshot import Snapshot
+from ledger.format.directory import PathLike
+from ledger.reading import finding, metrics, samples, seen, spikes
+from ledger.reading.attempts import AttemptFacts, attempt_facts
+from ledger.reading.coverage import coverage
+from ledger.reading.diff import Difference, diff
+from ledger.reading.history import Filter, Selection, open_history
+from ledger.reading.verify import verify
 
 
 class Run:
-    """A run as it was when it was opened, seen from the history of one attempt."""
+    """A run as it was when it was opened, seen from the history of one attempt.
+
+    The filters `epoch`, `step` and `rank` each take an int or a `range`. `superseded=True` adds the rows
+    that are not in the history, and a `superseded` column.
+    """
 
     def __init__(self, path: PathLike, attempt: int | None = None) -> None:
-        self._history = History(Snapshot(RunDirectory.open(path)), attempt)
+        self._history = open_history(path, attempt)
+
+    def __repr__(self) -> str:
+        return f"<ledger.Run {str(self.path)!r}>"
+
+    @property
+    def path(self) -> Path:
+        return self._history.path
+
+    @property
+    def attempt(self) -> int | None:
+        """The attempt whose history answers; None if the run has none yet."""
+        return self._history.attempt
+
+    @property
+    def steps(self) -> range:
+        """The steps of the history."""
+        return self._history.steps
+
+    @property
+    def attempts(self) -> list[AttemptFacts]:
+        """Every attempt's facts, with the host and device of each rank, oldest first."""
+        return attempt_facts(self._history)
 
     def batches(
         self, epoch: Filter = None, step: Filter = None, rank: Filter = None, superseded: bool = False
     ) -> pa.Table:
         """One row per batch, by step, rank and order of delivery."""
-        return self._history.read(BATCHES, epoch=epoch, step=step, rank=rank, superseded=superseded)
+        return pa.concat_tables(samples.scan_batches(self._history, Selection(epoch, step, rank, superseded)))
+
+    def samples(
+        self, epoch: Filter = None, step: Filter = None, rank: Filter = None, superseded: bool = False
+    ) -> pa.Table:
+        """One row per sample, in the order of `batches`, with a `key` if the run has keys."""
+        return pa.concat_tables(samples.scan_samples(self._history, Selection(epoch, step, rank, superseded)))
+
+    def find(self, index_or_key: finding.Samples, *, superseded: bool = False) -> pa.Table:
+        """The `samples` rows of one sample, or of a list. A string is a key, a number an index."""
+        return finding.find(
+            self._history, finding.resolve(self._history, index_or_key), superseded=superseded
+        )
+
+    def seen(self, stop: int | None = None) -> npt.NDArray[np.int32]:
+        """How often each index was received before step `stop`, padding included."""
+        return seen.counts(self._history, stop)
+
+    def metrics(
+        self,
+        name: str | None = None,
+        *,
+        epoch: Filter = None,
+        step: Filter = None,
+        rank: Filter = None,
+        superseded: bool = False,
+        per_sample: bool = False,
+    ) -> pa.Table:
+        """What `log` was given: one row per batch and name, or with `per_sample` per sample and name."""
+        scan = metrics.scan_sample_metrics if per_sample else metrics.scan_metrics
+        return pa.concat_tables(scan(self._history, Selection(epoch, step, rank, superseded), name))
+
+    def spikes(self, name: str = "loss", *, threshold: float = spikes.THRESHOLD) -> pa.Table:
+        """The steps where a value was not finite, or rose by `threshold` times its usual scatter.
+
+        Each row names the step's worst batch and, where values were logged per sample, its worst sample.
+        """
+        return spikes.spikes(self._history, name, threshold)
+
+    def skips(
+        self, epoch: Filter = None, step: Filter = None, rank: Filter = None, superseded: bool = False
+    ) -> pa.Table:
+        """The batches that `skip` passed over just before `step`, and those that `failed` to load at it."""
+        return pa.concat_tables(samples.scan_skips(self._history, Selection(epoch, step, rank, superseded)))
+
+    def excluded(self) -> npt.NDArray[np.int64]:
+        """The indices that `exclude=` left out in this attempt, sorted."""
+        stretches = self._history.stretches
+        return self._history.excluded(stretches[-1].attempt).copy() if stretches else np.empty(0, np.int64)
+
+    def coverage(self) -> pa.Table:
+        """For each pass over an epoch, the samples seen, missed, repeated, padded, skipped and excluded."""
+        return coverage(self._history)
+
+    def diff(
+        self, other: "Run | PathLike", *, step: Filter = None, samples_only: bool = False
+    ) -> Difference | None:
+        """The first step where two histories differ, and how. `samples_only` overlooks order and split."""
+        there = other if isinstance(other, Run) else Run(other)
+        return diff(self._history, there._history, step=step, samples_only=samples_only)
+
+    def verify(self) -> list[str]:
+        """The problems found, a sentence or two each. A sound run has none."""
+        return verify(self._history)
 
 
 def open(path: PathLike, attempt: int | None = None) -> Run:

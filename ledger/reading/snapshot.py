@@ -39,6 +39,8 @@ class Snapshot:
         self.directory = directory
         self.damaged_journals: list[str] = []
         self.files: dict[Table, list[FinishedFile]] = {}
+        self.on_open: Callable[[Table, FinishedFile], None] | None = None
+        """Called for each finished file that a query reads, to show progress."""
         self._unsealed: dict[tuple[Table, int], pa.Table] = {}
         self._unreadable: dict[int, LedgerError] = {}
         journals = self._read_journals()
@@ -53,7 +55,9 @@ class Snapshot:
 
     def _list_files(self) -> None:
         manifest = finished.read_manifest(self.directory)
-        self.files = {table: finished.finished_files(self.directory, table, manifest) for table in TABLES[::-1]}
+        self.files = {
+            table: finished.finished_files(self.directory, table, manifest) for table in TABLES[::-1]
+        }
 
     def _spans(self, table: Table, attempt: int) -> Spans:
         try:
@@ -90,6 +94,11 @@ class Snapshot:
             if payloads:
                 self._unsealed[table, attempt] = tables.decode(table, attempt, payloads)
 
+    def open(self, table: Table, file: FinishedFile) -> OpenFile:
+        if self.on_open:
+            self.on_open(table, file)
+        return OpenFile(self.directory, table, file)
+
     def sources(
         self,
         table: Table,
@@ -104,7 +113,7 @@ class Snapshot:
         names = [name for name in table.schema.names if columns is None or name in columns]
 
         def read(file: FinishedFile) -> Iterator[pa.Table]:
-            return OpenFile(self.directory, table, file).read(*steps, names)
+            return self.open(table, file).read(*steps, names)
 
         found = [
             Source(attempt, file.first_step, file.last_step, partial(read, file))

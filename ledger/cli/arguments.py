@@ -1,0 +1,54 @@
+"""The arguments that commands share, and their values as the library takes them."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from ledger.errors import LedgerError
+from ledger.reading.index_files import read_indices
+
+RunPath = Annotated[Path, Argument(metavar="RUN", help="The run's directory.", show_default=False)]
+Attempt = Annotated[
+    int | None, Option("--attempt", metavar="N", help="Answer from this attempt's history, not the newest.")
+]
+Json = Annotated[bool, Option("--json", help="Print the answer as JSON.")]
+Limit = Annotated[
+    int, Option("--limit", min=0, metavar="N", help="Rows in a table; 0 for all. JSON has all.")
+]
+Superseded = Annotated[bool, Option("--superseded", help="Also what was rolled back or only peeked at.")]
+Samples = Annotated[
+    list[str] | None, Argument(metavar="[SAMPLE]...", help="Indices or keys.", show_default=False)
+]
+SampleFile = Annotated[Path | None, Option("--file", metavar="FILE", help="A file of indices or keys.")]
+AsKeys = Annotated[bool, Option("--keys", help="Take each SAMPLE as a key, even if it is a number.")]
+Epochs = Annotated[str | None, Option("--epoch", metavar="N|A:B", help="Only this epoch, or A up to B.")]
+Steps = Annotated[str | None, Option("--step", metavar="N|A:B", help="Only this step, or A up to B.")]
+Ranks = Annotated[str | None, Option("--rank", metavar="N|A:B", help="Only this rank, or A up to B.")]
+
+
+def numbers(flag: str, text: str | None) -> range | None:
+    """`7`, or a slice such as `10:20`, `10:` or `:20`."""
+    if text is None:
+        return None
+    if re.fullmatch(r"[0-9]{1,18}", text):
+        return range(int(text), int(text) + 1)
+    match = re.fullmatch(r"([0-9]{0,18}):([0-9]{0,18})", text)
+    if found := match and range(int(match[1] or 0), int(match[2] or 2**62)):
+        return found
+    raise LedgerError(f"{flag} takes a number, or A:B for A up to but not including B, not {text!r}.")
+
+
+def samples(words: list[str] | None, file: Path | None, as_keys: bool) -> list[int | str]:
+    found: list[int | str] = []
+    for word in words or ():
+        if not as_keys and re.fullmatch(r"-?[0-9]{1,30}(,[0-9]{1,30})*,?", word):
+            found += [int(number) for number in word.split(",") if number]
+        else:
+            found.append(word)
+    if file is not None:
+        if not (listed := read_indices(file)):
+            raise LedgerError(f"{file} holds no indices or keys.")
+        found += listed
+    return found

@@ -1,0 +1,258 @@
+"""The commands and their flags."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from ledger.cli import arguments, views
+from ledger.cli.arguments import (
+    AsKeys,
+    Attempt,
+    Epochs,
+    Json,
+    Limit,
+    Ranks,
+    RunPath,
+    SampleFile,
+    Samples,
+    Steps,
+    Superseded,
+)
+from ledger.cli.terminal import messages, progress, say, show_json, write
+from ledger.errors import LedgerError
+from ledger.reading import finding
+from ledger.reading import seen as counting
+from ledger.reading.diff import diff as first_difference
+from ledger.reading.export import Rows
+from ledger.reading.export import export as write_export
+from ledger.reading.history import Selection, open_history
+from ledger.reading.report import write_report
+from ledger.reading.spikes import THRESHOLD
+from ledger.reading.spikes import spikes as find_spikes
+from ledger.reading.step import describe_step
+from ledger.reading.summary import summarise
+from ledger.reading.verify import verify as find_problems
+from ledger.writing import sealing
+
+_LIMIT = 50
+
+app = typer.Typer(
+    help="Ask a recorded run which samples each rank had, and when.",
+    epilog="Exit status: 0, or 1 where diff or verify found something, or 2 for bad input.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+class Listing(StrEnum):
+    SEEN = "seen"
+    UNSEEN = "unseen"
+
+
+@app.command()
+@messages()
+def summary(run: RunPath, attempt: Attempt = None, limit: Limit = _LIMIT, as_json: Json = False) -> None:
+    """Show the attempts, and how each epoch covered the data."""
+    history = open_history(run, attempt)
+    with progress(history.snapshot):
+        found = summarise(history)
+    show_json(found) if as_json else views.summary(found, limit)
+
+
+@app.command()
+@messages()
+def step(
+    run: RunPath,
+    number: Annotated[int, Argument(metavar="STEP", help="The optimizer step, from 0.", show_default=False)],
+    rank: Annotated[int | None, Option("--rank", metavar="N", help="Only this rank.")] = None,
+    each_sample: Annotated[bool, Option("--samples", help="Also each sample's key and values.")] = False,
+    attempt: Attempt = None,
+    limit: Limit = 0,
+    as_json: Json = False,
+) -> None:
+    """Show what each rank had at a step, and where it ran."""
+    found = describe_step(open_history(run, attempt), number, rank)
+    show_json(found) if as_json else views.step(found, each_sample, limit)
+
+
+@app.command()
+@messages()
+def find(
+    run: RunPath,
+    samples: Samples = None,
+    file: SampleFile = None,
+    as_keys: AsKeys = False,
+    superseded: Superseded = False,
+    attempt: Attempt = None,
+    limit: Limit = _LIMIT,
+    as_json: Json = False,
+) -> None:
+    """Show every step and rank that received these samples."""
+    history = open_history(run, attempt)
+    if not (given := arguments.samples(samples, file, as_keys)):
+        raise LedgerError("Give the indices or keys to find, or a file of them with --file.")
+    with progress(history.snapshot):
+        found = finding.find(history, finding.resolve(history, given), superseded=superseded)
+    if as_json:
+        show_json(found)
+    else:
+        views.rows(found, limit) if len(found) else say(f"Never received; {history.describe_steps()}.")
+
+
+@app.command()
+@messages()
+def seen(
+    run: RunPath,
+    samples: Samples = None,
+    stop: Annotated[
+        int | None, Option("--stop", metavar="STEP", help="Count the steps before this one, not all.")
+    ] = None,
+    listing: Annotated[Listing | None, Option("--list", help="Print those indices, one on a line.")] = None,
+    file: SampleFile = None,
+    as_keys: AsKeys = False,
+    attempt: Attempt = None,
+    limit: Limit = _LIMIT,
+    as_json: Json = False,
+) -> None:
+    """Count what a checkpoint had seen, in all or of given samples."""
+    history = open_history(run, attempt)
+    given = arguments.samples(samples, file, as_keys)
+    if listing:
+        if given or as_json:
+            raise LedgerError(
+                "--list prints plain indices of the whole dataset. Leave out samples and --json."
+            )
+        with progress(history.snapshot):
+            pieces = counting.listed(history, stop, listing is Listing.SEEN)
+        write("".join(f"{index}\n" for index in piece.tolist()) for piece in pieces)
+    elif given:
+        with progress(history.snapshot):
+            counts = counting.counts_of(history, finding.resolve(history, given), stop)
+        show_json(counts) if as_json else views.rows(counts, limit)
+    else:
+        with progress(history.snapshot):
+            totals = counting.totals(history, stop)
+        show_json(totals) if as_json else views.seen(totals)
+
+
+@app.command()
+@messages()
+def spikes(
+    run: RunPath,
+    name: Annotated[str, Option("--name", metavar="NAME", help="The logged value.")] = "loss",
+    threshold: Annotated[
+        float, Option("--threshold", metavar="X", help="A jump is a rise of X times the usual scatter.")
+    ] = THRESHOLD,
+    attempt: Attempt = None,
+    limit: Limit = _LIMIT,
+    as_json: Json = False,
+) -> None:
+    """Show where the loss jumped or was not finite, and on which batch."""
+    history = open_history(run, attempt)
+    with progress(history.snapshot):
+        found = find_spikes(history, name, threshold)
+    if as_json:
+        show_json(found)
+    else:
+        views.rows(found, limit) if len(found) else say(f"No spikes in {name}.")
+
+
+@app.command()
+@messages()
+def diff(
+    run: RunPath,
+    other: Annotated[Path, Argument(metavar="OTHER", help="The run to compare with.", show_default=False)],
+    steps: Steps = None,
+    samples_only: Annotated[
+        bool, Option("--samples-only", help="Overlook the order and the split within a step.")
+    ] = False,
+    attempt: Attempt = None,
+    other_attempt: Annotated[
+        int | None, Option("--other-attempt", metavar="N", help="The attempt of OTHER.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Show the first step where two runs differ; exit 1 if they do."""
+    here, there = open_history(run, attempt), open_history(other, other_attempt)
+    with progress(here.snapshot):
+        found = first_difference(
+            here, there, step=arguments.numbers("--step", steps), samples_only=samples_only
+        )
+    show_json({"difference": found}) if as_json else views.difference(found, here, there)
+    raise typer.Exit(1 if found else 0)
+
+
+@app.command()
+@messages()
+def verify(run: RunPath, attempt: Attempt = None, as_json: Json = False) -> None:
+    """Look for damage, gaps and overlaps; exit 1 if there are any."""
+    history = open_history(run, attempt, quiet=True)
+    with progress(history.snapshot):
+        problems = find_problems(history)
+    show_json({"problems": problems}) if as_json else say(*problems or [f"No problems in {run}."])
+    raise typer.Exit(1 if problems else 0)
+
+
+@app.command()
+@messages()
+def export(
+    run: RunPath,
+    output: Annotated[
+        Path, Argument(metavar="OUTPUT", help="A .parquet, .arrow or .csv file.", show_default=False)
+    ],
+    rows: Annotated[Rows, Option("--rows", help="What a row is.")] = Rows.BATCHES,
+    epochs: Epochs = None,
+    steps: Steps = None,
+    ranks: Ranks = None,
+    superseded: Superseded = False,
+    attempt: Attempt = None,
+) -> None:
+    """Write the history to one file, for DuckDB, Polars or Spark."""
+    history = open_history(run, attempt)
+    epoch, step, rank = map(arguments.numbers, ("--epoch", "--step", "--rank"), (epochs, steps, ranks))
+    with progress(history.snapshot):
+        count = write_export(history, output, rows, Selection(epoch, step, rank, superseded))
+    say(f"Wrote {count:,} rows of {rows} to {output}.")
+
+
+@app.command()
+@messages()
+def report(
+    run: RunPath,
+    output: Annotated[Path, Argument(metavar="[OUTPUT]", help="The file to write.")] = Path("report.html"),
+    name: Annotated[
+        str | None, Option("--name", metavar="NAME", help="The logged value to plot, if not the loss.")
+    ] = None,
+    attempt: Attempt = None,
+) -> None:
+    """Write one HTML page: loss and spikes, attempts, coverage."""
+    history = open_history(run, attempt)
+    with progress(history.snapshot):
+        write_report(history, output, name)
+    say(f"Wrote {output}.")
+
+
+@app.command()
+@messages()
+def recover(
+    run: RunPath,
+    journals: Annotated[
+        list[Path] | None,
+        Argument(metavar="[JOURNAL_DIR]...", help="Other nodes' copies of the run.", show_default=False),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Seal the journals that a dead job left into finished files."""
+    sealed = sealing.recover(run, journals or ())
+    if as_json:
+        show_json({"batches": sealed.batches, "files": sealed.files, "problems": sealed.problems})
+    elif sealed.files or sealed.problems:
+        say(f"Sealed {sealed.batches:,} batches; new files: {len(sealed.files):,}.", *sealed.problems)
+    else:
+        say("Nothing was left to seal.")

@@ -1,0 +1,138 @@
+"""Each command's answer as text."""
+
+from collections.abc import Mapping, Sequence
+
+import pyarrow as pa
+
+from ledger.cli.terminal import say, show_table
+from ledger.reading.diff import Difference
+from ledger.reading.history import History
+from ledger.reading.seen import Totals
+from ledger.reading.step import Step, StepBatch
+from ledger.reading.summary import Summary, alike_epochs
+from ledger.reading.wording import shown, span
+
+
+def rows(table: pa.Table | Sequence[Mapping[str, object]], limit: int, title: str | None = None) -> None:
+    first = table[: limit or None]
+    if len(first):
+        show_table(first.to_pylist() if isinstance(first, pa.Table) else first, title)
+    if len(first) < len(table):
+        say(f"... and {len(table) - len(first):,} more; --limit 0 shows all.")
+
+
+def summary(found: Summary, limit: int) -> None:
+    say(f"Run:      {found.path}")
+    if found.attempt is None:
+        say("It has no attempts yet.")
+        return
+    say(
+        f"Steps:    {shown(found.steps)}, in the history of attempt {found.attempt}",
+        f"Dataset:  {found.dataset_length:,} samples{', with keys' * found.has_keys}",
+        f"Logged:   {', '.join(found.metrics) or 'nothing'}",
+    )
+    attempts = [
+        {
+            "attempt": attempt.number,
+            "parent": attempt.parent,
+            "steps": attempt.steps,
+            "rolled back": range(attempt.kept.stop, attempt.steps.stop) or None,
+            "ranks": attempt.world_size,
+            "batch": attempt.batch_size,
+            "accumulate": attempt.accumulate,
+            "excluded": attempt.excluded or None,
+            "started": attempt.started,
+        }
+        for attempt in found.attempts
+    ]
+    rows(attempts[::-1], limit, "Attempts, newest first")
+    epochs = [
+        {
+            "epoch": span(row["epoch"], row["last_epoch"]),
+            "steps": span(row["first_step"], row["last_step"]),
+            **{name: row[name] for name in ("seen", "missed", "repeated", "padded")},
+            **{name: row[name] or None for name in ("skipped", "excluded")},
+            "finished": row["finished"],
+        }
+        for row in alike_epochs(found.epochs)
+    ]
+    rows(epochs, limit, "Samples in each epoch")
+    skips = [
+        {
+            "step": skip.step,
+            "what": "failed to load" if skip.failed else "skipped before it",
+            "batches": skip.batches,
+            "samples": skip.samples,
+        }
+        for skip in found.skips
+    ]
+    rows(skips, limit, "Skips")
+
+
+def step(found: Step, each_sample: bool, limit: int) -> None:
+    say(f"Step {found.step}" + f", with {found.excluded:,} indices excluded" * bool(found.excluded))
+    names = sorted({name for batch in found.batches for name in batch.metrics})
+    batches = [
+        {
+            **{name: getattr(batch, name) for name in ("rank", "host", "device", "epoch", "batch")},
+            **{_heading(name): batch.metrics.get(name) for name in names},
+            "padding": batch.padding or None,
+            "indices": batch.indices,
+        }
+        for batch in found.batches
+    ]
+    rows(batches, limit)
+    if each_sample:
+        rows([row for batch in found.batches for row in _samples(batch, names)], limit, "Samples")
+    for failed, title in (False, "Skipped before this step"), (True, "Failed to load"):
+        columns = "rank", "epoch", "batch", "indices"
+        rows(
+            [{name: row[name] for name in columns} for row in found.skips if row["failed"] == failed],
+            limit,
+            title,
+        )
+
+
+def _heading(name: str) -> str:
+    """A logged name as a column that cannot take the place of one of ours."""
+    ours = "rank", "host", "device", "epoch", "batch", "padding", "indices", "index", "key"
+    return f"{name} (logged)" if name in ours else name
+
+
+def _samples(batch: StepBatch, names: list[str]) -> list[dict[str, object]]:
+    each = batch.sample_metrics
+    return [
+        {
+            "rank": batch.rank,
+            "batch": batch.batch,
+            "index": index,
+            "key": batch.keys[at] if batch.keys else None,
+            "padding": at >= len(batch.indices) - batch.padding or None,
+            **{_heading(name): each[name][at] if name in each else None for name in names},
+        }
+        for at, index in enumerate(batch.indices)
+    ]
+
+
+def seen(totals: Totals) -> None:
+    say(
+        f"Before step {totals.stop}, the loop received {totals.received:,} samples.",
+        f"Seen:            {totals.seen:,} of {totals.dataset_length:,}",
+        f"More than once:  {totals.more_than_once:,}",
+        f"Never:           {totals.unseen:,}",
+    )
+
+
+def difference(found: Difference | None, here: History, there: History) -> None:
+    if found is None:
+        say("No difference.")
+        seeds = [side.stretches[-1].attempt.seed for side in (here, there) if side.stretches]
+        if len(set(seeds)) > 1:
+            say(
+                f"The runs' seeds are {seeds[0]} and {seeds[1]}, so augmentation and current.seed may differ."
+            )
+        return
+    say(found.message)
+    for side, indices in (here, found.only_here), (there, found.only_there):
+        if indices and found.kind == "samples":
+            say(f"Only in {side.path}: {shown(indices[:64])}{' ...' * (len(indices) > 64)}")

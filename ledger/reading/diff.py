@@ -1,0 +1,143 @@
+"""The first step where two histories part."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ledger.format.tables import BATCHES
+from ledger.reading.history import Filter, History, empty
+from ledger.reading.index_set import Ints
+from ledger.reading.samples import Flat, unpadded
+
+Kind = Literal["samples", "order", "split", "missing", "keys", "content"]
+_LAYOUT = ["step", "rank", "indices", "padding"]
+_COLUMNS = [*_LAYOUT, "digest"]
+
+
+@dataclass(frozen=True)
+class Difference:
+    step: int
+    kind: Kind
+    message: str
+    only_here: list[int] = field(default_factory=list)
+    """The indices, padding aside, that this run had at that step and the other had not."""
+    only_there: list[int] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def diff(
+    here: History, there: History, *, step: Filter = None, samples_only: bool = False
+) -> Difference | None:
+    renamed = _renamed(here, there)
+    for ours, theirs in _side_by_side(
+        *(side.scan(BATCHES, step=step, columns=_COLUMNS) for side in (here, there))
+    ):
+        candidates = [_first_renamed(ours, renamed)]
+        if not ours.select(_LAYOUT).equals(theirs.select(_LAYOUT)):
+            view = _sorted_samples if samples_only else _laid_out_samples
+            candidates.append(_first_mismatch(view(ours), view(theirs)))
+        if not samples_only:
+            candidates.append(_first_other_content(ours, theirs))
+        if (first := min((at for at in candidates if at is not None), default=None)) is not None:
+            at_step = (rows.filter(pc.equal(rows["step"], first)) for rows in (ours, theirs))
+            return _explain(here, there, first, renamed, *at_step)
+    return None
+
+
+def _side_by_side(*scans: Iterator[pa.Table]) -> Iterator[list[pa.Table]]:
+    """Pieces of the scans that cover the same steps."""
+    nothing = empty(BATCHES, _COLUMNS)
+    held = [nothing for _ in scans]
+    while True:
+        held = [rows if len(rows) else next(scan, nothing) for rows, scan in zip(held, scans, strict=True)]
+        if not any(map(len, held)):
+            return
+        last = min(rows["step"][-1].as_py() for rows in held if len(rows))
+        edges = [int(np.searchsorted(rows["step"].to_numpy(), last, "right")) for rows in held]
+        yield [rows[:edge] for rows, edge in zip(held, edges, strict=True)]
+        held = [rows[edge:] for rows, edge in zip(held, edges, strict=True)]
+
+
+def _laid_out_samples(rows: pa.Table) -> Ints:
+    flat = Flat.of(rows["indices"])
+    row = flat.rows()
+    step, rank, padding = (rows[name].to_numpy()[row] for name in ("step", "rank", "padding"))
+    return np.column_stack([step, rank, padding, np.diff(flat.offsets)[row], flat.values])
+
+
+def _sorted_samples(rows: pa.Table) -> Ints:
+    flat = Flat.of(rows["indices"])
+    real = ~flat.is_padding(rows["padding"].to_numpy())
+    step, index = rows["step"].to_numpy()[flat.rows()][real], flat.values[real]
+    return np.column_stack([step, index])[np.lexsort((index, step))]
+
+
+def _first_mismatch(ours: Ints, theirs: Ints) -> int | None:
+    """The step, which is the first column, where two lists of samples part."""
+    shared = min(len(ours), len(theirs))
+    unequal = np.flatnonzero((ours[:shared] != theirs[:shared]).any(axis=1))
+    at = unequal[0] if len(unequal) else shared
+    return min((int(side[at, 0]) for side in (ours, theirs) if at < len(side)), default=None)
+
+
+def _first_other_content(ours: pa.Table, theirs: pa.Table) -> int | None:
+    shared = min(len(ours), len(theirs))
+    at = pc.index(pc.not_equal(ours["digest"][:shared], theirs["digest"][:shared]), True).as_py()
+    return None if at < 0 else min(rows["step"][at].as_py() for rows in (ours, theirs))
+
+
+def _renamed(here: History, there: History) -> Ints:
+    """The indices that have a key in both runs, and not the same."""
+    if here.keys_file is None or there.keys_file is None or here.keys_file == there.keys_file:
+        return np.empty(0, np.int64)
+    ours, theirs = here.column(here.keys_file), there.column(there.keys_file)
+    shared = min(len(ours), len(theirs))
+    return np.flatnonzero(pc.not_equal(ours[:shared], theirs[:shared]).fill_null(False).to_numpy())
+
+
+def _first_renamed(rows: pa.Table, renamed: Ints) -> int | None:
+    if not len(renamed):
+        return None
+    flat = Flat.of(rows["indices"])
+    hits = flat.rows()[renamed.take(np.searchsorted(renamed, flat.values), mode="clip") == flat.values]
+    return int(rows["step"][int(hits[0])].as_py()) if len(hits) else None
+
+
+def _explain(
+    here: History, there: History, step: int, renamed: Ints, ours: pa.Table, theirs: pa.Table
+) -> Difference:
+    mine, other = Counter(unpadded(ours).tolist()), Counter(unpadded(theirs).tolist())
+    only_here, only_there = sorted((mine - other).elements()), sorted((other - mine).elements())
+    kind: Kind
+    if not len(ours) or not len(theirs):
+        lacking = there if len(ours) else here
+        kind, how = "missing", f"{lacking.path} has no such step; {lacking.describe_steps()}"
+    elif only_here or only_there:
+        kind = "samples"
+        how = f"the samples differ ({len(only_here)} only in {here.path}, {len(only_there)} in {there.path})"
+    elif len(changed := np.intersect1d(Flat.of(ours["indices"]).values, renamed)[:1]):
+        was, now = (side.keys_of(changed)[0].as_py() for side in (here, there))
+        kind, how = "keys", f"index {changed[0]} is {was!r} in {here.path}, and {now!r} in {there.path}"
+    elif _shares(ours) != _shares(theirs):
+        kind, how = "split", "the samples are the same, split differently among ranks or batches"
+    elif not ours.select(_LAYOUT).equals(theirs.select(_LAYOUT)):
+        kind, how = "order", "each rank has the same samples, in another order"
+    else:
+        kind, how = "content", "the indices are the same, and the content of the batches differs"
+    return Difference(step, kind, f"The runs part at step {step}: {how}.", only_here, only_there)
+
+
+def _shares(rows: pa.Table) -> dict[int, tuple[list[int], list[int]]]:
+    """Each rank's batch sizes and samples, both in no particular order."""
+    found: dict[int, tuple[list[int], list[int]]] = {}
+    for rank, indices in zip(rows["rank"].to_pylist(), rows["indices"].to_pylist(), strict=True):
+        sizes, samples = found.get(rank, ([], []))
+        found[rank] = sorted([*sizes, len(indices)]), sorted([*samples, *indices])
+    return found

@@ -1,0 +1,83 @@
+"""A history as one Parquet, Arrow or CSV file, written piece by piece."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from enum import StrEnum
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet
+
+from ledger.errors import LedgerError
+from ledger.reading import metrics, samples
+from ledger.reading.history import History, Selection
+from ledger.reading.output_files import output_file
+
+
+class Rows(StrEnum):
+    BATCHES = "batches"
+    SAMPLES = "samples"
+    METRICS = "metrics"
+    SKIPS = "skips"
+
+
+_SCANS: dict[Rows, Callable[[History, Selection], Iterator[pa.Table]]] = {
+    Rows.BATCHES: samples.scan_batches,
+    Rows.SAMPLES: samples.scan_samples,
+    Rows.METRICS: metrics.scan_metrics,
+    Rows.SKIPS: samples.scan_skips,
+}
+_WRITERS: dict[str, Callable[[BinaryIO, pa.Schema], Any]] = {
+    ".parquet": lambda file, schema: pa.parquet.ParquetWriter(file, schema, compression="zstd"),
+    ".arrow": lambda file, schema: pa.ipc.new_file(
+        file, schema, options=pa.ipc.IpcWriteOptions(compression="zstd")
+    ),
+    ".csv": pa.csv.CSVWriter,
+}
+_GROUP_BYTES = 16 << 20
+
+
+def export(history: History, path: Path, rows: Rows, selection: Selection) -> int:
+    """Write the file in the format that its suffix names, and return the number of rows."""
+    suffix = path.suffix.lower()
+    if suffix not in _WRITERS:
+        raise LedgerError(f"{path} names no format. End it in .parquet, .arrow or .csv.")
+    pieces = _SCANS[rows](history, selection)
+    if suffix == ".csv":
+        pieces = map(_for_spreadsheets, pieces)
+    first, count = next(pieces), 0
+    with output_file(path) as file, _WRITERS[suffix](file, first.schema) as writer:
+        for group in _grouped(itertools.chain([first], pieces)):
+            writer.write_table(group)
+            count += len(group)
+    return count
+
+
+def _grouped(pieces: Iterator[pa.Table]) -> Iterator[pa.Table]:
+    """Fewer and larger pieces, since each becomes a row group that the writer remembers to the end."""
+    held, size = [], 0
+    for piece in pieces:
+        held.append(piece)
+        size += piece.nbytes
+        if size >= _GROUP_BYTES:
+            yield pa.concat_tables(held).combine_chunks()
+            held, size = [], 0
+    if held:
+        yield pa.concat_tables(held).combine_chunks()
+
+
+def _for_spreadsheets(rows: pa.Table) -> pa.Table:
+    """Lists as bracketed text, and a quote before any text that would be taken for a formula."""
+    columns = {}
+    for name, column in zip(rows.column_names, rows.columns, strict=True):
+        if pa.types.is_list(column.type):
+            joined = pc.binary_join(column.cast(pa.list_(pa.string())), ", ")
+            column = pc.binary_join_element_wise("[", joined, "]", "")
+        elif pa.types.is_string(column.type):
+            risky = pc.match_substring_regex(column, r"^'*\s*[=+\-@]")
+            column = pc.if_else(risky, pc.binary_join_element_wise("'", column, ""), column)
+        columns[name] = column
+    return pa.table(columns)

@@ -1,0 +1,168 @@
+"""Files of indices or keys, as people save them."""
+
+import csv
+import io
+import os
+import re
+from decimal import Decimal
+from pathlib import Path
+from typing import NamedTuple
+
+from ledger.errors import LedgerError
+from ledger.format.directory import PathLike
+
+_INDEX_HEADERS = ("index", "indices", "idx", "sample_index")
+_KEY_HEADERS = ("key", "keys", "path", "paths", "file", "files", "filename", "file_name", "name")
+_NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]*)?([eE][+-]?[0-9]{1,3})?")
+_NUMBERS = re.compile(rf"{_NUMBER.pattern}(\s+{_NUMBER.pattern})+")
+# A list as JSON, Python, numpy or torch prints it.
+_LIST = re.compile(r"\s*(?:tensor\(|array\()?\[([^\[\]]*)\]\)?\s*")
+_GROUPED = re.compile(r"[1-9][0-9]{0,2}([,\s][0-9]{3})+")
+# What `ledger export` puts before a key that a spreadsheet would take for a formula.
+_GUARD = re.compile(r"^'(?='*\s*[=+\-@])")
+
+
+class _Line(NamedTuple):
+    number: int
+    text: str
+    cells: list[str]
+
+
+class _Wrong(Exception):
+    def __init__(self, line: int, why: str) -> None:
+        super().__init__(f"line {line}: {why}")
+
+
+def read_indices(path: PathLike) -> list[int] | list[str]:
+    """The indices in a text file, or its keys if it holds no numbers, in the file's order.
+
+    They stand one on a line, or apart by commas, or in the `index` or `key` column of a table.
+    """
+    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
+        raise LedgerError(f"A file of indices must be given by its path, not {path!r}.")
+    try:
+        data = Path(path).expanduser().read_bytes()
+    except OSError as error:
+        raise LedgerError(f"Cannot read {path}: {error.strerror}. Give a file of indices or keys.") from error
+    try:
+        return _values(_lines(_text(data)))
+    except _Wrong as wrong:
+        raise LedgerError(f"{path}, {wrong}") from None
+
+
+def _text(data: bytes) -> str:
+    text = data.decode("utf-8-sig", errors="surrogateescape").replace("\r\n", "\n").replace("\r", "\n")
+    if bad := re.search("[\0\udc80-\udcff]", text):
+        raise _Wrong(text.count("\n", 0, bad.start()) + 1, "this is not UTF-8 text. Save the file as UTF-8.")
+    return text.removesuffix("\x1a")
+
+
+def _lines(text: str) -> list[_Line]:
+    """The lines that hold something."""
+    quote = '"'
+    if listed := _LIST.fullmatch(text):
+        text = "\n" * text.count("\n", 0, listed.start(1)) + listed[1]
+        quote = "'" if text.lstrip().startswith("'") else quote
+    texts = ["" if re.match(r"\s*#(\s|$)|sep=.$", line) else line for line in text.split("\n")]
+    text = "\n".join(texts)
+    bare = re.sub(f"{quote}[^{quote}]*{quote}", "", text)
+    delimiter = next((mark for mark in "\t;" if mark in bare and _separates(mark, bare)), ",")
+    reader = csv.reader(
+        io.StringIO(text), delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=True
+    )
+    lines, number = [], 1
+    try:
+        for row in reader:
+            if any(cells := [cell.strip() for cell in row]):
+                lines.append(_Line(number, texts[number - 1].strip(), cells))
+            number = reader.line_num + 1
+    except csv.Error as error:
+        raise _Wrong(number, f"{error}. Check its quotes, and put one index or key on a line.") from None
+    return lines
+
+
+def _separates(mark: str, text: str) -> bool:
+    """Whether the mark parts cells, and is not just a stray one in a file of commas."""
+    lines = [line.strip(" ") for line in text.split("\n") if line.strip()]
+    return sum(mark in line for line in lines) >= sum("," in line for line in lines)
+
+
+def _values(lines: list[_Line]) -> list[int] | list[str]:
+    for at, line in enumerate(lines[:10]):
+        names = [cell.lower().replace(" ", "_") for cell in line.cells]
+        header = next((name for name in (*_INDEX_HEADERS, *_KEY_HEADERS) if name in names), None)
+        if header:
+            cells = _column(lines[at + 1 :], line, names.index(header))
+            if header in _INDEX_HEADERS:
+                return [_index(*cell) for cell in cells]
+            return [_GUARD.sub("", text) for _, text in cells]
+        if not _is_title(line):
+            break
+    numeric = [
+        any(_NUMBER.fullmatch(cell) or _NUMBERS.fullmatch(cell) for cell in line.cells) for line in lines
+    ]
+    if not any(numeric):
+        return [cell for line in lines for cell in line.cells if cell]
+    if not numeric[0] and lines[0].text.lstrip('"')[0].isalpha():
+        if sum(map(bool, lines[0].cells)) > 1:
+            raise _Wrong(lines[0].number, "no column is named index or key. Rename the one that is meant.")
+        lines = lines[1:]
+    return [_index(*cell) for cell in _all_cells(lines)]
+
+
+def _is_title(line: _Line) -> bool:
+    return sum(map(bool, line.cells)) == 1 and bool(re.search(r"[^\W\d] ", line.text))
+
+
+def _column(lines: list[_Line], header: _Line, at: int) -> list[tuple[int, str]]:
+    if len(header.cells) == 1:
+        if header.cells[0].lower() in _KEY_HEADERS:
+            return [(line.number, cell) for line in lines for cell in line.cells if cell]
+        return _all_cells(lines)
+    for line in lines:
+        if len(line.cells) <= at or not line.cells[at] or any(line.cells[len(header.cells) :]):
+            why = f"it does not fit the header on line {header.number}, or has no {header.cells[at]}"
+            raise _Wrong(line.number, f"{why}. Complete the line, or remove it.")
+    return [(line.number, line.cells[at]) for line in lines]
+
+
+def _all_cells(lines: list[_Line]) -> list[tuple[int, str]]:
+    """Every cell of lines that hold numbers."""
+    grouped = [line for line in lines if _GROUPED.fullmatch(line.text)]
+    in_one_column = len(lines) > 1 and all(
+        _GROUPED.fullmatch(line.text) or line.text.isdigit() for line in lines
+    )
+    for line in grouped:
+        if in_one_column or re.search(r"[,\s]0", line.text):
+            raise _Wrong(
+                line.number,
+                f"{line.text!r} may be one index or several. Put one on a line, with no thousands separator.",
+            )
+    if len(lines) > 1 and all(len(line.cells) == 2 and all(line.cells) for line in lines):
+        raise _Wrong(
+            lines[0].number, "this table does not say which column is meant. Head that one with index."
+        )
+    return [
+        (line.number, word)
+        for line in lines
+        for cell in line.cells
+        for word in (cell.split() if _NUMBERS.fullmatch(cell) else [cell])
+        if word
+    ]
+
+
+def _index(line: int, text: str) -> int:
+    if re.fullmatch(r"[0-9]{1,18}", text):
+        return int(text)
+    if re.fullmatch(r"[1-9][0-9]{0,2}\.[0-9]{3}", text):
+        raise _Wrong(line, f"{text!r} may have a decimal point or a thousands separator. Write digits only.")
+    # A spreadsheet rounds a long number to 1.23457E+11, and its last digits are lost.
+    if _NUMBER.fullmatch(text) and not re.search(r"E\+", text):
+        number = Decimal(text)
+        if 0 <= number < 2**63 and number == number.to_integral_value():
+            return int(number)
+    raise _Wrong(
+        line,
+        f"{text[:80]!r} is not an index, which is a whole number from 0 on. "
+        "Correct it or, if the file holds keys, make `key` its first line.",
+    )

@@ -1,0 +1,111 @@
+"""The report's charts, as SVG. No text of the user's goes into them."""
+
+import io
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+import pyarrow as pa
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+
+from ledger.reading.attempts import AttemptFacts
+from ledger.reading.report.curve import LARGEST, Curve
+
+_BLUE, _RED, _GREY, _AMBER, _PURPLE = "#2563a8", "#c62828", "#b4bac2", "#e09a1b", "#7d5ba6"
+_MOST_BARS = 200
+
+
+def loss_chart(curve: Curve, spikes: Sequence[dict[str, Any]], steps: range) -> str:
+    axes = _axes(3.0, "step")
+    axes.fill_between(
+        curve.step, curve.low, curve.high, color=_BLUE, alpha=0.2, lw=0, label="range of the batches"
+    )
+    axes.plot(
+        curve.step, curve.mean, color=_BLUE, lw=1.2, marker="." if len(curve.step) < 30 else "", label="mean"
+    )
+    if len(curve.step) and curve.low.min() > 0 and curve.high.max() > 30 * curve.low.min():
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+    for spike in spikes:
+        if math.isfinite(spike["value"]):
+            style = {"marker": "o", "mfc": "none", "mew": 1.5, "label": "jump"}
+            place: Any = np.clip(spike["value"], -LARGEST, LARGEST)
+        else:
+            axes.axvspan(spike["step"], spike["last_step"], color=_RED, alpha=0.12)
+            style = {"marker": "X", "transform": axes.get_xaxis_transform(), "label": "not finite"}
+            place = 0.96
+        (mark,) = axes.plot([spike["step"]], [place], color=_RED, ls="", ms=7)
+        mark.set(**style, url=f"#step-{spike['step']}")
+    margin = max(1, len(steps)) / 100
+    axes.set_xlim(steps.start - margin, max(steps.start, steps.stop - 1) + margin)
+    return _svg(axes)
+
+
+def attempts_chart(attempts: Sequence[AttemptFacts]) -> str:
+    axes = _axes(min(4.0, 1.0 + 0.25 * len(attempts)), "step")
+    kept = [(attempt.number, attempt.kept) for attempt in attempts]
+    lost = [(attempt.number, range(attempt.kept.stop, attempt.steps.stop)) for attempt in attempts]
+    for bars, color, label in (kept, _BLUE, "in the history"), (lost, _AMBER, "rolled back"):
+        if bars := [(number, steps) for number, steps in bars if steps]:
+            numbers, starts, stops = zip(
+                *((number, steps.start, steps.stop) for number, steps in bars), strict=True
+            )
+            axes.hlines(
+                numbers, starts, stops, color=color, lw=max(1, min(11, 150 / len(attempts))), label=label
+            )
+    if links := [
+        (each.steps.start, each.parent, each.number) for each in attempts if each.parent is not None
+    ]:
+        axes.vlines(*zip(*links, strict=True), color="#444", lw=0.7, ls=":", label="resumed from")
+    axes.set_ylim(attempts[-1].number + 0.6, attempts[0].number - 0.6)
+    axes.set_ylabel("attempt")
+    axes.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    return _svg(axes)
+
+
+def coverage_chart(epochs: pa.Table, dataset_length: int) -> str:
+    """Stacked shares of the dataset. In a long run, a bar is the mean of several passes."""
+    in_order = bool((np.diff(epochs["epoch"].to_numpy()) == 1).all())
+    axes = _axes(2.0, "epoch" if in_order else "pass")
+    starts = np.arange(0, len(epochs), -(-len(epochs) // _MOST_BARS))
+    edges = np.append(starts, len(epochs))
+    places = edges - 0.5 + epochs["epoch" if in_order else "pass"][0].as_py()
+    bottom = np.zeros(len(starts))
+    for name, color in ("seen", _BLUE), ("skipped", _AMBER), ("excluded", _PURPLE), ("missed", _GREY):
+        share = (
+            np.add.reduceat(epochs[name].to_numpy(), starts) / np.diff(edges) * 100 / max(1, dataset_length)
+        )
+        if share.any():
+            axes.stairs(bottom + share, places, baseline=bottom, fill=True, color=color, label=name)
+        bottom = bottom + share
+    if len(epochs) <= 60:
+        axes.vlines(places, 0, 100, color="white", lw=2)
+    axes.set_ylim(0, 100)
+    axes.set_ylabel("% of the dataset")
+    return _svg(axes)
+
+
+def _axes(height: float, across: str) -> Axes:
+    axes = Figure(figsize=(11, height), layout="constrained").add_subplot()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_xlabel(across)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    return axes
+
+
+def _svg(axes: Axes) -> str:
+    handles, labels = axes.get_legend_handles_labels()
+    if each := dict(zip(labels, handles, strict=True)):
+        axes.legend(each.values(), each, loc="lower right", bbox_to_anchor=(1, 1), ncols=4, frameon=False)
+    figure, text = axes.figure, io.StringIO()
+    assert isinstance(figure, Figure)
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "ledger"}):
+        figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    svg = text.getvalue()
+    # A mark leads to its row on this page, not to a new tab.
+    return svg[svg.index("<svg") :].replace(' target="_blank"', "")

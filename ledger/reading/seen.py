@@ -1,0 +1,85 @@
+"""What had been received before a step."""
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+from ledger.errors import LedgerError, disk, whole_number
+from ledger.format.tables import BATCHES
+from ledger.reading.finding import find
+from ledger.reading.history import History
+from ledger.reading.index_set import IndexSet, Ints
+from ledger.reading.samples import Flat
+
+# The system refuses an allocation beyond its memory even if little of it is ever touched.
+_IN_MEMORY = 1 << 30
+
+
+@dataclass(frozen=True)
+class Totals:
+    stop: int
+    dataset_length: int
+    received: int
+    seen: int
+    unseen: int
+    more_than_once: int
+
+
+def steps_before(history: History, stop: int | None) -> range:
+    if stop is None:
+        return range(history.steps.stop)
+    if whole_number("stop", stop) > history.steps.stop:
+        raise LedgerError(
+            f"{history.path} never reached step {stop}: {history.describe_steps()}. "
+            f"Give a stop of at most {history.steps.stop}, or another attempt."
+        )
+    return range(stop)
+
+
+def _received(history: History, stop: int | None) -> Iterator[Ints]:
+    for source in history.sources(BATCHES, step=steps_before(history, stop), columns=["indices"]):
+        for rows in source.read():
+            yield Flat.of(rows["indices"]).values
+
+
+def counts(history: History, stop: int | None) -> npt.NDArray[np.int32]:
+    length = history.dataset_length
+    if length <= _IN_MEMORY:
+        times = np.zeros(length, np.int32)
+    else:
+        with disk("count in", tempfile.gettempdir()), tempfile.TemporaryFile() as sparse:
+            times = np.asarray(np.memmap(sparse, np.int32, "w+", shape=(length,)))
+    for indices in _received(history, stop):
+        np.add.at(times, indices, np.int32(1))
+    return times
+
+
+def counts_of(history: History, wanted: Ints, stop: int | None) -> pa.Table:
+    """How often each of `wanted`, which is sorted, was received."""
+    hits = find(history, wanted, step=steps_before(history, stop))["index"].to_numpy()
+    keys = {} if history.keys is None else {"key": history.keys_of(wanted)}
+    times = np.bincount(np.searchsorted(wanted, hits), minlength=len(wanted))
+    return pa.table({"index": wanted, **keys, "times": times})
+
+
+def totals(history: History, stop: int | None) -> Totals:
+    length, received = history.dataset_length, 0
+    once, twice = IndexSet(length), IndexSet(length)
+    for indices in _received(history, stop):
+        received += len(indices)
+        twice.add(once.add(indices))
+    return Totals(
+        steps_before(history, stop).stop, length, received, once.count, length - once.count, twice.count
+    )
+
+
+def listed(history: History, stop: int | None, seen: bool) -> Iterator[Ints]:
+    """The indices that were received, or those that were not, in order and in pieces."""
+    once = IndexSet(history.dataset_length)
+    for indices in _received(history, stop):
+        once.add(indices)
+    return once.listed(seen)

@@ -1,0 +1,77 @@
+"""All that is known about one step."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from ledger.errors import LedgerError, whole_number
+from ledger.format.tables import BATCHES, METRICS, SKIPS
+from ledger.reading.history import History
+from ledger.reading.samples import PLACE, SKIP_COLUMNS
+
+
+@dataclass(frozen=True)
+class StepBatch:
+    attempt: int
+    epoch: int
+    batch: int
+    rank: int
+    host: str | None
+    device: str | None
+    indices: list[int]
+    keys: list[str | None] | None
+    padding: int
+    seed: int
+    metrics: dict[str, float]
+    sample_metrics: dict[str, list[float]]
+
+
+@dataclass(frozen=True)
+class Step:
+    step: int
+    batches: list[StepBatch]
+    skips: list[dict[str, object]]
+    excluded: int
+    """How many indices `exclude=` left out at the time."""
+
+
+def describe_step(history: History, step: int, rank: int | None = None) -> Step:
+    step = whole_number("step", step)
+    columns = ["attempt", *PLACE, "indices", "padding", "seed", "serial"]
+    rows = history.read(BATCHES, step=step, rank=rank, columns=columns)
+    skips = history.read(SKIPS, step=step, rank=rank, columns=SKIP_COLUMNS)
+    if not len(rows) and not len(skips):
+        raise _not_recorded(history, step, rank)
+    logged = defaultdict(list)
+    for metric in history.read(METRICS, step=step, rank=rank).to_pylist():
+        logged[metric["rank"], metric["serial"]].append(metric)
+    numbers = {*rows["attempt"].to_pylist(), *skips["attempt"].to_pylist()}
+    # Of the processes that share a shard, the first is the one that records.
+    places = {(n, at.rank): at for n in numbers for at in reversed(history.snapshot.attempt(n).processes)}
+    batches = []
+    for row in rows.to_pylist():
+        place, metrics = places.get((row["attempt"], row["rank"])), logged[row["rank"], row["serial"]]
+        batches.append(
+            StepBatch(
+                **{name: row[name] for name in columns if name not in ("step", "serial")},
+                host=place.host if place else None,
+                device=place.device if place else None,
+                keys=None if history.keys is None else history.keys_of(np.array(row["indices"])).to_pylist(),
+                metrics={metric["name"]: metric["value"] for metric in metrics},
+                sample_metrics={metric["name"]: metric["values"] for metric in metrics if metric["values"]},
+            )
+        )
+    return Step(step, batches, skips.to_pylist(), history.snapshot.attempt(max(numbers)).excluded)
+
+
+def _not_recorded(history: History, step: int, rank: int | None) -> LedgerError:
+    if step not in history.steps:
+        hint = " Give one of those, or another attempt." if history.steps else ""
+        return LedgerError(f"{history.path} has no step {step}: {history.describe_steps()}.{hint}")
+    if ranks := sorted(set(history.read(BATCHES, step=step, columns=["rank"])["rank"].to_pylist())):
+        return LedgerError(
+            f"{history.path} has no batch of rank {rank} at step {step}. "
+            f"It has {len(ranks)} of the ranks from {ranks[0]} to {ranks[-1]} there."
+        )
+    return LedgerError(f"{history.path} has a gap at step {step}. Run `ledger verify` on it.")

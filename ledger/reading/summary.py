@@ -1,0 +1,80 @@
+"""A run at a glance."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ledger.format.tables import SKIPS
+from ledger.reading.attempts import AttemptFacts, attempt_facts
+from ledger.reading.coverage import coverage
+from ledger.reading.history import History
+from ledger.reading.metrics import metric_names
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """The batches passed over just before a step, or those that failed to load at it."""
+
+    step: int
+    failed: bool
+    batches: int
+    samples: int
+
+
+@dataclass(frozen=True)
+class Summary:
+    path: str
+    run_id: str
+    attempt: int | None
+    steps: range
+    dataset_length: int
+    has_keys: bool
+    metrics: list[str]
+    attempts: list[AttemptFacts]
+    epochs: pa.Table
+    skips: list[Skipped]
+
+
+def summarise(history: History) -> Summary:
+    return Summary(
+        path=str(history.path),
+        run_id=history.snapshot.directory.run_id,
+        attempt=history.attempt,
+        steps=history.steps,
+        dataset_length=history.dataset_length,
+        has_keys=history.keys_file is not None,
+        metrics=metric_names(history),
+        attempts=attempt_facts(history),
+        epochs=coverage(history),
+        skips=list(_skipped(history)),
+    )
+
+
+def _skipped(history: History) -> Iterator[Skipped]:
+    for rows in history.scan(SKIPS, columns=["step", "failed", "indices", "padding"]):
+        sizes = pc.subtract(pc.list_value_length(rows["indices"]), rows["padding"])
+        groups = rows.select(["step", "failed"]).append_column("size", sizes)
+        totals = groups.group_by(["step", "failed"], use_threads=False).aggregate(
+            [("size", "count"), ("size", "sum")]
+        )
+        for row in totals.to_pylist():
+            yield Skipped(row["step"], row["failed"], row["size_count"], row["size_sum"])
+
+
+def alike_epochs(epochs: pa.Table) -> list[dict[str, Any]]:
+    """Epochs that follow each other and covered the data alike as one row, with a `last_epoch`."""
+
+    def likeness(row: dict[str, Any]) -> list[object]:
+        counts = [
+            value for name, value in row.items() if name not in ("epoch", "pass", "first_step", "last_step")
+        ]
+        return [row["epoch"] - row["pass"], *counts]
+
+    groups = (list(group) for _, group in itertools.groupby(epochs.to_pylist(), likeness))
+    return [
+        rows[0] | {"last_epoch": rows[-1]["epoch"], "last_step": rows[-1]["last_step"]} for rows in groups
+    ]

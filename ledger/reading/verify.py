@@ -1,0 +1,36 @@
+"""All that can be wrong with a run."""
+
+from collections.abc import Iterator
+
+from ledger.errors import LedgerError
+from ledger.reading import damage, overlaps
+from ledger.reading.gaps import find_gaps
+from ledger.reading.history import History
+
+
+def verify(history: History) -> list[str]:
+    snapshot = history.snapshot
+    checks = (
+        damage.damaged_attempts(snapshot),
+        damage.damaged_finished_files(snapshot),
+        damage.damaged_listing(snapshot),
+        damage.damaged_journals(snapshot),
+        _gaps(history),
+        overlaps.conflicting_batches(history),
+        overlaps.repeated_samples(history),
+    )
+    problems: list[str] = []
+    for check in checks:
+        try:
+            for problem in check:
+                problems.append(problem)
+        except LedgerError as error:
+            # Usually a file that an earlier check has named, in the same words.
+            problems.append(str(error))
+    return list(dict.fromkeys(problems))
+
+
+def _gaps(history: History) -> Iterator[str]:
+    for gap in find_gaps(history):
+        if not gap.at_end:
+            yield f"There is a gap: {gap}. If that node's journal is left, pass it to `ledger recover`."

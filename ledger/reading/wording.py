@@ -1,0 +1,33 @@
+"""Values as short text, alike in a terminal and in the report."""
+
+import unicodedata
+
+
+def visible(text: str) -> str:
+    """The text with its control characters spelt out, so that it cannot steer a terminal or hide a part."""
+    if text.isprintable():
+        return text
+    hidden = ("Cc", "Cf", "Cs", "Zl", "Zp")
+    return "".join(ascii(char)[1:-1] if unicodedata.category(char) in hidden else char for char in text)
+
+
+def span(first: int | None, last: int | None) -> str:
+    if first is None or last is None or last < first:
+        return "none"
+    return str(first) if first == last else f"{first} to {last}"
+
+
+def shown(value: object) -> str:
+    match value:
+        case None:
+            return ""
+        case bool():
+            return "yes" if value else "no"
+        case float():
+            return f"{value:.4g}"
+        case range():
+            return span(value.start, value.stop - 1)
+        case list():
+            return " ".join(map(shown, value))
+        case _:
+            return visible(str(value))
