@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+TENSORFLOW_VENV = .venv-tensorflow
+
+.PHONY: help demo test chaos bench test-tensorflow
+.PRECIOUS: %/bin/python
+
+help:  ## list these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-17s%s\n", $$1, $$2}' Makefile
+
+demo: $(VENV)/.has-digits  ## train, kill, resume and replay on two ranks, and compare the weights
+	$(BIN)/python launch/demo.py
+
+test: $(VENV)/.has-dev  ## lint, check types and imports, and run the tests
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest -n 2 $(ARGS)
+
+chaos: $(VENV)/.has-dev  ## kill real ranks at random moments and check the ledger; ARGS=--help for options
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+bench: $(VENV)/.has-bench  ## measure cost and scale beside other loaders; ARGS=--help for options
+	$(BIN)/python -m benchmarks $(ARGS)
+
+test-tensorflow: $(TENSORFLOW_VENV)/.ready  ## test Keras on TensorFlow, in a large environment of its own
+	KERAS_BACKEND=tensorflow $(TENSORFLOW_VENV)/bin/pytest tests/integrations/test_keras.py $(ARGS)
+
+%/bin/python:
+	$(PYTHON) -m venv $*
+
+# .has-EXTRA marks an environment that has the project with that extra.
+$(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install -c constraints.txt -e '.[$*]'
+	touch $@
+
+$(TENSORFLOW_VENV)/.ready: pyproject.toml constraints.txt | $(TENSORFLOW_VENV)/bin/python
+	$(@D)/bin/python -m pip install -c constraints.txt -e '.[keras]' tensorflow pytest pytest-timeout hypothesis
+	touch $@
