@@ -89,8 +89,7 @@ class OpenFile:
             raise LedgerError(f"{path} is not a file that a ledger wrote. Move it out of the run.") from None
         if contents.run_id != directory.run_id:
             raise LedgerError(
-                f"{path} belongs to run {contents.run_id}, and this is run {directory.run_id}. "
-                "Move it out of the run."
+                f"{path} belongs to run {contents.run_id}, and this is run {directory.run_id}. Move it out of the run."
             )
         self._steps = contents.steps
         self.spans = Spans(contents.spans)
@@ -105,9 +104,7 @@ class OpenFile:
                 yield pa.Table.from_batches([reader.get_batch(at).replace_schema_metadata()])
 
 
-def write_finished(
-    directory: RunDirectory, table: Table, number: int, rows: pa.Table, spans: Spans
-) -> FinishedFile:
+def write_finished(directory: RunDirectory, table: Table, number: int, rows: pa.Table, spans: Spans) -> FinishedFile:
     """Write `rows`, which are of one attempt and sorted by step."""
     (whole,) = rows.combine_chunks().to_batches()
     count = min(len(rows), -(-whole.nbytes // _RECORD_BATCH_BYTES))
@@ -146,9 +143,7 @@ def finished_files(directory: RunDirectory, table: Table, manifest: Sequence[str
     for _ in range(2):  # a listing that runs beside the writer can see a file and not the one before it
         present = set(names_in(directory.path / table.name))
         by_number = {
-            file.number: file
-            for name in (*sorted(names - present), *sorted(present))
-            if (file := _parse_name(name))
+            file.number: file for name in (*sorted(names - present), *sorted(present)) if (file := _parse_name(name))
         }
         if len(by_number) == max(by_number, default=-1) + 1:
             break

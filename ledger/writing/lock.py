@@ -1,5 +1,6 @@
 """One job to a directory."""
 
+import os
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -30,3 +31,8 @@ def take_lock(path: Path) -> FileLock:
             "If these processes are ranks of one job, call init_process_group before the first batch."
         )
     return lock
+
+
+def check_free(path: Path) -> None:
+    if os.path.exists(path / LOCK):
+        take_lock(path).release()

@@ -102,9 +102,7 @@ class Sealer:
                         os.rename(old, f"{old}{DAMAGED}") if damaged else os.unlink(old)
                 size, done = 0, []
 
-    def _write(
-        self, attempt: int, payloads: dict[int, list[bytes]], spans: dict[Table, Spans], report: Sealed
-    ) -> None:
+    def _write(self, attempt: int, payloads: dict[int, list[bytes]], spans: dict[Table, Spans], report: Sealed) -> None:
         for table in TABLES:
             if found := payloads.pop(table.kind, None):
                 rows = tables.decode(table, attempt, found)

@@ -1,0 +1,64 @@
+"""Borrowing the global generators of torch, `random` and numpy, and giving them back as they were."""
+
+import ctypes
+import random
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+
+Saved = tuple[torch.Tensor, Any, Any, Any]
+
+_MT_BYTES = 625 * 4
+_get_bit_generator: Any = np.random.get_bit_generator
+_set_bit_generator: Any = np.random.set_bit_generator
+
+
+def seed_all(seed: int) -> None:
+    # Not torch.manual_seed, which is a hundred times slower and reseeds every GPU too.
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    if type(_get_bit_generator()) is not np.random.MT19937:
+        _set_bit_generator(np.random.MT19937(0))
+    # torch seeds the same algorithm from the low 32 bits. Other bits keep the two streams apart.
+    np.random.seed(seed >> 31 & 0xFFFFFFFF)
+
+
+@lru_cache(maxsize=1)
+def _memory(bit_generator: Any) -> memoryview | None:
+    """The bytes of a Mersenne Twister's state, where they are laid out as numpy's public state says."""
+    if type(bit_generator) is not np.random.MT19937:
+        return None
+    view = memoryview((ctypes.c_char * _MT_BYTES).from_address(bit_generator.ctypes.state_address)).cast("B")
+    state = bit_generator.state["state"]
+    return view if bytes(view) == np.append(state["key"], state["pos"]).astype(np.uint32).tobytes() else None
+
+
+def borrow() -> Saved:
+    """The generators' states. Seed them or give them back before anything draws from them."""
+    bit_generator = _get_bit_generator()
+    numpy_state: Any
+    if (memory := _memory(bit_generator)) is None:
+        numpy_state = np.random.get_state(legacy=False)
+    else:
+        # get_state and set_state take 180 µs, more than loading a small batch; a copy of the bytes takes 1.
+        # The bytes lack the normal deviate that numpy keeps after an odd number of draws (which swapping
+        # the bit generator would lose too). A draw that leaves them unchanged is that deviate.
+        numpy_state = bytes(memory)
+        deviate = np.random.standard_normal()
+        if bytes(memory) == numpy_state:
+            words = np.frombuffer(numpy_state, np.uint32).tolist()
+            numpy_state = ("MT19937", words[:-1], words[-1], 1, deviate)
+    return torch.default_generator.get_state(), random.getstate(), bit_generator, numpy_state
+
+
+def give_back(saved: Saved) -> None:
+    torch_state, python_state, bit_generator, numpy_state = saved
+    torch.default_generator.set_state(torch_state)
+    random.setstate(python_state)
+    _set_bit_generator(bit_generator)  # also forgets a deviate kept from the borrower's draws
+    if type(numpy_state) is bytes and (memory := _memory(bit_generator)) is not None:
+        memory[:] = numpy_state
+    else:
+        np.random.set_state(numpy_state)

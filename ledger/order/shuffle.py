@@ -1,0 +1,40 @@
+"""`ShuffleSampler`."""
+
+from collections.abc import Iterator, Sized
+
+from torch.utils.data import DistributedSampler
+
+from ledger.errors import LedgerError, whole_number
+from ledger.order.draws import Shard
+from ledger.order.permutations import Feistel
+from ledger.order.strided import Split, Strided
+
+
+class ShuffleSampler(DistributedSampler[int]):
+    """A `DistributedSampler` for billions of samples: it shuffles by a keyed bijection, in constant memory.
+
+    Its order differs from that of `DistributedSampler`, and is the same on every version of torch.
+    """
+
+    def __init__(
+        self,
+        dataset: Sized,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        seed: int = 0,
+        drop_last: bool = False,
+    ) -> None:
+        seed = whole_number("seed", seed)
+        try:
+            super().__init__(dataset, num_replicas, rank, True, seed, drop_last)  # type: ignore[arg-type]
+        except (ValueError, TypeError) as error:
+            raise LedgerError(
+                f"ShuffleSampler needs a dataset with a length, and a process group or a rank below "
+                f"num_replicas; got rank={rank} and num_replicas={num_replicas} ({error})"
+            ) from None
+        self._size = len(dataset)
+
+    def __iter__(self) -> Iterator[int]:
+        split = Split(Shard(self.rank, self.num_replicas), 8192, self.drop_last, False)
+        order = Strided(Feistel(self._size, self.seed, self.epoch), split)
+        return (index for draw in order.draws() for index in draw.indices.tolist())

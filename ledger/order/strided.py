@@ -1,0 +1,87 @@
+"""A permutation split among ranks as `DistributedSampler` splits it, from any position on."""
+
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from ledger.order.draws import NONE, Draw, Ints, Order, Shard, order_changed
+from ledger.order.permutations import Permutation
+
+_CHUNK = 8192
+_PROBES = 1024
+
+
+class Split(NamedTuple):
+    shard: Shard
+    batch_size: int
+    drop_samples: bool
+    """The sampler's `drop_last`: cut the tail that does not go round, instead of padding it."""
+    drop_batch: bool
+    """The loader's `drop_last`."""
+
+    def samples(self, left: int) -> int:
+        """How many of `left` samples each rank's batches hold."""
+        world_size = self.shard.world_size
+        each = left // world_size if self.drop_samples else -(-left // world_size)
+        return each - each % self.batch_size if self.drop_batch else each
+
+    def batches(self, left: int) -> int:
+        return -(-self.samples(left) // self.batch_size)
+
+
+class Strided(Order):
+    """Counts in slots: the positions that remain once those of the excluded indices are taken out."""
+
+    def __init__(self, permutation: Permutation, split: Split, excluded: Ints = NONE) -> None:
+        self._permutation, self._split = permutation, split
+        size = permutation.size
+        self._holes = permutation.positions_of(excluded) if excluded.size and size else NONE
+        self._slots_before_holes = self._holes - np.arange(self._holes.size)
+        self._slots = size - self._holes.size
+        probes = np.arange(0, size, max(1, size // _PROBES))
+        self._fingerprint = xxh3_64_intdigest(permutation.at(probes).tobytes(), size) >> 1
+
+    def check(self, position: int, fingerprint: int) -> None:
+        if fingerprint != self._fingerprint:
+            raise order_changed(fingerprint, self._fingerprint)
+
+    def draws(self, start: int = 0, fingerprint: int | None = None) -> Iterator[Draw]:
+        if fingerprint is not None:
+            self.check(start, fingerprint)
+        first = min(self._slots, start - int(np.searchsorted(self._holes, start)))
+        count = self._split.batches(self._slots - first)
+        stride = max(1, _CHUNK // self._split.batch_size)
+        for batch in range(0, count, stride):
+            yield from self._chunk(first, batch, min(count, batch + stride))
+
+    def pick(self, numbers: Collection[int]) -> dict[int, Draw]:
+        count = self._split.batches(self._slots)
+        return {number: self._chunk(0, number, number + 1)[0] for number in numbers if number < count}
+
+    def _positions(self, slots: Ints) -> Ints:
+        if not self._holes.size:
+            return slots
+        return slots + np.searchsorted(self._slots_before_holes, slots, "right")
+
+    def _chunk(self, first: int, start: int, stop: int) -> list[Draw]:
+        """Batches `start` to `stop` of the split that begins at slot `first`."""
+        (rank, world_size), size = self._split.shard, self._split.batch_size
+        samples = self._split.samples(self._slots - first)
+        slots = first + rank + world_size * np.arange(start * size, min(stop * size, samples))
+        positions = lookup = self._positions(slots)
+        # Padding is less than one sample a rank, taken from the order's start, at positions past its end.
+        padding = int(slots[-1] >= self._slots)
+        if padding:
+            lookup = self._positions(slots % self._slots)
+        indices = self._permutation.at(lookup)
+        after = np.minimum(first + world_size * size * np.arange(start + 1, stop + 1), self._slots)
+        ends = (self._positions(after - 1) + 1).tolist()
+        fingerprint = self._fingerprint
+        found = [
+            Draw(indices[at : at + size], positions[at : at + size], 0, end, fingerprint)
+            for at, end in zip(range(0, len(slots), size), ends, strict=True)
+        ]
+        found[-1].padding, found[-1].last = padding, stop * size >= samples
+        return found

@@ -1,0 +1,411 @@
+"""The rules for passes, which recording and replaying share: when a batch counts, and what is a peek."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from ledger.errors import LedgerError
+from ledger.order import seeds
+from ledger.order.draws import Draw, Shard
+from ledger.order.place import Place
+from ledger.writing.current import Current, Reads
+from ledger.writing.keys import Keys
+from ledger.writing.passes import Pass
+from ledger.writing.scribe import Scribe
+from ledger.writing.shards import Seat
+
+T = TypeVar("T")
+
+_PEEKS = 10
+_READ_AHEAD = 4096
+_RETRACTABLE = 256
+_NEVER_COUNTED = (
+    "Batches were handed out and never counted, so the ledger cannot know what the loop received. Iterate "
+    "over track(...), as in `for batch in sampler.track(loader)`, or call advance() for each batch."
+)
+
+
+class Cursor(ABC):
+    """Where a loader stands. Only counting a batch, ending a pass and the user's own calls move it."""
+
+    def __init__(self, accumulate: int, seed: int, keys: Keys | None, seat: Seat) -> None:
+        self.seed, self.keys, self.seat = seed, keys, seat
+        self.place = Place()
+        self.current: Current | None = None
+        self.accumulate = accumulate
+        self.scribe = Scribe()
+        self.seeds_loading = False
+        self.any_thread = False
+        """Lets seeded loading run on another thread, for a model that draws from no global generator."""
+        self.counts_by_call = False
+        """Whether every batch waits for `advance`."""
+        self.managed = False
+        self.closed = False
+        self._reads = Reads()
+        self._lock = threading.RLock()
+        self._open: deque[Pass] = deque()
+        """The passes not yet ended. There are several if something reads ahead past an epoch's end."""
+        self._live: Pass | None = None
+        """The pass that `place` is in, or was in last."""
+        self._resuming = False
+        """Whether the next pass goes on from `place`, instead of starting an epoch."""
+        self._track: object = None
+        self._counting_thread: int | None = None
+        self._peeks = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self.scribe.job is not None or self._open or self._live:
+            raise LedgerError(
+                "A recorded loader cannot be pickled or copied once it has started. Save loader.state_dict()."
+            )
+        return {**vars(self), "_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
+
+    # What recording and replaying do differently.
+
+    @property
+    @abstractmethod
+    def shard(self) -> Shard: ...
+
+    @abstractmethod
+    def _prepare(self) -> None:
+        """Start up, if that is still to do."""
+
+    @abstractmethod
+    def _after(self, place: Place) -> Place:
+        """The start of the pass after the one that `place` is in."""
+
+    @abstractmethod
+    def _plan(self, opening: Place) -> Iterator[Draw]: ...
+
+    @abstractmethod
+    def _count(self, draw: Draw) -> tuple[int, ...]:
+        """Journal the batch, set `current` and move `place`. Returns what names its row."""
+
+    @abstractmethod
+    def has_pass_after(self, ended: Pass | None) -> bool: ...
+
+    @abstractmethod
+    def length(self) -> int | None: ...
+
+    @abstractmethod
+    def set_epoch(self, epoch: int) -> None: ...
+
+    @abstractmethod
+    def skip(self, steps: int) -> None: ...
+
+    @abstractmethod
+    def set_order(self, batches: Iterable[int], epoch: int | None) -> None: ...
+
+    @abstractmethod
+    def _state(self) -> dict[str, str]: ...
+
+    @abstractmethod
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+    def _count_skipped(self, draws: Sequence[Draw]) -> None:
+        place = self.place
+        for draw in draws:
+            place.pass_over(draw)
+        place.skips += len(draws)
+        place.skip -= -(-len(draws) // self.accumulate)
+
+    def standing(self) -> Place:
+        """The place that a state holds."""
+        return self.place
+
+    def _upcoming(self) -> Place:
+        return self.place.copy() if self._resuming or self.place.phase == "fresh" else self._after(self.place)
+
+    def _begin(self, started: Pass) -> None:
+        self.place, self._live, self._resuming = started.opening.copy(), started, False
+        started.begun = True
+
+    def _confirm(self, confirmed: Pass) -> None:
+        confirmed.confirmed = True
+
+    def _peeked(self) -> Pass | None:
+        live = self._live
+        return live if live and live.received == 1 and not live.confirmed and live.retractable else None
+
+    # A pass, as the loader's iterator drives it.
+
+    def open(self, after: Pass | None = None) -> Pass:
+        """The first batch of a pass is asked for. `after` is the pass before it in `forever`."""
+        with self._lock:
+            self._require_open()
+            self._prepare()
+            newest = self._open[-1] if self._open else None
+            same_track = newest is not None and self._track is not None and newest.track is self._track
+            if newest and newest.deferred and newest.exhausted and (newest is after or same_track):
+                opening = self._after(_as_done(newest.opening))
+                opening.skip, opening.next_order = newest.steps_left_to_skip, None
+                if all(one.opening.order is not self.place.next_order for one in self._open):
+                    opening.order = self.place.next_order
+                follows, resumes = True, False
+            else:
+                self._leave_passes()
+                opening, follows, resumes = self._upcoming(), False, self._resuming
+            deferred = self.counts_by_call or self._track is not None or bool(after and after.deferred)
+            opened = Pass(opening, self._plan(opening), self.accumulate, deferred)
+            opened.track, opened.follows, opened.resumes = self._track, follows or after is not None, resumes
+            self._open.append(opened)
+            return opened
+
+    def _leave_passes(self) -> None:
+        uncounted = self._uncounted()
+        self._abandon()
+        peek = self._peeked()
+        if peek is not None:
+            self._take_back(peek)
+        elif self._live is not None and not self._live.confirmed:
+            self._confirm(self._live)
+        if uncounted and uncounted.exhausted and not self.managed:
+            raise LedgerError(_NEVER_COUNTED)
+        self._peeks = self._peeks + 1 if peek or uncounted else 0
+        if self._peeks >= _PEEKS - 1:
+            self._peeks = 0
+            raise LedgerError(
+                f"This is the {_PEEKS}th pass in a row that starts on the same batch. A pass that is left after "
+                "one batch is a peek and is taken back, so a loop over next(iter(loader)) trains on that batch "
+                "for ever. Make the iterator once, or use `for batch in loader.forever()`."
+            )
+
+    def _abandon(self) -> None:
+        for one in self._open:
+            one.abandoned = True
+        self._open.clear()
+        self.current = None
+
+    def _uncounted(self) -> Pass | None:
+        head = self._open[0] if self._open else None
+        return head if head and head.deferred and head.handed and not head.received else None
+
+    def _take_back(self, taken: Pass) -> None:
+        self.scribe.take_back([row for _, row in taken.retractable or () if row])
+        self.scribe.progress.passes_ended -= taken.ended
+        next_order = self.place.next_order
+        self.place, self._resuming, self._live, self.current = taken.opening.copy(), taken.resumes, None, None
+        self.place.next_order = next_order
+
+    def check(self, asking: Pass) -> None:
+        """Before each batch is loaded."""
+        if asking.abandoned:
+            self._require_open()
+            raise LedgerError(
+                "This iterator is out of date: a newer pass over the loader has started, or a state was loaded. "
+                "Make a new one. To look at data in the middle of a pass, use loader.fetch(indices)."
+            )
+        self.scribe.look_in()
+
+    def step_of(self, asking: Pass, draw: Draw) -> int:
+        """The step that the next batch to be handed out is due for."""
+        if draw.recorded is not None:
+            return int(draw.recorded.row["step"])
+        place = self.place if asking.begun else asking.opening
+        return place.step + (place.micro + len(asking.handed)) // self.accumulate
+
+    def worker_seed(self, asking: Pass) -> int:
+        return seeds.derive(self.seed, seeds.WORKERS, asking.opening.serial + asking.received, self.shard.rank)
+
+    def hand_out(self, handing: Pass) -> None:
+        """The oldest dispatched batch leaves the loader."""
+        with self._lock:
+            if not handing.deferred:
+                self._receive(handing, handing.dispatched[0])
+                handing.dispatched.popleft()
+            elif len(handing.handed) >= _READ_AHEAD:
+                raise LedgerError(_NEVER_COUNTED)
+            else:
+                handing.handed.append(handing.dispatched.popleft())
+
+    def _receive(self, receiving: Pass, draw: Draw) -> None:
+        if not receiving.begun:
+            self._begin(receiving)
+        if draw.skipped:
+            self._count_skipped(draw.skipped)
+        try:
+            row = self._count(draw)
+        except BaseException:
+            draw.skipped = ()  # they are counted, and the draw may come again
+            raise
+        receiving.received += 1
+        if (retractable := receiving.retractable) is not None:
+            retractable.append((draw, row))
+            if draw.failed or len(retractable) > _RETRACTABLE:
+                receiving.retractable = None
+        if not receiving.confirmed and (receiving.received > 1 or draw.last or draw.failed):
+            self._confirm(receiving)
+
+    def exhaust(self, exhausted: Pass) -> None:
+        """The pass has no more batches to hand out."""
+        with self._lock:
+            if exhausted.error is not None:
+                raise exhausted.error
+            exhausted.exhausted = True
+            # A thread that reads ahead gets here while the loop is still at work on the last batch.
+            by_loop = self._counting_thread in (None, threading.get_ident())
+            all_counted = len(self._open) == 1 and not exhausted.handed and not exhausted.abandoned
+            if not exhausted.deferred or (all_counted and by_loop and not self.managed and not self._track):
+                self._end()
+
+    def _end(self) -> None:
+        ending = self._open[0]
+        if not ending.begun:
+            self._begin(ending)
+        if ending.trailing:
+            self._count_skipped(ending.trailing)
+        self._open.popleft()
+        ending.ended, self.current = True, None
+        self.scribe.end_pass(self.place.step - ending.opening.step if not ending.opening.position else 0)
+        self.place = self._after(_as_done(self.place))
+        if not ending.confirmed:
+            self._confirm(ending)
+
+    # Counting behind something that reads ahead.
+
+    def manage(self) -> None:
+        """For an integration: batches count at `advance`, passes end at `end_pass`, `set_epoch` is ignored."""
+        self.managed = self.counts_by_call = self._reads.ends_step = True
+
+    def end_pass(self) -> None:
+        """For an integration: the framework's epoch is over. Batches that it did not count are given up."""
+        with self._lock:
+            head = self._open[0] if self._open else None
+            if head is not None and not head.handed and (head.exhausted or self.place.phase == "done"):
+                self._end()
+                head.abandoned = not head.exhausted
+            elif self.place.phase != "fresh":
+                if self._live is not None and not self._live.confirmed:
+                    self._confirm(self._live)
+                self.place, self._resuming = self._after(self.place), False
+                self.scribe.end_pass(0)
+            self._abandon()
+
+    def track(self, batches: Iterable[T]) -> Iterator[T]:
+        self._track = token = object()
+        try:
+            for batch in batches:
+                self._advance()
+                yield batch
+            with self._lock:
+                while self._open and self._open[0].exhausted:
+                    if left := sum(not draw.failed for draw in self._open[0].handed):
+                        raise LedgerError(
+                            f"{left} batch(es) went into what track() was given and never came out, so the "
+                            "record may be shifted. It must pass on every batch, in order. To stop early, "
+                            "break out of the loop over track()."
+                        )
+                    self._count_failed(self._open[0])
+                    self._end()
+        finally:
+            if self._track is token:
+                self._track = None
+
+    def advance(self) -> None:
+        self._advance()
+        self.counts_by_call = True
+
+    def _advance(self) -> None:
+        with self._lock:
+            self._require_open()
+            self._counting_thread = threading.get_ident()
+            newest = self._open[-1] if self._open else self._live
+            if newest is not None and not newest.deferred:
+                self._defer(newest)
+            while self._open:
+                head = self._open[0]
+                head.track = self._track
+                self._count_failed(head)
+                if head.handed:
+                    self._receive(head, head.handed[0])
+                    head.handed.popleft()
+                    return
+                if len(self._open) == 1:
+                    break
+                self._end()
+            raise LedgerError(
+                "There is no batch to count: every batch that was handed out is counted already. Use track() "
+                "or advance(), not both, and once for each batch, on an iterator made after load_state_dict."
+            )
+
+    def _count_failed(self, head: Pass) -> None:
+        while head.handed and head.handed[0].failed:
+            self._receive(head, head.handed[0])
+            head.handed.popleft()
+
+    def _defer(self, early: Pass) -> None:
+        """Something read ahead before `track` or `advance` was first called. What it took has not arrived."""
+        if early.retractable is None or early.follows:
+            raise LedgerError(
+                "This pass began without track() or advance(), and cannot change to them now. Use them from a "
+                "pass's first batch on, and let what reads ahead start when it is iterated over."
+            )
+        if early.begun:
+            self._take_back(early)
+        early.handed.extend(draw for draw, _ in early.retractable)
+        if early.ended:
+            self._open.append(early)
+        early.retractable, early.received, early.deferred = [], 0, True
+        early.begun = early.ended = early.confirmed = False
+
+    # The user's calls.
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        self._require_open()
+        if self.current is None:
+            raise LedgerError(
+                "There is no current batch to log for: the pass has not begun, or is over. itertools.cycle "
+                "repeats a cache and records nothing, so use loader.forever(); behind something that reads "
+                "ahead, use loader.track(...)."
+            )
+        self.scribe.log(self.current, values)
+        self._keep()
+
+    def _keep(self) -> None:
+        """The loop has worked with what it received, so none of it can be taken back."""
+        if (live := self._live) is not None and live.retractable is not None:
+            with self._lock:
+                rows, live.retractable = live.retractable, None
+                if not live.confirmed:
+                    with suppress(LedgerError):  # a full disk must not cost a checkpoint
+                        self.scribe.keep([row for _, row in rows or () if row])
+                    self._confirm(live)
+
+    def state_dict(self) -> dict[str, str]:
+        with self._lock:
+            if self._uncounted() and self._counting_thread is None and not (self.managed or self._track):
+                raise LedgerError(_NEVER_COUNTED)
+            self._keep()
+            self.scribe.hurry()
+            return self._state()
+
+    def _restore(self, place: Place) -> None:
+        self._abandon()
+        self.place, self._live, self._resuming, self._peeks = place, None, True, 0
+
+    def close(self, seconds: float, failing: bool = False) -> None:
+        with self._lock:
+            uncounted = self._uncounted()
+            self._abandon()
+            self.closed = True
+        self.scribe.close(seconds, failing)
+        if uncounted and uncounted.exhausted and not (self.managed or failing):
+            raise LedgerError(_NEVER_COUNTED)
+
+    def _require_open(self) -> None:
+        if self.closed:
+            raise LedgerError(
+                "This loader is closed: by close(), or because another one records to its directory. Make a new one."
+            )
+
+
+def _as_done(place: Place) -> Place:
+    done = place.copy()
+    done.phase = "done"
+    return done
