@@ -1,0 +1,114 @@
+"""The trainer's settings, checked before anything runs. Their defaults are in conf/."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from ledger import LedgerError
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+Positive = Annotated[int, msgspec.Meta(ge=1, le=2**63 - 1)]
+Location = Annotated[str, msgspec.Meta(min_length=1)]
+Recipe = dict[str, Any]
+"""A `_target_` and its arguments."""
+
+CONFIG_FILE = "config.yaml"
+
+
+class Checkpointing(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    every: Positive
+    keep: Positive | None
+
+
+class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    run_dir: Location | None
+    data: Recipe
+    model: Recipe
+    optimizer: Recipe
+    loss: Recipe
+    seed: Count
+    epochs: Positive
+    batch_size: Positive
+    accumulate: Positive
+    workers: Count
+    seeding: Literal["batch", "sample", "off"]
+    checkpoint: Checkpointing
+    replay: Location | None
+    start: Count | None
+    stop: Count | None
+    skip: Count
+    exclude: list[int | str] | Location
+
+    def to_yaml(self) -> str:
+        return OmegaConf.to_yaml(msgspec.to_builtins(self))
+
+
+def resolve(composed: DictConfig, overrides: Iterable[str]) -> Config:
+    """The settings of this launch, from what Hydra composed and the command line that it came from."""
+    try:
+        if composed.get("replay"):
+            composed = _as_recorded(composed, overrides)
+        values = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+        config = msgspec.convert(values, Config)
+    except (msgspec.ValidationError, OmegaConfBaseException) as error:
+        reason = str(error).splitlines()[0].replace("`$.", "`")
+        raise LedgerError(f"Bad setting: {reason}. `--help` shows the settings.") from None
+    _check(config)
+    return config
+
+
+def build(name: str, recipe: Recipe, *args: object) -> Any:
+    """The object that a recipe describes."""
+    if "_target_" not in recipe:
+        raise LedgerError(f"{name} has no _target_. Set {name}._target_ to the class or function to call.")
+    try:
+        return instantiate(recipe, *args, _convert_="all")
+    except InstantiationException as error:
+        raise LedgerError(
+            f"Cannot make the {name} from {name}._target_={recipe['_target_']}: {error.__cause__ or error}"
+        ) from error
+
+
+def _as_recorded(composed: DictConfig, overrides: Iterable[str]) -> DictConfig:
+    """A replay trains what the run trained, except where the command line says otherwise."""
+    path = Path(str(composed.replay)).expanduser() / CONFIG_FILE
+    if not path.is_file():
+        return composed
+    try:
+        recorded = OmegaConf.load(path)
+        settings = composed.copy()
+        OmegaConf.set_struct(settings, False)
+        for key in "data", "model", "optimizer", "loss", "seed":
+            settings[key] = OmegaConf.select(recorded, key, default=composed[key])
+    except Exception as error:
+        raise LedgerError(f"Cannot read {path}: {error}. Restore it, or remove it.") from error
+    for override in overrides:
+        key = override.partition("=")[0].lstrip("+~")
+        parent, _, name = key.rpartition(".")
+        if override.startswith("~"):
+            OmegaConf.select(settings, parent, default={}).pop(name, None)
+        elif not key.startswith("hydra"):
+            OmegaConf.update(settings, key, OmegaConf.select(composed, key), merge=False)
+    return settings
+
+
+def _check(config: Config) -> None:
+    if config.run_dir is None and config.replay is None:
+        raise LedgerError(
+            "Say where to record, as in run_dir=runs/a, or what to replay, as in replay=runs/a."
+        )
+    if config.stop is not None and config.stop <= (config.start or 0):
+        raise LedgerError(f"stop={config.stop} leaves no step: it must be above start={config.start or 0}.")
+    if config.replay and (config.skip or config.exclude):
+        raise LedgerError("A replay delivers what was recorded, so it takes neither skip nor exclude.")
+    if config.skip and config.start is None:
+        raise LedgerError(
+            f"skip={config.skip} needs start=STEP, the step to skip at. "
+            "Without it, every automatic restart would skip again."
+        )

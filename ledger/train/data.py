@@ -1,0 +1,53 @@
+"""Two small datasets. Both augment from torch's global generator, which the ledger seeds."""
+
+import torch
+from torch.utils.data import Dataset
+
+from ledger import LedgerError
+
+Sample = tuple[torch.Tensor, torch.Tensor]
+
+
+class Synthetic(Dataset[Sample]):
+    """Points around one centre per class, with fresh noise each time they are loaded."""
+
+    def __init__(
+        self, samples: int = 4096, features: int = 64, classes: int = 10, noise: float = 0.5
+    ) -> None:
+        generator = torch.Generator().manual_seed(0)
+        centres = 0.4 * torch.randn(classes, features, generator=generator)
+        self.targets = torch.randint(classes, (samples,), generator=generator)
+        self.points = centres[self.targets] + torch.randn(samples, features, generator=generator)
+        self.noise = noise
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def __getitem__(self, index: int) -> Sample:
+        point = self.points[index]
+        return point + self.noise * torch.randn_like(point), self.targets[index]
+
+
+class Digits(Dataset[Sample]):
+    """scikit-learn's handwritten digits, each moved by up to `shift` pixels and with noise added."""
+
+    def __init__(self, shift: int = 1, noise: float = 0.05) -> None:
+        try:
+            from sklearn.datasets import load_digits
+        except ImportError as error:
+            raise LedgerError(
+                "the digits need scikit-learn. Install the `digits` extra, or `pip install scikit-learn`."
+            ) from error
+        digits = load_digits()
+        images = torch.tensor(digits.images, dtype=torch.float32) / 16
+        self.padded = torch.nn.functional.pad(images, [shift] * 4)
+        self.targets = torch.tensor(digits.target, dtype=torch.int64)
+        self.shift, self.noise = shift, noise
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def __getitem__(self, index: int) -> Sample:
+        top, left = torch.randint(2 * self.shift + 1, (2,)).tolist()
+        image = self.padded[index, top : top + 8, left : left + 8]
+        return image + self.noise * torch.randn_like(image), self.targets[index]

@@ -1,0 +1,80 @@
+"""The model, its loss and its optimizer under DDP."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from ledger import LedgerError
+from ledger.train.checkpoints import Checkpoint
+from ledger.train.config import Config, build
+
+
+class Learner:
+    def __init__(self, config: Config, device: torch.device) -> None:
+        torch.manual_seed(config.seed)
+        self.model: torch.nn.Module = build("model", config.model).to(device)
+        self.optimizer: torch.optim.Optimizer = build("optimizer", config.optimizer, self.model.parameters())
+        self._loss = build("loss", config.loss)
+        if isinstance(self._loss, torch.nn.Module):
+            self._loss.to(device)
+        self._device = device
+        self._ddp = DistributedDataParallel(
+            self.model, device_ids=[device] if device.type == "cuda" else None
+        )
+        self._settled = False
+        self._batches = 0
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        # The learning rate and its kin stay those of the config, so that a resume can change them.
+        groups = self.optimizer.state_dict()["param_groups"]
+        try:
+            self.model.load_state_dict(checkpoint["model"])
+            self.optimizer.load_state_dict({**checkpoint["optimizer"], "param_groups": groups})
+        except (RuntimeError, ValueError) as error:
+            raise LedgerError(
+                f"The checkpoint of step {checkpoint['step']} is of model={checkpoint['settings']['model']}. "
+                f"Launch with that model, or use another run_dir.\n{error}"
+            ) from error
+
+    def learn(self, batch: Any, seed: int, ends_step: bool) -> torch.Tensor:
+        """Add a batch's gradients, and step on their mean at the step's end. Returns each sample's loss."""
+        inputs, targets = (part.to(self._device, non_blocking=True) for part in batch)
+        if not self._settled:
+            self._settle(inputs, targets)
+        # Dropout then repeats in a resume and a replay, with no generator state in the checkpoint.
+        torch.manual_seed(seed)
+        with nullcontext() if ends_step else self._ddp.no_sync():
+            losses = self._backward(inputs, targets)
+        self._batches += 1
+        if ends_step:
+            # Counted, not configured: an epoch's last step is short, and a replay may play several ranks.
+            for parameter in self.model.parameters() if self._batches > 1 else ():
+                if parameter.grad is not None:
+                    parameter.grad /= self._batches
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+            self._batches = 0
+        return losses
+
+    def _backward(self, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        losses: torch.Tensor = self._loss(self._ddp(inputs), targets)
+        if losses.dim() > 1:
+            losses = losses.flatten(1).mean(1)
+        torch.autograd.backward(losses.mean())
+        return losses.detach()
+
+    def _settle(self, inputs: torch.Tensor, targets: torch.Tensor) -> None:
+        """Two passes that leave no trace.
+
+        DDP regroups its gradients after the first backward pass. On three or more ranks that changes the
+        order of their sum, so the first step of a resume would differ from that step of an unbroken run.
+        """
+        before = [buffer.clone() for buffer in self.model.buffers()]
+        for _ in range(2):
+            self._backward(inputs.clone(), targets)
+        self.optimizer.zero_grad()
+        for buffer, value in zip(self.model.buffers(), before, strict=True):
+            buffer.copy_(value)
+        self._settled = True

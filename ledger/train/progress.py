@@ -1,0 +1,61 @@
+"""What the trainer prints."""
+
+import hashlib
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+
+import ledger
+from ledger.train.config import Config
+from ledger.train.plan import Plan
+
+SECONDS_BETWEEN_LINES = 2.0
+
+
+def say(text: str, every_rank: bool = False) -> None:
+    if every_rank or dist.get_rank() == 0:
+        # One write, so that the lines of several ranks do not mix.
+        sys.stdout.write(text + "\n")
+        sys.stdout.flush()
+
+
+class Progress:
+    """Rank 0's loss, now and then: reading it waits for the GPU."""
+
+    def __init__(self, each_batch_from: int | None) -> None:
+        self._each_batch_from = each_batch_from
+        self._epoch = -1
+        self._shown = 0.0
+
+    def show(self, loader: ledger.LedgerLoader, losses: torch.Tensor) -> None:
+        current = loader.current
+        assert current is not None
+        asked = self._each_batch_from is not None and current.step >= self._each_batch_from
+        due = current.epoch != self._epoch or time.monotonic() - self._shown > SECONDS_BETWEEN_LINES
+        if asked or (due and dist.get_rank() == 0):
+            self._epoch, self._shown = current.epoch, time.monotonic()
+            where = f"step {current.step}  epoch {current.epoch}  batch {current.batch}  rank {current.rank}"
+            say(f"{where}  loss {losses.mean().item():.4f}", every_rank=True)
+
+
+def say_origin(config: Config, plan: Plan) -> None:
+    """Where this launch begins, and which of the settings that shape the weights are new there."""
+    doing = f"replaying {config.replay}" if config.replay else "resuming" if plan.checkpoint else "training"
+    say(f"{doing} from step {plan.step}")
+    keys = ["data", "model", "optimizer", "loss"]
+    if not config.replay:
+        keys += ["batch_size", "accumulate", "exclude"]
+    before = plan.checkpoint["settings"] if plan.checkpoint else plan.settings
+    for key in keys:
+        if before[key] != plan.settings[key]:
+            say(f"{key} was {before[key]}, and is now {plan.settings[key]}")
+
+
+def weights_hash(model: torch.nn.Module) -> str:
+    digest = hashlib.sha256()
+    for value in model.state_dict().values():
+        if isinstance(value, torch.Tensor):
+            digest.update(value.cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+    return digest.hexdigest()

@@ -1,0 +1,118 @@
+"""The training loop. Recording, resuming and replaying all run through it."""
+
+import os
+import signal
+import socket
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, DistributedSampler
+
+import ledger
+from ledger.train.checkpoints import Checkpoint, Checkpoints
+from ledger.train.config import Config, build
+from ledger.train.learner import Learner
+from ledger.train.plan import Plan, make_plan
+from ledger.train.progress import Progress, say, say_origin, weights_hash
+from ledger.train.ranks import from_rank_0
+from ledger.train.signals import StopRequest
+
+
+def train(config: Config, device: torch.device) -> int:
+    """Train, resume or replay, as `config` says. Returns the exit status."""
+    say(f"rank {dist.get_rank()}: pid {os.getpid()} on {socket.gethostname()}, {device}", every_rank=True)
+    plan = from_rank_0(lambda: make_plan(config))
+    learner = Learner(config, device)
+    files = Checkpoints(config.run_dir) if config.run_dir and dist.get_rank() == 0 else None
+    progress = Progress(each_batch_from=config.start if config.replay else None)
+    step, stopped_by = plan.step, 0
+    saved = step if plan.checkpoint and not config.replay else None
+
+    def save() -> None:
+        nonlocal saved
+        if saved != step:
+            # On every rank, since it makes that rank send its batches to rank 0 at once.
+            data = loader.state_dict()
+            if files:
+                model, optimizer = learner.model.state_dict(), learner.optimizer.state_dict()
+                state = Checkpoint(
+                    step=step, model=model, optimizer=optimizer, data=data, settings=plan.settings
+                )
+                files.save(state, config.checkpoint.keep)
+            saved = step
+
+    def skip_if_due() -> None:
+        if config.skip and step == config.start:
+            save()  # before the skip, so that a restart from here makes it once
+            loader.skip(config.skip)
+            say(f"skipped the data of {config.skip} steps at step {step}")
+
+    if plan.checkpoint:
+        learner.restore(plan.checkpoint)
+    with StopRequest() as request, make_loader(config, plan, device, request) as loader:
+        if plan.checkpoint and not config.replay:
+            loader.load_state_dict(plan.checkpoint["data"])
+        say_origin(config, plan)
+        plan = plan._replace(checkpoint=None)  # frees a second copy of the weights
+        if files:
+            files.supersede_after(step)
+            files.save_config(config)
+        save()
+        skip_if_due()
+
+        for batch in batches(loader, config):
+            current = loader.current
+            assert current is not None
+            losses = learner.learn(batch, current.seed, current.ends_step)
+            loader.log(loss=losses)
+            progress.show(loader, losses)
+            if current.ends_step:
+                step = current.step + 1
+                stopped_by = request.agreed()
+                if stopped_by or step == config.stop:
+                    break
+                if step % config.checkpoint.every == 0:
+                    save()
+                skip_if_due()
+        save()
+
+    ending = f"stopped by {signal.Signals(stopped_by).name}" if stopped_by else "finished"
+    say(f"{ending} at step {step}, weights sha256 {weights_hash(learner.model)}")
+    # Not 0 after a signal: where only one node had it, torchrun must restart the others.
+    return 128 + stopped_by if stopped_by else 0
+
+
+def make_loader(
+    config: Config, plan: Plan, device: torch.device, request: StopRequest
+) -> ledger.LedgerLoader:
+    data = build("data", config.data)
+    plain = DataLoader(
+        data,
+        batch_size=config.batch_size,
+        sampler=DistributedSampler(data, seed=config.seed),
+        num_workers=config.workers,
+        persistent_workers=config.workers > 0,
+        worker_init_fn=request.shield_worker,
+        pin_memory=device.type == "cuda",
+    )
+    if config.replay:
+        return ledger.replay(plain, config.replay, start=plan.step, stop=config.stop, into=config.run_dir)
+    assert config.run_dir is not None
+    return ledger.record(
+        plain,
+        config.run_dir,
+        accumulate=config.accumulate,
+        seed=config.seed,
+        seeding=config.seeding,
+        exclude=plan.exclude,
+    )
+
+
+def batches(loader: ledger.LedgerLoader, config: Config) -> Iterator[Any]:
+    if config.replay:
+        yield from loader.forever()
+    elif config.stop is None or loader.step < config.stop:
+        while loader.epoch < config.epochs:
+            yield from loader
