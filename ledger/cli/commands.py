@@ -125,9 +125,7 @@ def seen(
     given = arguments.samples(samples, file, as_keys)
     if listing:
         if given or as_json:
-            raise LedgerError(
-                "--list prints plain indices of the whole dataset. Leave out samples and --json."
-            )
+            raise LedgerError("--list prints plain indices of the whole dataset. Leave out samples and --json.")
         with progress(history.snapshot):
             pieces = counting.listed(history, stop, listing is Listing.SEEN)
         write("".join(f"{index}\n" for index in piece.tolist()) for piece in pieces)
@@ -173,17 +171,13 @@ def diff(
         bool, Option("--samples-only", help="Overlook the order and the split within a step.")
     ] = False,
     attempt: Attempt = None,
-    other_attempt: Annotated[
-        int | None, Option("--other-attempt", metavar="N", help="The attempt of OTHER.")
-    ] = None,
+    other_attempt: Annotated[int | None, Option("--other-attempt", metavar="N", help="The attempt of OTHER.")] = None,
     as_json: Json = False,
 ) -> None:
     """Show the first step where two runs differ; exit 1 if they do."""
     here, there = open_history(run, attempt), open_history(other, other_attempt)
     with progress(here.snapshot):
-        found = first_difference(
-            here, there, step=arguments.numbers("--step", steps), samples_only=samples_only
-        )
+        found = first_difference(here, there, step=arguments.numbers("--step", steps), samples_only=samples_only)
     show_json({"difference": found}) if as_json else views.difference(found, here, there)
     raise typer.Exit(1 if found else 0)
 
@@ -203,9 +197,7 @@ def verify(run: RunPath, attempt: Attempt = None, as_json: Json = False) -> None
 @messages()
 def export(
     run: RunPath,
-    output: Annotated[
-        Path, Argument(metavar="OUTPUT", help="A .parquet, .arrow or .csv file.", show_default=False)
-    ],
+    output: Annotated[Path, Argument(metavar="OUTPUT", help="A .parquet, .arrow or .csv file.", show_default=False)],
     rows: Annotated[Rows, Option("--rows", help="What a row is.")] = Rows.BATCHES,
     epochs: Epochs = None,
     steps: Steps = None,

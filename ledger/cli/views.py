@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import pyarrow as pa
 
 from ledger.cli.terminal import say, show_table
-from ledger.reading.diff import Difference
+from ledger.reading.diff import Difference, side_names
 from ledger.reading.history import History
 from ledger.reading.seen import Totals
 from ledger.reading.step import Step, StepBatch
@@ -70,7 +70,7 @@ def summary(found: Summary, limit: int) -> None:
 
 
 def step(found: Step, each_sample: bool, limit: int) -> None:
-    say(f"Step {found.step}" + f", with {found.excluded:,} indices excluded" * bool(found.excluded))
+    say(f"Step {found.step}" + f", with indices excluded: {found.excluded:,}" * bool(found.excluded))
     names = sorted({name for batch in found.batches for name in batch.metrics})
     batches = [
         {
@@ -128,11 +128,9 @@ def difference(found: Difference | None, here: History, there: History) -> None:
         say("No difference.")
         seeds = [side.stretches[-1].attempt.seed for side in (here, there) if side.stretches]
         if len(set(seeds)) > 1:
-            say(
-                f"The runs' seeds are {seeds[0]} and {seeds[1]}, so augmentation and current.seed may differ."
-            )
+            say(f"The runs' seeds are {seeds[0]} and {seeds[1]}, so augmentation and current.seed may differ.")
         return
     say(found.message)
-    for side, indices in (here, found.only_here), (there, found.only_there):
+    for name, indices in zip(side_names(here, there), (found.only_here, found.only_there), strict=True):
         if indices and found.kind == "samples":
-            say(f"Only in {side.path}: {shown(indices[:64])}{' ...' * (len(indices) > 64)}")
+            say(f"Only in {name}: {shown(indices[:64])}{' ...' * (len(indices) > 64)}")

@@ -39,11 +39,7 @@ def damaged_finished_files(snapshot: Snapshot) -> Iterator[str]:
                 yield str(error)
         for before, after in itertools.pairwise([-1, *(file.number for file in files)]):
             if after > before + 1:
-                which = (
-                    f"file {after - 1:06d}"
-                    if after == before + 2
-                    else f"files {before + 1:06d} to {after - 1:06d}"
-                )
+                which = f"file {after - 1:06d}" if after == before + 2 else f"files {before + 1:06d} to {after - 1:06d}"
                 yield f"{snapshot.directory.path / table.name} is missing {which}. {finished.RESTORE}"
 
 
@@ -55,9 +51,7 @@ def damaged_listing(snapshot: Snapshot) -> Iterator[str]:
     present = [f"{table.name}/{name}" for table in TABLES for name in names_in(directory.path / table.name)]
     manifest = finished.read_manifest(directory)
     known = {
-        f"{table.name}/{file.name}"
-        for table in TABLES
-        for file in finished.finished_files(directory, table, manifest)
+        f"{table.name}/{file.name}" for table in TABLES for file in finished.finished_files(directory, table, manifest)
     }
     for entry in sorted(set(present) - known):
         if entry.endswith(".arrow"):

@@ -32,13 +32,9 @@ class Difference:
         return self.message
 
 
-def diff(
-    here: History, there: History, *, step: Filter = None, samples_only: bool = False
-) -> Difference | None:
+def diff(here: History, there: History, *, step: Filter = None, samples_only: bool = False) -> Difference | None:
     renamed = _renamed(here, there)
-    for ours, theirs in _side_by_side(
-        *(side.scan(BATCHES, step=step, columns=_COLUMNS) for side in (here, there))
-    ):
+    for ours, theirs in _side_by_side(*(side.scan(BATCHES, step=step, columns=_COLUMNS) for side in (here, there))):
         candidates = [_first_renamed(ours, renamed)]
         if not ours.select(_LAYOUT).equals(theirs.select(_LAYOUT)):
             view = _sorted_samples if samples_only else _laid_out_samples
@@ -49,6 +45,13 @@ def diff(
             at_step = (rows.filter(pc.equal(rows["step"], first)) for rows in (ours, theirs))
             return _explain(here, there, first, renamed, *at_step)
     return None
+
+
+def side_names(here: History, there: History) -> tuple[str, str]:
+    """What tells the two sides apart."""
+    if here.path == there.path:
+        return f"attempt {here.attempt}", f"attempt {there.attempt}"
+    return str(here.path), str(there.path)
 
 
 def _side_by_side(*scans: Iterator[pa.Table]) -> Iterator[list[pa.Table]]:
@@ -95,9 +98,9 @@ def _first_other_content(ours: pa.Table, theirs: pa.Table) -> int | None:
 
 def _renamed(here: History, there: History) -> Ints:
     """The indices that have a key in both runs, and not the same."""
-    if here.keys_file is None or there.keys_file is None or here.keys_file == there.keys_file:
+    if here.keys_fingerprint == there.keys_fingerprint or here.keys is None or there.keys is None:
         return np.empty(0, np.int64)
-    ours, theirs = here.column(here.keys_file), there.column(there.keys_file)
+    ours, theirs = here.keys, there.keys
     shared = min(len(ours), len(theirs))
     return np.flatnonzero(pc.not_equal(ours[:shared], theirs[:shared]).fill_null(False).to_numpy())
 
@@ -110,21 +113,20 @@ def _first_renamed(rows: pa.Table, renamed: Ints) -> int | None:
     return int(rows["step"][int(hits[0])].as_py()) if len(hits) else None
 
 
-def _explain(
-    here: History, there: History, step: int, renamed: Ints, ours: pa.Table, theirs: pa.Table
-) -> Difference:
+def _explain(here: History, there: History, step: int, renamed: Ints, ours: pa.Table, theirs: pa.Table) -> Difference:
     mine, other = Counter(unpadded(ours).tolist()), Counter(unpadded(theirs).tolist())
     only_here, only_there = sorted((mine - other).elements()), sorted((other - mine).elements())
+    first, second = side_names(here, there)
     kind: Kind
     if not len(ours) or not len(theirs):
-        lacking = there if len(ours) else here
-        kind, how = "missing", f"{lacking.path} has no such step; {lacking.describe_steps()}"
+        name, lacking = (second, there) if len(ours) else (first, here)
+        kind, how = "missing", f"{name} has no such step; {lacking.describe_steps()}"
     elif only_here or only_there:
         kind = "samples"
-        how = f"the samples differ ({len(only_here)} only in {here.path}, {len(only_there)} in {there.path})"
+        how = f"the samples differ ({len(only_here)} only in {first}, {len(only_there)} in {second})"
     elif len(changed := np.intersect1d(Flat.of(ours["indices"]).values, renamed)[:1]):
         was, now = (side.keys_of(changed)[0].as_py() for side in (here, there))
-        kind, how = "keys", f"index {changed[0]} is {was!r} in {here.path}, and {now!r} in {there.path}"
+        kind, how = "keys", f"index {changed[0]} is {was!r} in {first}, and {now!r} in {second}"
     elif _shares(ours) != _shares(theirs):
         kind, how = "split", "the samples are the same, split differently among ranks or batches"
     elif not ours.select(_LAYOUT).equals(theirs.select(_LAYOUT)):

@@ -32,9 +32,7 @@ _SCANS: dict[Rows, Callable[[History, Selection], Iterator[pa.Table]]] = {
 }
 _WRITERS: dict[str, Callable[[BinaryIO, pa.Schema], Any]] = {
     ".parquet": lambda file, schema: pa.parquet.ParquetWriter(file, schema, compression="zstd"),
-    ".arrow": lambda file, schema: pa.ipc.new_file(
-        file, schema, options=pa.ipc.IpcWriteOptions(compression="zstd")
-    ),
+    ".arrow": lambda file, schema: pa.ipc.new_file(file, schema, options=pa.ipc.IpcWriteOptions(compression="zstd")),
     ".csv": pa.csv.CSVWriter,
 }
 _GROUP_BYTES = 16 << 20

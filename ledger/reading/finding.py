@@ -47,8 +47,7 @@ def resolve(history: History, samples: Samples) -> Ints:
 def _indices_of(history: History, keys: list[str]) -> Ints:
     if history.keys is None:
         raise LedgerError(
-            f"{history.path} has no keys, so {keys[0]!r} names no sample. "
-            "Give an index, or record with keys=."
+            f"{history.path} has no keys, so {keys[0]!r} names no sample. Give an index, or record with keys=."
         )
     wanted = pa.array([key.encode(errors="backslashreplace").decode() for key in keys], history.keys.type)
     indices = np.flatnonzero(pc.is_in(history.keys, wanted).to_numpy())
@@ -71,9 +70,7 @@ def find(history: History, wanted: Ints, *, step: Filter = None, superseded: boo
         if len(wanted) == 1:
             return np.flatnonzero(values == wanted[0])
         maybe = np.flatnonzero(sieve[values & (_SIEVE - 1)])
-        return np.asarray(
-            maybe[wanted.take(np.searchsorted(wanted, values[maybe]), mode="clip") == values[maybe]]
-        )
+        return np.asarray(maybe[wanted.take(np.searchsorted(wanted, values[maybe]), mode="clip") == values[maybe]])
 
     def search(source: Source) -> list[pa.Table]:
         """Each hit as a batch of one sample."""
@@ -100,6 +97,4 @@ def find(history: History, wanted: Ints, *, step: Filter = None, superseded: boo
         pool.shutdown(cancel_futures=True)
     if not pieces:
         return sample_rows(history, empty(BATCHES, SAMPLE_SOURCE, superseded))
-    return sample_rows(
-        history, pa.concat_tables(pieces).sort_by([(name, "ascending") for name in BATCHES.order])
-    )
+    return sample_rows(history, pa.concat_tables(pieces).sort_by([(name, "ascending") for name in BATCHES.order]))

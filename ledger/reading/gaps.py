@@ -48,9 +48,7 @@ def find_gaps(history: History, steps: range | None = None) -> list[Gap]:
         return [rank for rank in range(world_size) if played is None or rank in played]
 
     def lack_all(first_step: int, last_step: int) -> None:
-        started = [
-            stretch.attempt for stretch in history.stretches if stretch.attempt.first_step <= first_step
-        ]
+        started = [stretch.attempt for stretch in history.stretches if stretch.attempt.first_step <= first_step]
         lack(ranks_of((started or [first])[-1].world_size), first_step, max(first_step, last_step))
 
     expected = first.first_serial if steps.start <= first.first_step else None

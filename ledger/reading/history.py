@@ -105,9 +105,17 @@ class History:
         return f"the history of attempt {self.attempt} has steps {self.steps[0]} to {self.steps[-1]}"
 
     @cached_property
+    def _keyed(self) -> Attempt | None:
+        return next((attempt for attempt, _ in reversed(self.stretches) if attempt.keys_file), None)
+
+    @property
     def keys_file(self) -> str | None:
-        files = [stretch.attempt.keys_file for stretch in self.stretches if stretch.attempt.keys_file]
-        return files[-1] if files else None
+        return self._keyed.keys_file if self._keyed else None
+
+    @property
+    def keys_fingerprint(self) -> str | None:
+        """Unlike the keys themselves, it stays the same when a folder of samples is moved."""
+        return self._keyed.keys_fingerprint if self._keyed else None
 
     @property
     def keys(self) -> pa.ChunkedArray | None:
@@ -135,7 +143,7 @@ class History:
             other.number
             for other in others
             if other.dataset_length != self.dataset_length
-            or len({other.keys_file, self.keys_file} - {None}) > 1
+            or len({other.keys_fingerprint, self.keys_fingerprint} - {None}) > 1
         ]
         return ~np.isin(attempts, unlike)
 
@@ -187,9 +195,7 @@ class History:
     ) -> Iterator[pa.Table]:
         """The rows in the table's order, in pieces of bounded size that hold whole steps."""
         wanted = list(columns or table.schema.names)
-        sources = self.sources(
-            table, epoch=epoch, step=step, rank=rank, columns=wanted, superseded=superseded
-        )
+        sources = self.sources(table, epoch=epoch, step=step, rank=rank, columns=wanted, superseded=superseded)
         wanted += ["superseded"] * superseded
         for rows in _whole_steps(table, sources):
             yield (_last_of_each(table, rows) if table in (METRICS, SKIPS) else rows).select(wanted)

@@ -63,13 +63,11 @@ def _lines(text: str) -> list[_Line]:
     if listed := _LIST.fullmatch(text):
         text = "\n" * text.count("\n", 0, listed.start(1)) + listed[1]
         quote = "'" if text.lstrip().startswith("'") else quote
-    texts = ["" if re.match(r"\s*#(\s|$)|sep=.$", line) else line for line in text.split("\n")]
+    texts = ["" if re.match(r"\s*#(\s|$)|sep=.$|```", line) else line for line in text.split("\n")]
     text = "\n".join(texts)
     bare = re.sub(f"{quote}[^{quote}]*{quote}", "", text)
     delimiter = next((mark for mark in "\t;" if mark in bare and _separates(mark, bare)), ",")
-    reader = csv.reader(
-        io.StringIO(text), delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=True
-    )
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=True)
     lines, number = [], 1
     try:
         for row in reader:
@@ -98,9 +96,7 @@ def _values(lines: list[_Line]) -> list[int] | list[str]:
             return [_GUARD.sub("", text) for _, text in cells]
         if not _is_title(line):
             break
-    numeric = [
-        any(_NUMBER.fullmatch(cell) or _NUMBERS.fullmatch(cell) for cell in line.cells) for line in lines
-    ]
+    numeric = [any(_NUMBER.fullmatch(cell) or _NUMBERS.fullmatch(cell) for cell in line.cells) for line in lines]
     if not any(numeric):
         return [cell for line in lines for cell in line.cells if cell]
     if not numeric[0] and lines[0].text.lstrip('"')[0].isalpha():
@@ -129,9 +125,7 @@ def _column(lines: list[_Line], header: _Line, at: int) -> list[tuple[int, str]]
 def _all_cells(lines: list[_Line]) -> list[tuple[int, str]]:
     """Every cell of lines that hold numbers."""
     grouped = [line for line in lines if _GROUPED.fullmatch(line.text)]
-    in_one_column = len(lines) > 1 and all(
-        _GROUPED.fullmatch(line.text) or line.text.isdigit() for line in lines
-    )
+    in_one_column = len(lines) > 1 and all(_GROUPED.fullmatch(line.text) or line.text.isdigit() for line in lines)
     for line in grouped:
         if in_one_column or re.search(r"[,\s]0", line.text):
             raise _Wrong(
@@ -139,9 +133,7 @@ def _all_cells(lines: list[_Line]) -> list[tuple[int, str]]:
                 f"{line.text!r} may be one index or several. Put one on a line, with no thousands separator.",
             )
     if len(lines) > 1 and all(len(line.cells) == 2 and all(line.cells) for line in lines):
-        raise _Wrong(
-            lines[0].number, "this table does not say which column is meant. Head that one with index."
-        )
+        raise _Wrong(lines[0].number, "this table does not say which column is meant. Head that one with index.")
     return [
         (line.number, word)
         for line in lines

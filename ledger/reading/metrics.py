@@ -30,15 +30,11 @@ def scan_metrics(
         found += len(rows)
         yield rows
     if name is not None and not found and name not in (names := metric_names(history)):
-        logged = (
-            f"It has {', '.join(map(repr, names))}." if names else "Call loader.log(loss=loss) in the loop."
-        )
+        logged = f"It has {', '.join(map(repr, names))}." if names else "Call loader.log(loss=loss) in the loop."
         raise LedgerError(f"{history.path} has no logged value named {name!r}. {logged}")
 
 
-def scan_sample_metrics(
-    history: History, selection: Selection, name: str | None = None
-) -> Iterator[pa.Table]:
+def scan_sample_metrics(history: History, selection: Selection, name: str | None = None) -> Iterator[pa.Table]:
     """One row for each value that was logged for a single sample."""
     scalars = per_sample = 0
     for rows in scan_metrics(history, selection, name, [*METRIC_COLUMNS, "serial"]):
@@ -78,6 +74,4 @@ def batches_behind(history: History, metrics: pa.Table, superseded: bool = False
 
 
 def _identity(rows: pa.Table) -> pa.ChunkedArray:
-    return pc.binary_join_element_wise(
-        *(rows[name].cast(pa.string()) for name in ("attempt", "rank", "serial")), " "
-    )
+    return pc.binary_join_element_wise(*(rows[name].cast(pa.string()) for name in ("attempt", "rank", "serial")), " ")

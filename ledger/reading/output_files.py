@@ -21,9 +21,7 @@ def output_file(path: Path) -> Iterator[BinaryIO]:
     try:
         for place in target, *target.parents:
             if place.name in _OWN and (place.parent / "ledger.json").exists():
-                raise LedgerError(
-                    f"{path} is among the files of the run {place.parent}. Write somewhere else."
-                )
+                raise LedgerError(f"{path} is among the files of the run {place.parent}. Write somewhere else.")
         if target.exists() and not target.is_file():
             raise LedgerError(f"{path} exists and is not a plain file. Give the name of a file.")
         with open(draft, "wb") as file:

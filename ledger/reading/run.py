@@ -61,9 +61,7 @@ class Run:
 
     def find(self, index_or_key: finding.Samples, *, superseded: bool = False) -> pa.Table:
         """The `samples` rows of one sample, or of a list. A string is a key, a number an index."""
-        return finding.find(
-            self._history, finding.resolve(self._history, index_or_key), superseded=superseded
-        )
+        return finding.find(self._history, finding.resolve(self._history, index_or_key), superseded=superseded)
 
     def seen(self, stop: int | None = None) -> npt.NDArray[np.int32]:
         """How often each index was received before step `stop`, padding included."""
@@ -105,9 +103,7 @@ class Run:
         """For each pass over an epoch, the samples seen, missed, repeated, padded, skipped and excluded."""
         return coverage(self._history)
 
-    def diff(
-        self, other: "Run | PathLike", *, step: Filter = None, samples_only: bool = False
-    ) -> Difference | None:
+    def diff(self, other: "Run | PathLike", *, step: Filter = None, samples_only: bool = False) -> Difference | None:
         """The first step where two histories differ, and how. `samples_only` overlooks order and split."""
         there = other if isinstance(other, Run) else Run(other)
         return diff(self._history, there._history, step=step, samples_only=samples_only)

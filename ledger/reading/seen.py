@@ -72,9 +72,7 @@ def totals(history: History, stop: int | None) -> Totals:
     for indices in _received(history, stop):
         received += len(indices)
         twice.add(once.add(indices))
-    return Totals(
-        steps_before(history, stop).stop, length, received, once.count, length - once.count, twice.count
-    )
+    return Totals(steps_before(history, stop).stop, length, received, once.count, length - once.count, twice.count)
 
 
 def listed(history: History, stop: int | None, seen: bool) -> Iterator[Ints]:

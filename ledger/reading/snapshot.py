@@ -55,9 +55,7 @@ class Snapshot:
 
     def _list_files(self) -> None:
         manifest = finished.read_manifest(self.directory)
-        self.files = {
-            table: finished.finished_files(self.directory, table, manifest) for table in TABLES[::-1]
-        }
+        self.files = {table: finished.finished_files(self.directory, table, manifest) for table in TABLES[::-1]}
 
     def _spans(self, table: Table, attempt: int) -> Spans:
         try:

@@ -166,9 +166,7 @@ def _with_worst_sample(history: History, found: pa.Table) -> pa.Table:
     logged = found.filter(per_sample)
     indices = batches_behind(history, logged)["indices"]
     index, value = np.full(len(found), -1), np.zeros(len(found))
-    for row, batch, each in zip(
-        np.flatnonzero(per_sample.to_numpy()), indices, logged["values"], strict=True
-    ):
+    for row, batch, each in zip(np.flatnonzero(per_sample.to_numpy()), indices, logged["values"], strict=True):
         at = int(np.argmax(badness(each.values.to_numpy())))
         index[row], value[row] = batch[at].as_py(), each[at].as_py()
     table = found.select(["attempt", "serial", "values", *PLACE, "value", "baseline", "score", "last_step"])

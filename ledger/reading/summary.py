@@ -58,9 +58,7 @@ def _skipped(history: History) -> Iterator[Skipped]:
     for rows in history.scan(SKIPS, columns=["step", "failed", "indices", "padding"]):
         sizes = pc.subtract(pc.list_value_length(rows["indices"]), rows["padding"])
         groups = rows.select(["step", "failed"]).append_column("size", sizes)
-        totals = groups.group_by(["step", "failed"], use_threads=False).aggregate(
-            [("size", "count"), ("size", "sum")]
-        )
+        totals = groups.group_by(["step", "failed"], use_threads=False).aggregate([("size", "count"), ("size", "sum")])
         for row in totals.to_pylist():
             yield Skipped(row["step"], row["failed"], row["size_count"], row["size_sum"])
 
@@ -69,12 +67,8 @@ def alike_epochs(epochs: pa.Table) -> list[dict[str, Any]]:
     """Epochs that follow each other and covered the data alike as one row, with a `last_epoch`."""
 
     def likeness(row: dict[str, Any]) -> list[object]:
-        counts = [
-            value for name, value in row.items() if name not in ("epoch", "pass", "first_step", "last_step")
-        ]
+        counts = [value for name, value in row.items() if name not in ("epoch", "pass", "first_step", "last_step")]
         return [row["epoch"] - row["pass"], *counts]
 
     groups = (list(group) for _, group in itertools.groupby(epochs.to_pylist(), likeness))
-    return [
-        rows[0] | {"last_epoch": rows[-1]["epoch"], "last_step": rows[-1]["last_step"]} for rows in groups
-    ]
+    return [rows[0] | {"last_epoch": rows[-1]["epoch"], "last_step": rows[-1]["last_step"]} for rows in groups]

@@ -21,12 +21,8 @@ _MOST_BARS = 200
 
 def loss_chart(curve: Curve, spikes: Sequence[dict[str, Any]], steps: range) -> str:
     axes = _axes(3.0, "step")
-    axes.fill_between(
-        curve.step, curve.low, curve.high, color=_BLUE, alpha=0.2, lw=0, label="range of the batches"
-    )
-    axes.plot(
-        curve.step, curve.mean, color=_BLUE, lw=1.2, marker="." if len(curve.step) < 30 else "", label="mean"
-    )
+    axes.fill_between(curve.step, curve.low, curve.high, color=_BLUE, alpha=0.2, lw=0, label="range of the batches")
+    axes.plot(curve.step, curve.mean, color=_BLUE, lw=1.2, marker="." if len(curve.step) < 30 else "", label="mean")
     if len(curve.step) and curve.low.min() > 0 and curve.high.max() > 30 * curve.low.min():
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
@@ -51,15 +47,9 @@ def attempts_chart(attempts: Sequence[AttemptFacts]) -> str:
     lost = [(attempt.number, range(attempt.kept.stop, attempt.steps.stop)) for attempt in attempts]
     for bars, color, label in (kept, _BLUE, "in the history"), (lost, _AMBER, "rolled back"):
         if bars := [(number, steps) for number, steps in bars if steps]:
-            numbers, starts, stops = zip(
-                *((number, steps.start, steps.stop) for number, steps in bars), strict=True
-            )
-            axes.hlines(
-                numbers, starts, stops, color=color, lw=max(1, min(11, 150 / len(attempts))), label=label
-            )
-    if links := [
-        (each.steps.start, each.parent, each.number) for each in attempts if each.parent is not None
-    ]:
+            numbers, starts, stops = zip(*((number, steps.start, steps.stop) for number, steps in bars), strict=True)
+            axes.hlines(numbers, starts, stops, color=color, lw=max(1, min(11, 150 / len(attempts))), label=label)
+    if links := [(each.steps.start, each.parent, each.number) for each in attempts if each.parent is not None]:
         axes.vlines(*zip(*links, strict=True), color="#444", lw=0.7, ls=":", label="resumed from")
     axes.set_ylim(attempts[-1].number + 0.6, attempts[0].number - 0.6)
     axes.set_ylabel("attempt")
@@ -76,9 +66,7 @@ def coverage_chart(epochs: pa.Table, dataset_length: int) -> str:
     places = edges - 0.5 + epochs["epoch" if in_order else "pass"][0].as_py()
     bottom = np.zeros(len(starts))
     for name, color in ("seen", _BLUE), ("skipped", _AMBER), ("excluded", _PURPLE), ("missed", _GREY):
-        share = (
-            np.add.reduceat(epochs[name].to_numpy(), starts) / np.diff(edges) * 100 / max(1, dataset_length)
-        )
+        share = np.add.reduceat(epochs[name].to_numpy(), starts) / np.diff(edges) * 100 / max(1, dataset_length)
         if share.any():
             axes.stairs(bottom + share, places, baseline=bottom, fill=True, color=color, label=name)
         bottom = bottom + share

@@ -33,9 +33,7 @@ def render(history: History, name: str | None) -> str:
         parts |= {"spikes": spikes, "spike_count": len(found), "loss_chart": chart}
     parts["attempts_chart"] = summary.attempts and charts.attempts_chart(summary.attempts)
     parts["epochs"] = alike_epochs(summary.epochs)
-    parts["coverage_chart"] = parts["epochs"] and charts.coverage_chart(
-        summary.epochs, summary.dataset_length
-    )
+    parts["coverage_chart"] = parts["epochs"] and charts.coverage_chart(summary.epochs, summary.dataset_length)
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )

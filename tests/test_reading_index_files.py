@@ -1,0 +1,106 @@
+"""Files of indices or keys, as people save them."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import ledger
+
+
+def read(folder, content):
+    path = folder / "samples.txt"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return ledger.read_indices(path)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "12\n7\n1234\n",
+        "12\r\n7\r\n1234",
+        "12\r7\r1234\r",
+        "\ufeffindex\r\n\r\n12\r\n 7 \r\n1234\r\n\r\n",
+        "bad samples\n12\n7\n1234\n",
+        "12,7,1234",
+        "12, 7,\n1234,\n",
+        "12;7;1234",
+        "12\t7\t1234",
+        "12 7 1234",
+        "# from the spikes\n12\n7\n1234\n",
+        "[12, 7, 1234]\n",
+        "[\n  12,\n  7,\n  1234\n]",
+        "tensor([  12,    7, 1234])",
+        "[  12    7 1234]",
+        '"12"\n"7"\n"1234"\n',
+        "12.0\n7.0\n1234.0\n",
+        ",Index\n0,12\n1,7\n2,1234\n",
+        "step,index,key\n3,12,a.png\n4,7,b.png\n5,1234,c.png\n",
+        "Samples to drop;\n;\nindex;loss\n12;0,5\n7;1,5\n1234;2,5\n",
+    ],
+)
+def test_indices(tmp_path, content):
+    assert read(tmp_path, content) == [12, 7, 1234]
+
+
+def test_what_numpy_saves(tmp_path):
+    np.savetxt(tmp_path / "saved.txt", [0, 7, 123456789012], header="index")
+    assert ledger.read_indices(str(tmp_path / "saved.txt")) == [0, 7, 123456789012]
+
+
+@pytest.mark.parametrize(
+    ("content", "keys"),
+    [
+        ("cat/1.png\r\n\r\ndog/é 2.png\r\n", ["cat/1.png", "dog/é 2.png"]),
+        ("\ufeffpath\ncat/1.png\n", ["cat/1.png"]),
+        ('a.png, "b, c.png"', ["a.png", "b, c.png"]),
+        ("['a.png', 'b.png']", ["a.png", "b.png"]),
+        ("key\n007\n12\n", ["007", "12"]),
+        ("loss,key\n0.5,'=A1\n", ["=A1"]),
+        ("", []),
+        ("index\n", []),
+    ],
+)
+def test_keys_and_empty_files(tmp_path, content, keys):
+    assert read(tmp_path, content) == keys
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("index\r\n1\r\n\r\n2x\r\n", "line 4: '2x' is not an index"),
+        ("1o\n2\n3\n", "line 1: '1o' is not an index"),
+        ("1\n-2\n", "line 2: '-2' is not an index"),
+        ("1\n2.5\n", "line 2: '2.5' is not an index"),
+        ("1\n" + "9" * 5000, "line 2: '999"),
+        ("5\n1.23457E+11\n", "line 2: '1.23457E.11' is not an index"),
+        ("5\n1,234\n", "line 2: '1,234' may be one index or several"),
+        ("1,007", "line 1: '1,007' may be one index or several"),
+        ("5\n1.000\n", "line 2: '1.000' may have a decimal point"),
+        ("0,12\n1,7\n", "line 1: this table does not say which column"),
+        ("step,sample\n3,12\n", "line 1: no column is named index or key"),
+        ("step,index\n3,12\n4\n", "line 3: it does not fit the header"),
+        ('1\n"2\n3\n', "line 2: .*quotes"),
+        ("a\nb\né".encode("latin-1"), "line 3: this is not UTF-8"),
+        ("1\n2\n".encode("utf-16"), "line 1: this is not UTF-8"),
+    ],
+)
+def test_the_wrong_line_is_named(tmp_path, content, message):
+    with pytest.raises(ledger.LedgerError, match=f"samples.txt, {message}"):
+        read(tmp_path, content)
+
+
+def test_a_path_that_is_no_file(tmp_path):
+    for path in tmp_path, tmp_path / "absent.txt":
+        with pytest.raises(ledger.LedgerError, match=f"Cannot read {path}"):
+            ledger.read_indices(path)
+
+
+@settings(max_examples=300, deadline=None, derandomize=True, database=None)
+@given(st.lists(st.sampled_from([*"01.,;\t\n\r \"'[]#e-a²", "000", "index", "key"])).map("".join))
+def test_any_text_gives_a_list_of_one_kind_or_an_error(tmp_path_factory, content):
+    try:
+        kinds = {type(value) for value in read(tmp_path_factory.getbasetemp(), content)}
+    except ledger.LedgerError:
+        return
+    assert kinds in ({int}, {str}, set())
