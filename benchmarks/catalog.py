@@ -2,13 +2,23 @@
 
 from collections.abc import Callable, Iterator
 
-from benchmarks import first_batch, loop
+from benchmarks import disk, find, first_batch, gather, growth, histories, keys, loop, shuffle, step, training
 from benchmarks.figures import Figure
 from benchmarks.workspace import Workspace
 
 BENCHMARKS: dict[str, Callable[[Workspace], Iterator[Figure]]] = {
     "loop": loop.usual,
     "worst-case": loop.worst_case,
+    "training": training.figures,
     "first-batch": first_batch.usual,
     "first-batch-large": first_batch.large,
+    "shuffle": shuffle.figures,
+    "disk": disk.figures,
+    "step": step.figures,
+    "find": find.figures,
+    "gather": gather.figures,
+    "writer": growth.writer,
+    "readers": growth.readers,
+    "histories": histories.figures,
+    "keys": keys.figures,
 }

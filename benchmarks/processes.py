@@ -16,7 +16,8 @@ import torch.distributed as dist
 T = TypeVar("T")
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["benchmarks.catalog", "ledger.writing.api", "ledger.reading.run"])
+# pyarrow imports pandas on first use where it is installed. Like every import, that is made beforehand.
+_CONTEXT.set_forkserver_preload(["benchmarks.catalog", "ledger.writing.api", "ledger.reading.run", "pandas"])
 
 
 def together(*calls: Callable[[], Any]) -> list[Any]:

@@ -1,9 +1,12 @@
-"""The folder that the benchmarks write in."""
+"""The folder that the benchmarks write in, with the large runs that several of them read."""
 
 import tempfile
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
+from benchmarks.processes import alone
+from benchmarks.recordings import Recording, record_epochs
 from benchmarks.sizes import Sizes
 
 
@@ -14,3 +17,11 @@ class Workspace:
 
     def folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.path))
+
+    @cached_property
+    def short_run(self) -> Recording:
+        return alone(record_epochs, self.folder(), self.sizes.samples, 1)
+
+    @cached_property
+    def long_run(self) -> Recording:
+        return alone(record_epochs, self.folder(), self.sizes.samples, 10)
