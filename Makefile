@@ -10,7 +10,7 @@ help:  ## list these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-17s%s\n", $$1, $$2}' Makefile
 
 demo: $(VENV)/.has-digits  ## train, kill, resume and replay on two ranks, and compare the weights
-	$(BIN)/python launch/demo.py
+	$(BIN)/python launch/demo.py $(ARGS)
 
 test: $(VENV)/.has-dev  ## lint, check types and imports, and run the tests
 	$(BIN)/ruff check .

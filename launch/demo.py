@@ -16,7 +16,6 @@ import ledger
 ONE_NODE = Path(__file__).resolve().with_name("one_node.sh")
 TRAINING = ["data=digits", "epochs=6", "batch_size=16", "checkpoint.every=25"]
 KILL_STEP = 88  # in the second epoch of 57 steps, after the checkpoint of step 75
-RUNS = ("undisturbed", "killed")
 
 ENVIRONMENT = {
     **os.environ,
@@ -72,9 +71,10 @@ def ask(*arguments: object) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", nargs="?", type=Path, default=Path("runs/demo"), help="default: runs/demo")
-    folder = parser.parse_args().folder
-    undisturbed, killed = (folder / name for name in RUNS)
+    parser.add_argument("overrides", nargs="*", help="more settings for the trainer, such as workers=2")
+    training = [*TRAINING, *parser.parse_args().overrides]
+    folder = Path("runs/demo")
+    undisturbed, killed = folder / "undisturbed", folder / "killed"
     for run in undisturbed, killed:
         if (run / "ledger.json").exists():
             shutil.rmtree(run)  # an earlier demo's
@@ -82,9 +82,9 @@ def main() -> None:
 
     hashes = {}
     heading("1. Train undisturbed")
-    hashes["undisturbed"] = launch([f"run_dir={undisturbed}", *TRAINING], folder / "undisturbed.log")
+    hashes["undisturbed"] = launch([f"run_dir={undisturbed}", *training], folder / "undisturbed.log")
     heading("2. Train again, kill rank 1 in mid-epoch, and let torchrun restart the job")
-    hashes["killed and resumed"] = launch([f"run_dir={killed}", *TRAINING], folder / "killed.log", killed)
+    hashes["killed and resumed"] = launch([f"run_dir={killed}", *training], folder / "killed.log", killed)
     received = ledger.open(killed).batches(superseded=True).select(["attempt", "rank", "step"]).to_pylist()
     if {row["attempt"] for row in received} != {0, 1}:
         sys.exit("The job was not killed and resumed once, so this demo shows nothing.")

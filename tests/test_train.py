@@ -2,15 +2,20 @@
 
 import math
 import os
+import re
 import shutil
 import signal
 
+import hydra
 import pytest
 import torch
 import yaml
 
 import ledger
-from tests.trainer_jobs import SMALL, Gate, Ranks, history, kill_at, refused, train
+from ledger.train.__main__ import CONF
+from ledger.train.config import resolve
+from ledger.train.data import Digits
+from tests.trainer_jobs import ROOT, SMALL, Gate, Ranks, history, kill_at, refused, train
 
 
 def files_in(run):
@@ -70,10 +75,10 @@ def test_accumulated_batches_train_as_one_larger_batch(tmp_path):
     assert not torch.equal(*(model_at(tmp_path / "large", step)["1.weight"] for step in (0, 6)))
 
 
-def test_a_signal_to_one_rank_stops_all_at_one_step(finished, tmp_path):
+def test_a_signal_to_one_rank_and_its_workers_stops_all_at_one_step(finished, tmp_path):
     gate = Gate(tmp_path, 7)
-    with Ranks(tmp_path, ["run_dir=a", *SMALL], ranks=2) as job:
-        os.kill(gate.pids(2, job.alive)[1], signal.SIGTERM)
+    with Ranks(tmp_path, ["run_dir=a", *SMALL, "workers=1"], ranks=2) as job:
+        os.killpg(gate.pids(2, job.alive)[1], signal.SIGTERM)
         gate.open()
         stopped = job.wait()
     assert stopped.statuses == [143, 143], stopped.output
@@ -89,9 +94,7 @@ def test_a_failure_with_workers_ends_the_job(tmp_path):
 
 def test_a_finished_run_trains_only_what_is_added(run, finished, tmp_path):
     assert train(tmp_path, "run_dir=a", *SMALL, ranks=2).weights == finished[1]
-    frozen = train(
-        tmp_path, "run_dir=a", *SMALL, "epochs=3", "optimizer.lr=0.0", "checkpoint.keep=2", ranks=2
-    )
+    frozen = train(tmp_path, "run_dir=a", *SMALL, "epochs=3", "optimizer.lr=0.0", "checkpoint.keep=2", ranks=2)
     assert "finished at step 36" in frozen.output
     assert frozen.weights == finished[1], "the new learning rate must win over the checkpoint's"
     assert checkpoint_steps(run) == [35, 36]
@@ -166,13 +169,6 @@ def test_a_replay_without_checkpoints_starts_from_the_seed_or_not_at_all(run, fi
         (["run_dir=a", *SMALL, "optimizer=sgd"], "was trained with torch.optim.AdamW"),
         (["run_dir=a", *SMALL, "exclude=missing.txt"], "missing.txt"),
         (["run_dir=a", *SMALL, "data._target_=no.such.Class"], "data._target_=no.such.Class"),
-        (["run_dir=a", "batch_size=0"], ">= 1 - at `batch_size`"),
-        (["run_dir=a", "checkpoint.every=often"], "got `str` - at `checkpoint.every`"),
-        (["run_dir=a", "+epoch=3"], "unknown field `epoch`"),
-        (["run_dir=a", "skip=5"], "skip=5 needs start=STEP"),
-        (["replay=a", "start=5", "stop=5"], "stop=5 leaves no step"),
-        (["replay=a", "exclude=[1]"], "neither skip nor exclude"),
-        ([], "run_dir=runs/a"),
     ],
 )
 def test_a_refusal_names_its_cause_and_changes_nothing(run, tmp_path, arguments, message):
@@ -195,3 +191,45 @@ def test_a_damaged_checkpoint_is_named_on_every_rank(run, finished, tmp_path):
     assert refused(tmp_path, "run_dir=a", *SMALL, ranks=2).count(newest.name) == 2
     newest.unlink()
     assert train(tmp_path, "run_dir=a", *SMALL, ranks=2).weights == finished[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run_dir=a", "batch_size=0"], ">= 1 - at `batch_size`"),
+        (["run_dir=a", "checkpoint.every=often"], "got `str` - at `checkpoint.every`"),
+        (["run_dir=a", "+epoch=3"], "unknown field `epoch`"),
+        (["run_dir=a", "skip=5"], "skip=5 needs start=STEP"),
+        (["replay=a", "start=5", "stop=5"], "stop=5 leaves no step"),
+        (["replay=a", "exclude=[1]"], "neither skip nor exclude"),
+        ([], "run_dir=runs/a"),
+    ],
+)
+def test_a_bad_setting_is_named(arguments, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        composed = hydra.compose("config", arguments)
+    with pytest.raises(ledger.LedgerError, match=re.escape(message)):
+        resolve(composed, arguments)
+
+
+def test_the_docs_example_plugs_in_a_model(tmp_path):
+    page = (ROOT / "docs/config.md").read_text()
+    name, recipe = re.search(r"```yaml\n# (\S+)\n(.*?)```", page, re.DOTALL).groups()
+    (tmp_path / name).parent.mkdir(parents=True)
+    (tmp_path / name).write_text(recipe)
+    arguments = re.search(r"python -m ledger.train (--config-dir .*)", page)[1].split()
+    train(tmp_path, *arguments, "stop=2")
+    assert model_at(tmp_path / "runs/linear", 2)["weight"].shape == (10, 64)
+
+
+def test_the_digits_are_augmented_from_the_global_generator():
+    digits = Digits()
+    assert len(digits) == 1797
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        (first, target), (second, _) = digits[7], digits[7]
+        torch.manual_seed(0)
+        assert torch.equal(digits[7][0], first)
+    assert (first.shape, target) == ((8, 8), 7)
+    assert not torch.equal(first, second)

@@ -28,6 +28,7 @@ SMALL = [
     "loss._target_=tests.trainer_jobs.GatedLoss",
 ]
 SETTLING_PASSES = 2
+IMPORTS = ["torch._dynamo", "pandas", "ledger.writing.api", "ledger.reading.run", "tests.trainer_jobs"]
 
 
 class GatedLoss(torch.nn.CrossEntropyLoss):
@@ -143,7 +144,7 @@ class Ranks:
 
     def __init__(self, folder, arguments, ranks):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch._dynamo", "ledger.train.__main__", "ledger.writing.api"])
+        context.set_forkserver_preload(IMPORTS)
         self.log = folder / f"output-{time.monotonic_ns()}.log"
         self.log.touch()
         # As under torchrun, the launcher hosts the store.
@@ -157,9 +158,7 @@ class Ranks:
                 MASTER_PORT=self._store.port,
                 TORCHELASTIC_USE_AGENT_STORE=True,
             )
-            self.processes.append(
-                context.Process(target=_rank, args=(folder, arguments, variables, self.log))
-            )
+            self.processes.append(context.Process(target=_rank, args=(folder, arguments, variables, self.log)))
             self.processes[-1].start()
 
     def alive(self):

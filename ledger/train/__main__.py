@@ -1,5 +1,6 @@
 """The command line: Hydra's overrides in, an exit status out."""
 
+import gc
 import sys
 from pathlib import Path
 
@@ -19,6 +20,7 @@ CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent / "co
 
 @hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")
 def main(composed: DictConfig) -> None:
+    gc.freeze()  # spares each full collection, and the exit, a walk through all that torch imported
     try:
         config = resolve(composed, HydraConfig.get().overrides.task)
         with process_group() as device:

@@ -100,9 +100,7 @@ def _as_recorded(composed: DictConfig, overrides: Iterable[str]) -> DictConfig:
 
 def _check(config: Config) -> None:
     if config.run_dir is None and config.replay is None:
-        raise LedgerError(
-            "Say where to record, as in run_dir=runs/a, or what to replay, as in replay=runs/a."
-        )
+        raise LedgerError("Say where to record, as in run_dir=runs/a, or what to replay, as in replay=runs/a.")
     if config.stop is not None and config.stop <= (config.start or 0):
         raise LedgerError(f"stop={config.stop} leaves no step: it must be above start={config.start or 0}.")
     if config.replay and (config.skip or config.exclude):

@@ -11,9 +11,7 @@ Sample = tuple[torch.Tensor, torch.Tensor]
 class Synthetic(Dataset[Sample]):
     """Points around one centre per class, with fresh noise each time they are loaded."""
 
-    def __init__(
-        self, samples: int = 4096, features: int = 64, classes: int = 10, noise: float = 0.5
-    ) -> None:
+    def __init__(self, samples: int = 4096, features: int = 64, classes: int = 10, noise: float = 0.5) -> None:
         generator = torch.Generator().manual_seed(0)
         centres = 0.4 * torch.randn(classes, features, generator=generator)
         self.targets = torch.randint(classes, (samples,), generator=generator)

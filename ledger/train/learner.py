@@ -20,9 +20,7 @@ class Learner:
         if isinstance(self._loss, torch.nn.Module):
             self._loss.to(device)
         self._device = device
-        self._ddp = DistributedDataParallel(
-            self.model, device_ids=[device] if device.type == "cuda" else None
-        )
+        self._ddp = DistributedDataParallel(self.model, device_ids=[device] if device.type == "cuda" else None)
         self._settled = False
         self._batches = 0
 

@@ -43,9 +43,7 @@ def _for_resume(config: Config, settings: dict[str, Any]) -> Checkpoint | None:
     steps = checkpoints.steps()
     newest = checkpoints.load(steps[-1]) if steps else None
     if newest and newest["settings"]["replay"]:
-        raise LedgerError(
-            f"{config.run_dir} holds a replay, which cannot be trained on. Use another run_dir."
-        )
+        raise LedgerError(f"{config.run_dir} holds a replay, which cannot be trained on. Use another run_dir.")
     # A restart has the command line of the launch that it continues, which has gone back already.
     if config.start is None or (newest and newest["settings"] == settings):
         return newest
@@ -65,7 +63,6 @@ def _for_replay(config: Config, replayed: str) -> Checkpoint | None:
         return checkpoints.load(0) if 0 in checkpoints.steps() else None
     if config.start not in run.steps:
         raise LedgerError(
-            f"{replayed} has no step {config.start}: it ends before step {run.steps.stop}. "
-            "Choose an earlier start."
+            f"{replayed} has no step {config.start}: it ends before step {run.steps.stop}. Choose an earlier start."
         )
     return checkpoints.load_up_to(config.start)

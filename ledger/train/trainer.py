@@ -37,9 +37,7 @@ def train(config: Config, device: torch.device) -> int:
             data = loader.state_dict()
             if files:
                 model, optimizer = learner.model.state_dict(), learner.optimizer.state_dict()
-                state = Checkpoint(
-                    step=step, model=model, optimizer=optimizer, data=data, settings=plan.settings
-                )
+                state = Checkpoint(step=step, model=model, optimizer=optimizer, data=data, settings=plan.settings)
                 files.save(state, config.checkpoint.keep)
             saved = step
 
@@ -84,9 +82,7 @@ def train(config: Config, device: torch.device) -> int:
     return 128 + stopped_by if stopped_by else 0
 
 
-def make_loader(
-    config: Config, plan: Plan, device: torch.device, request: StopRequest
-) -> ledger.LedgerLoader:
+def make_loader(config: Config, plan: Plan, device: torch.device, request: StopRequest) -> ledger.LedgerLoader:
     data = build("data", config.data)
     plain = DataLoader(
         data,
