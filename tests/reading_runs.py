@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -112,17 +113,22 @@ def _roll_back(rank, path):
             for batch in loader:
                 second.append(note(loader, batch))
                 loader.log(loss=sample_loss(loader.current.step, batch))
-    return first, second
+    return first, second, state
 
 
 @pytest.fixture(scope="module")
 def story(tmp_path_factory):
     """97 samples on 2 ranks, 13 steps an epoch. The loss jumps at step 17 and is NaN from step 31 on;
     a second attempt rolls back to step 20, skips 5 steps and finishes epoch 2."""
-    path = tmp_path_factory.mktemp("story") / "run"
-    first, second = map(by_step, zip(*run_ranks(2, _roll_back, path), strict=True))
+    return _record_story(tmp_path_factory.getbasetemp() / "story")
+
+
+@cache  # each module that imports the fixture would record it again
+def _record_story(path):
+    firsts, seconds, states = zip(*run_ranks(2, _roll_back, path), strict=True)
+    first, second = by_step(firsts), by_step(seconds)
     history = [row for row in first if row["step"] < 20] + second
-    return SimpleNamespace(path=path, first=first, second=second, history=history)
+    return SimpleNamespace(path=path, first=first, second=second, history=history, state=states[0])
 
 
 def copy_of(path, folder):

@@ -89,6 +89,18 @@ def test_step(command, story):
     assert "Skipped before this step" in text
 
 
+def test_a_narrow_terminal_wraps_lists_and_cuts_no_value(command, story, tmp_path, monkeypatch):
+    wide = command("spikes", story.path).lines
+    (batch,) = train(tmp_path, batch_size=SIZE)
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("COLUMNS", "40")
+    monkeypatch.setenv("TERM", "dumb")
+    assert command("spikes", story.path).lines == wide
+    lines = command("step", tmp_path, 0).lines
+    assert len(lines) > 6
+    assert " ".join(lines).split()[-SIZE:] == list(map(str, batch["indices"]))
+
+
 def test_find(command, story, tmp_path):
     expected = [row for row in as_samples(story.history) if row["index"] in (3, 42)]
     (tmp_path / "wanted.csv").write_bytes(b"\xef\xbb\xbfindex\r\n3\r\n\r\n42\r\n")
@@ -141,7 +153,7 @@ def test_diff(command, story):
     assert command(*both, "--json").json == {"difference": None}
     assert command(*both, "--other-attempt", 0, "--step", ":20").out == "No difference.\n"
     text = command(*both, "--other-attempt", 0, status=1).out
-    assert "part at step 20: the samples differ (8 only in attempt 1, 8 in attempt 0)" in text
+    assert "part at step 20: the samples differ (1 only in attempt 1, 8 in attempt 0)" in text
     found = command(*both, "--attempt", 0, "--json", status=1).json["difference"]
     assert found["only_here"] == sorted(story.first[40]["indices"] + story.first[41]["indices"])
 

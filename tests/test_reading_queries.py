@@ -21,6 +21,7 @@ from tests.reading_runs import (
     SIZE,
     as_samples,
     contents,
+    copy_of,
     killed_after,
     note,
     plain_loader,
@@ -182,6 +183,38 @@ def test_coverage_tells_excluded_from_missed(tmp_path):
         "missed": [0, 20 - late],
         "finished": [True, False],
     }
+
+
+def test_coverage_of_a_skip_that_passes_over_a_whole_epoch(tmp_path):
+    with ledger.record(plain_loader(16), tmp_path) as loader:
+        for _ in loader.forever():
+            if loader.step == 3:
+                loader.skip(6)
+            if loader.step == 6:
+                break
+    run = ledger.open(tmp_path)
+    assert run.coverage().select(["epoch", "first_step", "seen", "skipped", "finished"]).to_pydict() == {
+        "epoch": [0, 1, 2],
+        "first_step": [0, None, 3],
+        "seen": [12, 0, 12],
+        "skipped": [4, 16, 4],
+        "finished": [True, True, True],
+    }
+    assert run.verify() == []
+
+
+def test_a_resume_on_another_shape_covers_the_epoch(story, tmp_path):
+    path = copy_of(story.path, tmp_path)
+    with ledger.record(plain_loader(batch_size=3), path, keys=KEYS, accumulate=2) as loader:
+        with pytest.warns(ledger.LedgerWarning, match="steps"):
+            loader.load_state_dict(story.state)
+        rest = [note(loader, batch) | {"ends": loader.current.ends_step} for batch in loader]
+    run = ledger.open(path)
+    assert run.samples().to_pylist() == as_samples(story.history[:40] + rest)
+    assert run.batches(step=range(20, 99))["ends_step"].to_pylist() == [row["ends"] for row in rest]
+    assert run.coverage().select(["seen", "repeated"]).to_pylist() == [{"seen": SIZE, "repeated": 0}] * 2
+    assert [(each.parent, len(each.kept)) for each in run.attempts] == [(None, 20), (0, 0), (0, 7)]
+    assert (len(run.skips()), run.verify()) == (0, [])
 
 
 def test_coverage_of_a_sampler_that_repeats(tmp_path):

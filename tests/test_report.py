@@ -58,7 +58,7 @@ def test_spikes_lead_to_their_rank_and_samples(story, tmp_path):
         indices = story.first[2 * step + rank]["indices"]
         assert f"#step-{step}" in page.links
         assert f"step-{step}" in page.ids
-        assert f"worst of 4: {indices[worst]} {KEYS[indices[worst]]}" in page.text
+        assert f"worst of 4: index {indices[worst]} {KEYS[indices[worst]]}" in page.text
         assert all(KEYS[index] in page.text for index in indices)
     assert "31 to 33 2 1 5 nan" in page.text
     assert all(link.startswith("#") for link in page.links)

@@ -16,7 +16,7 @@ Attempt = Annotated[
 Json = Annotated[bool, Option("--json", help="Print the answer as JSON.")]
 Limit = Annotated[int, Option("--limit", min=0, metavar="N", help="Rows in a table; 0 for all. JSON has all.")]
 Superseded = Annotated[bool, Option("--superseded", help="Also what was rolled back or only peeked at.")]
-Samples = Annotated[list[str] | None, Argument(metavar="[SAMPLE]...", help="Indices or keys.", show_default=False)]
+Samples = Annotated[list[str] | None, Argument(metavar="SAMPLE", help="Indices or keys.", show_default=False)]
 SampleFile = Annotated[Path | None, Option("--file", metavar="FILE", help="A file of indices or keys.")]
 AsKeys = Annotated[bool, Option("--keys", help="Take each SAMPLE as a key, even if it is a number.")]
 Epochs = Annotated[str | None, Option("--epoch", metavar="N|A:B", help="Only this epoch, or A up to B.")]

@@ -217,7 +217,7 @@ def export(
 @messages()
 def report(
     run: RunPath,
-    output: Annotated[Path, Argument(metavar="[OUTPUT]", help="The file to write.")] = Path("report.html"),
+    output: Annotated[Path, Argument(metavar="OUTPUT", help="The file to write.")] = Path("report.html"),
     name: Annotated[
         str | None, Option("--name", metavar="NAME", help="The logged value to plot, if not the loss.")
     ] = None,
@@ -236,7 +236,7 @@ def recover(
     run: RunPath,
     journals: Annotated[
         list[Path] | None,
-        Argument(metavar="[JOURNAL_DIR]...", help="Other nodes' copies of the run.", show_default=False),
+        Argument(metavar="JOURNAL_DIR", help="Other nodes' copies of the run.", show_default=False),
     ] = None,
     as_json: Json = False,
 ) -> None:

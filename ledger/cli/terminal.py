@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import os
+import shutil
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,7 +14,7 @@ from typing import Any
 import pyarrow as pa
 import typer
 from rich import box
-from rich.console import Console
+from rich.console import Console, JustifyMethod
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
@@ -24,7 +25,8 @@ from ledger.format.finished import FinishedFile
 from ledger.reading.snapshot import Snapshot
 from ledger.reading.wording import shown, visible
 
-_PIPE_WIDTH = 10_000
+_PIPE_WIDTH = 100_000
+_LIST_WIDTH = 24
 
 
 def write(pieces: Iterable[str]) -> None:
@@ -53,12 +55,22 @@ def show_table(rows: Sequence[Mapping[str, object]], title: str | None = None) -
     """A table of rows that have the same fields. A column that is empty throughout is left out."""
     names = [name for name in rows[0] if any(row[name] is not None for row in rows)]
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    cells = {name: [Text(shown(row[name])) for row in rows] for name in names}
+    least_width = 0
     for name in names:
-        numbers = all(type(row[name]) in (int, float, type(None)) for row in rows)
-        table.add_column(Text(visible(name)), justify="right" if numbers else "left", overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(shown(row[name])) for name in names))
-    console = Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH)
+        kinds = {type(row[name]) for row in rows if row[name] is not None}
+        heading = Text(visible(name))
+        # Only lists wrap. A number or a key that is cut in two misleads, so those run past the edge.
+        width = _LIST_WIDTH if list in kinds else max(text.cell_len for text in (heading, *cells[name]))
+        justify: JustifyMethod = "right" if kinds <= {int, float} else "left"
+        table.add_column(heading, justify=justify, no_wrap=list not in kinds, overflow="fold")
+        least_width += width + 2
+    for line in zip(*cells.values(), strict=True):
+        table.add_row(*line)
+    screen = shutil.get_terminal_size()
+    room = screen.columns if sys.stdout.isatty() else _PIPE_WIDTH
+    # Without a height, rich ignores the width on a dumb terminal.
+    console = Console(width=max(least_width, room), height=screen.lines)
     with console.capture() as capture:
         console.print(table)
     if title:

@@ -234,9 +234,9 @@ class History:
         for number in self.snapshot.numbers if superseded else cuts:
             cut = None if superseded else cuts[number]
             bounds = (steps[0], min(steps[1], cut.step)) if cut else steps
-            if table is BATCHES:
-                self._peeks_of(number)  # read before any thread needs them
             sources = self.snapshot.sources(table, number, bounds, epochs, needed)
+            if sources and table is BATCHES:
+                self._peeks_of(number)  # read before any thread needs them
             found += [source._replace(read=partial(read, source)) for source in sources]
         return found
 
