@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+LIMIT = 2**62
+"""Counts stay below this, so that they fit the files' columns however a run goes on."""
 _PACKAGE = os.path.dirname(__file__) + os.sep
 
 
@@ -28,12 +30,12 @@ def warn(message: str) -> None:
 
 
 def whole_number(name: str, value: Any, least: int = 0) -> int:
-    """`value` as a plain int that fits the files' columns, or an error that names the argument."""
+    """`value` as a plain int, or an error that names the argument."""
     try:
         number = operator.index(value)
     except TypeError:
         number = None
-    if number is None or isinstance(value, bool) or not least <= number < 2**63:
+    if number is None or isinstance(value, bool) or not least <= number < LIMIT:
         raise LedgerError(f"{name} must be a whole number of at least {least}, not {value!r}.")
     return number
 

@@ -1,6 +1,8 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.crew import Crews
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck)
 )
@@ -11,3 +13,10 @@ settings.load_profile("seeded")
 def run(tmp_path):
     """The path of a run that does not exist yet."""
     return tmp_path / "run"
+
+
+@pytest.fixture(scope="session")
+def crews():
+    crews = Crews()
+    yield crews
+    crews.close()

@@ -20,7 +20,9 @@ import torch.distributed as dist
 import ledger
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["ledger.writing.api", "ledger.reading.run", "pytest", "hypothesis"])
+_CONTEXT.set_forkserver_preload(
+    ["ledger.writing.api", "ledger.reading.run", "pytest", "hypothesis", "pandas", "numpy.random"]
+)
 
 
 def _rank_main(folder, rank, world_size, function, args, deadline, join):

@@ -117,7 +117,7 @@ def write_finished(directory: RunDirectory, table: Table, number: int, rows: pa.
     )
     epochs = pc.min_max(rows["epoch"]).as_py()
     facts = number, rows["attempt"][0].as_py(), epochs["min"], epochs["max"], steps[0][0], steps[-1][1]
-    file = FinishedFile(*facts, "{:06d}-a{}-e{}-{}-s{}-{}-{}.arrow".format(*facts, checksum))
+    file = FinishedFile(*facts, "{:06d}-a{}-e{}-{}-s{}-{}-".format(*facts) + f"{checksum}.arrow")
     write_whole(file.path(directory, table), data)
     return file
 

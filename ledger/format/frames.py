@@ -84,4 +84,4 @@ def _well_formed(payload: bytes) -> bool:
         return False
     if kind in (BATCH, SKIP):
         return bool(count and not text and not (flags & HAS_POSITIONS and count & 1))
-    return bool(count) == (kind == METRIC)
+    return bool(count if kind == METRIC else not count)

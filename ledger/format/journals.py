@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from ledger.errors import disk
+from ledger.errors import LedgerError, disk
 from ledger.format import frames
-from ledger.format.directory import names_in
+from ledger.format.attempts import read_attempt
+from ledger.format.directory import RunDirectory, names_in
 
 _NAME = re.compile(r"a([0-9]{1,9})-p([0-9]{1,9})-([0-9]{15})\.journal")
+_ID_DIGITS = 16
 DAMAGED = ".damaged"
 
 
@@ -23,8 +25,8 @@ class Segment(NamedTuple):
     def name(self) -> str:
         return f"a{self.attempt}-p{self.process}-{self.start:015d}.journal"
 
-    def header(self, run_id: str) -> bytes:
-        return frames.encode(frames.HEADER, 0, self, text=run_id.encode())
+    def header(self, run_id: str, attempt_id: str) -> bytes:
+        return frames.encode(frames.HEADER, 0, self, text=(run_id + attempt_id).encode())
 
 
 def segments_in(folder: Path) -> list[tuple[Segment, Path]]:
@@ -54,9 +56,6 @@ class Spans:
                 start, end = min(start, span[0]), max(end, span[1])
         self.by_process[process] = sorted([*apart, (start, end)])
 
-    def copy(self) -> "Spans":
-        return Spans(dict(self.by_process))
-
 
 class Content(NamedTuple):
     frames: list[frames.Frame]
@@ -64,22 +63,38 @@ class Content(NamedTuple):
     problem: str | None
 
 
-def read_segment(segment: Segment, path: Path, run_id: str, offset: int) -> Content:
-    """The whole frames from the stream's `offset` on. A segment that is gone was sealed meanwhile."""
-    header = segment.header(run_id)
-    offset = max(offset, segment.start + len(header))
-    with disk("read", path):
-        try:
-            with open(path, "rb") as file:
-                found = file.read(len(header))
-                file.seek(offset - segment.start)
-                data = file.read()
-        except FileNotFoundError:
-            found = data = b""
-    if found != header:
-        unwritten = header.startswith(found) or not any(found + data)
-        problem = None if unwritten else f"{path} is damaged, or is a journal of another run."
-        return Content([], segment.start, problem)
-    parsed = frames.parse(data, offset)
-    problem = f"{path} is damaged from byte {parsed.end - segment.start} on." if parsed.damaged else None
-    return Content(parsed.frames, parsed.end, problem)
+class JournalReader:
+    def __init__(self, directory: RunDirectory) -> None:
+        self._directory = directory
+        self._attempt_ids: dict[int, str | None] = {}
+
+    def _attempt_id(self, attempt: int) -> str | None:
+        """It tells this run's journals from those of a copy that went its own way."""
+        if attempt not in self._attempt_ids:
+            try:
+                self._attempt_ids[attempt] = read_attempt(self._directory, attempt).id
+            except LedgerError:
+                self._attempt_ids[attempt] = None
+        return self._attempt_ids[attempt]
+
+    def read(self, segment: Segment, path: Path, offset: int) -> Content:
+        """The whole frames from the stream's `offset` on. A segment that is gone was sealed meanwhile."""
+        run_id = self._directory.run_id
+        size = len(segment.header(run_id, "0" * _ID_DIGITS))
+        offset = max(offset, segment.start + size)
+        with disk("read", path):
+            try:
+                with open(path, "rb") as file:
+                    found = file.read(size)
+                    file.seek(offset - segment.start)
+                    data = file.read()
+            except FileNotFoundError:
+                found = data = b""
+        header = segment.header(run_id, self._attempt_id(segment.attempt) or found[-_ID_DIGITS:].decode("latin-1"))
+        if found != header:
+            unwritten = len(found) < size or not any(found + data)
+            problem = f"{path} is damaged, or is a journal of another run, or of a copy that went its own way."
+            return Content([], segment.start, None if unwritten else problem)
+        parsed = frames.parse(data, offset)
+        problem = f"{path} is damaged from byte {parsed.end - segment.start} on."
+        return Content(parsed.frames, parsed.end, problem if parsed.damaged else None)

@@ -11,8 +11,8 @@ import torch
 Saved = tuple[torch.Tensor, Any, Any, Any]
 
 _MT_BYTES = 625 * 4
-_get_bit_generator: Any = np.random.get_bit_generator
-_set_bit_generator: Any = np.random.set_bit_generator
+_get_bit_generator: Any = np.random.get_bit_generator  # type: ignore[attr-defined]
+_set_bit_generator: Any = np.random.set_bit_generator  # type: ignore[attr-defined]
 
 
 def seed_all(seed: int) -> None:

@@ -37,7 +37,7 @@ class Randperm:
     def __init__(self, size: int, seed: int) -> None:
         self.size = size
         # int32 gives the same order as int64. numpy asks for huge pages, which speeds the random writes up.
-        self._table = np.empty(size, np.int32 if size < 2**31 else np.int64)
+        self._table: npt.NDArray[np.integer] = np.empty(size, np.int32 if size < 2**31 else np.int64)
         generator = torch.Generator(device="cpu").manual_seed(seed % 2**64)
         torch.randperm(size, generator=generator, out=torch.from_numpy(self._table), device="cpu")
 
@@ -110,4 +110,5 @@ class Feistel:
             shift >>= _HALF
             moved = cell[axis] + (shift if forward else side - shift)
             cell[axis] = np.minimum(moved, moved - side)  # modulo: below `side`, the difference wraps around
-        return cell[0] * self._sides[1] + cell[1]
+        cell[0] *= self._sides[1]
+        return np.add(cell[0], cell[1], dtype=np.uint64)

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Sized
 
+import numpy as np
 from torch.utils.data import DistributedSampler
 
-from ledger.errors import LedgerError, whole_number
+from ledger.errors import LedgerError
 from ledger.order.draws import Shard
 from ledger.order.permutations import Feistel
 from ledger.order.strided import Split, Strided
@@ -24,9 +25,10 @@ class ShuffleSampler(DistributedSampler[int]):
         seed: int = 0,
         drop_last: bool = False,
     ) -> None:
-        seed = whole_number("seed", seed)
+        if not isinstance(seed, int | np.integer):
+            raise LedgerError(f"seed must be a whole number, not {seed!r}.")
         try:
-            super().__init__(dataset, num_replicas, rank, True, seed, drop_last)  # type: ignore[arg-type]
+            super().__init__(dataset, num_replicas, rank, True, int(seed), drop_last)  # type: ignore[arg-type]
         except (ValueError, TypeError) as error:
             raise LedgerError(
                 f"ShuffleSampler needs a dataset with a length, and a process group or a rank below "

@@ -6,8 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from ledger.errors import LedgerError
 from ledger.format.tables import BATCHES, SKIPS
 from ledger.reading.history import History
+
+_MOST_RANKS = 1 << 20
 
 
 @dataclass
@@ -45,6 +48,8 @@ def find_gaps(history: History, steps: range | None = None) -> list[Gap]:
             growing[rank].last_step = last_step
 
     def ranks_of(world_size: int) -> list[int]:
+        if world_size > _MOST_RANKS:
+            raise LedgerError(f"{history.path} is damaged: it has a batch from a job of {world_size} ranks.")
         return [rank for rank in range(world_size) if played is None or rank in played]
 
     def lack_all(first_step: int, last_step: int) -> None:

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 import numpy.typing as npt
 
+from ledger.errors import LedgerError
+
 Ints = npt.NDArray[np.int64]
 _WINDOW = 1 << 20
 
@@ -27,7 +29,7 @@ class IndexSet:
 
     def add(self, indices: Ints) -> Ints:
         """Add the indices, and return each occurrence that was not the first, sorted."""
-        ordered = np.sort(indices)
+        ordered = np.sort(inside(indices, self.length))
         again = self.holds(ordered)
         again[1:] |= ordered[1:] == ordered[:-1]
         if len(new := ordered[~again]):
@@ -56,6 +58,15 @@ class IndexSet:
             for start in range(0, self.length, _WINDOW):
                 window = np.arange(start, min(start + _WINDOW, self.length))
                 yield window[self.holds(window) == held]
+
+
+def inside(indices: Ints, length: int) -> Ints:
+    if len(indices) and not 0 <= indices.min() <= indices.max() < length:
+        raise LedgerError(
+            f"The run is damaged: it has indices from {indices.min()} to {indices.max()}, "
+            f"and its dataset has {length} samples."
+        )
+    return indices
 
 
 def _bit(indices: Ints) -> npt.NDArray[np.uint8]:

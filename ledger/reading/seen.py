@@ -12,7 +12,7 @@ from ledger.errors import LedgerError, disk, whole_number
 from ledger.format.tables import BATCHES
 from ledger.reading.finding import find
 from ledger.reading.history import History
-from ledger.reading.index_set import IndexSet, Ints
+from ledger.reading.index_set import IndexSet, Ints, inside
 from ledger.reading.samples import Flat
 
 # The system refuses an allocation beyond its memory even if little of it is ever touched.
@@ -54,7 +54,7 @@ def counts(history: History, stop: int | None) -> npt.NDArray[np.int32]:
         with disk("count in", tempfile.gettempdir()), tempfile.TemporaryFile() as sparse:
             times = np.asarray(np.memmap(sparse, np.int32, "w+", shape=(length,)))
     for indices in _received(history, stop):
-        np.add.at(times, indices, np.int32(1))
+        np.add.at(times, inside(indices, len(times)), np.int32(1))
     return times
 
 

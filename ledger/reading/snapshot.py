@@ -14,7 +14,7 @@ from ledger.format.attempts import Attempt, attempt_numbers, read_attempt
 from ledger.format.directory import RunDirectory
 from ledger.format.finished import FinishedFile, OpenFile
 from ledger.format.frames import Frame
-from ledger.format.journals import Segment, Spans, read_segment, segments_in
+from ledger.format.journals import JournalReader, Segment, Spans, segments_in
 from ledger.format.tables import BATCHES, TABLES, Table
 
 Bounds = tuple[int, int]
@@ -67,13 +67,13 @@ class Snapshot:
 
     def _read_journals(self) -> dict[int, dict[Segment, list[Frame]]]:
         found: dict[int, dict[Segment, list[Frame]]] = defaultdict(dict)
-        sealed = cache(partial(self._spans, BATCHES))
+        reader, sealed = JournalReader(self.directory), cache(partial(self._spans, BATCHES))
         for folder in self.directory.journal, self.directory.gathered:
             for segment, path in segments_in(folder):
                 if not self.files:  # listed early only to pass over what is sealed already
                     self._list_files()
                 offset = sealed(segment.attempt).reach(segment.process, segment.start)
-                content = read_segment(segment, path, self.directory.run_id, offset)
+                content = reader.read(segment, path, offset)
                 if content.problem:
                     self.damaged_journals.append(content.problem)
                 if content.frames and len(content.frames) > len(found[segment.attempt].get(segment, ())):

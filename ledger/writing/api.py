@@ -145,4 +145,4 @@ def _lookup(loader: DataLoader[Any]) -> Lookup:
         first = 0
     finally:
         generators.give_back(saved)
-    return "list" if isinstance(first, Iterable) and getattr(first, "ndim", 1) else "one"
+    return "list" if isinstance(first, Iterable) and getattr(first, "ndim", None) != 0 else "one"

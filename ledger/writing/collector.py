@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import pyarrow as pa
 
 from ledger.errors import LedgerError, disk, warn
 from ledger.format.directory import RunDirectory, sync_folder
@@ -35,6 +36,9 @@ class Collector(Background):
         self._sealed_at = time.monotonic()
         self._hurry_until = 0.0
         self._problems: list[str] = []
+        # pyarrow imports pandas, if it is there, on first use. On the gather's thread that could be just as
+        # the loader forks a worker, which would inherit the import's lock and hang.
+        pa.array([0])
         for process in self._present:
             store.multi_set([messages.mailbox(process), messages.receipt(process)], ["", "0"])
         if self._present:

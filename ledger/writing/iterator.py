@@ -1,6 +1,7 @@
 """The iterator of a `LedgerLoader`: torch's own loads the batches, and the cursor counts them."""
 
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,11 +21,14 @@ class Batches(Iterator[Any]):
         self,
         cursor: Cursor,
         load: Callable[[Pass, bool], Loaded],
-        threads: frozenset[int | None] | None,
+        in_workers: bool,
+        owner: int,
         after: Pass | None = None,
     ) -> None:
         self.pass_: Pass | None = None
-        self._cursor, self._load, self._threads, self._after = cursor, load, threads, after
+        self._cursor, self._load, self._in_workers, self._after = cursor, load, in_workers, after
+        self._threads = (owner, threading.main_thread().ident) if cursor.seeds_loading and not in_workers else None
+        """Those that are taken to run the model, where it matters."""
         self._loaded: Loaded | None = None
         self._generation = -1
         self._broken = False
@@ -81,6 +85,8 @@ class Batches(Iterator[Any]):
 
     def _failed(self, current: Pass, error: Exception) -> LedgerError:
         draw = current.dispatched.popleft()
+        if self._in_workers:  # these frames hold torch's iterator, whose workers would live as long as the error
+            traceback.clear_frames(error.__traceback__)
         self._give_up(current)
         # It counts as failed only if the loop asks for another batch. A state saved before that resumes with it.
         draw.failed = True

@@ -81,7 +81,7 @@ class Job:
         self.attempt_id: str = found["attempt_id"]
         self.had_history: bool = found["had_history"]
         self.batches_per_epoch: int | None = found["batches_per_epoch"]
-        self.journal = Journal(self.directory, process, self.attempt)
+        self.journal = Journal(self.directory, process, self.attempt, self.attempt_id)
         agree("start-up", self._prepare_gather, lambda _: None)
         for problem in found["problems"] if process == 0 else ():
             warn(problem)
@@ -173,7 +173,7 @@ class Job:
 
     def enter(self, attempt: int, attempt_id: str) -> None:
         if attempt != self.attempt:
-            self.journal.begin(attempt)
+            self.journal.begin(attempt, attempt_id)
         self.attempt, self.attempt_id = attempt, attempt_id
 
     def close(self, seconds: float, quietly: bool = False) -> None:

@@ -23,12 +23,12 @@ class Piece:
 
 
 class Journal:
-    def __init__(self, directory: RunDirectory, process: int, attempt: int) -> None:
+    def __init__(self, directory: RunDirectory, process: int, attempt: int, attempt_id: str) -> None:
         self.pieces: deque[Piece] = deque()
         """The segments that are not safe on rank 0 yet. The gather takes them out."""
         self.written = 0
         self._directory = directory
-        self._next = Segment(attempt, process, 0)
+        self._next, self._attempt_id = Segment(attempt, process, 0), attempt_id
         self._piece: Piece | None = None
         self._descriptor = -1
 
@@ -37,7 +37,7 @@ class Journal:
         try:
             if piece is None or piece.size >= SEGMENT_BYTES:
                 piece = self._rotate()
-                frames = piece.segment.header(self._directory.run_id) + frames
+                frames = piece.segment.header(self._directory.run_id, self._attempt_id) + frames
             done = os.write(self._descriptor, frames)
             while done < len(frames):
                 done += os.write(self._descriptor, frames[done:])
@@ -70,9 +70,9 @@ class Journal:
             self.pieces.remove(self._piece)
             self.close()
 
-    def begin(self, attempt: int) -> None:
+    def begin(self, attempt: int, attempt_id: str) -> None:
         self.close()
-        self._next = Segment(attempt, self._next.process, 0)
+        self._next, self._attempt_id = Segment(attempt, self._next.process, 0), attempt_id
 
     def close(self) -> None:
         if (piece := self._piece) is not None:

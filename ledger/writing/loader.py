@@ -47,6 +47,13 @@ class _Requests:
 class LedgerLoader(Members, DataLoader[T]):
     """A `DataLoader` that knows which batch the loop has. `ledger.record` and `ledger.replay` make it."""
 
+    _plain: DataLoader[T]
+    _lookup: Lookup
+    _requests: _Requests
+    _inner: tuple[list[Any], DataLoader[Any]] | None
+    """The loader that does the work, and the settings that it was made with."""
+    _thread: int
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise LedgerError(f"A LedgerLoader is made by ledger.record or ledger.replay. {TAKEN_APART}")
 
@@ -63,12 +70,9 @@ class LedgerLoader(Members, DataLoader[T]):
         vars(self).update(sampler=view, batch_size=plain.batch_size, drop_last=plain.drop_last)
         self._plain, self._cursor, self._lookup = plain, cursor, lookup
         self._requests = _Requests(hashed)
-        self._inner: tuple[list[Any], DataLoader[Any]] | None = None
+        self._inner = None
         self._thread = threading.get_ident()
         return self
-
-    _plain: DataLoader[T]
-    _lookup: Lookup
 
     def __iter__(self) -> Batches:  # type: ignore[override]
         return self._batches(None)
@@ -120,9 +124,7 @@ class LedgerLoader(Members, DataLoader[T]):
         return indices.tolist(), seed if self._cursor.seeds_loading else None, None, False
 
     def _batches(self, after: Pass | None) -> Batches:
-        in_process = self._cursor.seeds_loading and not self.num_workers
-        threads = frozenset([self._thread, threading.main_thread().ident]) if in_process else None
-        return Batches(self._cursor, self._load, threads, after)
+        return Batches(self._cursor, self._load, self.num_workers > 0, self._thread, after)
 
     def _loading(self) -> Loading:
         return Loading(self.dataset, self.collate_fn, self._lookup)

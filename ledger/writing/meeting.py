@@ -38,14 +38,13 @@ def deadline_seconds() -> float:
 
 def polls(seconds: float) -> Iterator[None]:
     """Yield now, and again at growing intervals until the time is up. Unlike a store's wait, Ctrl-C ends it."""
-    end, pause = time.monotonic() + seconds, 0.001
+    start = time.monotonic()
     while True:
-        late = time.monotonic() >= end
+        waited = time.monotonic() - start
         yield
-        if late:
+        if waited >= seconds:
             return
-        time.sleep(pause)
-        pause = min(pause * 1.5, 0.1)
+        time.sleep(min(0.001 + waited / 10, 0.1))
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -12,7 +12,7 @@ from ledger.errors import LedgerError, disk
 from ledger.format import finished, tables
 from ledger.format.attempts import attempt_numbers
 from ledger.format.directory import DRAFT, PathLike, RunDirectory, absolute, names_in
-from ledger.format.journals import DAMAGED, Segment, Spans, read_segment, segments_in
+from ledger.format.journals import DAMAGED, JournalReader, Segment, Spans, segments_in
 from ledger.format.tables import BATCHES, TABLES, Table
 from ledger.writing.lock import take_lock
 
@@ -34,7 +34,7 @@ class Sealer:
     same journal again, after a crash or from a copy, adds no row twice."""
 
     def __init__(self, directory: RunDirectory) -> None:
-        self._directory = directory
+        self._directory, self._reader = directory, JournalReader(directory)
         self._spans: dict[int, dict[Table, Spans]] = {}
         self._next_number: dict[Table, int] = {}
 
@@ -82,7 +82,7 @@ class Sealer:
         for at, (segment, path) in enumerate(segments, 1):
             process = segment.process
             start = spans[BATCHES].reach(process, segment.start)
-            content = read_segment(segment, path, self._directory.run_id, start)
+            content = self._reader.read(segment, path, start)
             for table in TABLES:
                 # Past `start`, a table can be ahead only if a crash came between two files of one sealing.
                 sealed_to = spans[table].reach(process, start)
@@ -147,8 +147,9 @@ def recover(path: PathLike, journals: Iterable[PathLike] = ()) -> Sealed:
         if not found and not other and folder.name != "journal":
             raise LedgerError(f"{folder} holds no journals. Pass a node's run directory or its journal folder.")
         copies += found
+    reader = JournalReader(directory)
     for segment, file in copies:
-        content = read_segment(segment, file, directory.run_id, segment.start)
+        content = reader.read(segment, file, segment.start)
         if content.problem and content.end == segment.start:
             raise LedgerError(f"{content.problem} Pass journals of run {directory.run_id} only.")
         if segment.attempt not in known:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from ledger.errors import LedgerError, warn
+from ledger.errors import LIMIT, LedgerError, warn
 from ledger.format import documents
 from ledger.format.documents import Count, Positive
 from ledger.order.place import Place
@@ -67,9 +67,10 @@ def unpack(mapping: Any) -> State:
     state = documents.decode(text, State, "The state", _REMEDY)
     place = state.place
     numbers = [value for field in fields(place) if isinstance(value := getattr(place, field.name), int)]
+    numbers.remove(place.fingerprint)
     orders = [order for order in (place.order, place.next_order) if order]
     numbers += [number for order in orders for number in (*order.batches, order.epoch or 0)]
-    if not all(0 <= number < 2**63 for number in numbers) or not all(order.batches for order in orders):
+    if not all(0 <= number < LIMIT for number in numbers) or not all(order.batches for order in orders):
         raise LedgerError(f"The state is damaged: its place in the run is out of range. {_REMEDY}")
     return state
 
