@@ -15,6 +15,7 @@ from typing import NamedTuple
 import torch
 
 import ledger
+import tests.ranks  # noqa: F401 (it sets its own preload list, which must come first)
 from ledger.train.__main__ import main
 from ledger.train.data import Synthetic
 
@@ -28,7 +29,15 @@ SMALL = [
     "loss._target_=tests.trainer_jobs.GatedLoss",
 ]
 SETTLING_PASSES = 2
-IMPORTS = ["torch._dynamo", "pandas", "ledger.writing.api", "ledger.reading.run", "tests.trainer_jobs"]
+
+# A process has one fork server, which tests/ranks.py shares. This list replaces its list, so it holds both.
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(
+    [
+        *("ledger.writing.api", "ledger.reading.run", "pytest", "hypothesis", "pandas", "numpy.random"),
+        *("torch._dynamo", "ledger.train.__main__"),
+    ]
+)
 
 
 class GatedLoss(torch.nn.CrossEntropyLoss):
@@ -143,8 +152,6 @@ class Ranks:
     """The trainer's command line on gloo ranks, forked from a process that has paid for the imports."""
 
     def __init__(self, folder, arguments, ranks):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(IMPORTS)
         self.log = folder / f"output-{time.monotonic_ns()}.log"
         self.log.touch()
         # As under torchrun, the launcher hosts the store.
@@ -158,7 +165,7 @@ class Ranks:
                 MASTER_PORT=self._store.port,
                 TORCHELASTIC_USE_AGENT_STORE=True,
             )
-            self.processes.append(context.Process(target=_rank, args=(folder, arguments, variables, self.log)))
+            self.processes.append(FORKS.Process(target=_rank, args=(folder, arguments, variables, self.log)))
             self.processes[-1].start()
 
     def alive(self):

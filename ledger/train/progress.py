@@ -3,6 +3,7 @@
 import hashlib
 import sys
 import time
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -29,7 +30,7 @@ class Progress:
         self._epoch = -1
         self._shown = 0.0
 
-    def show(self, loader: ledger.LedgerLoader, losses: torch.Tensor) -> None:
+    def show(self, loader: ledger.LedgerLoader[Any], losses: torch.Tensor) -> None:
         current = loader.current
         assert current is not None
         asked = self._each_batch_from is not None and current.step >= self._each_batch_from

@@ -31,7 +31,7 @@ def process_group() -> Iterator[torch.device]:
     if "RANK" in os.environ:
         dist.init_process_group(backend)
     else:
-        store = dist.HashStore()  # type: ignore[attr-defined]
+        store = dist.HashStore()  # type: ignore[attr-defined, unused-ignore]
         dist.init_process_group(backend, store=store, rank=0, world_size=1)
     try:
         yield device

@@ -82,7 +82,7 @@ def train(config: Config, device: torch.device) -> int:
     return 128 + stopped_by if stopped_by else 0
 
 
-def make_loader(config: Config, plan: Plan, device: torch.device, request: StopRequest) -> ledger.LedgerLoader:
+def make_loader(config: Config, plan: Plan, device: torch.device, request: StopRequest) -> ledger.LedgerLoader[Any]:
     data = build("data", config.data)
     plain = DataLoader(
         data,
@@ -106,7 +106,7 @@ def make_loader(config: Config, plan: Plan, device: torch.device, request: StopR
     )
 
 
-def batches(loader: ledger.LedgerLoader, config: Config) -> Iterator[Any]:
+def batches(loader: ledger.LedgerLoader[Any], config: Config) -> Iterator[Any]:
     if config.replay:
         yield from loader.forever()
     elif config.stop is None or loader.step < config.stop:
