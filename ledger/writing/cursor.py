@@ -178,7 +178,7 @@ class Cursor(ABC):
 
     def _abandon(self) -> None:
         for one in self._open:
-            one.abandoned = True
+            one.abandon()
         self._open.clear()
         self.current = None
 

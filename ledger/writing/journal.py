@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ledger.errors import disk_error
@@ -37,6 +37,7 @@ class Journal:
         try:
             if piece is None or piece.size >= SEGMENT_BYTES:
                 piece = self._rotate()
+            if not piece.size:
                 frames = piece.segment.header(self._directory.run_id, self._attempt_id) + frames
             done = os.write(self._descriptor, frames)
             while done < len(frames):
@@ -65,10 +66,10 @@ class Journal:
         try:
             os.ftruncate(self._descriptor, self._piece.size)
         except OSError:
+            if not self._piece.size:  # its name comes again, so the gather must not take it for complete
+                self.pieces.remove(self._piece)
+                self._piece = replace(self._piece)
             self.close()  # half a frame at a segment's end is harmless
-        if self._piece is not None and self._piece.size == 0:
-            self.pieces.remove(self._piece)
-            self.close()
 
     def begin(self, attempt: int, attempt_id: str) -> None:
         self.close()

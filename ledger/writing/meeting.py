@@ -6,17 +6,21 @@ no GPU is touched and a rank that does not come can be named. Ours outlives `des
 
 import os
 import socket
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import torch.distributed as dist
 
 from ledger.errors import LedgerError
+
+T = TypeVar("T")
 
 _LOOPBACK = "127.0.0.1"
 _GRACE = 5.0
@@ -65,7 +69,7 @@ class Meeting:
         if self.size > 1:
             with self._reachable("start-up"):
                 self._lobby = dist.PrefixStore("ledger", dist.group.WORLD.get_group_store())  # type: ignore[union-attr]
-                self._host() if self.process == 0 else self._arrive()
+                self._host() if self.process == 0 else self._in_time("start-up", self._arrive)
 
     def _host(self) -> None:
         one_node = os.environ.get("LOCAL_WORLD_SIZE") == str(self.size)
@@ -116,17 +120,20 @@ class Meeting:
         self._round += 1
         mine, cause = _outcome(offer)
         with self._reachable(occasion):
-            self._store.set(f"offer/{self._round}/{self.process}", msgspec.json.encode(mine))
             if self.process == 0:
+                self._offer(mine)
                 verdict, failure = _outcome(lambda: decide(self._offers(occasion)))
                 cause = cause or failure
                 self._announce(verdict)
             else:
-                verdict = self._await_verdict(occasion)
+                verdict = self._in_time(occasion, lambda: self._ask(mine, occasion))
         self._lobby = None
         if "error" in verdict:
             raise LedgerError(verdict["error"]) from cause
         return verdict["value"]
+
+    def _offer(self, outcome: dict[str, Any]) -> None:
+        self._store.set(f"offer/{self._round}/{self.process}", msgspec.json.encode(outcome))
 
     def _offers(self, occasion: str) -> list[Any]:
         keys = [f"offer/{self._round}/{process}" for process in range(self.size)]
@@ -158,7 +165,23 @@ class Meeting:
     def _has(self, what: str, process: int) -> bool:
         return bool(self._store.check([f"{what}/{self._round}/{process}"]))
 
-    def _await_verdict(self, occasion: str) -> dict[str, Any]:
+    def _in_time(self, occasion: str, call: Callable[[], T]) -> T:
+        """A client waits for good for a store that has stopped, whatever its timeout, so a thread does the waiting."""
+        answer: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                answer.set_result(call())
+            except BaseException as error:
+                answer.set_exception(error)
+
+        threading.Thread(target=run, name="ledger-meeting", daemon=True).start()
+        if not wait([answer], self.seconds + 2 * _GRACE).done:
+            raise self._absent([0], occasion)
+        return answer.result()
+
+    def _ask(self, outcome: dict[str, Any], occasion: str) -> dict[str, Any]:
+        self._offer(outcome)
         key = f"verdict/{self._round}"
         if not any(self._store.check([key]) for _ in polls(self.seconds + _GRACE)):
             raise self._absent([0], occasion)

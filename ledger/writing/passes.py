@@ -67,6 +67,10 @@ class Pass:
             return draw
         return None
 
+    def abandon(self) -> None:
+        self.abandoned = True
+        self._draws = iter(())  # they hold the epoch's permutation
+
     def call_back(self) -> None:
         self._decided.extendleft(reversed(self.dispatched))
         self.dispatched.clear()

@@ -3,6 +3,7 @@
 import atexit
 import os
 import sys
+import weakref
 from pathlib import Path
 
 from ledger.errors import LedgerError
@@ -14,6 +15,12 @@ FAILING_SECONDS = 3.0
 
 # By process too, since a forked child must leave its parent's loaders alone.
 _open: dict[tuple[int, Path], Cursor] = {}
+# Replays hold nothing open, and are closed only to say if passes were left.
+_replays: weakref.WeakKeyDictionary[Cursor, int] = weakref.WeakKeyDictionary()
+
+
+def watch(replay: Cursor) -> None:
+    _replays[replay] = os.getpid()
 
 
 def claim(path: Path, cursor: Cursor) -> None:
@@ -31,7 +38,7 @@ def release(path: Path, cursor: Cursor) -> None:
 @atexit.register
 def _close_all() -> None:
     failing = hasattr(sys, "last_value")
-    for (process, _), cursor in list(_open.items()):
+    for cursor, process in [*((one, process) for (process, _), one in _open.items()), *_replays.items()]:
         if process == os.getpid():
             try:
                 cursor.close(FAILING_SECONDS if failing else CLOSE_SECONDS, failing)

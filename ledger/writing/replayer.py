@@ -56,6 +56,7 @@ class Replayer(Cursor):
         self._origin: Origin | None = None
         self._skips_due = True
         script.check_world(self.shard.world_size)
+        registry.watch(self)
         if into is not None:
             registry.claim(into, self)
             if shards.grouped():
