@@ -192,6 +192,11 @@ def train_and_crash(rank, job, last_step):
             time.sleep(600)
 
 
+def be_refused(rank, job, message):
+    with pytest.raises(ledger.LedgerError, match=message):
+        job.record(rank)
+
+
 def launch(job, function=train, *args):
     return Ranks(len(job.nodes), function, job, *args)
 

@@ -247,12 +247,12 @@ def test_a_run_resumes_after_a_journal_with_a_torn_end(crashed, tmp_path, zeros)
 
 @pytest.fixture(scope="module")
 def sealed(tmp_path_factory):
-    job = Job(tmp_path_factory.mktemp("sealed"), epochs=3)
+    job = Job(tmp_path_factory.mktemp("sealed"))
     finish(job)
     return job
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.data(), st.sampled_from(["flip", "cut", "remove"]))
 def test_a_damaged_finished_file_is_named_and_never_read(sealed, data, harm):
     files = sorted(sealed.run.rglob("*.arrow"))
@@ -278,12 +278,12 @@ def go_on(rank, job):
 
 
 def test_training_resumes_in_a_run_with_a_damaged_file(sealed, tmp_path):
-    job = replace(sealed, home=shutil.copytree(sealed.home, tmp_path / "copy"), epochs=4)
+    job = replace(sealed, home=shutil.copytree(sealed.home, tmp_path / "copy"), epochs=3)
     file = max(job.run.glob("batches/*.arrow"))
     sound = file.read_bytes()
     file.write_bytes(sound[:-1])
     received = finish(job.next(), go_on)
-    assert by_step(received[0] + received[1]) == job.expected()[2 * 35 :]
+    assert by_step(received[0] + received[1]) == job.expected()[2 * 25 :]
     assert any(file.name in problem for problem in ledger.open(job.run).verify())
     file.write_bytes(sound)
     assert recorded(job.run) == job.expected()

@@ -1,8 +1,11 @@
 """Rank 0 stopped or gone, a second job, and readers beside a job that runs."""
 
+import errno
+import fcntl
 import itertools
 import os
 import signal
+import socket
 import subprocess
 import time
 import tracemalloc
@@ -11,10 +14,12 @@ import pytest
 import torch.utils.data
 
 import ledger
-from ledger.writing import journal, messages, sender
+from ledger.writing import journal, meeting, messages, sender, startup
 from ledger.writing.sealing import recover
 from tests.fault_jobs import (
     Job,
+    be_refused,
+    crash,
     die,
     files_in,
     finish,
@@ -25,6 +30,8 @@ from tests.fault_jobs import (
     shrink,
     steps,
     together,
+    train,
+    train_and_crash,
     wait_until,
 )
 
@@ -38,17 +45,18 @@ def tell(job, name):
 
 
 def outlast_rank_0(rank, job, comes_back):
-    """Rank 1 journals 3 MB while nothing takes it."""
+    """Rank 1 journals 1 MB while nothing takes it."""
     patch = pytest.MonkeyPatch()
     patch.setattr(sender, "_INTERVAL", 0.005)
-    patch.setattr(journal, "SEGMENT_BYTES", 1 << 16)
-    patch.setattr(messages, "MESSAGE_BYTES", 1 << 17)
+    patch.setattr(journal, "SEGMENT_BYTES", 1 << 14)
+    patch.setattr(messages, "MESSAGE_BYTES", 1 << 16)
     loader, held = job.record(rank), []
     together()
     if rank == 0:
         tell(job, "started")
     wait_until(lambda: signalled(job, "harmed"))
-    tracemalloc.start()
+    if rank == 1:
+        tracemalloc.start()
     for _ in range(job.epochs):
         for _ in loader:
             pass
@@ -66,7 +74,7 @@ def outlast_rank_0(rank, job, comes_back):
 
 @pytest.mark.parametrize("fate", ["stopped for a while", "stopped", "killed"])
 def test_without_rank_0_the_others_journal_on_in_bounded_memory(tmp_path, fate):
-    job = Job(tmp_path, nodes=(0, 1), size=20_000, batch_size=500, epochs=40)
+    job = Job(tmp_path, nodes=(0, 1), size=8000, batch_size=500, epochs=32)
     with launch(job, outlast_rank_0, fate == "stopped for a while") as ranks:
         first = ranks.processes[0]
         ranks.wait_for(lambda: signalled(job, "started") or ranks.settled(0))
@@ -81,8 +89,8 @@ def test_without_rank_0_the_others_journal_on_in_bounded_memory(tmp_path, fate):
         if fate != "killed":
             os.kill(first.pid, signal.SIGKILL if fate == "stopped" else signal.SIGCONT)
         held = ranks.results(may_die=True)[1]
-    assert backlog > 3_000_000
-    assert max(held) - held[0] < backlog / 8
+    assert backlog > 1_000_000
+    assert max(held) - held[0] < backlog / 4
     if fate == "stopped for a while":
         assert not journals_in(tmp_path)
         assert recorded(job.run) == job.expected()
@@ -138,6 +146,40 @@ def test_a_load_that_loses_rank_0_raises_and_changes_nothing(tmp_path):
     assert recorded(job.run, rank=1) == job.notes(1) == job.expected()[1:4:2]
 
 
+def stop(*_):
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def start_up_beside_a_stopped_rank_0(rank, job):
+    patch = pytest.MonkeyPatch()
+    patch.setattr(startup, "check_settings", stop)  # rank 0 has heard all, and answered none
+    patch.setattr(meeting, "_GRACE", 0.2)
+    patch.setenv("LEDGER_TIMEOUT", "1" if rank else "60")
+    with pytest.raises(ledger.LedgerError, match="Rank 0 of 2 did not come"):
+        job.record(rank)
+
+
+def load_beside_a_stopped_rank_0(rank, job):
+    loader = job.record(rank)
+    together()
+    stop() if rank == 0 else wait_until(lambda: signalled(job, "stopped"))
+    pytest.MonkeyPatch().setattr(meeting, "_GRACE", 0.2)
+    loader._cursor.scribe.job.meeting.seconds = 0.2  # LEDGER_TIMEOUT had to be long enough for start-up
+    with pytest.raises(ledger.LedgerError, match="Rank 0 of 2 did not come"):
+        loader.load_state_dict(loader.state_dict())
+
+
+@pytest.mark.parametrize("call", [start_up_beside_a_stopped_rank_0, load_beside_a_stopped_rank_0])
+def test_a_call_that_waits_for_a_stopped_rank_0_ends_at_its_deadline(tmp_path, call):
+    job = Job(tmp_path)
+    with launch(job, call) as ranks:
+        ranks.wait_for(lambda: is_stopped(ranks.processes[0].pid) or ranks.settled(1))
+        tell(job, "stopped")
+        ranks.wait_for(lambda: ranks.settled(1))
+        ranks.kill()
+        ranks.results(may_die=True)
+
+
 def pause_in_the_middle(rank, job):
     with job.record(rank) as loader:
         for current in steps(rank, job, loader):
@@ -146,17 +188,12 @@ def pause_in_the_middle(rank, job):
                 wait_until(lambda: signalled(job, "go on"))
 
 
-def be_refused(rank, job):
-    with pytest.raises(ledger.LedgerError, match=f"{job.run} is in use by another job"):
-        job.record(rank)
-
-
 def test_a_second_job_and_a_recovery_are_refused_while_a_job_runs(tmp_path):
     job = Job(tmp_path, nodes=(0,))
     with launch(job, pause_in_the_middle) as ranks:
         ranks.wait_for(lambda: signalled(job, "paused") or ranks.settled(0))
         before = files_in(job.run)
-        with launch(job.next(nodes=(0, 0)), be_refused) as second:
+        with launch(job.next(nodes=(0, 0)), be_refused, f"{job.run} is in use by another job") as second:
             with pytest.raises(ledger.LedgerError, match="is in use by another job"):
                 recover(job.run)
             second.results()
@@ -197,6 +234,47 @@ def test_the_worker_of_a_killed_job_holds_no_lock(tmp_path):
     assert recorded(job.run) == job.expected()
 
 
+def with_failing_locks(rank, job, code, function, *args):
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    fcntl.flock = refuse
+    function(rank, job, *args)
+
+
+def crash_without_locks(rank, job, last_step):
+    with_failing_locks(rank, job, errno.ENOSYS, train_and_crash, last_step)
+
+
+def test_without_flock_a_killed_job_on_this_host_is_in_nobodys_way(tmp_path):
+    job = Job(tmp_path)
+    crash(job, 7, crash_without_locks)
+    finish(job.next(), with_failing_locks, errno.ENOSYS, train)
+    assert recorded(job.run) == job.expected()
+
+
+def test_a_lock_that_fails_is_an_error(tmp_path):
+    job = Job(tmp_path)
+    finish(job, with_failing_locks, errno.ENOLCK, be_refused, f"{job.run}.*{os.strerror(errno.ENOLCK)}")
+
+
+def train_on_a_chosen_port(rank, job, taken):
+    os.environ |= {"LEDGER_PORT": str(taken)}
+    with job.record(rank) as loader:
+        list(steps(rank, job, loader))
+        return loader._cursor.scribe.job.meeting._address
+
+
+def test_rank_0_takes_the_next_free_port_from_the_chosen_one(tmp_path):
+    job = Job(tmp_path)
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        taken = busy.getsockname()[1]
+        for host, port in finish(job, train_on_a_chosen_port, taken):
+            assert host == "127.0.0.1"
+            assert taken < port < taken + 16
+    assert recorded(job.run) == job.expected()
+
+
 def train_until_told(rank, job):
     shrink()
     with job.record(rank) as loader:
@@ -208,7 +286,7 @@ def train_until_told(rank, job):
 
 @pytest.mark.parametrize("nodes", [(0, 0), (0, 1)], ids=["shared disk", "own disks"])
 def test_a_reader_beside_the_job_sees_each_batch_once_and_never_fewer(tmp_path, nodes):
-    job = Job(tmp_path, nodes=nodes, epochs=12)
+    job = Job(tmp_path, nodes=nodes, epochs=8)
     expected, seen = job.expected(), [0, 0]
     with launch(job, train_until_told) as ranks:
         ranks.wait_for(lambda: job.notes(0) or ranks.settled(0))

@@ -8,7 +8,7 @@ import pytest
 import ledger
 from ledger.cli import main
 from ledger.writing.sealing import recover
-from tests.fault_jobs import NOTED, Job, crash, files_in, finish, journals_in, recorded
+from tests.fault_jobs import NOTED, Job, be_refused, crash, files_in, finish, journals_in, recorded
 
 LAST_STEP, SAVED_STEP = 7, 5
 
@@ -84,11 +84,6 @@ def test_a_job_whose_rank_0_lost_its_directory_is_refused(job):
     finish(job.next(), be_refused, "holds no run.*Give rank 0 the directory")
     assert files_in(job.directory(1)) == before
     assert not (job.run / "ledger.json").exists()
-
-
-def be_refused(rank, job, message):
-    with pytest.raises(ledger.LedgerError, match=message):
-        job.record(rank)
 
 
 @pytest.mark.parametrize("given", ["run", "journal folder", "loose files", "twice"])
