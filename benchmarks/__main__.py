@@ -3,6 +3,7 @@
 import argparse
 import os
 import platform
+import signal
 import sys
 import tempfile
 import time
@@ -35,6 +36,7 @@ def main() -> None:
         parser.error(f"there is no benchmark {unknown[0]!r}. Choose among {', '.join(BENCHMARKS)}.")
     if sys.platform != "linux":
         parser.error("the benchmarks read their memory from /proc, so they need Linux.")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the large files are removed then too
     print(f"{machine()}\n\n{HEADER}", flush=True)
     with tempfile.TemporaryDirectory(prefix="ledger-bench-") as folder:
         workspace = Workspace(Path(folder), TOY if arguments.toy else FULL)
