@@ -130,6 +130,10 @@ class LedgerLoader(Members, DataLoader[T]):
         return Loading(self.dataset, self.collate_fn, self._lookup)
 
     def _load(self, source: Pass, afresh: bool) -> Loaded:
+        self._requests.source = source
+        if not (self.num_workers or self.pin_memory):
+            # All that torch's iterator would add here is its profiler label, at a tenth of a small batch's cost.
+            return map(self._loading().__getitem__, self._requests)
         settings = [getattr(self, name) for name in _SETTINGS]
         if afresh or self._inner is None or self._inner[0] != settings:
             self._inner = settings, self._inner_loader()
@@ -137,7 +141,6 @@ class LedgerLoader(Members, DataLoader[T]):
         if self.generator is None and inner.generator is not None:
             # Its own generator keeps `iter` from drawing on the global one. It gives the workers' seeds.
             inner.generator.manual_seed(self._cursor.worker_seed(source))
-        self._requests.source = source
         return iter(inner)
 
     def _inner_loader(self) -> DataLoader[Any]:
