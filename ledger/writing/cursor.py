@@ -201,7 +201,8 @@ class Cursor(ABC):
                 "This iterator is out of date: a newer pass over the loader has started, or a state was loaded. "
                 "Make a new one. To look at data in the middle of a pass, use loader.fetch(indices)."
             )
-        self.scribe.look_in()
+        with self._lock:
+            self.scribe.look_in()
 
     def step_of(self, asking: Pass, draw: Draw) -> int:
         """The step that the next batch to be handed out is due for."""
@@ -364,18 +365,18 @@ class Cursor(ABC):
                 "repeats a cache and records nothing, so use loader.forever(); behind something that reads "
                 "ahead, use loader.track(...)."
             )
-        self.scribe.log(self.current, values)
-        self._keep()
+        with self._lock:
+            self.scribe.log(self.current, values)
+            self._keep()
 
     def _keep(self) -> None:
         """The loop has worked with what it received, so none of it can be taken back."""
         if (live := self._live) is not None and live.retractable is not None:
-            with self._lock:
-                rows, live.retractable = live.retractable, None
-                if not live.confirmed:
-                    with suppress(LedgerError):  # a full disk must not cost a checkpoint
-                        self.scribe.keep([row for _, row in rows or () if row])
-                    self._confirm(live)
+            rows, live.retractable = live.retractable, None
+            if not live.confirmed:
+                with suppress(LedgerError):  # a full disk must not cost a checkpoint
+                    self.scribe.keep([row for _, row in rows if row])
+                self._confirm(live)
 
     def state_dict(self) -> dict[str, str]:
         with self._lock:
