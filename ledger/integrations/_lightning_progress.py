@@ -1,0 +1,86 @@
+"""Making Lightning's counters agree with the loader's place.
+
+Lightning decides when to step, validate and end an epoch by counting batches up to `len(loader)`. It has no
+public way to be told that a resumed epoch has another number left, and it takes a checkpoint saved where
+`max_steps` stopped it for the end of an epoch. So this module, alone, works on its loops' inner state.
+"""
+
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+_STAGES = "ready", "started", "processed", "completed"
+
+
+def batches_so_far(trainer: Trainer) -> int:
+    """Those before the one that is starting."""
+    return trainer.fit_loop.epoch_loop.total_batch_idx
+
+
+def edit_checkpoint(checkpoint: dict[str, Any], epoch: int, phase: str, batches: int | None) -> None:
+    """Put the loops in `epoch`, and back to a total of `batches` if a step under way is to be repeated."""
+    loop = checkpoint["loops"]["fit_loop"]
+    loop["state_dict"].pop("combined_loader", None)  # Lightning loads it for some checkpoints only
+    begun = epoch + (phase != "fresh")
+    for span in "total", "current":
+        loop["epoch_progress"][span] = dict(zip(_STAGES, (begun, begun, epoch, epoch), strict=True))
+    progress = loop["epoch_loop.batch_progress"]
+    progress["is_last_batch"] = phase == "done"
+    if batches is not None:
+        progress["total"] = dict.fromkeys(_STAGES, batches)
+
+
+def skips_end_of_epoch(trainer: Trainer) -> bool:
+    """Whether Lightning, resumed after an epoch's last batch, goes straight to the next epoch."""
+    return trainer.fit_loop.epoch_loop.restarted_on_train_batch_end
+
+
+def start_epoch(trainer: Trainer, epoch: int) -> None:
+    """Go on as between two epochs of a run that was never interrupted."""
+    loop = trainer.fit_loop
+    if skips_end_of_epoch(trainer):
+        loop.epoch_loop.batch_progress.increment_completed()
+        loop.epoch_loop._batches_that_stepped += 1
+    for counts in loop.epoch_progress.total, loop.epoch_progress.current:
+        for stage in _STAGES:
+            setattr(counts, stage, epoch)
+    loop.epoch_loop.restarting = False
+    loop.epoch_loop.on_iteration_done()
+    loop.on_iteration_done()
+
+
+def move_to_batch(trainer: Trainer, batch: int) -> None:
+    """Let the epoch have had this many batches."""
+    counts = trainer.fit_loop.epoch_loop.batch_progress.current
+    for stage in _STAGES:
+        setattr(counts, stage, batch)
+    counts.completed -= skips_end_of_epoch(trainer)  # Lightning completes that batch as it restarts
+
+
+def make_last(trainer: Trainer) -> None:
+    """Let the batch that is starting end the epoch, with its step and its validation."""
+    progress = trainer.fit_loop.epoch_loop.batch_progress
+    progress.is_last_batch = True
+    if isinstance(total := trainer.num_training_batches, int):
+        ahead = total - progress.current.ready
+        for stage in _STAGES:
+            setattr(progress.current, stage, getattr(progress.current, stage) + ahead)
+
+
+def ends_epoch(trainer: Trainer) -> bool:
+    return trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+
+
+def will_step(trainer: Trainer) -> bool:
+    return not trainer.fit_loop._should_accumulate()
+
+
+def read_again(trainer: Trainer) -> None:
+    """Drop the batch that Lightning reads ahead, before any hook, from a loader without a length."""
+    if (fetcher := trainer.fit_loop._data_fetcher) is not None and fetcher.length is None:
+        iter(fetcher)
+
+
+def ends_process(trainer: Trainer) -> bool:
+    """Whether this is a spawned or forked rank, which lives for one call and may skip `atexit`."""
+    return getattr(trainer.strategy, "_start_method", "popen") != "popen"

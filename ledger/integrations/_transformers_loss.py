@@ -1,0 +1,84 @@
+"""A batch's own loss, from the share of its step's loss that `Trainer.training_step` returns."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from transformers import Trainer
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+_IGNORED_LABEL = -100
+
+
+class OwnLoss:
+    """The Trainer offers every model the number of labels in the whole step. Language models divide the sum of
+    their losses by it. Others, such as classifiers, take their own mean, and nothing but a step tells which."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._divides: bool | None = None
+
+    def step(
+        self, training_step: Callable[[Any], torch.Tensor], inputs: Any, step_items: torch.Tensor | int | None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """What `training_step(step_items)` returns, and the batch's loss. It never waits for the GPU."""
+        trainer = self._trainer
+        items = self._items(inputs) if step_items is not None and self._divides is not False else None
+        if self._divides is None and isinstance(step_items, torch.Tensor) and not trainer.args.torch_compile:
+            divisions: list[bool] = []
+            loss = training_step(_watched(step_items, divisions))
+            self._divides = bool(divisions)
+        else:
+            loss = training_step(step_items)
+
+        own, divided = loss, items is not None and self._divides is not False
+        if items is not None and divided:
+            own = own * (torch.as_tensor(step_items).flatten()[0] * max(1, trainer.args.n_gpu) / items.clamp(min=1))
+        if step_items is not None and (divided or type(trainer).compute_loss is Trainer.compute_loss):
+            own = own / self._boost()
+        if self._is_divided_by_batches(step_items is not None, divided):
+            own = own * trainer.current_gradient_accumulation_steps
+        return loss, own
+
+    def _is_divided_by_batches(self, offered_items: bool, divided_by_items: bool) -> bool:
+        trainer = self._trainer
+        if trainer.loss_is_scaled_for_ga is not None:  # a subclass says whether it scales the loss itself
+            return not (trainer.loss_is_scaled_for_ga and divided_by_items)
+        return trainer.compute_loss_func is None and not (trainer.model_accepts_loss_kwargs and offered_items)
+
+    def _items(self, inputs: Any) -> torch.Tensor | None:
+        """The labels that the loss is summed over. The step may take them out of `inputs`."""
+        labels = inputs.get("shift_labels")
+        if labels is None and isinstance(labels := inputs.get("labels"), torch.Tensor) and self._shifts_labels():
+            labels = labels[..., 1:]
+        return labels.ne(_IGNORED_LABEL).sum() if isinstance(labels, torch.Tensor) else None
+
+    def _shifts_labels(self) -> bool:
+        model: Any = self._trainer.model
+        base = model.get_base_model() if hasattr(model, "get_base_model") else model
+        # The Trainer's own flag misses older models, GPT-2 among them.
+        return self._trainer._loss_shifts_labels or type(base).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+
+    def _boost(self) -> int:
+        """What `Trainer.compute_loss` multiplies by, to make up for the mean that is taken over devices."""
+        trainer, args = self._trainer, self._trainer.args
+        if not args.average_tokens_across_devices:
+            return 1
+        return args.n_gpu if args.n_gpu > 1 else int(trainer.accelerator.num_processes) // trainer.get_tp_size()
+
+
+def _watched(number: torch.Tensor, divisions: list[bool]) -> torch.Tensor:
+    """The same number. It notes when it, or a copy on another device, takes part in a division."""
+
+    class Watched(torch.Tensor):
+        @classmethod
+        def __torch_function__(
+            cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+        ) -> Any:
+            result = super().__torch_function__(function, types, args, kwargs)  # type: ignore[no-untyped-call]
+            if "div" not in getattr(function, "__name__", ""):
+                return result
+            divisions.append(True)
+            return result.as_subclass(torch.Tensor)
+
+    return number.as_subclass(Watched)

@@ -1,0 +1,89 @@
+"""What the tests of all frameworks share: data that names its samples, and the ledger beside what a model was fed."""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+import ledger
+
+ROOT = Path(__file__).parents[2]
+SIZE = 26
+
+
+class Crash(Exception):
+    pass
+
+
+class Fed(NamedTuple):
+    """A batch, as the model noted it. `step` is the framework's own count."""
+
+    step: int
+    indices: list
+    loss: float
+
+
+class Noisy(Dataset):
+    """Each sample is (features with random noise, target, index)."""
+
+    def __init__(self, size=SIZE):
+        self.features = torch.randn(size, 3, generator=torch.Generator().manual_seed(1))
+
+    def __len__(self):
+        return len(self.features)
+
+    def __getitem__(self, index):
+        return self.features[index] + 0.1 * torch.randn(3), self.features[index].sum(0, keepdim=True), index
+
+
+def plain(batch_size=2, size=SIZE, **settings):
+    return DataLoader(Noisy(size), batch_size, shuffle=True, **settings)
+
+
+def flat(model):
+    return torch.cat([weights.detach().flatten() for weights in model.parameters()]).tolist()
+
+
+def assert_recorded(path, fed, rank=0):
+    """The run's history is sound, and is what the model was fed: the same steps, samples and losses."""
+    run = ledger.open(path)
+    assert fed
+    assert run.verify() == []
+    rows = run.batches(rank=rank).to_pylist()
+    assert [(row["step"], row["indices"]) for row in rows] == [(one.step, one.indices) for one in fed]
+    losses = run.metrics("loss", rank=rank)["value"].to_pylist()
+    assert losses == pytest.approx([one.loss for one in fed], rel=1e-4)
+
+
+def since(fed, step):
+    return [one for one in fed if one.step >= step]
+
+
+def before(fed, step):
+    return [one for one in fed if one.step < step]
+
+
+def assert_whole_epochs(path, epochs, size=SIZE):
+    samples = ledger.open(path).samples().to_pylist()
+    seen = sorted((row["epoch"], row["index"]) for row in samples if not row["padding"])
+    assert seen == [(epoch, index) for epoch in range(epochs) for index in range(size)]
+
+
+def as_launched(rank, world_size):
+    """The variables that torchrun sets, and that frameworks go by. The process group needs none of them."""
+    os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(world_size)}
+    os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "OMP_NUM_THREADS": "1"}
+
+
+def run_page(name):
+    """Run a page's Python blocks in order, in the working directory."""
+    blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs" / name).read_text(), re.DOTALL | re.MULTILINE)
+    assert blocks
+    names = {"__name__": "page"}
+    for block in blocks:
+        exec(compile(block, name, "exec"), names)
+    return names

@@ -1,0 +1,180 @@
+import os
+import pickle
+import signal
+
+import pytest
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, DataLoaderConfiguration
+from accelerate.state import AcceleratorState, GradientState
+from accelerate.utils import GradientAccumulationPlugin, set_seed
+
+import ledger
+from ledger.integrations.accelerate import prepare
+from tests.integrations import oracle
+from tests.integrations.oracle import Fed, assert_recorded, assert_whole_epochs, before, flat, plain, since
+from tests.ranks import run_ranks
+
+
+@pytest.fixture(autouse=True)
+def _fresh_accelerate():
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+
+
+def recorded(folder, accumulate=2, **settings):
+    return ledger.record(plain(**settings), folder / "run", accumulate=accumulate, seed=5)
+
+
+def train(loader, save_to=None, resume=None, accumulate=2, after_batch=lambda fed: None):
+    """The usual loop. It saves after each batch and each epoch, and returns what it was fed and its weights."""
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=accumulate)
+    set_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Dropout(0.3), torch.nn.Linear(4, 1))
+    adam, fed = torch.optim.Adam(model.parameters(), 0.05), []
+    model, optimizer, loader = accelerator.prepare(model, adam, prepare(accelerator, loader))
+    with loader:
+        if resume:
+            accelerator.load_state(resume)
+        for epoch in range(loader.epoch, 3):
+            for features, targets, indices in loader:
+                step = int(next(iter(adam.state.values()), {"step": 0})["step"])
+                with accelerator.accumulate(model):
+                    loss = torch.nn.functional.mse_loss(model(features), targets)
+                    accelerator.backward(loss)
+                    optimizer.step()
+                    optimizer.zero_grad()
+                loader.log(loss=loss)
+                fed.append(Fed(step, indices.tolist(), loss.item()))
+                if save_to:
+                    accelerator.save_state(save_to / f"batch-{len(fed)}")
+                after_batch(fed)
+            if save_to:
+                accelerator.save_state(save_to / f"epoch-{epoch}")
+    accelerator.wait_for_everyone()
+    return fed, flat(model)
+
+
+def test_load_state_resumes_exactly(tmp_path):
+    fed, weights = train(recorded(tmp_path, num_workers=2), save_to=tmp_path)
+    assert_whole_epochs(tmp_path / "run", 3)
+    for name, step in ("batch-2", 1), ("batch-13", 7), ("epoch-0", 7), ("batch-19", 10), ("epoch-2", 21):
+        assert train(recorded(tmp_path), resume=tmp_path / name) == (since(fed, step), weights)
+        if step < 21:
+            assert_recorded(tmp_path / "run", fed)
+
+
+@pytest.mark.parametrize("batches", [1, 14, 18])
+def test_a_state_saved_inside_a_step_repeats_that_step(tmp_path, batches):
+    fed, _ = train(recorded(tmp_path), save_to=tmp_path)
+    step = fed[batches].step
+    resumed, _ = train(recorded(tmp_path), resume=tmp_path / f"batch-{batches}")
+    assert [one[:2] for one in resumed] == [one[:2] for one in since(fed, step)]
+    assert_recorded(tmp_path / "run", before(fed, step) + resumed)
+
+
+def test_a_replay_from_the_start_and_from_a_checkpoint(tmp_path):
+    fed, weights = train(recorded(tmp_path), save_to=tmp_path)
+    assert train(ledger.replay(plain(), tmp_path / "run")) == (fed, weights)
+    replay = ledger.replay(plain(), tmp_path / "run", start=10)
+    assert train(replay, resume=tmp_path / "batch-19") == (since(fed, 10), weights)
+
+
+def test_a_peek_forever_and_a_validation_pass_inside_a_step(tmp_path):
+    accelerator, synced = Accelerator(cpu=True, gradient_accumulation_steps=2), []
+    validation = prepare(accelerator, recorded(tmp_path / "validation"))
+    with prepare(accelerator, recorded(tmp_path)) as loader, validation:
+        first = next(iter(loader))
+        for number, batch in zip(range(15), loader.forever(), strict=False):
+            assert number or batch[2].tolist() == first[2].tolist()
+            with accelerator.accumulate():
+                synced.append(accelerator.sync_gradients)
+            if number == 4:
+                assert len(list(validation)) == len(validation) == 13
+    assert synced == [False, True] * 6 + [True, False, True]
+    assert ledger.open(tmp_path / "run").batches()["step"].to_pylist() == [sum(synced[:at]) for at in range(15)]
+    assert not accelerator.gradient_state.in_dataloader
+
+
+def test_a_dataset_hears_its_epoch(tmp_path):
+    heard = []
+    with prepare(Accelerator(cpu=True), recorded(tmp_path, accumulate=1)) as loader:
+        loader.dataset.set_epoch = heard.append
+        next(iter(loader))
+        for _ in range(2):
+            list(loader)
+    assert heard == [0, 0, 1]
+
+
+def test_batches_are_moved_to_the_device(tmp_path, monkeypatch):
+    accelerator = Accelerator(cpu=True)
+    monkeypatch.setattr(accelerator.state, "device", torch.device("meta"))
+    with prepare(accelerator, recorded(tmp_path, accumulate=1)) as loader:
+        assert all(part.is_meta for part in next(iter(loader)))
+
+
+def test_what_cannot_be_exact_is_refused(tmp_path):
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+    with pytest.raises(ledger.LedgerError, match="not a DataLoader"):
+        prepare(accelerator, plain())
+    with recorded(tmp_path) as loader:
+        with pytest.raises(ledger.LedgerError, match=r"accelerator\.prepare\(loader\)"):
+            list(accelerator.prepare(loader))
+        prepared = prepare(accelerator, loader)
+        with pytest.raises(ledger.LedgerError, match="skip_first_batches"):
+            accelerator.skip_first_batches(prepared, 2)
+        with pytest.raises(ledger.LedgerError, match="nothing may read ahead"):
+            prepared.track(prepared)
+        batches = iter(prepared)
+        next(batches)
+        for _ in range(2):
+            with accelerator.accumulate():
+                pass
+        with pytest.raises(ledger.LedgerError, match="once for each batch"):
+            next(batches)
+        spanning = GradientAccumulationPlugin(num_steps=2, sync_with_dataloader=False)
+        for settings, message in [
+            ({"gradient_accumulation_steps": 3}, "gradient_accumulation_steps is 3.*accumulate=3"),
+            ({"gradient_accumulation_plugin": spanning}, "span two epochs"),
+            ({"gradient_accumulation_steps": 2, "dataloader_config": DataLoaderConfiguration(True)}, "split_batches"),
+        ]:
+            with pytest.raises(ledger.LedgerError, match=message):
+                prepare(Accelerator(cpu=True, **settings), loader)
+
+
+def on_two_ranks(rank, folder):
+    oracle.as_launched(rank, 2)
+    fed, weights = train(recorded(folder, num_workers=2), save_to=folder)
+    for name, step in ("batch-11", 6), ("batch-7", 4), ("epoch-0", 4):
+        assert train(recorded(folder, num_workers=1), resume=folder / name) == (since(fed, step), weights)
+    assert train(ledger.replay(plain(), folder / "run")) == (fed, weights)
+    with recorded(folder / "mistake") as loader, pytest.raises(ledger.LedgerError, match="taken apart"):
+        list(Accelerator(cpu=True).prepare(loader))
+    (folder / f"rank-{rank}").write_bytes(pickle.dumps((fed, weights)))
+
+    def kill(fed):
+        if len(fed) == 12:
+            dist.barrier()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    train(recorded(folder / "killed"), save_to=folder / "killed", after_batch=kill)
+
+
+def test_two_ranks_resume_replay_and_go_on_as_one_after_a_kill(tmp_path):
+    assert run_ranks(2, on_two_ranks, tmp_path, may_die=True, deadline=240) == [None, None]
+    ranks = [pickle.loads((tmp_path / f"rank-{rank}").read_bytes()) for rank in range(2)]
+    assert ranks[0][1] == ranks[1][1]
+    for rank, (fed, _) in enumerate(ranks):
+        assert_recorded(tmp_path / "run", fed, rank)
+    with pytest.warns(ledger.LedgerWarning, match="An epoch had 4 steps, and now has 7"):
+        shrunk, _ = train(recorded(tmp_path / "killed"), resume=tmp_path / "killed/batch-9")
+    assert_recorded(tmp_path / "killed/run", before(ranks[0][0], 5) + shrunk)
+    for folder in tmp_path, tmp_path / "killed":
+        assert_whole_epochs(folder / "run", 3)
+
+
+def test_the_docs_page(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    oracle.run_page("accelerate.md")
+    assert_whole_epochs("runs/accelerate", 2, 96)

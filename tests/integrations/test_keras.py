@@ -1,0 +1,214 @@
+"""Runs on the torch backend, and with `make test-tensorflow` on TensorFlow."""
+
+import os
+import signal
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import ledger
+from tests.integrations import oracle
+from tests.integrations.oracle import Crash, Fed, assert_recorded, assert_whole_epochs, since
+from tests.ranks import run_ranks
+
+os.environ.setdefault("KERAS_BACKEND", "torch")
+
+import keras
+
+from ledger.integrations.keras import LedgerCallback
+
+pytestmark = pytest.mark.filterwarnings("ignore:`shuffle=True` was passed", "ignore:__array__:DeprecationWarning")
+
+SIZE, STEPS = 23, 3  # six batches, the last one short, in twos
+
+
+class Indexed(oracle.Noisy):
+    """The index is the target's second column, where the loss function finds it."""
+
+    def __getitem__(self, index):
+        features, target, _ = super().__getitem__(index)
+        return features, np.array([target.item(), index], "float32")
+
+
+def plain(batch_size=4, **settings):
+    return DataLoader(Indexed(SIZE), batch_size, shuffle=True, **settings)
+
+
+def recorded(folder, accumulate=2, **settings):
+    return ledger.record(plain(**settings), folder / "run", accumulate=accumulate, seed=5)
+
+
+class Witness(keras.callbacks.Callback):
+    """Notes what each batch's loss was computed from, by way of variables, which work in a compiled graph too."""
+
+    def __init__(self, after_batch):
+        super().__init__()
+        self.fed, self.shown, self.after_batch = [], [], after_batch
+        self.indices = keras.Variable(np.zeros(8, "float32"), trainable=False)
+        self.value = keras.Variable(np.zeros((), "float32"), trainable=False)
+
+    def loss(self, targets, outputs):
+        losses = keras.ops.square(outputs[:, 0] - targets[:, 0])
+        if not keras.backend.is_keras_tensor(losses) and not getattr(losses, "is_meta", False):
+            self.indices.assign(keras.ops.concatenate([targets[:, 1], -keras.ops.ones(8)])[:8])
+            self.value.assign(keras.ops.stop_gradient(keras.ops.mean(losses)))
+        return losses
+
+    def on_train_batch_begin(self, batch, logs=None):
+        self.step = int(self.model.optimizer.iterations.numpy())
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.fed.append(Fed(self.step, [int(at) for at in self.indices.numpy() if at >= 0], float(self.value.numpy())))
+        self.shown.append(logs["loss"])
+        self.after_batch(self)
+
+
+def build(after_batch=lambda witness: None, accumulate=2, width=4, **compiling):
+    keras.utils.set_random_seed(0)
+    layers = keras.layers
+    model = keras.Sequential([keras.Input((3,)), layers.Dense(width), layers.Dropout(0.3), layers.Dense(1)])
+    witness = Witness(after_batch)
+    optimizer = keras.optimizers.Adam(0.05, gradient_accumulation_steps=accumulate if accumulate > 1 else None)
+    model.compile(optimizer, witness.loss, jit_compile=False, **compiling)
+    return model, witness
+
+
+def fit(loader, after_batch=lambda witness: None, *, backup=None, built=None, more=(), **fitting):
+    model, witness = built or build(after_batch)
+    halving = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
+    with loader:
+        callbacks = [witness, halving, *more, LedgerCallback(loader, backup_dir=backup, save_freq=1)]
+        model.fit(loader, callbacks=callbacks, verbose=0, **{"epochs": 3} | fitting)
+    return witness.fed, [weights.tolist() for weights in model.get_weights()]
+
+
+def after(batches, action):
+    return lambda witness: len(witness.fed) == batches and action(witness)
+
+
+def crash(witness):
+    raise Crash
+
+
+def stop(witness):
+    witness.model.stop_training = True
+
+
+def kill(witness):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    """An uninterrupted run: its folder, what it was fed, and its weights."""
+    folder = tmp_path_factory.mktemp("whole")
+    # With a generator of its own, validation takes nothing from the one behind dropout.
+    validation = DataLoader([Indexed()[0]], generator=torch.Generator())
+    return folder, *fit(recorded(folder, num_workers=2), validation_data=validation)
+
+
+def test_the_record_is_what_the_model_was_fed(whole):
+    assert_recorded(whole[0] / "run", whole[1])
+    assert_whole_epochs(whole[0] / "run", 3, SIZE)
+
+
+@pytest.mark.parametrize(
+    ("batches", "action", "step"),
+    [(8, crash, 4), (9, crash, 4), (6, crash, 2), (7, crash, STEPS), (10, stop, 5), (6, stop, STEPS)],
+)
+def test_a_backup_resumes_exactly(tmp_path, whole, batches, action, step):
+    _, fed, weights = whole
+    try:
+        fit(recorded(tmp_path), after(batches, action), backup=tmp_path)
+    except Crash:
+        assert ledger.open(tmp_path / "run").batches().num_rows == batches
+    assert fit(recorded(tmp_path), backup=tmp_path) == (since(fed, step), weights)
+    assert_recorded(tmp_path / "run", fed)
+
+
+def killed(rank, init, folder):
+    fit(recorded(folder), after(11, kill), backup=folder)
+
+
+def test_a_killed_job_resumes_and_a_finished_one_keeps_its_weights(tmp_path, whole):
+    _, fed, weights = whole
+    assert run_ranks(1, killed, tmp_path, join=False, may_die=True, deadline=240) == [None]
+    assert fit(recorded(tmp_path, num_workers=1), backup=tmp_path) == (since(fed, 5), weights)
+    assert_recorded(tmp_path / "run", fed)
+    assert fit(recorded(tmp_path), backup=tmp_path) == ([], weights)
+
+
+def test_a_replay_gives_the_same_weights_and_ends_the_fit(tmp_path, whole):
+    folder, fed, weights = whole
+    assert fit(ledger.replay(plain(), folder / "run", into=tmp_path), epochs=10) == (fed, weights)
+    assert_recorded(tmp_path, fed)
+    part, _ = fit(ledger.replay(plain(), folder / "run", start=2, stop=4), epochs=10)
+    assert [one.indices for one in part] == [one.indices for one in fed[4:8]]
+
+
+def test_a_second_fit_and_steps_per_epoch_go_on_through_the_data(tmp_path, whole):
+    model, witness = build()
+    with recorded(tmp_path) as loader:
+        callbacks = [witness, LedgerCallback(loader)]
+        model.fit(loader, callbacks=callbacks, verbose=0)
+        model.evaluate(loader, verbose=0)
+        model.fit(loader, epochs=6, steps_per_epoch=2, callbacks=callbacks, verbose=0)
+    assert [one[:2] for one in witness.fed] == [one[:2] for one in whole[1]]
+    assert_recorded(tmp_path / "run", witness.fed)
+
+
+def test_the_loss_survives_a_spike_and_keras_still_shows_its_running_mean(tmp_path):
+    data = Indexed(SIZE)
+    data.features[0] = 1e6
+    model, witness = build(accumulate=1)
+    with ledger.record(DataLoader(data, 4), tmp_path) as loader:
+        history = model.fit(loader, callbacks=[witness, LedgerCallback(loader)], verbose=0)
+    assert_recorded(tmp_path, witness.fed)
+    sizes, losses = np.array([(len(one.indices), one.loss) for one in witness.fed]).T
+    assert losses[0] > 1e9 * losses[1:].min()
+    assert witness.shown == pytest.approx((sizes * losses).cumsum() / sizes.cumsum(), rel=1e-5)
+    assert history.history["loss"] == witness.shown[-1:]
+
+
+def test_a_callback_outside_a_list(tmp_path, whole):
+    model, _ = build()
+    with recorded(tmp_path) as loader:
+        model.fit(loader, epochs=3, callbacks=LedgerCallback(loader), verbose=0)
+    assert ledger.open(tmp_path / "run").diff(whole[0] / "run") is None
+
+
+def test_what_cannot_be_exact_is_refused(tmp_path):
+    for message, loader, settings in [
+        ("steps_per_execution=2", {}, {"built": build(steps_per_execution=2)}),
+        ("gradient_accumulation_steps is 3.*accumulate=3", {}, {"built": build(accumulate=3)}),
+        ("An epoch has 5 batches", {"batch_size": 5}, {}),
+        ("steps_per_epoch=2", {}, {"steps_per_epoch": 2, "backup": tmp_path}),
+        ("from epoch 1", {}, {"initial_epoch": 1}),
+    ]:
+        with pytest.raises(ledger.LedgerError, match=message):
+            fit(recorded(tmp_path, **loader), **settings)
+    with pytest.raises(ledger.LedgerError, match="not a DataLoader"):
+        LedgerCallback(plain())
+    with recorded(tmp_path) as loader, pytest.raises(ledger.LedgerError, match="did not come from the recorded"):
+        build()[0].fit(plain(), callbacks=[LedgerCallback(loader)], verbose=0)
+
+    theirs = [keras.callbacks.BackupAndRestore(str(tmp_path / "theirs"), save_freq=1)]
+    with pytest.raises(Crash):
+        fit(recorded(tmp_path), after(3, crash), backup=tmp_path, more=theirs)
+    with pytest.raises(ledger.LedgerError, match="in place of BackupAndRestore"):
+        fit(recorded(tmp_path), more=theirs)
+    with pytest.raises(ledger.LedgerError, match=r"was float32\[3, 4\] and is float32\[3, 5\]"):
+        fit(recorded(tmp_path), backup=tmp_path, built=build(width=5))
+    backup = tmp_path / "backup.npz"
+    backup.write_bytes(backup.read_bytes()[:-40])
+    with pytest.raises(ledger.LedgerError, match="Cannot read the backup"):
+        fit(recorded(tmp_path), backup=tmp_path)
+    assert ledger.open(tmp_path / "run").batches().num_rows == 3
+
+
+def test_the_docs_page(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    oracle.run_page("keras.md")
+    assert_whole_epochs("runs/keras", 3, 96)

@@ -1,0 +1,328 @@
+import os
+import pickle
+import signal
+
+import lightning.pytorch as pl
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch.callbacks import (
+    Checkpoint,
+    GradientAccumulationScheduler,
+    ModelCheckpoint,
+    OnExceptionCheckpoint,
+)
+from lightning.pytorch.strategies import DDPStrategy
+from torch.utils.data import DataLoader, Sampler
+
+import ledger
+from ledger.integrations.lightning import LedgerCallback
+from tests.integrations import oracle
+from tests.integrations.oracle import Crash, Fed, assert_recorded, assert_whole_epochs, before, flat, plain, since
+from tests.ranks import run_ranks
+
+pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
+
+STEPS = 7  # an epoch's, on one rank: 13 batches in twos
+
+
+class Module(pl.LightningModule):
+    def __init__(self, make_loader=None, before_batch=lambda module: None):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net = torch.nn.Linear(3, 1)
+        self.make_loader, self.before_batch = make_loader, before_batch
+        self.fed, self.epochs, self.validated = [], [], []
+
+    def train_dataloader(self):
+        return self.make_loader()
+
+    def training_step(self, batch, batch_idx):
+        self.before_batch(self)
+        loss = torch.nn.functional.mse_loss(self.net(batch[0]), batch[1])
+        self.fed.append(Fed(self.global_step, batch[2].tolist(), loss.item()))
+        self.epochs.append(self.current_epoch)
+        return loss
+
+    def validation_step(self, batch, batch_idx):
+        if not self.trainer.sanity_checking:
+            self.validated.append((self.global_step, batch[2].tolist()))
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters(), 0.05)
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
+
+
+def trainer_with(*callbacks, **settings):
+    return pl.Trainer(
+        callbacks=[*callbacks, LedgerCallback()],
+        enable_checkpointing=any(isinstance(one, Checkpoint) for one in callbacks),
+        **{"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        | {"max_epochs": 3, "accumulate_grad_batches": 2}
+        | settings,
+    )
+
+
+def saver(folder, **when):
+    return ModelCheckpoint(folder, "{step}", save_top_k=-1, enable_version_counter=False, **when)
+
+
+def recorded(folder, batch_size=2, accumulate=2, **settings):
+    return ledger.record(plain(batch_size, **settings), folder / "run", accumulate=accumulate, seed=5)
+
+
+def fit(loader, *callbacks, resume=None, validation=None, module=None, **settings):
+    module = module or Module()
+    with loader:
+        trainer_with(*callbacks, **settings).fit(module, loader, validation, ckpt_path=resume)
+    return module
+
+
+def assert_goes_on(whole, resumed, step):
+    assert resumed.fed == since(whole.fed, step)
+    assert resumed.epochs == whole.epochs[len(before(whole.fed, step)) :]
+    assert flat(resumed) == flat(whole)
+
+
+@pytest.mark.parametrize("limit", [{}, {"max_epochs": -1, "max_steps": 3 * STEPS}], ids=["epochs", "steps"])
+@pytest.mark.parametrize(
+    ("when", "validates", "steps"),
+    [
+        ({"every_n_train_steps": 1}, False, [1, STEPS, STEPS + 3, 2 * STEPS - 1]),
+        ({"every_n_train_steps": 1}, True, [STEPS, STEPS + 2]),
+        ({"save_on_train_epoch_end": True}, False, [STEPS, 2 * STEPS]),
+        ({"save_on_train_epoch_end": False}, True, [STEPS]),
+    ],
+    ids=["after a batch", "after a batch, with validation", "after an epoch", "after validation"],
+)
+def test_each_kind_of_checkpoint_resumes_exactly(tmp_path, when, validates, steps, limit):
+    settings = {"validation": plain(13) if validates else None, **limit}
+    whole = fit(recorded(tmp_path), saver(tmp_path, **when), **settings)
+    assert_whole_epochs(tmp_path / "run", 3)
+    for step in steps:
+        resumed = fit(recorded(tmp_path), resume=tmp_path / f"step={step}.ckpt", **settings)
+        assert_goes_on(whole, resumed, step)
+        assert [at for at, _ in resumed.validated] == [at for at, _ in whole.validated if at > step]
+        assert_recorded(tmp_path / "run", whole.fed)
+
+
+@pytest.mark.parametrize("after_fit", [False, True])
+@pytest.mark.parametrize("limit", [{}, {"max_epochs": -1, "max_steps": 3 * STEPS}], ids=["epochs", "steps"])
+def test_a_run_stopped_by_max_steps_goes_on_where_it_was_again_and_again(tmp_path, limit, after_fit):
+    whole, fed, checkpoint = fit(recorded(tmp_path / "whole")), [], None
+    for stop in 3, STEPS, STEPS + 2, 2 * STEPS + 1:
+        module = fit(recorded(tmp_path), saver(tmp_path), resume=checkpoint, max_steps=stop)
+        fed, checkpoint = fed + module.fed, tmp_path / f"step={stop}.ckpt"
+        if after_fit:
+            module.trainer.save_checkpoint(checkpoint)
+    resumed = fit(recorded(tmp_path), resume=checkpoint, **limit)
+    assert_goes_on(whole, resumed, stop)
+    assert_recorded(tmp_path / "run", fed + resumed.fed)
+
+
+@pytest.mark.parametrize("batches", [13, 14, 15, 16, 25])
+def test_a_checkpoint_inside_a_step_repeats_that_step(tmp_path, batches):
+    def crash(module):
+        if len(module.fed) == batches:
+            raise Crash
+
+    whole = fit(recorded(tmp_path / "whole"))
+    with pytest.raises(Crash):
+        fit(recorded(tmp_path), OnExceptionCheckpoint(tmp_path), module=Module(before_batch=crash))
+    assert ledger.open(tmp_path / "run").batches()["indices"][-1].as_py() == whole.fed[batches].indices
+    resumed = fit(recorded(tmp_path), resume=tmp_path / "on_exception.ckpt")
+    assert_goes_on(whole, resumed, whole.fed[batches].step)
+    assert_recorded(tmp_path / "run", whole.fed)
+
+
+def test_a_checkpoint_from_validation_in_mid_epoch_resumes(tmp_path):
+    settings = {"validation": plain(13), "val_check_interval": 3}
+    whole = fit(recorded(tmp_path), saver(tmp_path), **settings)
+    for step in STEPS + 1, STEPS + 3:  # inside a step, and after one
+        assert_goes_on(whole, fit(recorded(tmp_path), resume=tmp_path / f"step={step}.ckpt", **settings), step)
+        assert_recorded(tmp_path / "run", whole.fed)
+
+
+def test_limit_train_batches_ends_the_epoch_and_its_step(tmp_path):
+    whole = fit(recorded(tmp_path), saver(tmp_path, every_n_train_steps=1), limit_train_batches=5)
+    assert ledger.open(tmp_path / "run").batches()["epoch"].to_pylist() == whole.epochs == sorted([0, 1, 2] * 5)
+    for step in 3, 4:
+        resumed = fit(recorded(tmp_path), resume=tmp_path / f"step={step}.ckpt", limit_train_batches=5)
+        assert_goes_on(whole, resumed, step)
+        assert_recorded(tmp_path / "run", whole.fed)
+    assert_goes_on(whole, fit(ledger.replay(plain(), tmp_path / "run")), 0)
+    with pytest.raises(ledger.LedgerError, match="the recorded one goes on"):
+        fit(ledger.replay(plain(), tmp_path / "run"), limit_train_batches=4)
+
+
+class Endless(Sampler):
+    def __iter__(self):
+        while True:
+            yield from torch.randperm(oracle.SIZE).tolist()
+
+
+def test_a_loader_without_a_length_which_lightning_reads_ahead(tmp_path):
+    def loader():
+        return ledger.record(DataLoader(oracle.Noisy(), 2, sampler=Endless()), tmp_path / "run", accumulate=2, seed=1)
+
+    whole = fit(loader(), saver(tmp_path, every_n_train_steps=4), max_steps=10)
+    assert_recorded(tmp_path / "run", whole.fed)
+    assert_goes_on(whole, fit(loader(), resume=tmp_path / "step=4.ckpt", max_steps=10), 4)
+    assert_recorded(tmp_path / "run", whole.fed)
+
+
+def test_a_peek_before_fit_changes_nothing_and_a_whole_pass_warns(tmp_path):
+    loader = recorded(tmp_path)
+    next(iter(loader))
+    assert_recorded(tmp_path / "run", fit(loader, max_epochs=1).fed)
+    loader = recorded(tmp_path / "looked", batch_size=13)
+    list(loader)
+    with pytest.warns(ledger.LedgerWarning, match="at step 1 before training starts"):
+        fit(loader, max_epochs=1)
+
+
+def test_loaders_that_are_made_anew_and_a_second_fit_go_on(tmp_path):
+    whole, module = fit(recorded(tmp_path / "whole")), Module(lambda: recorded(tmp_path))
+    trainer = trainer_with(max_epochs=2, reload_dataloaders_every_n_epochs=1, limit_val_batches=0)
+    trainer.fit(module)
+    assert module.fed == before(whole.fed, 2 * STEPS)
+    trainer.fit_loop.max_epochs = 3
+    trainer.fit(module)
+    trainer.train_dataloader.close()
+    assert [one.indices for one in module.fed] == [one.indices for one in whole.fed]
+    assert_recorded(tmp_path / "run", module.fed)
+
+
+def test_a_recorded_validation_loader_has_its_own_run_through_a_resume(tmp_path):
+    with ledger.record(plain(10), tmp_path / "validation") as validation:
+        whole = fit(recorded(tmp_path), saver(tmp_path, every_n_train_steps=10), validation=validation)
+    with ledger.record(plain(10), tmp_path / "validation") as validation:
+        resumed = fit(recorded(tmp_path), resume=tmp_path / "step=10.ckpt", validation=validation)
+    assert resumed.validated == whole.validated[3:]
+    assert ledger.open(tmp_path / "validation").batches()["indices"].to_pylist() == [one for _, one in whole.validated]
+    assert_recorded(tmp_path / "run", whole.fed)
+
+
+def test_a_replay_from_the_start_from_a_checkpoint_and_resumed(tmp_path):
+    run = tmp_path / "run"
+    whole = fit(recorded(tmp_path), saver(tmp_path, every_n_train_steps=1))
+    replay = ledger.replay(plain(), run, into=tmp_path / "again")
+    assert_goes_on(whole, fit(replay, saver(tmp_path / "replay", every_n_train_steps=9), max_epochs=10), 0)
+    assert_recorded(tmp_path / "again", whole.fed)
+    assert_goes_on(whole, fit(ledger.replay(plain(), run), resume=tmp_path / "replay/step=9.ckpt"), 9)
+    for step in STEPS, 9:
+        assert_goes_on(whole, fit(ledger.replay(plain(), run, start=step), resume=tmp_path / f"step={step}.ckpt"), step)
+    one_step = fit(ledger.replay(plain(), run, start=9, stop=10), resume=tmp_path / "step=9.ckpt")
+    assert one_step.fed == before(since(whole.fed, 9), 10)
+    with pytest.raises(ledger.LedgerError, match="Pass start=9"):
+        fit(ledger.replay(plain(), run, start=8), resume=tmp_path / "step=9.ckpt")
+
+
+class Manual(Module):
+    def __init__(self, steps):
+        super().__init__()
+        self.automatic_optimization, self.steps = False, steps
+
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
+        self.manual_backward(loss)
+        if self.steps(self.trainer.train_dataloader.current):
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+        return loss
+
+
+def test_manual_optimization_must_step_with_the_ledger(tmp_path):
+    module = fit(recorded(tmp_path), module=Manual(lambda current: current.ends_step), accumulate_grad_batches=1)
+    assert_recorded(tmp_path / "run", module.fed)
+    with pytest.raises(ledger.LedgerError, match="manual optimization"):
+        fit(recorded(tmp_path / "other"), module=Manual(lambda current: True), accumulate_grad_batches=1)
+
+
+class Leaves(Module):
+    def on_train_batch_start(self, batch, batch_idx):
+        return -1 if batch_idx == 2 else None
+
+
+class Fetches(Module):
+    def training_step(self, dataloader_iter):
+        next(dataloader_iter)
+
+
+def test_what_cannot_be_exact_is_refused(tmp_path):
+    with pytest.raises(ledger.LedgerError, match=r"accumulate_grad_batches is 3.*accumulate=3"):
+        fit(recorded(tmp_path / "a"), accumulate_grad_batches=3)
+    with pytest.raises(ledger.LedgerError, match="the same all through"):
+        fit(recorded(tmp_path / "b", accumulate=1), GradientAccumulationScheduler({1: 2}), accumulate_grad_batches=1)
+    assert ledger.open(tmp_path / "b/run").steps == range(13)
+    with pytest.raises(ledger.LedgerError, match="never reached training_step"):
+        fit(recorded(tmp_path / "c"), module=Leaves())
+    with pytest.raises(ledger.LedgerError, match="dataloader_iter"):
+        fit(recorded(tmp_path / "d"), module=Fetches())
+    with pytest.raises(ledger.LedgerError, match="not a DataLoader"):
+        trainer_with().fit(Module(), plain())
+    without = pl.Trainer(max_steps=2, accelerator="cpu", barebones=True)
+    without.fit(Module(), plain())
+    without.save_checkpoint(tmp_path / "without.ckpt")
+    with pytest.raises(ledger.LedgerError, match="step 2, and the loader has no state"):
+        fit(recorded(tmp_path / "e"), resume=tmp_path / "without.ckpt")
+
+
+def on_two_ranks(rank, init, folder):
+    class Joining(DDPStrategy):
+        def setup_distributed(self):  # inside `fit`, as Lightning does, but without a port to race for
+            if not dist.is_initialized():
+                init()
+            super().setup_distributed()
+
+    def ddp():
+        return {"strategy": Joining(), "devices": 2}
+
+    oracle.as_launched(rank, 2)
+    loader = recorded(folder, num_workers=2)
+    whole = fit(loader, saver(folder, every_n_train_steps=1), **ddp())
+    fit(recorded(folder / "epochs"), saver(folder / "epochs"), max_epochs=1, **ddp())
+    for source, step in (folder, 6), (folder, 4), (folder / "epochs", 4):
+        resumed = Module(lambda source=source: recorded(source, num_workers=1))
+        trainer_with(limit_val_batches=0, **ddp()).fit(resumed, ckpt_path=source / f"step={step}.ckpt")
+        resumed.trainer.train_dataloader.close()
+        assert_goes_on(whole, resumed, step)
+    assert_goes_on(whole, fit(ledger.replay(plain(), folder / "run"), **ddp()), 0)
+
+    with pytest.warns(ledger.LedgerWarning, match="An epoch had 7 steps, and now has 4"):
+        grown = fit(recorded(folder / "grown"), resume=folder / "grown/step=11.ckpt", validation=plain(13), **ddp())
+    (folder / f"rank-{rank}").write_bytes(pickle.dumps((whole.fed, grown.fed, grown.validated)))
+
+    def kill(module):
+        if module.global_step == 7:
+            dist.barrier()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    killed = folder / "killed"
+    fit(recorded(killed), saver(killed, every_n_train_steps=5), module=Module(before_batch=kill), **ddp())
+
+
+def test_two_ranks_resume_replay_and_change_shape(tmp_path):
+    alone = fit(recorded(tmp_path / "grown"), saver(tmp_path / "grown", every_n_train_steps=11), max_steps=12)
+    assert run_ranks(2, on_two_ranks, tmp_path, join=False, may_die=True, deadline=240) == [None, None]
+    ranks = [pickle.loads((tmp_path / f"rank-{rank}").read_bytes()) for rank in range(2)]
+    for rank, (whole, grown, validated) in enumerate(ranks):
+        assert_recorded(tmp_path / "run", whole, rank)
+        assert_recorded(tmp_path / "epochs/run", whole, rank)
+        assert_recorded(tmp_path / "grown/run", before(alone.fed, 11 * (rank == 0)) + grown, rank)
+        assert [step for step, _ in validated] == [13, 17]
+    with pytest.warns(ledger.LedgerWarning, match="An epoch had 4 steps, and now has 7"):
+        shrunk = fit(recorded(tmp_path / "killed"), resume=tmp_path / "killed/step=5.ckpt")
+    assert_recorded(tmp_path / "killed/run", before(ranks[0][0], 5) + shrunk.fed)
+    for folder in tmp_path, tmp_path / "grown", tmp_path / "killed":
+        assert_whole_epochs(folder / "run", 3)
+
+    in_turn = fit(ledger.replay(plain(), tmp_path / "run"), accumulate_grad_batches=4)
+    both = sorted(ranks[0][0] + ranks[1][0], key=lambda one: one.step)
+    assert [one[:2] for one in in_turn.fed] == [one[:2] for one in both]
+
+
+def test_the_docs_page(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    oracle.run_page("lightning.md")
+    assert_whole_epochs("runs/lightning", 2, 96)

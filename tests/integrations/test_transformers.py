@@ -1,0 +1,336 @@
+import json
+import os
+import pickle
+import runpy
+import shutil
+import signal
+import sys
+
+import datasets
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from accelerate.state import AcceleratorState, GradientState
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, get_worker_info
+from transformers import GPT2Config, GPT2LMHeadModel, Seq2SeqTrainer, Trainer, TrainerCallback, TrainingArguments
+
+import ledger
+from ledger.integrations.transformers import LedgerTrainer, LedgerTrainerMixin
+from tests.integrations import oracle
+from tests.integrations.oracle import SIZE, Crash, Fed, assert_recorded, assert_whole_epochs, before, flat, since
+from tests.ranks import run_ranks
+
+STEPS = 7  # an epoch's, on one rank: 13 batches in twos
+# A row's first token is its index. The model takes no "text", so the Trainer has to remove that column.
+ROWS = [{"input_ids": [at, *range(at % 5, 2 * (at % 5) + 2)], "text": f"row {at}"} for at in range(SIZE)]
+
+
+@pytest.fixture(autouse=True)
+def _fresh_accelerate():
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+
+
+def collate(rows):
+    assert all(list(row) == ["input_ids"] for row in rows)
+    labels = pad_sequence([torch.tensor(row["input_ids"]) for row in rows], batch_first=True, padding_value=-100)
+    return {"input_ids": labels.clamp(min=0), "labels": labels}
+
+
+def language_model(dropout=0.1):
+    sizes = {"vocab_size": SIZE, "n_positions": 8, "n_embd": 8, "n_layer": 1, "n_head": 1}
+    rates = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], dropout)
+    return GPT2LMHeadModel(GPT2Config(**sizes, **rates, bos_token_id=0, eos_token_id=0))
+
+
+def token_loss(logits, labels):
+    return torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+
+
+class AtStep(TrainerCallback):
+    def __init__(self, step, action):
+        self.step, self.action = step, action
+
+    def on_step_end(self, args, state, control, **kwargs):
+        if state.global_step == self.step:
+            self.action(control)
+
+
+def build(folder, kind=LedgerTrainer, *, make=language_model, loss=token_loss, trainer=None, **arguments):
+    """A trainer whose `fed` is filled in by a hook on the model."""
+    transformers.set_seed(0)
+    model = make()
+    usual = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "num_train_epochs": 3}
+    usual |= {"learning_rate": 0.01, "save_strategy": "no", "use_cpu": True, "disable_tqdm": True, "report_to": []}
+    parts = {"train_dataset": datasets.Dataset.from_list(ROWS), "data_collator": collate} | (trainer or {})
+    made = kind(model, TrainingArguments(str(folder), **usual | arguments), **parts)
+    made.fed = []
+
+    def note(module, args, inputs, output):
+        if module.training:
+            value = loss(output.logits, inputs["labels"]).item()
+            made.fed.append(Fed(made.state.global_step, inputs["input_ids"][:, 0].tolist(), value))
+
+    model.register_forward_hook(note, with_kwargs=True)
+    return made
+
+
+def train(folder, *args, resume=None, **settings):
+    trainer = build(folder, *args, **settings)
+    trainer.train(resume and str(resume))
+    return trainer
+
+
+def saving(steps):
+    return {"save_strategy": "steps", "save_steps": steps}
+
+
+def assert_goes_on(whole, resumed, step):
+    assert resumed.fed == since(whole.fed, step)
+    assert flat(resumed.model) == flat(whole.model)
+    assert resumed.state.epoch == whole.state.epoch
+
+
+def test_it_trains_as_the_plain_trainer_does(tmp_path):
+    settings = {"make": lambda: language_model(dropout=0), "data_seed": 3}
+    plain, ours = train(tmp_path / "plain", Trainer, **settings), train(tmp_path, **settings)
+    assert_goes_on(plain, ours, 0)
+    assert_recorded(tmp_path / "ledger", plain.fed)
+    assert_whole_epochs(tmp_path / "ledger", 3)
+
+
+@pytest.mark.parametrize(
+    ("settings", "steps"),
+    [
+        (saving(1), [STEPS, STEPS + 3, 2 * STEPS - 1]),
+        ({"save_strategy": "epoch", "restore_callback_states_from_checkpoint": True}, [STEPS]),
+        (saving(5) | {"max_steps": 17, "train_sampling_strategy": "group_by_length"}, [10]),
+        (saving(5) | {"train_sampling_strategy": "batch_rebalance"}, [10]),
+    ],
+    ids=["steps", "epoch", "group_by_length", "batch_rebalance"],
+)
+def test_a_checkpoint_resumes_exactly(tmp_path, settings, steps):
+    whole = train(tmp_path, **settings)
+    for step in steps:
+        resumed = train(tmp_path, resume=tmp_path / f"checkpoint-{step}", **settings | {"save_strategy": "no"})
+        assert_goes_on(whole, resumed, step)
+        assert_recorded(tmp_path / "ledger", whole.fed)
+
+
+def test_a_stop_in_mid_epoch_and_a_crash_resume_on_the_same_trainer(tmp_path):
+    def crash(control):
+        raise Crash
+
+    whole = train(tmp_path / "whole")
+    stop = AtStep(9, lambda control: setattr(control, "should_training_stop", True))
+    trainer = train(tmp_path, save_strategy="epoch", trainer={"callbacks": [stop, AtStep(12, crash)]})
+    with pytest.raises(Crash):
+        trainer.train(resume_from_checkpoint=True)
+    trainer.pop_callback(AtStep)
+    trainer.pop_callback(AtStep)
+    trainer.fed.clear()
+    trainer.train(resume_from_checkpoint=True)
+    assert_goes_on(whole, trainer, 9)
+    assert_recorded(tmp_path / "ledger", whole.fed)
+
+
+def classifier():
+    sizes = {"vocab_size": SIZE, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    return transformers.BertForSequenceClassification(transformers.BertConfig(**sizes, intermediate_size=8))
+
+
+def with_classes(rows):
+    batch = collate(rows)
+    return {"input_ids": batch["input_ids"], "labels": batch["input_ids"][:, 0] % 2}
+
+
+class OwnMean(LedgerTrainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return model(**inputs).loss
+
+
+class ScaledByTrainer(OwnMean):
+    loss_is_scaled_for_ga = False
+
+
+CLASSIFYING = {
+    "make": classifier,
+    "loss": torch.nn.functional.cross_entropy,
+    "trainer": {"data_collator": with_classes, "train_dataset": ROWS},
+}
+LOSSES = {"classifier": CLASSIFYING, "own mean": {"kind": OwnMean}, "scaled": {"kind": ScaledByTrainer}}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_the_loss_where_it_is_not_divided_by_the_steps_labels(tmp_path, name):
+    trainer = train(tmp_path, num_train_epochs=1, **LOSSES[name])
+    assert_recorded(tmp_path / "ledger", trainer.fed)
+
+
+def in_a_worker(rows):
+    assert get_worker_info().num_workers == 2
+    return collate(rows)
+
+
+class Own(LedgerTrainerMixin, Seq2SeqTrainer):
+    """It overrides both methods that the mixin needs, and calls neither of the mixin's."""
+
+    def __init__(self, model, args, **parts):
+        args.generation_config = None
+        super().__init__(model, args, **parts)
+
+    def get_train_dataloader(self):
+        return self.accelerator.prepare(DataLoader(ROWS, 2, collate_fn=lambda rows: collate(strip(rows))))
+
+    def training_step(self, *args):
+        return Trainer.training_step(self, *args)
+
+
+def strip(rows):
+    return [{"input_ids": row["input_ids"]} for row in rows]
+
+
+class Excluding(LedgerTrainer):
+    def get_train_dataloader(self):
+        return ledger.record(super().get_train_dataloader(), self.args.output_dir, accumulate=2, exclude=[25])
+
+
+def test_subclasses_and_the_loader_arguments(tmp_path):
+    own = train(tmp_path, Own, num_train_epochs=1, trainer={"ledger_dir": tmp_path / "own"})
+    assert_recorded(tmp_path / "own", own.fed)
+    assert own.fed[0].indices == [0, 1]
+    train(tmp_path / "excluding", Excluding, num_train_epochs=1)
+    assert_whole_epochs(tmp_path / "excluding", 1, 25)
+    settings = {"dataloader_num_workers": 2, "dataloader_persistent_workers": True, "dataloader_drop_last": True}
+    parts = {"data_collator": in_a_worker, "eval_dataset": ROWS[:4]}
+    trainer = build(tmp_path, per_device_train_batch_size=4, eval_strategy="epoch", trainer=parts, **settings)
+    assert len(list(trainer.get_train_dataloader())) == 6  # a look at the data records nothing
+    trainer.train()
+    assert [len(one.indices) for one in trainer.fed] == [4] * 18
+    assert_recorded(tmp_path / "ledger", trainer.fed)
+
+
+class Staged(list):
+    def set_epoch(self, epoch):
+        self.epochs.append(epoch)
+
+
+class Probing(TrainerCallback):
+    def on_step_end(self, args, state, control, train_dataloader, **kwargs):
+        assert self.trainer.get_train_dataloader() is train_dataloader
+        if train_dataloader.batch_size > 3 and state.global_step == 5:
+            raise RuntimeError("CUDA out of memory.")
+
+
+def test_auto_find_batch_size_starts_again_and_a_dataset_hears_its_epoch(tmp_path):
+    data, probing = Staged(ROWS), Probing()
+    data.epochs = []
+    settings = {"auto_find_batch_size": True, "per_device_train_batch_size": 4, "num_train_epochs": 2}
+    trainer = probing.trainer = build(tmp_path, trainer={"train_dataset": data, "callbacks": [probing]}, **settings)
+    with pytest.warns(ledger.LedgerWarning, match="starts again at step 0"):
+        trainer.train()
+    assert data.epochs == [0, 1, 0, 1]
+    assert_recorded(tmp_path / "ledger", trainer.fed[9:])
+    assert_whole_epochs(tmp_path / "ledger", 2)
+
+
+def test_a_replay_from_the_start_from_a_checkpoint_and_resumed(tmp_path):
+    run, again, checkpoint = tmp_path / "ledger", tmp_path / "again", tmp_path / "checkpoint-9"
+    whole = train(tmp_path, **saving(9))
+    assert_goes_on(whole, train(again, data_seed=99, trainer={"replay": run}), 0)
+    assert_recorded(again / "ledger", whole.fed)
+    later = tmp_path / "later"
+    assert_goes_on(whole, train(later, resume=checkpoint, trainer={"replay": run}, **saving(9)), 9)
+    assert_goes_on(whole, train(later, resume=later / "checkpoint-18", trainer={"replay": run}), 18)
+    assert_recorded(later / "ledger", since(whole.fed, 9))
+    with ledger.replay(whole.get_train_dataloader(), run, start=9, stop=10) as one_step:
+        trainer = train(tmp_path, resume=checkpoint, trainer={"replay": one_step})
+    assert trainer.fed == before(since(whole.fed, 9), 10)
+    assert_recorded(run, whole.fed)
+
+
+def test_what_cannot_be_exact_is_refused(tmp_path):
+    train(tmp_path, max_steps=2, **saving(2))
+    checkpoint = tmp_path / "checkpoint-2"
+    with pytest.raises(ledger.LedgerError, match="ignore_data_skip"):
+        train(tmp_path, resume=checkpoint, ignore_data_skip=True)
+    with pytest.raises(ledger.LedgerError, match="had 26 samples, and now has 20"):
+        train(tmp_path, resume=checkpoint, trainer={"train_dataset": ROWS[:20]})
+    with pytest.raises(ledger.LedgerError, match=r"gradient_accumulation_steps is 3.*Set it to 2"):
+        train(tmp_path, gradient_accumulation_steps=3, trainer={"replay": tmp_path / "ledger"})
+    with pytest.raises(ledger.LedgerError, match="split_batches"):
+        train(tmp_path, accelerator_config={"split_batches": True})
+    with pytest.raises(ledger.LedgerError, match="IterableDataset"):
+        train(tmp_path, max_steps=2, trainer={"train_dataset": datasets.Dataset.from_list(ROWS).to_iterable_dataset()})
+    with pytest.raises(ledger.LedgerError, match="not a list"):
+        build(tmp_path, trainer={"replay": ROWS})
+    with pytest.raises(ledger.LedgerError, match="first among its bases"):
+        type("Backwards", (Trainer, LedgerTrainerMixin), {})
+    state = json.loads((checkpoint / "trainer_state.json").read_text())
+    del state["stateful_callbacks"]["ledger"]
+    (checkpoint / "trainer_state.json").write_text(json.dumps(state))
+    with pytest.raises(ledger.LedgerError, match="has no ledger state"):
+        train(tmp_path, resume=checkpoint)
+    assert ledger.open(tmp_path / "ledger").steps == range(2)
+
+
+def on_two_ranks(rank, folder):
+    def together(*args, **settings):
+        trainer = train(*args, ddp_backend="gloo", ddp_find_unused_parameters=False, **settings)
+        dist.barrier()
+        return trainer
+
+    oracle.as_launched(rank, 2)
+    whole = together(folder, dataloader_num_workers=2, **saving(2))
+    for step in 6, 4:
+        assert_goes_on(whole, together(folder, resume=folder / f"checkpoint-{step}", dataloader_num_workers=1), step)
+    assert_goes_on(whole, together(folder / "again", trainer={"replay": folder / "ledger"}), 0)
+    variants = LOSSES | {name: {"train_sampling_strategy": name} for name in ("group_by_length", "batch_rebalance")}
+    variants["each rank's own labels"] = {"average_tokens_across_devices": False}
+    others = {name: together(folder / name, num_train_epochs=1, **more).fed for name, more in variants.items()}
+    with pytest.warns(ledger.LedgerWarning, match="An epoch had 7 steps, and now has 4"):
+        grown = together(folder / "grown", resume=folder / "grown/checkpoint-11", **saving(14))
+    assert_goes_on(grown, together(folder / "grown", resume=folder / "grown/checkpoint-14"), 14)
+    (folder / f"rank-{rank}").write_bytes(pickle.dumps((whole.fed, grown.fed, others)))
+
+    def kill(control):
+        dist.barrier()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    together(folder / "killed", trainer={"callbacks": [AtStep(7, kill)]}, **saving(5))
+
+
+def test_two_ranks_resume_replay_and_change_shape(tmp_path):
+    alone = train(tmp_path / "grown", **saving(11))
+    assert run_ranks(2, on_two_ranks, tmp_path, may_die=True, deadline=270) == [None, None]
+    ranks = [pickle.loads((tmp_path / f"rank-{rank}").read_bytes()) for rank in range(2)]
+    for rank, (whole, grown, others) in enumerate(ranks):
+        assert_recorded(tmp_path / "ledger", whole, rank)
+        assert_recorded(tmp_path / "grown/ledger", before(alone.fed, 11 * (rank == 0)) + grown, rank)
+        for name, fed in others.items():
+            assert_recorded(tmp_path / name / "ledger", fed, rank)
+    with pytest.warns(ledger.LedgerWarning, match="An epoch had 4 steps, and now has 7"):
+        shrunk = train(tmp_path / "killed", resume=tmp_path / "killed/checkpoint-5")
+    assert_recorded(tmp_path / "killed/ledger", before(ranks[0][0], 5) + shrunk.fed)
+    for folder in tmp_path, tmp_path / "grown", tmp_path / "killed":
+        assert_whole_epochs(folder / "ledger", 3)
+    assert_whole_epochs(tmp_path / "group_by_length/ledger", 1)
+
+
+def test_the_docs_page(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    oracle.run_page("transformers.md")
+    assert_whole_epochs("runs/gpt/ledger", 2, 48)
+
+
+def test_the_example_is_killed_resumes_and_finds_the_garbled_text(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["distilgpt2.py", str(tmp_path)])
+    runpy.run_path(str(oracle.ROOT / "examples/distilgpt2.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert "6 steps in 2 attempts; the resume repeated 2 batches." in printed
+    assert printed.endswith("row 7: zq Vx7 plimb &&& orth kkj 0x3f wug\n")
+    assert_whole_epochs(tmp_path / "ledger", 1, 12)
+    shutil.rmtree(tmp_path)  # the checkpoint is large
