@@ -5,6 +5,7 @@ A seed fixes a round's data, its shapes and where each kill aims. Where a kill l
 
 import argparse
 import itertools
+import os
 import random
 import shutil
 import signal
@@ -12,6 +13,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,6 +28,7 @@ KILLS_A_ROUND = 4
 
 
 def train(rank, job):
+    os.setpgid(0, 0)
     shrink()
     if rank == 0:
         _mark(job, "start-up").touch()
@@ -75,6 +78,9 @@ def kill(job, rng):
             ranks.processes[victim].kill()
         time.sleep(grace)  # a launcher takes a moment to stop the others
         ranks.kill()
+        for process in ranks.processes:  # a worker that was just starting never notices that it is an orphan
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
         assert all(ranks.processes[victim].exitcode in (-signal.SIGKILL, 0) for victim in victims)
     return landed
 

@@ -1,4 +1,4 @@
-"""SIGKILL at each point where a writer touches the disk. A first run lists the points, and each then gets a run."""
+"""SIGKILL at the points where a writer touches the disk. A first run lists them, and each chosen one gets a run."""
 
 import itertools
 import shutil
