@@ -1,6 +1,7 @@
 """Keras: `model.fit(loader, callbacks=[LedgerCallback(loader)])`."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ledger.errors import LedgerError, whole_number
@@ -20,6 +21,10 @@ _WHOLE_STEPS = (
     "Keras carries accumulated gradients from one epoch into the next, and a ledger's step ends with its epoch. "
     "Choose the batch size and drop_last so that an epoch is a whole number of steps."
 )
+
+
+class _Wrapped(partial[Any]):
+    """Stands in for the model's `train_function` for one batch."""
 
 
 class LedgerCallback(keras.callbacks.Callback):  # type: ignore[misc]
@@ -97,16 +102,15 @@ class LedgerCallback(keras.callbacks.Callback):  # type: ignore[misc]
             self._resumed = None
         # The batch hooks will not do: on TensorFlow the first comes before the batch is loaded, or found missing,
         # and the second has only a running mean, and may come on another thread.
-        model, train = self.model, self.model.train_function
-
-        def once(data: Any) -> Any:
-            model.train_function = train
-            return self._train(train, [next(data)] if self._pulls_itself else data)
-
-        model.train_function = once
+        train = self.model.train_function
+        if isinstance(train, _Wrapped):  # an earlier fit failed between this hook and its batch
+            train = train.args[0]
+        self.model.train_function = _Wrapped(self._train, train)
 
     def _train(self, train: Callable[[Any], Any], data: Any) -> Any:
-        feed = self._feed
+        feed, self.model.train_function = self._feed, train
+        if self._pulls_itself:
+            data = [next(data)]
         in_step = (self._in_step + 1) % feed.accumulate
         feed.check_step(feed.next_ends_step(), not in_step, _WHOLE_STEPS)
         feed.count()

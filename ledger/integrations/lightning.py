@@ -153,16 +153,23 @@ class LedgerCallback(Callback):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for at, loader in enumerate(CombinedLoader(trainer.val_dataloaders).flattened):
-            earlier = self._validation.get(at)
-            if isinstance(loader, LedgerLoader) and (earlier is None or earlier.loader is not loader):
-                self._validation[at] = feed = Feed(loader, "A validation loader")
-                feed.manage()
-                state = self._saved_validation.pop(at, None) if earlier is None else earlier.state()
-                if state is not None and trainer.state.fn == "fit" and trainer.global_step:
-                    feed.restore(state)
-                    feed.end_pass()  # Lightning starts an interrupted validation again
-            elif earlier is not None and earlier.loader is not loader:
-                del self._validation[at]
+            earlier = self._validation.pop(at, None)
+            if not isinstance(loader, LedgerLoader):
+                continue
+            if loader is trainer.train_dataloader:
+                raise LedgerError(
+                    "The training loader is also a validation loader, whose batches would count as trained on. "
+                    "Validate with a plain DataLoader, or with one that records to a directory of its own."
+                )
+            if earlier is not None and earlier.loader is loader:
+                self._validation[at] = earlier
+                continue
+            self._validation[at] = feed = Feed(loader, "A validation loader")
+            feed.manage()
+            state = self._saved_validation.pop(at, None) if earlier is None else earlier.state()
+            if state is not None and trainer.state.fn == "fit" and trainer.global_step:
+                feed.restore(state)
+                feed.end_pass()  # Lightning starts an interrupted validation again
 
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0

@@ -128,6 +128,18 @@ def test_a_backup_resumes_exactly(tmp_path, whole, batches, action, step):
     assert_recorded(tmp_path / "run", fed)
 
 
+def test_the_same_model_resumes_after_a_callback_failed_before_a_batch(tmp_path, whole):
+    model, witness = built = build()
+    failing = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda batch, logs: after(8, crash)(witness))
+    with recorded(tmp_path) as loader:
+        callbacks = [witness, LedgerCallback(loader, backup_dir=tmp_path, save_freq=2), failing]
+        with pytest.raises(Crash):
+            model.fit(loader, epochs=3, callbacks=callbacks, verbose=0)
+    fed, _ = fit(recorded(tmp_path), backup=tmp_path, built=built)
+    assert [one[:2] for one in fed] == [one[:2] for one in whole[1]]
+    assert_recorded(tmp_path / "run", fed)
+
+
 def killed(rank, init, folder):
     fit(recorded(folder), after(11, kill), backup=folder)
 

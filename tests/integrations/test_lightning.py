@@ -259,6 +259,9 @@ def test_what_cannot_be_exact_is_refused(tmp_path):
         fit(recorded(tmp_path / "c"), module=Leaves())
     with pytest.raises(ledger.LedgerError, match="dataloader_iter"):
         fit(recorded(tmp_path / "d"), module=Fetches())
+    both = recorded(tmp_path / "both")
+    with pytest.raises(ledger.LedgerError, match="also a validation loader"):
+        fit(both, validation=both)
     with pytest.raises(ledger.LedgerError, match="not a DataLoader"):
         trainer_with().fit(Module(), plain())
     without = pl.Trainer(max_steps=2, accelerator="cpu", barebones=True)

@@ -292,7 +292,7 @@ def on_two_ranks(rank, folder):
     variants["each rank's own labels"] = {"average_tokens_across_devices": False}
     others = {name: together(folder / name, num_train_epochs=1, **more).fed for name, more in variants.items()}
     with pytest.warns(ledger.LedgerWarning, match="An epoch had 7 steps, and now has 4"):
-        grown = together(folder / "grown", resume=folder / "grown/checkpoint-11", **saving(14))
+        grown = together(folder / "grown", resume=folder / "grown/checkpoint-10", **saving(2))
     assert_goes_on(grown, together(folder / "grown", resume=folder / "grown/checkpoint-14"), 14)
     (folder / f"rank-{rank}").write_bytes(pickle.dumps((whole.fed, grown.fed, others)))
 
@@ -304,12 +304,12 @@ def on_two_ranks(rank, folder):
 
 
 def test_two_ranks_resume_replay_and_change_shape(tmp_path):
-    alone = train(tmp_path / "grown", **saving(11))
+    alone = train(tmp_path / "grown", **saving(2))
     assert run_ranks(2, on_two_ranks, tmp_path, may_die=True, deadline=270) == [None, None]
     ranks = [pickle.loads((tmp_path / f"rank-{rank}").read_bytes()) for rank in range(2)]
     for rank, (whole, grown, others) in enumerate(ranks):
         assert_recorded(tmp_path / "ledger", whole, rank)
-        assert_recorded(tmp_path / "grown/ledger", before(alone.fed, 11 * (rank == 0)) + grown, rank)
+        assert_recorded(tmp_path / "grown/ledger", before(alone.fed, 10 * (rank == 0)) + grown, rank)
         for name, fed in others.items():
             assert_recorded(tmp_path / name / "ledger", fed, rank)
     with pytest.warns(ledger.LedgerWarning, match="An epoch had 4 steps, and now has 7"):
