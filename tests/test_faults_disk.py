@@ -266,7 +266,7 @@ def test_a_damaged_finished_file_is_named_and_never_read(sealed, data, harm):
         run = ledger.open(sealed.run)
         assert any(file.name in problem for problem in run.verify())
         with pytest.raises(ledger.LedgerError, match=re.escape(file.name)):
-            run.batches() if file.parent.name == "batches" else run.metrics()
+            run.metrics() if file.parent.name == "metrics" else run.batches()
     finally:
         file.write_bytes(sound)
 
