@@ -16,8 +16,9 @@ import torch.distributed as dist
 T = TypeVar("T")
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-# pyarrow imports pandas on first use where it is installed. Like every import, that is made beforehand.
-_CONTEXT.set_forkserver_preload(["benchmarks.catalog", "ledger.writing.api", "ledger.reading.run", "pandas"])
+# pyarrow imports these on first use where pandas is installed. Like every import, they are made beforehand.
+_LATE_IMPORTS = "pandas", "pyarrow.vendored.version"
+_CONTEXT.set_forkserver_preload(["benchmarks.catalog", "ledger.writing.api", "ledger.reading.run", *_LATE_IMPORTS])
 
 
 def together(*calls: Callable[[], Any]) -> list[Any]:
