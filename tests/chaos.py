@@ -21,7 +21,7 @@ from torch.utils.data import DistributedSampler
 
 import ledger
 from ledger.format.attempts import attempt_numbers
-from ledger.writing.sealing import recover
+from ledger.writing.gather.sealing import recover
 from tests.fault_jobs import NOTED, Job, by_step, finish, journals_in, launch, recorded, shrink, steps, wait_until
 
 KILLS_A_ROUND = 4

@@ -2,8 +2,8 @@
 
 import pytest
 
-from ledger.writing.journal import Journal
-from ledger.writing.recorder import Recorder
+from ledger.writing.cursors.recorder import Recorder
+from ledger.writing.gather.journal import Journal
 from tests import chaos
 from tests.fault_jobs import Job, crash, finish, train, train_and_crash
 

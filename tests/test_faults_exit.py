@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import ledger
-from ledger.writing.sealing import recover
+from ledger.writing.gather.sealing import recover
 from tests.endings import LAST_STEP, job_of
 from tests.fault_jobs import journals_in, recorded
 

@@ -10,7 +10,7 @@ import pytest
 
 import ledger
 from ledger.format.attempts import attempt_numbers
-from ledger.writing.sealing import recover
+from ledger.writing.gather.sealing import recover
 from tests.fault_jobs import (
     NOTED,
     Job,

@@ -14,8 +14,8 @@ import pytest
 import torch.utils.data
 
 import ledger
-from ledger.writing import journal, meeting, messages, sender, startup
-from ledger.writing.sealing import recover
+from ledger.writing.gather import journal, meeting, messages, sender, startup
+from ledger.writing.gather.sealing import recover
 from tests.fault_jobs import (
     Job,
     be_refused,

@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import ConcatDataset, DataLoader, Subset, default_collate
 
 import ledger
-from ledger.writing.digest import digest_of
+from ledger.writing.samples.digest import digest_of
 from tests.loops import Noisy, indices, oracle, plain, refusal, take
 from tests.test_resuming import Folder
 
@@ -139,6 +139,7 @@ def test_log_refuses_what_it_cannot_place(run):
         next(batches)
         for bad, cause in (torch.zeros(3), "(3,)"), (torch.zeros(2, 2), "(2, 2)"), ("1", "'1'"), (None, "None"):
             assert cause in refusal(loader.log, fine=1, loss=bad)
+        assert "a name for each" in refusal(loader.log, {"loss": 1})
         next(batches), next(batches)
         assert "itertools.cycle" in refusal(loader.log, loss=1)
     assert len(ledger.open(run).metrics()) == 0
@@ -154,3 +155,20 @@ def test_a_digest_tells_contents_apart():
     assert len(set(map(digest_of, batches))) == len(batches)
     assert digest_of({"a": ones.T, "b": 1}) == digest_of({"b": 1, "a": torch.ones(3, 2).to_sparse()})
     assert "cannot hash the object" in refusal(digest_of, [object()])
+
+
+def test_only_paths_become_keys_unasked(run):
+    texts = Folder("/a", "xy")
+    texts.samples = [("A sentence.", 0), ("Another, and/or more", 1)]
+    for name, data, keys in ("texts", texts, None), ("off", Folder("/a", "xy"), False):
+        with ledger.record(DataLoader(data, 2), run / name, keys=keys) as loader:
+            list(loader)
+        assert "key" not in ledger.open(run / name).samples().column_names
+
+
+def test_samples_that_are_shuffled_in_place_are_noticed(run):
+    data = Folder("/a", "xyz")
+    with ledger.record(DataLoader(data, 2), run) as loader:
+        list(loader)
+        data.samples.reverse()
+        assert "was '/a/x.png' when recording began, and now is '/a/z.png'" in refusal(list, loader)

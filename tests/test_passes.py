@@ -138,3 +138,59 @@ def test_a_launch_that_only_peeks_does_not_hide_the_history(loader, run):
 def test_forever_refuses_an_epoch_without_batches(run):
     with ledger.record(plain(3, drop_last=True), run) as loader:
         assert "no batches" in refusal(next, loader.forever())
+
+
+def test_an_epochs_first_batch_under_forever_is_no_peek(loader, run):
+    batches = [batch for _ in range(3) for batch in take(loader, 6)]
+    assert recorded(run) == as_rows(batches)
+
+
+def test_only_the_very_first_pass_is_taken_back_across_epochs(loader, run):
+    for epoch in range(20):
+        loader.set_epoch(epoch)
+        next(iter(loader))
+    assert [row[:2] for row in recorded(run)] == [(epoch, epoch - 1) for epoch in range(1, 20)]
+
+
+def test_a_peek_that_a_checkpoint_keeps_warns(loader):
+    take(loader)
+    next(iter(loader))
+    loader.state_dict()
+    with pytest.warns(ledger.LedgerWarning, match="one batch of epoch 1"):
+        take(loader)
+
+
+def test_a_peek_at_the_last_batch_of_a_resumed_epoch_is_taken_back(loader, run):
+    before, state = take(loader, 4), loader.state_dict()
+    loader.load_state_dict(state)
+    next(iter(loader))
+    assert indices(before + take(loader)) == oracle(1, 20)
+    loader.load_state_dict(state)
+    next(iter(loader))
+    loader.set_epoch(1)
+    take(loader)
+    assert [row[4] for row in recorded(run)] == oracle(2, 20)
+
+
+def test_forever_goes_on_from_a_rollback(loader, run):
+    steps = []
+    for _ in loader.forever():
+        steps.append(loader.current.step)
+        if len(steps) == 2:
+            state = loader.state_dict()
+        if len(steps) == 7:
+            loader.load_state_dict(state)
+        if len(steps) == 15:
+            break
+    assert steps == [*range(7), *range(2, 10)]
+    assert [row[4] for row in recorded(run)] == oracle(2, 20)
+
+
+def test_a_peek_and_a_state_before_the_load_do_not_look_like_a_fresh_start(loader, run):
+    take(loader, 2)
+    state = loader.state_dict()
+    with ledger.record(plain(20), run) as again:
+        next(iter(again))
+        again.state_dict()  # as torch.distributed.checkpoint does before it loads
+        again.load_state_dict(state)
+        assert indices(take(again)) == oracle(1, 20)[2:]

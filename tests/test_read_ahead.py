@@ -152,3 +152,59 @@ def test_batches_that_are_never_counted_are_an_error(run):
 
 def test_ledger_sampler_asks_for_a_dataset_that_it_cannot_find(run):
     assert "dataset=" in refusal(ledger.LedgerSampler, WeightedRandomSampler([1, 2], 2), run, 4)
+
+
+def cycle(loader, epochs=()):
+    for epoch in epochs or itertools.repeat(None):
+        epoch is None or loader.set_epoch(epoch)
+        yield from loader
+
+
+@pytest.mark.parametrize("ahead", [lazy, threaded])
+def test_set_epoch_by_what_reads_ahead_is_for_the_pass_that_it_starts(run, ahead):
+    with ledger.record(plain(20), run, seeding="off") as loader:
+        received, states = [], []
+        for batch in loader.track(ahead(cycle(loader, [0, 10, 20]))):
+            received.append(got(loader, batch))
+            states.append(loader.state_dict())
+        assert indices(received) == [batch.content for batch in received] == oracle([0, 10, 20], 20)
+        loader.load_state_dict(states[2])
+        assert take(loader) == received[3:5]
+
+
+def test_advance_refuses_to_guess_at_an_epochs_end(run):
+    def train():
+        for batch in lazy(cycle(loader)):
+            loader.advance()
+            assert loader.current.indices == batch.tolist()
+
+    with ledger.record(plain(40), run) as loader:
+        assert "3 batch(es) from the end" in refusal(train)
+
+
+def test_a_track_that_is_left_alive_does_not_shift_the_next(run):
+    with ledger.record(plain(40), run) as loader:
+        received = []
+        for _ in range(3):
+            batches = loader.track(eager(loader))
+            received += [got(loader, next(batches)) for _ in range(8)]
+    assert indices(received) == [batch.content for batch in received]
+    assert recorded(run) == as_rows(received)
+
+
+def test_a_load_makes_what_was_read_ahead_an_error(run):
+    with ledger.record(plain(40), run) as loader:
+        batches = loader.track(iter(list(itertools.islice(loader, 5))))
+        next(batches)
+        loader.load_state_dict(loader.state_dict())
+        assert "no longer due" in refusal(next, batches)
+        assert "iterate over" in refusal(loader.track, 3)
+
+
+def test_skip_works_once_the_loop_has_left_the_track(run):
+    with ledger.record(plain(40), run) as loader:
+        for _ in loader.track(lazy(loader)):
+            if loader.step == 2:
+                break
+        loader.skip(1)
+        assert indices(take(loader)) == oracle([1], 40)[1:]

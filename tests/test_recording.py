@@ -26,8 +26,8 @@ from torch.utils.data import (
 )
 
 import ledger
-from ledger.writing import collector
-from ledger.writing.meeting import polls
+from ledger.writing.gather import collector
+from ledger.writing.gather.meeting import polls
 from tests.loops import Noisy, Watched, as_rows, indices, launch, oracle, plain, recorded, refusal, samples, take
 
 
@@ -335,6 +335,7 @@ class OwnIterator(DataLoader):
         (plain(), {"keys": ["a"]}, "1 names"),
         (plain(), {"exclude": [96]}, "0 to 95"),
         (plain(), {"exclude": [True]}, "True"),
+        (plain(), {"exclude": [torch.tensor([1, 2])]}, "tensor([1, 2])"),
         (plain(), {"exclude": "12"}, "list of indices"),
         (plain(), {"exclude": ["a.png"]}, "no keys"),
         (plain(), {"exclude": range(96)}, "all 96"),

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.stateful import Stateful
+from torch.utils.data import random_split
 
 import ledger
 from tests.loops import (
@@ -47,7 +48,8 @@ def resume_from_every_step(rank, path, accumulate):
     with ledger.record(plain(Noisy(37)), path, accumulate=accumulate) as loader:
         whole = loop(loader, states)
     for done, state in enumerate(states, 1):
-        with ledger.record(plain(Noisy(37)), path, accumulate=accumulate, seed=done) as loader:
+        with ledger.record(plain(Noisy(37)), path, accumulate=accumulate) as loader:
+            torch.manual_seed(done)
             loader.load_state_dict(state)
             assert loop(loader) == whole[done:]
             assert len(loader) == len(plain(37))
@@ -109,7 +111,7 @@ def test_a_state_from_the_last_batch_may_move_on(run):
 
 
 def test_a_loop_that_cuts_its_epochs_short(run):
-    with ledger.record(plain(), run) as loader:
+    with ledger.record(plain(), run, seed=7) as loader:
         take(loader, 3)
         loader.set_epoch(1)
         state = loader.state_dict()
@@ -318,3 +320,20 @@ def test_ten_billion_samples_resume_in_the_middle(run):
     before, state = train(0, run, 4, loader=options, exclude=[3])
     assert before + train(0, run, 5, state, loader=options, exclude=[3])[0] == whole
     assert max(samples(whole)) > 2**32
+
+
+def split(seed):
+    return random_split(range(120), [96, 24], torch.Generator().manual_seed(seed))[0]
+
+
+def test_another_random_split_is_refused(run):
+    _, state = train(0, run, 5, loader={"data": split(0)})
+    assert "random_split" in refusal(train, 0, run, None, state, loader={"data": split(1)})
+    assert "random_split" in refusal(ledger.replay, plain(split(1)), run)
+    assert len(train(0, run, None, state, loader={"data": split(0)})[0]) == 19
+
+
+def test_a_seed_that_the_state_overrides_warns(run):
+    _, state = train(0, run, 5)
+    with pytest.warns(ledger.LedgerWarning, match="seed 7, which takes the place of seed=8"):
+        train(0, run, 1, state, seed=8)

@@ -2,6 +2,8 @@
 
 import itertools
 import random
+import time
+import warnings
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampl
 
 import ledger
 from tests.loops import as_rows, indices, launch, oracle, plain, recorded, refusal, refused, samples, seat, take, train
+from tests.ranks import run_ranks
 
 DATA = list(range(96))
 
@@ -194,3 +197,65 @@ def test_a_sampler_that_fails_does_not_end_the_epoch_quietly(run):
 def test_what_is_no_index_is_refused(run, options, cause):
     with ledger.record(DataLoader(DATA, **options), run) as loader:
         assert cause in refusal(take, loader)
+
+
+class Remembers:
+    """Its order depends on how often it has been run."""
+
+    def __init__(self, in_place):
+        self.in_place, self.order, self.generator = in_place, DATA.copy(), np.random.default_rng(0)
+
+    def __iter__(self):
+        if self.in_place:
+            random.shuffle(self.order)
+        return iter(self.order if self.in_place else self.generator.permutation(96))
+
+
+def remembering(in_place=False):
+    return DataLoader(DATA, 4, sampler=Remembers(in_place))
+
+
+@pytest.mark.filterwarnings("ignore:Remembers gives another order")
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_sampler_with_a_memory_warns_and_resumes_exactly_or_not_at_all(run, in_place):
+    options = {"make": remembering, "loader": {"in_place": in_place}}
+    with pytest.warns(ledger.LedgerWarning, match="another order when it is run again"):
+        whole, late = train(0, run / "whole", 30, **options)
+    if not in_place:
+        assert indices(whole[:24]) == [batch.tolist() for batch in remembering()]
+    _, early = train(0, run, 5, **options)
+    assert train(0, run, 25, early, **options)[0] == whole[5:]
+    assert "not the one that was saved" in refusal(train, 0, run, None, late, **options)
+
+
+def peek_alone_and_train(rank, path):
+    warnings.simplefilter("ignore")
+    with ledger.record(remembering(), path, shard=True) as loader:
+        if rank == 0:
+            next(iter(loader))
+        return refusal(lambda: [time.sleep(0.01) for _ in loader.forever()])
+
+
+def test_ranks_that_split_different_orders_are_stopped(run):
+    assert all("with the order" in message for message in run_ranks(2, peek_alone_and_train, run))
+
+
+def test_the_users_generator_gives_the_runs_seed(run):
+    def order(name, seed):
+        torch.manual_seed(len(name))
+        source = DataLoader(DATA, 4, shuffle=True, generator=torch.Generator().manual_seed(seed))
+        with ledger.record(source, run / name) as loader:
+            return indices(take(loader))
+
+    assert order("a", 1) == order("bb", 1) == oracle(seed=1) != order("c", 2)
+
+
+def test_the_loaders_samplers_pass_settings_on(run):
+    with ledger.record(weighted(), run) as loader:
+        loader.sampler.weights = torch.eye(96, dtype=torch.float64)[5]
+        loader.batch_sampler.set_epoch(3)
+        assert {(batch.epoch, *batch.indices) for batch in take(loader)} == {(3, 5, 5, 5, 5)}
+        assert "batch_size cannot change" in refusal(setattr, loader.batch_sampler, "batch_size", 8)
+    with ledger.record(ragged(), run / "ragged") as loader:
+        loader.batch_sampler.budget = 10**6
+        assert len(take(loader)) == 1

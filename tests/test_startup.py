@@ -8,10 +8,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 
 import ledger
-from ledger.writing.drift import Drift, Note, Status
+from ledger.writing.gather.drift import Drift, Note, Status
 from tests.loops import Noisy, as_rows, indices, launch, oracle, plain, recorded, refusal, refused, take, train
 from tests.ranks import run_ranks
 
@@ -31,6 +31,7 @@ def differently(rank, path, options):
         ([{}, {"seed": 8}], "seed: 7 on rank 0; 8 on rank 1"),
         ([{"exclude": [1]}, {"exclude": [2]}], "exclude"),
         ([{"keys": range(96)}, {"keys": range(96)[::-1]}], "different orders"),
+        ([{"loader": {"data": Subset(range(9), order)}} for order in ([0, 1], [0, 2])], "random_split"),
         ([{"loader": {"at": (2, 0)}}] * 2, "has the shard of rank 1"),
         ([{}, {"exclude": [200]}], "On rank 1: exclude has 200"),
         ([{"accumulate": 0}, {}], "On rank 0: accumulate"),

@@ -1,10 +1,14 @@
 """`skip` and `set_order`: passes that the user changes are recorded, resumed and replayed like any other."""
 
+import time
+import warnings
+
 import pytest
 from torch.utils.data import DataLoader
 
 import ledger
 from tests.loops import Noisy, Watched, as_rows, got, indices, launch, oracle, plain, recorded, refusal, take, train
+from tests.ranks import run_ranks
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -74,7 +78,7 @@ def test_a_set_order_pass_is_recorded_resumed_and_replayed(crews, tmp_path, coun
 
 
 def test_a_pending_order_is_saved_and_refuses_another_shape(crews, run):
-    with ledger.record(plain(), run) as loader:
+    with ledger.record(plain(), run, seed=7) as loader:
         take(loader, 22)
         loader.set_order([2, 0])
         state = loader.state_dict()
@@ -104,3 +108,29 @@ def test_a_bad_order_is_refused(run, order, cause):
         assert cause in refusal(loader.set_order, order)
         assert "-1" in refusal(loader.skip, -1)
         assert indices(take(loader)) == oracle()
+
+
+def test_an_epoch_that_was_skipped_whole_replays_as_an_empty_pass(run):
+    with ledger.record(plain(20), run) as loader:
+        passes = [take(loader)]
+        loader.skip(6)
+        passes += [take(loader), take(loader)]
+    with ledger.replay(plain(20), run) as loader:
+        assert [take(loader) for _ in range(3)] == passes
+    assert list(map(len, passes)) == [5, 0, 4]
+
+
+def skip_on_rank_0(rank, path):
+    def steps():
+        for _ in loader:
+            loader.skip(2 * (rank == 0 and loader.step == 3))
+            time.sleep(0.01)
+
+    warnings.simplefilter("ignore")
+    with ledger.record(plain(100_000), path) as loader:
+        return refusal(steps)
+
+
+def test_a_skip_on_one_rank_alone_is_noticed(run):
+    assert all("was at position" in message for message in run_ranks(2, skip_on_rank_0, run))
+    assert "at their batches 5 and 3" in ledger.open(run).verify()[0]

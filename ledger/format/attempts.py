@@ -66,6 +66,8 @@ class Attempt:
     digest: bool
     dataset_length: Count
     keys_fingerprint: str | None
+    subset: str | None
+    """A hash of the indices of the dataset's `Subset`s."""
     keys_given: bool
     keys_file: str | None
     excluded: Count

@@ -8,10 +8,10 @@ from ledger.errors import LedgerError, warn
 from ledger.order.draws import Draw
 from ledger.order.place import Place
 from ledger.order.streamed import Streamed
+from ledger.writing.cursors.recorder import Recorder
+from ledger.writing.cursors.replayer import Replayer
+from ledger.writing.cursors.state import pack, unpack
 from ledger.writing.loader import LedgerLoader
-from ledger.writing.recorder import Recorder
-from ledger.writing.replayer import Replayer
-from ledger.writing.state import pack, unpack
 
 
 def saved_place(state: Mapping[str, Any]) -> Place:

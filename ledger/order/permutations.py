@@ -100,7 +100,7 @@ class Feistel:
 
     def _rounds(self, values: Words, forward: bool) -> Words:
         row = values // self._sides[1]
-        cell = [row, values - row * self._sides[1]]
+        cell: list[Words] = [row, values - row * self._sides[1]]
         for turn in range(_ROUNDS) if forward else reversed(range(_ROUNDS)):
             axis = turn & 1
             side = self._sides[axis]
@@ -111,4 +111,5 @@ class Feistel:
             moved = cell[axis] + (shift if forward else side - shift)
             cell[axis] = np.minimum(moved, moved - side)  # modulo: below `side`, the difference wraps around
         cell[0] *= self._sides[1]
-        return np.add(cell[0], cell[1], dtype=np.uint64)
+        cell[0] += cell[1]
+        return cell[0]

@@ -2,18 +2,20 @@
 
 import copy
 import inspect
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
 from ledger.errors import LedgerError
 from ledger.order.draws import NONE, Ints, Order, Shard
 from ledger.order.permutations import Feistel, Identity, Permutation, Randperm
 from ledger.order.shuffle import ShuffleSampler
-from ledger.order.stream import Stream, own_generators
+from ledger.order.stream import Stream, detached, own_generators
 from ledger.order.streamed import SelfSplit, Shared, Streamed
 from ledger.order.strided import Split, Strided
 
@@ -51,6 +53,14 @@ class Source(ABC):
 
     def splits_itself(self, shard: Shard) -> bool:
         return False
+
+    def repeats(self, shard: Shard, seed: int) -> bool:
+        """Whether running the sampler leaves its order for that epoch as it was."""
+        return True
+
+    def default_seed(self) -> int:
+        own = own_generators(self.sampler)
+        return own[0].initial_seed() if own else torch.initial_seed()
 
     def check_shard(self, shard: Shard) -> None:
         if shard.world_size > 1 and self.split is None and named_shard(self.sampler) is None:
@@ -163,6 +173,15 @@ class Custom(Source):
                 return length, first
         # Counted, since a ragged sampler's length is often an estimate.
         return Split(Shard(0, 1), self.batch_size or 1, False, self.drop_last).batches(items), first
+
+    def repeats(self, shard: Shard, seed: int) -> bool:
+        stream = replace(self._stream(0, shard, seed), sampler=detached(self.sampler))
+        blocks = itertools.takewhile(lambda block: block.start < _PROBE, stream.blocks())
+        try:
+            first = [block.fingerprint for block in blocks][:1]
+            return first == [block.fingerprint for block in itertools.islice(stream.blocks(), 1)]
+        except Exception:  # the pass raises it, at the batch where it belongs
+            return True
 
     def settings(self) -> dict[str, Any]:
         seed = getattr(self.sampler, "seed", None) if isinstance(self.sampler, DistributedSampler) else None

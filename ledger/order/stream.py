@@ -2,6 +2,8 @@
 
 import copy
 import itertools
+import random
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -33,6 +35,29 @@ def own_generators(sampler: Any) -> list[torch.Generator]:
     return [generator for generator in found if isinstance(generator, torch.Generator)]
 
 
+def detached(sampler: Any) -> Any:
+    """A copy that can be run without moving the original's generators or shuffling its lists. It shares the dataset."""
+    clone = copy.copy(sampler)
+    for name, value in getattr(clone, "__dict__", {}).items():
+        if name not in ("dataset", "data_source"):
+            vars(clone)[name] = detached(value) if name == "sampler" else _copied(value)
+    return clone
+
+
+def _copied(value: Any, depth: int = 2) -> Any:
+    if isinstance(value, random.Random | np.random.Generator | np.random.RandomState):
+        return value if isinstance(value, random.SystemRandom) else copy.deepcopy(value)
+    if type(value) is np.ndarray:
+        return value.copy()
+    if isinstance(value, dict) and depth:
+        clone = copy.copy(value)
+        clone.update({key: _copied(inner, depth - 1) for key, inner in value.items()})
+        return clone
+    if type(value) is list and value and depth and isinstance(value[0], list | dict | np.ndarray):
+        return [_copied(inner, depth - 1) for inner in value]
+    return copy.copy(value) if isinstance(value, list | set | deque) else value
+
+
 @dataclass
 class Stream:
     """One epoch of a sampler, read in blocks under generators seeded for that epoch."""
@@ -47,7 +72,7 @@ class Stream:
 
     def blocks(self, trial: bool = False) -> Iterator[Block]:
         """A `trial` runs a copy, so that a sampler which counts its iterations does not count this one."""
-        sampler = copy.copy(self.sampler) if trial else self.sampler
+        sampler = detached(self.sampler) if trial else self.sampler
         hasher, start = xxh3_64(), 0
         for items in self._seeded(sampler):
             sizes = [len(item) for item in items] if self.gives_batches else []

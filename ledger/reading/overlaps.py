@@ -13,22 +13,22 @@ from ledger.reading.index_set import IndexSet
 
 
 def conflicting_batches(history: History) -> Iterator[str]:
-    """Batches that stand in the history twice, and ranks that were in different epochs at once."""
+    """Batches that stand in the history twice, and ranks that were at different batches or epochs at once."""
     twice = apart = 0
     first_twice = first_apart = ""
-    for rows in history.scan(BATCHES, columns=["serial", "rank", "step", "epoch"]):
+    for rows in history.scan(BATCHES, columns=["serial", "rank", "step", "epoch", "batch"]):
         rows = rows.sort_by([("serial", "ascending"), ("rank", "ascending")])
-        serial, rank, step, epoch = (column.to_numpy() for column in rows.columns)
+        serial, rank, step, epoch, batch = (column.to_numpy() for column in rows.columns)
         same_round = np.diff(serial) == 0
         doubles = np.flatnonzero(same_round & (np.diff(rank) == 0))
-        drifts = np.flatnonzero(same_round & (np.diff(epoch) != 0))
+        drifts = np.flatnonzero(same_round & ((np.diff(epoch) != 0) | (np.diff(batch) != 0)))
         if len(doubles) and not twice:
             first_twice = f"A batch of rank {rank[doubles[0]]} at step {step[doubles[0]]} is recorded twice"
         if len(drifts) and not apart:
             at = drifts[0]
             first_apart = (
                 f"Ranks overlap: at step {step[at]}, rank {rank[at]} is in epoch {epoch[at]} "
-                f"and rank {rank[at + 1]} in epoch {epoch[at + 1]}"
+                f"and rank {rank[at + 1]} in epoch {epoch[at + 1]}, at their batches {batch[at]} and {batch[at + 1]}"
             )
         twice, apart = twice + len(doubles), apart + len(np.unique(serial[drifts]))
     if twice:

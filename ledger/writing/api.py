@@ -10,15 +10,15 @@ from ledger.errors import LedgerError
 from ledger.format.directory import PathLike, absolute
 from ledger.order import generators
 from ledger.order.sources import named_shard
-from ledger.writing.keys import KeysArgument, keys_of
+from ledger.writing.cursors.options import Options, dataset_length, make_options
+from ledger.writing.cursors.recorder import start_recording
+from ledger.writing.cursors.replayer import Replayer
+from ledger.writing.cursors.script import Script
+from ledger.writing.cursors.shards import Seat
 from ledger.writing.loader import LedgerLoader
-from ledger.writing.loading import Lookup
-from ledger.writing.options import Options, dataset_length, make_options
-from ledger.writing.recorder import start_recording
-from ledger.writing.replayer import Replayer
 from ledger.writing.sampler import LedgerSampler
-from ledger.writing.script import Script
-from ledger.writing.shards import Seat
+from ledger.writing.samples.keys import KeysArgument, keys_of
+from ledger.writing.samples.loading import Lookup
 
 T = TypeVar("T")
 
@@ -41,13 +41,14 @@ def record(
 
     Args:
         accumulate: batches to an optimizer step.
-        seed: the run's seed; by default rank 0's `torch.initial_seed()`. A loaded state brings its own.
+        seed: the run's seed; by default that of the sampler's generator, or else `torch.initial_seed()`, on
+            rank 0. A loaded state brings its own.
         seeding: seed the global generators around each "batch", around each "sample", or "off".
         shard: for a sampler without `num_replicas` on several ranks: True to have it split, False if it
             splits itself.
         group: the data-parallel process group, where that is not the whole job.
         local: record as a world of one, for a loader that a single rank uses.
-        keys: a lasting name for each sample, as a sequence or a function of the index.
+        keys: a lasting name for each sample, as a sequence or a function of the index. False for none.
         digest: store a hash of each batch's content, which a replay checks.
         exclude: indices or keys to leave out.
     """
@@ -103,13 +104,12 @@ def replay(
         into: a directory in which the replay, and what it logs, is recorded as a run of its own.
     """
     plain = _plain(loader)
-    length = dataset_length(plain.dataset)
     if isinstance(loader, LedgerLoader):
         keys, seat = loader._cursor.keys, loader._cursor.seat
     else:
         keys, seat = keys_of(plain.dataset, None), Seat(named_shard(_sampler(plain)))
     script = Script(path, start, stop, ranks, attempt)
-    replayer = Replayer(script, length, keys, None if into is None else absolute(into), seat)
+    replayer = Replayer(script, plain.dataset, keys, None if into is None else absolute(into), seat)
     return LedgerLoader._around(plain, replayer, plain.sampler, _lookup(plain), False)
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from ledger.errors import LedgerError
 from ledger.order.draws import Draw
-from ledger.writing.cursor import Cursor
-from ledger.writing.passes import Pass
+from ledger.writing.cursors.cursor import Cursor
+from ledger.writing.cursors.passes import Pass
 
 Loaded = Iterator[tuple[Any, int | None]]
 
@@ -59,7 +59,8 @@ class Batches(Iterator[Any]):
             batch, digest = next(self._loaded)
         except StopIteration as stop:
             if current.dispatched:
-                raise self._failed(current, RuntimeError("the dataset raised StopIteration")) from stop
+                cause = RuntimeError("the dataset raised StopIteration").with_traceback(stop.__traceback__)
+                raise self._failed(current, cause) from stop
             self._loaded = None
             cursor.exhaust(current)
             raise

@@ -5,19 +5,20 @@ from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader
+from torch.utils.data import DataLoader
 from xxhash import xxh3_64_intdigest
 
 from ledger.errors import LedgerError
 from ledger.order import generators, seeds
-from ledger.writing.cursor import Cursor
-from ledger.writing.explain import Explanation, compare
+from ledger.writing.cursors.cursor import Cursor
+from ledger.writing.cursors.passes import Pass
+from ledger.writing.cursors.registry import CLOSE_SECONDS
 from ledger.writing.iterator import Batches, Loaded
-from ledger.writing.keys import to_indices
-from ledger.writing.loading import Loading, Lookup, Request, WorkerStart, as_it_is
-from ledger.writing.members import TAKEN_APART, Members, SamplerView
-from ledger.writing.passes import Pass
-from ledger.writing.registry import CLOSE_SECONDS
+from ledger.writing.members import Members
+from ledger.writing.samples.explain import Explanation, compare
+from ledger.writing.samples.keys import to_indices
+from ledger.writing.samples.loading import Loading, Lookup, Request, WorkerStart, as_it_is
+from ledger.writing.views import TAKEN_APART, BatchSamplerView, SamplerView
 
 T = TypeVar("T")
 
@@ -64,7 +65,7 @@ class LedgerLoader(Members, DataLoader[T]):
         self = cls.__new__(cls)
         view = SamplerView(cursor, sampler, plain.dataset)
         settings = {name: getattr(plain, name) for name in _SETTINGS}
-        batches = BatchSampler(view, plain.batch_size or 1, plain.drop_last)
+        batches = BatchSamplerView(view, plain.batch_sampler)
         DataLoader.__init__(self, plain.dataset, batch_sampler=batches, **settings)
         # DataLoader takes either a batch sampler or these, and frameworks read all of them.
         vars(self).update(sampler=view, batch_size=plain.batch_size, drop_last=plain.drop_last)
@@ -79,11 +80,16 @@ class LedgerLoader(Members, DataLoader[T]):
 
     def forever(self) -> Iterator[Any]:
         """Batches through epoch after epoch, for loops that count steps. A replay's end with its steps."""
-        ended = None
-        while self._cursor.has_pass_after(ended):
-            batches = self._batches(ended)
-            yield from batches
-            ended = batches.pass_
+        cursor, ended = self._cursor, None
+        while cursor.has_pass_after(ended):
+            batches, loads = self._batches(ended), cursor.loads
+            for batch in batches:
+                yield batch
+                if cursor.loads != loads and batches.pass_ and not batches.pass_.deferred:
+                    ended = None  # the loop has rolled back, and goes on from that state
+                    break
+            else:
+                ended = batches.pass_
 
     def fetch(self, indices: Iterable[Any]) -> Any:
         """Those samples, by index or key, as one collated batch. Nothing is recorded and no position moves."""

@@ -2,24 +2,15 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from types import TracebackType
-from typing import Any, Self, TypeVar
-
-from torch.utils.data import DistributedSampler
+from typing import Any, NoReturn, Self, TypeVar
 
 from ledger.errors import LedgerError
-from ledger.order.sources import named_shard
-from ledger.writing import registry
-from ledger.writing.current import Current
-from ledger.writing.cursor import Cursor
+from ledger.writing.cursors import registry
+from ledger.writing.cursors.current import Current
+from ledger.writing.cursors.cursor import Cursor
 from ledger.writing.iterator import length_of
 
 T = TypeVar("T")
-
-TAKEN_APART = (
-    "A recorded loader was taken apart and rebuilt, as accelerator.prepare(loader) and some trainers do, so its "
-    "batches would not be recorded. Use the module for your framework in ledger.integrations, or iterate over "
-    "the loader itself. To look at the order, iterate over your own sampler."
-)
 
 
 class Members:
@@ -54,14 +45,18 @@ class Members:
 
     def track(self, iterable: Iterable[T]) -> Iterator[T]:
         """Count each batch when it comes out of `iterable`, which may read ahead."""
+        if not hasattr(iterable, "__iter__") and not hasattr(iterable, "__getitem__"):
+            raise LedgerError(f"track needs something to iterate over, such as a prefetcher, not {iterable!r:.60}.")
         return self._cursor.track(iterable)
 
     def advance(self) -> None:
         """Count the oldest batch that was handed out: the loop has it now."""
         self._cursor.advance()
 
-    def log(self, /, **values: Any) -> None:
+    def log(self, /, *unnamed: NoReturn, **values: Any) -> None:
         """Record numbers or tensors for the current batch: a scalar, or one value per sample."""
+        if unnamed:
+            raise LedgerError("log needs a name for each value, as in log(loss=loss) or log(**values).")
         self._cursor.log(values)
 
     def set_order(self, batches: Iterable[int], epoch: int | None = None) -> None:
@@ -89,29 +84,3 @@ class Members:
     ) -> None:
         failing = error is not None and not (isinstance(error, SystemExit) and not error.code)
         self._cursor.close(registry.FAILING_SECONDS if failing else registry.CLOSE_SECONDS, failing)
-
-
-class SamplerView(DistributedSampler[int]):
-    """`loader.sampler`. Frameworks leave a loader alone if its sampler is a `DistributedSampler`, and call
-    `set_epoch` on it. Whatever iterates over it has gone around the ledger."""
-
-    def __init__(self, cursor: Cursor, sampler: Any, dataset: Any) -> None:
-        self._cursor, self._sampler, self.dataset = cursor, sampler, dataset
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        if name in ("rank", "num_replicas"):
-            return self._cursor.shard[name == "num_replicas"]
-        return self._cursor.standing().epoch if name == "epoch" else getattr(self._sampler, name)
-
-    def set_epoch(self, epoch: int) -> None:
-        self._cursor.set_epoch(epoch)
-
-    def __len__(self) -> int:
-        if named_shard(self._sampler):
-            return len(self._sampler)
-        return -(-len(self._sampler) // self._cursor.shard.world_size)
-
-    def __iter__(self) -> Iterator[int]:
-        raise LedgerError(TAKEN_APART)

@@ -7,10 +7,11 @@ from torch.utils.data import Sampler
 
 from ledger.errors import LedgerError
 from ledger.format.directory import PathLike
-from ledger.writing.keys import KeysArgument
-from ledger.writing.members import Members, SamplerView
-from ledger.writing.options import Options, make_options
-from ledger.writing.recorder import start_recording
+from ledger.writing.cursors.options import Options, make_options
+from ledger.writing.cursors.recorder import start_recording
+from ledger.writing.members import Members
+from ledger.writing.samples.keys import KeysArgument
+from ledger.writing.views import SamplerView
 
 
 class LedgerSampler(Members, Sampler[list[int]]):

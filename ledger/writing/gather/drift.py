@@ -1,0 +1,142 @@
+"""Noticing that ranks are no longer in the same epoch, without making any of them wait."""
+
+import time
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+_TICK = 0.1
+_IN_A_ROW = 10
+_KEPT = 1024
+_REMEDY = (
+    "Their shards no longer add up to one epoch. Every rank must make the same passes and the same calls of "
+    "set_epoch, set_order and skip. For a pass that one rank makes alone, such as an evaluation, "
+    "use another loader."
+)
+
+
+class Mark(NamedTuple):
+    """Where a rank stood as it began a pass, with `serial` 0, or after that many batches of the history."""
+
+    attempt: int
+    number: int
+    serial: int
+    epoch: int
+    step: int
+    order: int
+    """A hash of the pass's order at its start, and later the position."""
+
+
+class Note(NamedTuple):
+    """The step of a rank's first batch after a tick of the wall clock."""
+
+    tick: int
+    attempt: int
+    step: int
+
+
+@dataclass
+class Status:
+    """What a rank has done since its last status."""
+
+    marks: list[Mark] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
+    passes_ended: int = 0
+    steps_per_pass: int = 0
+
+
+class Progress:
+    """Written by the training thread, and taken by the gather's."""
+
+    def __init__(self) -> None:
+        self.marks: deque[Mark] = deque(maxlen=_KEPT)
+        self.passes_ended = self.steps_per_pass = 0
+        self._notes: deque[Note] = deque(maxlen=_KEPT)
+        self._next_tick = 0.0
+
+    def note(self, attempt: int, step: int) -> None:
+        if (now := time.time()) >= self._next_tick:
+            tick = int(now / _TICK)
+            self._next_tick = (tick + 1) * _TICK
+            self._notes.append(Note(tick, attempt, step))
+
+    def take(self) -> Status:
+        marks = [self.marks.popleft() for _ in range(len(self.marks))]
+        notes = [self._notes.popleft() for _ in range(len(self._notes))]
+        return Status(marks, notes, self.passes_ended, self.steps_per_pass)
+
+
+@dataclass
+class _Follower:
+    waiting: deque[Note] = field(default_factory=lambda: deque(maxlen=_KEPT))
+    steps: tuple[int, int] = (0, 0)
+    passes_ahead: int = 0
+    in_a_row: int = 0
+
+
+class Drift:
+    """A pass that begins differently on two ranks is proof. A rank that made one whole pass more looks
+    like a rank that is merely faster, except that it then stays ahead by exactly that, step for step."""
+
+    def __init__(self) -> None:
+        self.finding: str | None = None
+        self._marks: dict[tuple[int, int, int], tuple[int, Mark]] = {}
+        self._first: dict[int, Note] = {}
+        """Rank 0's step at each recent tick."""
+        self._newest_tick = 0
+        self._followers: dict[int, _Follower] = defaultdict(_Follower)
+        self._steps_per_pass = 0
+
+    def hear(self, process: int, status: Status) -> None:
+        self._steps_per_pass = status.steps_per_pass or self._steps_per_pass
+        for mark in status.marks:
+            other, first = self._marks.setdefault(mark[:3], (process, mark))
+            if first != mark:
+                self._found(f"rank {other} {_stood(first)}, and rank {process} {_stood(mark)}")
+        if process == 0:
+            self._keep(status.notes)
+        else:
+            follower = self._followers[process]
+            follower.waiting.extend(status.notes)
+            while follower.waiting and follower.waiting[0].tick <= self._newest_tick:
+                self._compare(process, follower, follower.waiting.popleft())
+        for recent in self._marks, self._first:
+            while len(recent) > 4 * _KEPT:
+                del recent[next(iter(recent))]  # type: ignore[arg-type]
+
+    def _keep(self, notes: Sequence[Note]) -> None:
+        for note in notes:
+            ticks = range(max(self._newest_tick + 1, note.tick - _KEPT), note.tick + 1)
+            self._first.update(dict.fromkeys(ticks, note))
+            self._newest_tick = note.tick
+
+    def _compare(self, process: int, follower: _Follower, note: Note) -> None:
+        first = self._first.get(note.tick)
+        if first is None or first.attempt != note.attempt or not self._steps_per_pass:
+            return
+        moved = min(first.step - follower.steps[0], note.step - follower.steps[1])
+        if moved == 0:
+            return
+        lead = first.step - note.step
+        passes = round(lead / self._steps_per_pass)
+        # Ranks in lockstep are a step apart at most, plus what they do in the time by which clocks differ.
+        slack = 1 + min(moved // 8, self._steps_per_pass // 20)
+        locked = passes != 0 and abs(lead) > 2 * slack >= 2 * abs(lead - passes * self._steps_per_pass)
+        follower.in_a_row = follower.in_a_row + 1 if locked and passes == follower.passes_ahead else 0
+        follower.steps, follower.passes_ahead = (first.step, note.step), passes
+        if follower.in_a_row >= _IN_A_ROW:
+            self._found(
+                f"rank 0 is at step {first.step} while rank {process} is at step {note.step}, and they move "
+                f"together, so rank {0 if passes > 0 else process} has made {abs(passes)} more pass(es)"
+            )
+
+    def _found(self, how: str) -> None:
+        self.finding = self.finding or f"The ranks' epochs have drifted apart: {how}. {_REMEDY}"
+
+
+def _stood(mark: Mark) -> str:
+    where = f"in epoch {mark.epoch} at step {mark.step}"
+    if mark.serial:
+        return f"was at position {mark.order} {where}"
+    return f"began pass {mark.number} {where}, with the order {mark.order:08x}"

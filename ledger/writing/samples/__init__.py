@@ -1,0 +1,1 @@
+"""All that touches the user's samples: loading, naming, hashing and explaining them."""
