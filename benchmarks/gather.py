@@ -27,10 +27,10 @@ from benchmarks.workspace import Workspace
 from ledger.format import frames
 from ledger.format.attempts import read_attempt, write_attempt
 from ledger.format.directory import RunDirectory
-from ledger.writing.collector import Collector
-from ledger.writing.drift import Progress
-from ledger.writing.journal import Journal
-from ledger.writing.sender import Sender
+from ledger.writing.gather.collector import Collector
+from ledger.writing.gather.drift import Progress
+from ledger.writing.gather.journal import Journal
+from ledger.writing.gather.sender import Sender
 
 _BATCH_SIZE, _STEPS_PER_SECOND, _BEHIND = 32, 10, 5.0
 _LOOPBACK = "127.0.0.1"

@@ -16,7 +16,7 @@ from benchmarks.processes import alone
 from benchmarks.trivial_data import BATCH_SIZE, Numbers, numbers_loader
 from benchmarks.workspace import Workspace
 from ledger.order.permutations import Feistel
-from ledger.writing.state import pack, unpack
+from ledger.writing.cursors.state import pack, unpack
 
 _FLAT, _MEMORY, _SPEEDUP = 1.5, 50e6, 15
 _GRAIN_ROUNDS = 4  # as in grain's own MapDataset.shuffle
