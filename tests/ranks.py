@@ -19,17 +19,29 @@ import torch.distributed as dist
 
 import ledger
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    ["ledger.writing.api", "ledger.reading.run", "pytest", "hypothesis", "pandas", "numpy.random"]
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(
+    [
+        "ledger.writing.api",
+        "ledger.reading.run",
+        "pytest",
+        "hypothesis",
+        "pandas",
+        "numpy.random",
+        "torch._dynamo",
+        "ledger.train.__main__",
+    ]
 )
+
+# torch looks up the name of each store connection's address. All are local, and a slow resolver costs 5 s each.
+NO_DNS = {"RES_OPTIONS": "attempts:0"}
 
 
 def _rank_main(folder, rank, world_size, function, args, deadline, join):
     faulthandler.dump_traceback_later(deadline - 1)
     multiprocessing.set_start_method("fork", force=True)  # for the loaders' workers
     torch.set_num_threads(1)
-    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "LOCAL_WORLD_SIZE": str(world_size)}
+    os.environ |= NO_DNS | {"GLOO_SOCKET_IFNAME": "lo", "LOCAL_WORLD_SIZE": str(world_size)}
     warnings.simplefilter("error", ledger.LedgerWarning)
     warnings.filterwarnings("ignore", "This DataLoader will create")
 
@@ -60,9 +72,7 @@ class Ranks:
         self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self._end = time.monotonic() + deadline
         self.processes = [
-            _CONTEXT.Process(
-                target=_rank_main, args=(self._folder.name, rank, world_size, function, args, deadline, join)
-            )
+            FORKS.Process(target=_rank_main, args=(self._folder.name, rank, world_size, function, args, deadline, join))
             for rank in range(world_size)
         ]
         for process in self.processes:

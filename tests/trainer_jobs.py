@@ -15,9 +15,9 @@ from typing import NamedTuple
 import torch
 
 import ledger
-import tests.ranks  # noqa: F401 (it sets its own preload list, which must come first)
 from ledger.train.__main__ import main
 from ledger.train.data import Synthetic
+from tests.ranks import FORKS, NO_DNS
 
 ROOT = Path(__file__).resolve().parents[1]
 DEADLINE = 240
@@ -29,15 +29,6 @@ SMALL = [
     "loss._target_=tests.trainer_jobs.GatedLoss",
 ]
 SETTLING_PASSES = 2
-
-# A process has one fork server, which tests/ranks.py shares. This list replaces its list, so it holds both.
-FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(
-    [
-        *("ledger.writing.api", "ledger.reading.run", "pytest", "hypothesis", "pandas", "numpy.random"),
-        *("torch._dynamo", "ledger.train.__main__"),
-    ]
-)
 
 
 class GatedLoss(torch.nn.CrossEntropyLoss):
@@ -112,6 +103,7 @@ def environment(**more):
         **os.environ,
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
         "PYTHONPATH": str(ROOT),
+        **NO_DNS,
         "OMP_NUM_THREADS": "1",
         "CUDA_VISIBLE_DEVICES": "",
         **{name: str(value) for name, value in more.items()},

@@ -48,5 +48,5 @@ class Background(ABC):
             except Exception as error:
                 self.alarm, pause = LedgerError(f"The gather to rank 0 failed: {error!r}"), 1.0
                 self.alarm.__cause__ = error
-            self._wake.wait(pause)
+            self._wake.wait(0 if self._stopped else pause)
             self._wake.clear()
