@@ -228,7 +228,7 @@ class Recorder(Cursor):
             if first_batch is not None:
                 draw.batch = batch
             if seeding == "batch":
-                draw.load_seed = seeds.derive(seed, seeds.BATCH, epoch, draw.positions[0])
+                draw.load_seed = seeds.derive(seed, seeds.BATCH, epoch, draw.positions.item(0))
             elif seeding == "sample":
                 draw.load_seed, draw.per_sample = of_epoch, True
             yield draw

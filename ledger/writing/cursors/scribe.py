@@ -110,6 +110,6 @@ def encode(kind: int, draw: Draw, at: Current, number: int, seq: int, world_size
         values += draw.positions.tobytes()
     fields = (
         *(at.epoch, at.step, draw.batch, at.rank, draw.padding, at.seed, number),
-        *(draw.positions[0], at._serial, seq, world_size, load_seed or 0, digest or 0),
+        *(draw.positions.item(0), at._serial, seq, world_size, load_seed or 0, digest or 0),
     )
     return frames.encode(kind, flags, fields, values)

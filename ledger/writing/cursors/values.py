@@ -30,9 +30,9 @@ class Value(NamedTuple):
 
 
 def _float64(tensor: torch.Tensor) -> bytes:
-    if tensor.dtype not in (torch.float32, torch.float64):  # numpy lacks bfloat16 and the like
-        tensor = tensor.double()
-    return tensor.numpy(force=True).astype("<f8").tobytes()
+    # For a batch's worth of values this is quicker than going through numpy, and it knows bfloat16.
+    numbers = (tensor if tensor.ndim == 1 else tensor.reshape(-1)).tolist()
+    return struct.pack(f"<{len(numbers)}d", *numbers)
 
 
 def capture(name: str, value: Any, samples: int) -> Value:
