@@ -23,8 +23,11 @@ class OwnLoss:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """What `training_step(step_items)` returns, and the batch's loss. It never waits for the GPU."""
         trainer = self._trainer
+        if self._divides is None and trainer.args.torch_compile:  # a compiled step cannot be watched
+            own_scaling = trainer.compute_loss_func is not None or bool(trainer.loss_is_scaled_for_ga)
+            self._divides = own_scaling or self._shifts_labels()
         items = self._items(inputs) if step_items is not None and self._divides is not False else None
-        if self._divides is None and isinstance(step_items, torch.Tensor) and not trainer.args.torch_compile:
+        if self._divides is None and isinstance(step_items, torch.Tensor):
             divisions: list[bool] = []
             loss = training_step(_watched(step_items, divisions))
             self._divides = bool(divisions)

@@ -102,6 +102,10 @@ class _Prepared(DataLoaderStateMixin):  # type: ignore[misc]
             before = feed.place()
             for batch in batches:
                 feed.note_received(before)
+                if self.gradient_state.active_dataloader is not self:  # a validation loader was left by `break`
+                    self.end()
+                    self.begin()
+                    self.remainder = -1
                 self.end_of_dataloader = feed.had_last
                 current, counted = feed.loader.current, accelerator.step
                 ends_step = current is not None and current.ends_step

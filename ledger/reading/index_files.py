@@ -53,7 +53,9 @@ def read_indices(path: PathLike) -> list[int] | list[str]:
 def _text(data: bytes) -> str:
     text = data.decode("utf-8-sig", errors="surrogateescape").replace("\r\n", "\n").replace("\r", "\n")
     if bad := re.search("[\0\udc80-\udcff]", text):
-        raise _Wrong(text.count("\n", 0, bad.start()) + 1, "this is not UTF-8 text. Save the file as UTF-8.")
+        raise _Wrong(
+            text.count("\n", 0, bad.start()) + 1, "this is not UTF-8 text. Save the file as UTF-8, or export to .csv."
+        )
     return text.removesuffix("\x1a")
 
 
@@ -156,5 +158,5 @@ def _index(line: int, text: str) -> int:
     raise _Wrong(
         line,
         f"{text[:80]!r} is not an index, which is a whole number from 0 on. "
-        "Correct it or, if the file holds keys, make `key` its first line.",
+        "Correct it or, if the file holds keys, make `key` its first line. An export needs `--rows samples`.",
     )

@@ -57,7 +57,9 @@ class SamplerView(_View, DistributedSampler[int]):
 
 
 class BatchSamplerView(_View, BatchSampler):
-    def __init__(self, sampler: SamplerView, own: Any) -> None:
+    def __init__(self, sampler: SamplerView, own: Any = None, *args: Any, **kwargs: Any) -> None:
+        if not isinstance(sampler, SamplerView) or args or kwargs:  # Lightning's overfit_batches builds it again
+            raise LedgerError(TAKEN_APART)
         vars(self).update(_cursor=sampler._cursor, _own=own, sampler=sampler)
         if own is None or type(own) is BatchSampler:  # the ledger makes these batches itself
             vars(self).update(batch_size=getattr(own, "batch_size", 1), drop_last=getattr(own, "drop_last", False))

@@ -56,6 +56,13 @@ def train(loader, save_to=None, resume=None, accumulate=2, after_batch=lambda fe
     return fed, flat(model)
 
 
+def test_a_validation_loop_that_is_left_early_does_not_hide_the_epochs_end(tmp_path):
+    validation = Accelerator(cpu=True, gradient_accumulation_steps=2).prepare(plain())
+    fed, _ = train(recorded(tmp_path), after_batch=lambda _: next(iter(validation)))
+    assert_recorded(tmp_path / "run", fed)
+    assert_whole_epochs(tmp_path / "run", 3)
+
+
 def test_load_state_resumes_exactly(tmp_path):
     fed, weights = train(recorded(tmp_path, num_workers=2), save_to=tmp_path)
     assert_whole_epochs(tmp_path / "run", 3)

@@ -259,6 +259,8 @@ def test_what_cannot_be_exact_is_refused(tmp_path):
         fit(recorded(tmp_path / "c"), module=Leaves())
     with pytest.raises(ledger.LedgerError, match="dataloader_iter"):
         fit(recorded(tmp_path / "d"), module=Fetches())
+    with pytest.raises(ledger.LedgerError, match="taken apart"):
+        fit(recorded(tmp_path / "e"), overfit_batches=5)
     both = recorded(tmp_path / "both")
     with pytest.raises(ledger.LedgerError, match="also a validation loader"):
         fit(both, validation=both)

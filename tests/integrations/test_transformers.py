@@ -170,6 +170,12 @@ def test_the_loss_where_it_is_not_divided_by_the_steps_labels(tmp_path, name):
     assert_recorded(tmp_path / "ledger", trainer.fed)
 
 
+@pytest.mark.parametrize("settings", [CLASSIFYING, {}], ids=["classifier", "language model"])
+def test_the_loss_of_a_compiled_model(tmp_path, settings):
+    trainer = train(tmp_path, num_train_epochs=1, torch_compile=True, torch_compile_backend="eager", **settings)
+    assert_recorded(tmp_path / "ledger", trainer.fed)
+
+
 def in_a_worker(rows):
     assert get_worker_info().num_workers == 2
     return collate(rows)

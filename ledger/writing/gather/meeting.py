@@ -16,6 +16,7 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 import msgspec
+import torch
 import torch.distributed as dist
 
 from ledger.errors import LedgerError
@@ -68,7 +69,7 @@ class Meeting:
         self._lobby: Any = None
         if self.size > 1:
             with self._reachable("start-up"):
-                self._lobby = dist.PrefixStore("ledger", dist.group.WORLD.get_group_store())  # type: ignore[union-attr]
+                self._lobby = dist.PrefixStore("ledger", _default_store())
                 self._host() if self.process == 0 else self._in_time("start-up", self._arrive)
 
     def _host(self) -> None:
@@ -83,8 +84,9 @@ class Meeting:
             "port": self._address[1],
             "prefix": self._prefix,
         }
+        libuv = torch.__version__ >= "2.9"  # in some older versions, that server takes no socket of ours
         server = dist.TCPStore(
-            *self._address, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+            *self._address, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach(), use_libuv=libuv
         )
         self._store = dist.PrefixStore(self._prefix, server)
 
@@ -209,6 +211,12 @@ class Meeting:
         self._store = self._lobby = None
 
 
+def _default_store() -> Any:
+    if getter := getattr(dist.group.WORLD, "get_group_store", None):
+        return getter()
+    return dist.distributed_c10d._get_default_store()  # older versions of torch have no public way
+
+
 def _outcome(action: Callable[[], Any]) -> tuple[dict[str, Any], BaseException | None]:
     try:
         return {"value": action()}, None
@@ -225,7 +233,9 @@ def _listen(loopback_only: bool, first_port: int) -> socket.socket:
     for port in range(first_port, min(first_port + 16, 65536)) if first_port else [0]:
         with suppress(OSError):
             address = _LOOPBACK if loopback_only else "", port
-            return socket.create_server(address, family=family, dualstack_ipv6=both, backlog=4096)
+            listener = socket.create_server(address, family=family, dualstack_ipv6=both, backlog=4096)
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # its connections inherit this
+            return listener
     raise LedgerError(f"Rank 0 found no free port from {first_port} on. Set LEDGER_PORT to another.")
 
 

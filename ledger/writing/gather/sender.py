@@ -55,6 +55,9 @@ class Sender(Background):
             return 0.02 if leaving else 0.1
         if leaving:
             self._store.set(messages.mailbox(self._process), messages.GOODBYE)
+            self._store.check(
+                [messages.ALARM]
+            )  # `set` does not wait, and a store may drop a closed client's last words
             self._stopped = True
         return _INTERVAL
 
