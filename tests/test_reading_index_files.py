@@ -104,3 +104,35 @@ def test_any_text_gives_a_list_of_one_kind_or_an_error(tmp_path_factory, content
     except ledger.LedgerError:
         return
     assert kinds in ({int}, {str}, set())
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "array([12, 7], dtype=int32)",
+        "tensor([12,  7], device='cuda:0', dtype=torch.int32)\n",
+        "[np.int64(12), np.int64(7)]",
+        "[tensor(12), tensor(7)]",
+        "{12, 7}",
+        ",index\n0,12\n1,7\n",
+    ],
+)
+def test_lists_as_libraries_print_them(tmp_path, content):
+    (tmp_path / "list").write_text(content)
+    assert ledger.read_indices(tmp_path / "list") == [12, 7]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (",0\n0,17\n1,23\n", "which column"),
+        (",0,1\n0,17,2\n1,23,5\n", "which column"),
+        ("17 2\n23 5\n", "which column"),
+        ("[  0   1 ... 998 999]", "left out"),
+        ("[[1, 2], [3, 4]]", "list of lists"),
+    ],
+)
+def test_what_would_give_other_indices_is_refused(tmp_path, content, message):
+    (tmp_path / "list").write_text(content)
+    with pytest.raises(ledger.LedgerError, match=f"line 1: .*{message}"):
+        ledger.read_indices(tmp_path / "list")

@@ -16,7 +16,9 @@ _KEY_HEADERS = ("key", "keys", "path", "paths", "file", "files", "filename", "fi
 _NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]*)?([eE][+-]?[0-9]{1,3})?")
 _NUMBERS = re.compile(rf"{_NUMBER.pattern}(\s+{_NUMBER.pattern})+")
 # A list as JSON, Python, numpy or torch prints it.
-_LIST = re.compile(r"\s*(?:tensor\(|array\()?\[([^\[\]]*)\]\)?\s*")
+_LIST = re.compile(r"\s*(?:tensor\(|array\()?[\[{]([^\[\]]*?)[\]}](?:,\s*\w+=[^\s,)]+)*\)?\s*")
+_SCALAR = re.compile(r"(?:np\.\w+|tensor)\(([0-9]+|'[^']*')[^()]*\)")
+_NESTED = re.compile(r"\s*(?:tensor\(|array\()?\[\s*[\[(]")
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}([,\s][0-9]{3})+")
 # What `ledger export` puts before a key that a spreadsheet would take for a formula.
 _GUARD = re.compile(r"^'(?='*\s*[=+\-@])")
@@ -62,8 +64,14 @@ def _text(data: bytes) -> str:
 def _lines(text: str) -> list[_Line]:
     """The lines that hold something."""
     quote = '"'
+    if _NESTED.match(text):
+        raise _Wrong(1, "this is a list of lists. Flatten it, or keep the column that is meant.")
     if listed := _LIST.fullmatch(text):
-        text = "\n" * text.count("\n", 0, listed.start(1)) + listed[1]
+        text = "\n" * text.count("\n", 0, listed.start(1)) + _SCALAR.sub(r"\1", listed[1])
+        if cut := re.search(r"(?<![^\s,])\.\.\.(?![^\s,])", text):
+            raise _Wrong(
+                text.count("\n", 0, cut.start()) + 1, "the list was printed with a part left out. Save it whole."
+            )
         quote = "'" if text.lstrip().startswith("'") else quote
     texts = ["" if re.match(r"\s*#(\s|$)|sep=.$|```", line) else line for line in text.split("\n")]
     text = "\n".join(texts)
@@ -134,7 +142,11 @@ def _all_cells(lines: list[_Line]) -> list[tuple[int, str]]:
                 line.number,
                 f"{line.text!r} may be one index or several. Put one on a line, with no thousands separator.",
             )
-    if len(lines) > 1 and all(len(line.cells) == 2 and all(line.cells) for line in lines):
+    pairs = all(len(line.cells) == 2 and all(line.cells) for line in lines)
+    spaced_pairs = all(len(line.cells) == 1 and len(line.text.split()) == 2 for line in lines)
+    # pandas writes its row numbers under an empty first heading.
+    with_row_numbers = len(lines) > 1 and not lines[0].cells[0] and all(line.cells[0] for line in lines[1:])
+    if with_row_numbers or (len(lines) > 1 and (pairs or spaced_pairs)):
         raise _Wrong(lines[0].number, "this table does not say which column is meant. Head that one with index.")
     return [
         (line.number, word)
