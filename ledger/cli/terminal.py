@@ -123,13 +123,15 @@ def messages() -> Iterator[None]:
 @contextmanager
 def progress(snapshot: Snapshot) -> Iterator[None]:
     """On a terminal, a bar that follows the files as they are read."""
+    if not sys.stderr.isatty():  # a disabled bar of an older rich still prints a line
+        yield
+        return
     columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
     with Progress(
         *columns,
         console=Console(stderr=True),
         transient=True,
         redirect_stdout=False,
-        disable=not sys.stderr.isatty(),
     ) as bar:
         task = bar.add_task("Reading", total=None)
 
