@@ -1,6 +1,7 @@
 """The processes of a job: their group, their devices, and what rank 0 tells the others."""
 
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
@@ -36,6 +37,8 @@ def process_group() -> Iterator[torch.device]:
     try:
         yield device
     finally:
+        # torch 2.6 can deadlock here while gloo's thread is still letting go of the last collective.
+        time.sleep(0.05)
         dist.destroy_process_group()
 
 
