@@ -12,12 +12,20 @@ from ledger.errors import LedgerError
 from ledger.order.draws import Draw
 from ledger.order.place import Place
 
+_local = threading.local()
+
+
+def this_thread() -> object:
+    """A token that, unlike an id, no later thread has. `current_thread` would register one of TensorFlow's
+    threads as a dummy, and a worker forked from that fails as it exits."""
+    return vars(_local).setdefault("token", object())
+
 
 @dataclass(eq=False)
 class Track:
     """One loop over `track(...)`."""
 
-    thread: threading.Thread = field(default_factory=threading.current_thread)
+    thread: object = field(default_factory=this_thread)
     pulling: bool = True
     """Whether it is waiting for a batch, so that what its thread does is done by what reads ahead."""
     lost_batches: bool = False
@@ -29,7 +37,7 @@ class Pass:
         self.deferred = deferred
         """Whether a batch counts at `advance`, and not as it is handed out."""
         self.track: Track | None = None
-        self.thread = threading.current_thread()
+        self.thread = this_thread()
         self.next_epoch: int | None = None
         """What the one who reads ahead has set for the pass that follows."""
         self.fingerprint: int | None = None

@@ -12,7 +12,7 @@ from ledger.order import seeds
 from ledger.order.draws import Draw, Shard
 from ledger.order.place import Place
 from ledger.writing.cursors.current import Current, Reads
-from ledger.writing.cursors.passes import Pass, Track
+from ledger.writing.cursors.passes import Pass, Track, this_thread
 from ledger.writing.cursors.scribe import Scribe
 from ledger.writing.cursors.shards import Seat
 from ledger.writing.samples.keys import Keys
@@ -160,11 +160,11 @@ class PassRules(ABC):
     def _in_track(self) -> bool:
         """Whether the caller is part of what a running `track` reads from, as against the loop's body."""
         track = self._track
-        return track is not None and (track.pulling or threading.current_thread() is not track.thread)
+        return track is not None and (track.pulling or this_thread() is not track.thread)
 
     def _reads_on(self, newest: Pass) -> bool:
         """Whether the caller has read that pass to its end for `track`, and goes on past the epoch's end."""
-        same = newest.track is self._track and newest.thread is threading.current_thread()
+        same = newest.track is self._track and newest.thread is this_thread()
         return newest.exhausted and same and self._in_track()
 
     def _leave_passes(self) -> None:
@@ -356,7 +356,7 @@ class PassRules(ABC):
 
 def _by_its_reader(tracked: Pass) -> bool:
     """Whether the caller is the thread that read that pass ahead, for a loop on another."""
-    thread = threading.current_thread()
+    thread = this_thread()
     return tracked.track is not None and thread is tracked.thread and thread is not tracked.track.thread
 
 
