@@ -108,9 +108,8 @@ class Feed:
         cursor = self._cursor
         if not isinstance(cursor, Replayer):
             return cursor.accumulate
-        passes, ranks = cursor.script.passes, cursor.script.ranks
-        attempt = passes[min(cursor.place.passes, len(passes) - 1)].attempt
-        return attempt.accumulate * (len(ranks) if ranks else max(1, attempt.world_size // self.world_size))
+        attempt, share = cursor.playing()
+        return attempt.accumulate * share
 
     def check_accumulation(self, setting: str, value: int) -> None:
         if value != self.accumulate:

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from ledger.errors import LedgerError, warn
 from ledger.format import frames
-from ledger.format.attempts import Replayed
+from ledger.format.attempts import Attempt, Replayed
 from ledger.format.tables import SKIPS
 from ledger.order.draws import Draw, Shard
 from ledger.order.place import Place
@@ -107,11 +107,15 @@ class Replayer(Cursor):
         run_id = history.snapshot.directory.run_id
         return f"steps {steps.start} to {steps[-1]} of attempt {history.attempt} of run {run_id}"
 
-    def length(self) -> int | None:
-        """That of the whole recorded epoch, times the ranks that this process plays."""
+    def playing(self) -> tuple[Attempt, int]:
+        """The attempt behind the present pass, and how many of its ranks this process plays."""
         passes, ranks = self.script.passes, self.script.ranks
         attempt = passes[min(self.place.passes, len(passes) - 1)].attempt
-        share = len(ranks) if ranks else max(1, attempt.world_size // self.shard.world_size)
+        return attempt, len(ranks) if ranks else max(1, attempt.world_size // self.shard.world_size)
+
+    def length(self) -> int | None:
+        """That of the whole recorded epoch, times the ranks that this process plays."""
+        attempt, share = self.playing()
         return attempt.batches_per_epoch and attempt.batches_per_epoch * share
 
     def _after(self, place: Place) -> Place:
