@@ -20,7 +20,7 @@ test: $(VENV)/.has-dev  ## lint, check types and imports, and run the tests
 	$(BIN)/pytest -n 2 $(ARGS)
 
 chaos: $(VENV)/.has-dev  ## kill real ranks at random moments and check the ledger; ARGS=--help for options
-	TORCH_CPP_LOG_LEVEL=ERROR $(BIN)/python -m tests.chaos $(ARGS)
+	TORCH_CPP_LOG_LEVEL=ERROR $(BIN)/python -m tests.helpers.soak $(ARGS)
 
 bench: $(VENV)/.has-bench  ## measure cost and scale beside other loaders; ARGS=--help for options
 	$(BIN)/python -m benchmarks $(ARGS)

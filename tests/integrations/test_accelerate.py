@@ -11,9 +11,9 @@ from accelerate.utils import GradientAccumulationPlugin, set_seed
 
 import ledger
 from ledger.integrations.accelerate import prepare
-from tests.integrations import oracle
-from tests.integrations.oracle import Fed, assert_recorded, assert_whole_epochs, before, flat, plain, since
-from tests.ranks import run_ranks
+from tests.helpers import framework_oracle as oracle
+from tests.helpers.framework_oracle import Fed, assert_recorded, assert_whole_epochs, before, flat, plain, since
+from tests.helpers.ranks import run_ranks
 
 
 @pytest.fixture(autouse=True)

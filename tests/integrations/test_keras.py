@@ -9,9 +9,9 @@ import torch
 from torch.utils.data import DataLoader
 
 import ledger
-from tests.integrations import oracle
-from tests.integrations.oracle import Crash, Fed, assert_recorded, assert_whole_epochs, since
-from tests.ranks import run_ranks
+from tests.helpers import framework_oracle as oracle
+from tests.helpers.framework_oracle import Crash, Fed, assert_recorded, assert_whole_epochs, since
+from tests.helpers.ranks import run_ranks
 
 os.environ.setdefault("KERAS_BACKEND", "torch")
 

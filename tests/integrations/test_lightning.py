@@ -17,9 +17,9 @@ from torch.utils.data import DataLoader, Sampler
 
 import ledger
 from ledger.integrations.lightning import LedgerCallback
-from tests.integrations import oracle
-from tests.integrations.oracle import Crash, Fed, assert_recorded, assert_whole_epochs, before, flat, plain, since
-from tests.ranks import run_ranks
+from tests.helpers import framework_oracle as oracle
+from tests.helpers.framework_oracle import Crash, Fed, assert_recorded, assert_whole_epochs, before, flat, plain, since
+from tests.helpers.ranks import run_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 

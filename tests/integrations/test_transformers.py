@@ -18,9 +18,9 @@ from transformers import GPT2Config, GPT2LMHeadModel, Seq2SeqTrainer, Trainer, T
 
 import ledger
 from ledger.integrations.transformers import LedgerTrainer, LedgerTrainerMixin
-from tests.integrations import oracle
-from tests.integrations.oracle import SIZE, Crash, Fed, assert_recorded, assert_whole_epochs, before, flat, since
-from tests.ranks import run_ranks
+from tests.helpers import framework_oracle as oracle
+from tests.helpers.framework_oracle import SIZE, Crash, Fed, assert_recorded, assert_whole_epochs, before, flat, since
+from tests.helpers.ranks import run_ranks
 
 STEPS = 7  # an epoch's, on one rank: 13 batches in twos
 # A row's first token is its index. The model takes no "text", so the Trainer has to remove that column.

@@ -16,8 +16,8 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, WeightedRandomSampler
 
 import ledger
-from tests.loops import got, new_step_count_expected, seat, take
-from tests.ranks import run_ranks
+from tests.helpers.loops import got, new_step_count_expected, seat, take
+from tests.helpers.ranks import run_ranks
 
 HERE = Path(__file__).parent
 KEYS = [f"sample-{index}" for index in range(41)]

@@ -1,0 +1,5 @@
+"""What the tests share: real ranks, small jobs, oracles, and the soak and the fuzzer, which also run by hand."""
+
+import pytest
+
+pytest.register_assert_rewrite("tests.helpers.framework_oracle")

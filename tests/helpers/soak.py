@@ -1,0 +1,199 @@
+"""The soak: real ranks, killed at random moments and resumed on random shapes. `python -m tests.helpers.soak --help`.
+
+A seed fixes a round's data, its shapes and where each kill aims. Where a kill lands also depends on the scheduler.
+"""
+
+import argparse
+import itertools
+import os
+import random
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from torch.utils.data import DistributedSampler
+
+import ledger
+from ledger.format.attempts import attempt_numbers
+from ledger.writing.gather.sealing import recover
+from tests.helpers.fault_jobs import (
+    NOTED,
+    Job,
+    by_step,
+    finish,
+    journals_in,
+    launch,
+    recorded,
+    shrink,
+    steps,
+    wait_until,
+)
+
+KILLS_A_ROUND = 4
+
+
+def train(rank, job):
+    os.setpgid(0, 0)
+    shrink()
+    if rank == 0:
+        _mark(job, "start-up").touch()
+    with job.record(rank) as loader:
+        for _ in steps(rank, job, loader):
+            time.sleep(0.002)
+        if rank == 0:
+            _mark(job, "close").touch()
+
+
+def _mark(job, phase):
+    return job.home / f"{phase}-{job.launch}"
+
+
+def reshaped(job, rng):
+    others = rng.randint(0, 3)
+    nodes = [0] * others if rng.random() < 0.4 else [rng.randint(0, 2) for _ in range(others)]
+    return replace(
+        job,
+        nodes=(0, *nodes),
+        batch_size=rng.randint(1, 8),
+        accumulate=rng.randint(1, 3),
+        workers=rng.choice([0, 0, 1, 2]),
+        save_every=rng.randint(1, 7),
+    )
+
+
+def kill(job, rng):
+    """Launch, and kill one rank or all. Returns the phase that rank 0 was in, or None if the job ended first."""
+    everyone = range(len(job.nodes))
+    victims = rng.choice([[0], [rng.choice(everyone)], [rng.choice(everyone)], everyone])
+    phase = rng.choices(["start-up", "training", "close"], [2, 12, 1])[0]
+    batches = rng.randint(1, max(1, job.size // (job.batch_size * len(job.nodes))))
+    delay, grace = rng.uniform(0, 0.06 if phase == "start-up" else 0.01), rng.uniform(0, 0.1)
+
+    def due():
+        return len(job.notes(0)) >= batches if phase == "training" else _mark(job, phase).exists()
+
+    with launch(job, train) as ranks:
+        wait_until(lambda: due() or any(map(ranks.settled, everyone)), 90)
+        time.sleep(delay)
+        if any(map(ranks.settled, everyone)):
+            ranks.results()
+            return None
+        landed = "close" if _mark(job, "close").exists() else "training" if job.notes(0) else "start-up"
+        for victim in victims:
+            ranks.processes[victim].kill()
+        time.sleep(grace)  # a launcher takes a moment to stop the others
+        ranks.kill()
+        for process in ranks.processes:  # a worker that was just starting never notices that it is an orphan
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+        assert all(ranks.processes[victim].exitcode in (-signal.SIGKILL, 0) for victim in victims)
+    return landed
+
+
+def play(home, seed, kills):
+    """One round: a run that is killed `kills` times and then ends. Returns its launches and its figures."""
+    rng = random.Random(seed)
+    job = reshaped(Job(home, size=rng.randint(5, 400), epochs=rng.randint(3, 5)), rng)
+    launches, figures = [], Counter(rounds=1)
+    for _ in range(kills):
+        landed = kill(job, rng)
+        launches.append((job, attempt_numbers(job.run)))
+        if landed:
+            figures.update(["kills", f"kills in {landed}"])
+        if (job.run / "ledger.json").exists():
+            ledger.open(job.run).batches(superseded=True)
+        job = reshaped(job.next(), rng)
+    behind = (job.saved() or {"behind": []})["behind"]
+    finish(job, train)
+    launches.append((job, attempt_numbers(job.run)))
+    # The last launch has gathered from its own nodes. Only the others are left to `recover`.
+    absent = [job.directory(node) for node in range(3) if node not in job.nodes and journals_in(job.directory(node))]
+    assert not [file for node in job.nodes for file in journals_in(job.directory(node))], "journals were left"
+    if absent:
+        assert recover(job.run, absent).problems == []
+        figures["rounds that needed recover"] += 1
+    return launches, [*behind, [job.launch, None]], figures
+
+
+def check(launches, behind):
+    """Compare the ledger with the loops' notes, and those with torch's sampler. Returns the figures."""
+    jobs = [job for job, _ in launches]
+    run = ledger.open(jobs[0].run)
+    assert run.verify() == [], run.verify()
+    # Each entry is what all ranks of a launch received at one time.
+    history = [
+        together
+        for number, count in behind
+        for together in zip(*(jobs[number].notes(rank)[:count] for rank in range(len(jobs[number].nodes))), strict=True)
+    ]
+    _check_epochs(jobs[0], history)
+    noted = by_step(itertools.chain(*history))
+    assert recorded(run.path) == noted, "the history is not what the loops received"
+    assert run.metrics("total")["value"].to_pylist() == [sum(row["indices"]) for row in noted], "logged values differ"
+    rows = run.batches(superseded=True).select(["attempt", *NOTED]).to_pylist()
+    earlier = []
+    for job, attempts in launches:
+        for rank in range(len(job.nodes)):
+            own = [row for row in rows if row["rank"] == rank and row["attempt"] in attempts[len(earlier) :]]
+            notes = job.notes(rank)
+            # A rank can die between the journal and its note.
+            assert len(own) - len(notes) in (0, 1), f"launch {job.launch}, rank {rank}: batches lost or repeated"
+            assert [{name: row[name] for name in NOTED} for row in own[: len(notes)]] == notes
+        earlier = attempts
+    return {
+        "launches": len(jobs),
+        "epochs": jobs[0].epochs,
+        "batches in histories": len(noted),
+        "batches rolled back": len(rows) - len(noted),
+        "samples in histories": sum(len(row["indices"]) for row in noted),
+        "finished files": len(list(run.path.rglob("*.arrow"))),
+    }
+
+
+def _check_epochs(job, history):
+    sampler = DistributedSampler(range(job.size), 1, 0)
+    epochs = [(epoch, list(group)) for epoch, group in itertools.groupby(history, lambda rows: rows[0]["epoch"])]
+    assert [epoch for epoch, _ in epochs] == list(range(job.epochs)), "an epoch was lost or repeated"
+    for epoch, group in epochs:
+        sampler.set_epoch(epoch)
+        dealt = [i for rows in group for turn in zip(*(row["indices"] for row in rows), strict=True) for i in turn]
+        padding = sum(row["padding"] for row in group[-1])
+        assert padding < len(group[-1]), f"epoch {epoch} has too much padding"
+        assert dealt[: len(dealt) - padding] == list(sampler), f"epoch {epoch} does not have each sample once, in order"
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(prog="make chaos", description=__doc__)
+    parser.add_argument("--kills", type=int, default=200, help="go on until so many kills have landed (200)")
+    parser.add_argument("--seed", type=int, default=0, help="the first round's seed; each round takes the next (0)")
+    options = parser.parse_args(arguments)
+    totals, began = Counter(), time.monotonic()
+    for seed in itertools.count(options.seed):
+        if totals["kills"] >= options.kills:
+            break
+        home = Path(tempfile.mkdtemp(prefix="ledger-chaos-"))
+        try:
+            launches, behind, figures = play(home, seed, min(KILLS_A_ROUND, options.kills - totals["kills"]))
+            totals.update(figures)
+            totals.update(check(launches, behind))
+        except BaseException:
+            print(f"The round with seed {seed} failed. Its files are in {home}.", file=sys.stderr)
+            raise
+        shutil.rmtree(home)
+        print(f"seed {seed}: sound; {totals['kills']} of {options.kills} kills", flush=True)
+    for name, value in sorted(totals.items()):
+        print(f"{name:<28}{value:>9,}")
+    print(f"Nothing was lost or repeated, in {time.monotonic() - began:.0f} s.")
+
+
+if __name__ == "__main__":
+    # By its own name, so that the ranks can import what they are to run.
+    from tests.helpers import soak
+
+    soak.main()

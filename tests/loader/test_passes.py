@@ -1,0 +1,196 @@
+"""The rules for passes: epochs, breaks and peeks."""
+
+import pytest
+from torch.utils.data import BatchSampler, DataLoader
+
+import ledger
+from tests.helpers.loops import as_rows, indices, oracle, plain, recorded, refusal, take
+
+
+@pytest.fixture
+def source():
+    return plain(20)
+
+
+@pytest.fixture
+def loader(source, run):
+    with ledger.record(source, run) as recording:
+        yield recording
+
+
+def test_a_pass_starts_at_its_first_batch_and_ends_at_stop_iteration(loader):
+    batches = iter(loader)
+    iter(loader)
+    assert (loader.current, loader.epoch, loader.step) == (None, 0, 0)
+    for step in range(5):
+        next(batches)
+        assert (loader.current.step, loader.epoch, loader.step) == (step, 0, step + 1)
+    assert next(batches, None) is None
+    assert (loader.current, loader.epoch, loader.step) == (None, 1, 5)
+    assert next(batches, None) is None
+    assert loader.epoch == 1
+
+
+@pytest.mark.parametrize("through", ["loader", "view", "sampler"])
+def test_set_epoch_counts_wherever_it_is_called(loader, source, through):
+    target = {"loader": loader, "view": loader.sampler, "sampler": source.sampler}[through]
+    received = []
+    for epoch in 3, 3, 1:
+        target.set_epoch(epoch)
+        assert loader.epoch == epoch
+        received += take(loader)
+    assert indices(received + take(loader)) == oracle([3, 3, 1, 2], 20)
+
+
+def test_set_epoch_counts_before_record_and_inside_a_batch_sampler(source, run):
+    source.sampler.set_epoch(4)
+    with ledger.record(DataLoader(source.dataset, batch_sampler=BatchSampler(source.sampler, 4, False)), run) as loader:
+        first = take(loader)
+        source.sampler.set_epoch(9)
+        assert indices(first + take(loader)) == oracle([4, 9], 20)
+
+
+def test_set_epoch_during_a_pass_is_for_the_next(loader):
+    received = []
+    for batch in loader:
+        received.append(batch.tolist())
+        if loader.step == 2:
+            loader.set_epoch(7)
+    assert received + indices(take(loader)) == oracle([0, 7], 20)
+
+
+def test_a_pass_after_a_break_is_the_next_epoch_unless_one_is_set(loader, source):
+    first = take(loader, 2)
+    assert (loader.epoch, loader.step) == (0, 2)
+    second = take(loader, 3)
+    source.sampler.set_epoch(1)
+    batches = first + second + take(loader)
+    assert indices(batches) == oracle([0], 20)[:2] + oracle([1], 20)[:3] + oracle([1], 20)
+    assert [batch.step for batch in batches] == list(range(10))
+
+
+def test_an_old_iterator_raises(loader):
+    old = iter(loader)
+    next(old), next(old), next(iter(loader))
+    assert "newer pass" in refusal(next, old)
+
+
+def test_a_peek_changes_nothing(loader, run, tmp_path):
+    batches = []
+    for _ in range(2):
+        next(iter(loader)), next(iter(loader))
+        batches += take(loader)
+    with ledger.record(plain(20), tmp_path / "undisturbed") as undisturbed:
+        assert batches == take(undisturbed, 10)
+    assert recorded(run) == as_rows(batches)
+    assert ledger.open(run).batches(superseded=True)["superseded"].to_pylist().count(True) == 4
+
+
+def test_a_first_peek_is_taken_back_even_if_another_epoch_is_set(loader):
+    next(iter(loader))
+    loader.set_epoch(1)
+    assert take(loader)[0][:2] == (1, 0)
+    next(iter(loader))
+    loader.set_epoch(5)
+    assert take(loader)[0][:2] == (5, 6)
+
+
+@pytest.mark.parametrize("use", [lambda loader: loader.log(loss=1), lambda loader: loader.state_dict()])
+def test_one_batch_that_was_used_is_no_peek(loader, use):
+    for epoch in range(12):
+        next(iter(loader))
+        use(loader)
+        assert (loader.current.epoch, loader.current.step) == (epoch, epoch)
+
+
+def test_an_epoch_of_one_batch_is_no_peek(run):
+    with ledger.record(plain(4), run) as loader:
+        assert [next(iter(loader)).tolist() for _ in range(12)] == oracle(12, 4)
+
+
+def test_the_tenth_peek_raises(loader):
+    for _ in range(9):
+        next(iter(loader))
+    assert "next(iter(loader))" in refusal(next, iter(loader))
+    assert indices(take(loader)) == oracle(1, 20)
+
+
+def peek_on_rank_0(rank, path):
+    with ledger.record(plain(), path) as loader:
+        if rank == 0:
+            next(iter(loader))
+        return take(loader)
+
+
+def test_rank_0_may_peek_alone(crews, run):
+    for rank, batches in enumerate(crews(2, peek_on_rank_0, run)):
+        assert [(batch.step, batch.indices) for batch in batches] == list(enumerate(oracle(at=(2, rank))))
+        assert recorded(run, rank) == as_rows(batches)
+
+
+def test_a_launch_that_only_peeks_does_not_hide_the_history(loader, run):
+    batches = take(loader)
+    with ledger.record(plain(20), run) as later:
+        next(iter(later))
+    assert recorded(run) == as_rows(batches)
+
+
+def test_forever_refuses_an_epoch_without_batches(run):
+    with ledger.record(plain(3, drop_last=True), run) as loader:
+        assert "no batches" in refusal(next, loader.forever())
+
+
+def test_an_epochs_first_batch_under_forever_is_no_peek(loader, run):
+    batches = [batch for _ in range(3) for batch in take(loader, 6)]
+    assert recorded(run) == as_rows(batches)
+
+
+def test_only_the_very_first_pass_is_taken_back_across_epochs(loader, run):
+    for epoch in range(20):
+        loader.set_epoch(epoch)
+        next(iter(loader))
+    assert [row[:2] for row in recorded(run)] == [(epoch, epoch - 1) for epoch in range(1, 20)]
+
+
+def test_a_peek_that_a_checkpoint_keeps_warns(loader):
+    take(loader)
+    next(iter(loader))
+    loader.state_dict()
+    with pytest.warns(ledger.LedgerWarning, match="one batch of epoch 1"):
+        take(loader)
+
+
+def test_a_peek_at_the_last_batch_of_a_resumed_epoch_is_taken_back(loader, run):
+    before, state = take(loader, 4), loader.state_dict()
+    loader.load_state_dict(state)
+    next(iter(loader))
+    assert indices(before + take(loader)) == oracle(1, 20)
+    loader.load_state_dict(state)
+    next(iter(loader))
+    loader.set_epoch(1)
+    take(loader)
+    assert [row[4] for row in recorded(run)] == oracle(2, 20)
+
+
+def test_forever_goes_on_from_a_rollback(loader, run):
+    steps = []
+    for _ in loader.forever():
+        steps.append(loader.current.step)
+        if len(steps) == 2:
+            state = loader.state_dict()
+        if len(steps) == 7:
+            loader.load_state_dict(state)
+        if len(steps) == 15:
+            break
+    assert steps == [*range(7), *range(2, 10)]
+    assert [row[4] for row in recorded(run)] == oracle(2, 20)
+
+
+def test_a_peek_and_a_state_before_the_load_do_not_look_like_a_fresh_start(loader, run):
+    take(loader, 2)
+    state = loader.state_dict()
+    with ledger.record(plain(20), run) as again:
+        next(iter(again))
+        again.state_dict()  # as torch.distributed.checkpoint does before it loads
+        again.load_state_dict(state)
+        assert indices(take(again)) == oracle(1, 20)[2:]

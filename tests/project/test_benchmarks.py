@@ -1,0 +1,28 @@
+"""The benchmarks check their own answers, so running them at toy sizes tests them."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def rows_of(text):
+    """The benchmark and the target of each row of the table."""
+    rows = [line.split(" | ") for line in text.splitlines() if line.startswith("| `")]
+    return {(cells[0].strip("|` "), cells[4]) for cells in rows if len(cells) == 6}
+
+
+def test_every_benchmark_runs_matches_the_docs_and_cleans_up(tmp_path):
+    done = subprocess.run(
+        [sys.executable, "-m", "benchmarks", "--toy"],
+        cwd=ROOT,
+        env=os.environ | {"TMPDIR": str(tmp_path)},
+        capture_output=True,
+        encoding="utf-8",
+    )
+    assert done.returncode == 0, done.stderr
+    assert rows_of(done.stdout)
+    assert rows_of(done.stdout) == rows_of((ROOT / "docs/performance.md").read_text(encoding="utf-8"))
+    assert not list(tmp_path.glob("ledger-bench-*"))

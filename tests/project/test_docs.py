@@ -1,0 +1,68 @@
+"""The manual's examples run. The pages on the frameworks and the trainer are run by those parts' tests."""
+
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+from ledger.cli import main
+from tests.helpers.trainer_jobs import script
+
+ROOT = Path(__file__).parents[2]
+PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
+RUN_ELSEWHERE = {f"docs/{name}.md" for name in ("accelerate", "keras", "lightning", "transformers")}
+
+
+def blocks(page):
+    return re.findall(r"^```(python|console)\n(.*?)^```$", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+
+
+def run_command(line, folder):
+    program, *arguments = shlex.split(line)
+    if program == "ledger":
+        with pytest.raises(SystemExit) as ended:
+            main(arguments)
+        assert not ended.value.code, line
+    else:
+        with script(folder, [program, *arguments]) as started:
+            assert started.wait() == 0, f"{line}\n{started.output}"
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page) and page not in RUN_ELSEWHERE])
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    """A block whose first line names a file is saved. The others run in order, in one namespace."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    namespace = {"__name__": __name__}
+    for language, text in blocks(page):
+        if language == "console":
+            for line in re.findall(r"^\$ (.*)", text, re.MULTILINE):
+                run_command(line, tmp_path)
+        elif named := re.match(r"# (\w+)\.py\n", text):
+            Path(f"{named[1]}.py").write_text(text)
+            monkeypatch.delitem(sys.modules, named[1], raising=False)
+        else:
+            exec(compile(text, page, "exec"), namespace)
+    assert list(tmp_path.rglob("batches/*.arrow"))
+
+
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_and_paths_lead_somewhere(page):
+    text = (ROOT / page).read_text()
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        path = (ROOT / page).parent / target if target else ROOT / page
+        assert path.exists(), target
+        assert not anchor or anchor in anchors(path), f"{target}#{anchor}"
+    for path in re.findall(r"`((?:ledger|tests|launch|benchmarks|examples)/[\w/.]+)`", text):
+        assert (ROOT / path).exists(), path
+
+
+def test_the_readme_leads_to_every_page():
+    assert [page for page in PAGES[1:] if f"({page})" not in (ROOT / "README.md").read_text()] == []

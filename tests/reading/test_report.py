@@ -1,0 +1,112 @@
+"""The HTML report, as a browser sees it."""
+
+import os
+import shutil
+import subprocess
+import sys
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+import torch
+from matplotlib import image
+
+import ledger
+from ledger.reading.history import open_history
+from ledger.reading.report import write_report
+from ledger.reading.report.curve import curve
+from tests.helpers.reading_runs import HOSTILE_KEYS, KEYS, log_series, train
+from tests.helpers.reading_runs import story as story
+
+BROWSER = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+needs_browser = pytest.mark.skipif(BROWSER is None, reason="Chromium is not on PATH")
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.links, self.ids, self.words = [], [], [], []
+        self.feed(html)
+        self.text = " ".join(self.words)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href", "xlink:href")]
+        self.ids += [value for name, value in attributes if name == "id"]
+
+    def handle_data(self, data):
+        self.words += data.split()
+
+
+def report(run, folder, attempt=None):
+    write_report(open_history(run, attempt), folder / "report.html")
+    return folder / "report.html"
+
+
+def browse(file, *flags):
+    quiet = ["gpu", "quic", "background-networking", "component-update", "sync"]
+    arguments = [BROWSER, "--headless", "--no-first-run", *(f"--disable-{name}" for name in quiet), *flags]
+    arguments += [f"--user-data-dir={file.parent / 'profile'}", *["--no-sandbox"] * (os.geteuid() == 0)]
+    done = subprocess.run([*arguments, "--dump-dom", file.as_uri()], capture_output=True, text=True, timeout=180)
+    assert done.returncode == 0, done.stderr
+    return Page(done.stdout)
+
+
+def test_spikes_lead_to_their_rank_and_samples(story, tmp_path):
+    page = Page(report(story.path, tmp_path, attempt=0).read_text())
+    for step, rank, worst in (17, 0, 1), (31, 1, 2):
+        indices = story.first[2 * step + rank]["indices"]
+        assert f"#step-{step}" in page.links
+        assert f"step-{step}" in page.ids
+        assert f"worst of 4: index {indices[worst]} {KEYS[indices[worst]]}" in page.text
+        assert all(KEYS[index] in page.text for index in indices)
+    assert "31 to 33 2 1 5 nan" in page.text
+    assert all(link.startswith("#") for link in page.links)
+
+
+@needs_browser
+def test_a_browser_draws_the_spikes_the_rollback_and_the_coverage(story, tmp_path):
+    picture = tmp_path / "page.png"
+    page = browse(report(story.path, tmp_path), f"--screenshot={picture}", "--window-size=1100,1400")
+    assert page.tags.count("svg") == 3
+    assert "0 0 to 33 20 to 33 2 4 1" in page.text
+    assert "1 13 to 20 57 0 0 1 40 0 yes" in page.text
+    pixels = np.round(image.imread(picture)[..., :3] * 255)
+    blue, amber = (np.all(pixels == color, axis=-1).sum() for color in ([0x25, 0x63, 0xA8], [0xE0, 0x9A, 0x1B]))
+    assert blue > amber > 5000
+
+
+@needs_browser
+def test_keys_and_names_stay_text(tmp_path):
+    name, run = "<img src=x> $\\frac$ {{ 7 * 7 }}", tmp_path / "<b>run"
+    log_series(run, [torch.tensor([1.0, torch.nan])] * 4, name, HOSTILE_KEYS)
+    page = browse(report(run, tmp_path))
+    assert not {"script", "img", "b"} & set(page.tags)
+    for text in name, HOSTILE_KEYS[-1], "<b>run: ledger report":
+        assert text in page.text
+
+
+def test_a_long_run_with_many_spikes_makes_a_small_page_that_keeps_the_extremes(tmp_path):
+    values = np.random.default_rng(0).normal(1, 0.05, 6000)
+    values[20::40] = np.linspace(5, 1e308, 150)
+    log_series(tmp_path / "run", values.tolist())
+    file = report(tmp_path / "run", tmp_path)
+    assert file.stat().st_size < 300_000
+    page = Page(file.read_text())
+    assert "the worst 100 of 150" in page.text
+    assert ("step-5980" in page.ids, "step-20" in page.ids) == (True, False)
+    drawn = curve(open_history(tmp_path / "run"), "loss")
+    assert drawn.low.tolist() == values.reshape(1000, 6).min(axis=1).tolist()
+
+
+def test_a_run_that_logged_nothing(tmp_path):
+    train(tmp_path / "run")
+    page = Page(report(tmp_path / "run", tmp_path).read_text())
+    assert "Nothing was logged" in page.text
+    assert page.tags.count("svg") == 2
+
+
+def test_without_the_extra_the_error_names_it(story, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    with pytest.raises(ledger.LedgerError, match=r"needs matplotlib.*`report` extra"):
+        report(story.path, tmp_path)

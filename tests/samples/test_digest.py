@@ -1,0 +1,19 @@
+"""The hash of a batch's content."""
+
+import numpy as np
+import torch
+
+from ledger.writing.samples.digest import digest_of
+from tests.helpers.loops import refusal
+
+
+def test_a_digest_tells_contents_apart():
+    ones = torch.ones(2, 3)
+    batches = [
+        *(ones, ones.T, ones.double(), ones.bfloat16(), ones * 2, ones[0, 0], ones[:0], ones.numpy(), [ones]),
+        *({"a": ones}, {"b": ones}, ["ab", "c"], ["a", "bc"], [[1], 2], [[1, 2]], 1, 1.0, "1", None),
+        *(Box(np.zeros(2), "cat"), Box(np.zeros(2), "dog"), np.array([{"a": 1}]), {1, 2}),
+    ]
+    assert len(set(map(digest_of, batches))) == len(batches)
+    assert digest_of({"a": ones.T, "b": 1}) == digest_of({"b": 1, "a": torch.ones(3, 2).to_sparse()})
+    assert "cannot hash the object" in refusal(digest_of, [object()])

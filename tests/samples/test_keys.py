@@ -1,0 +1,58 @@
+"""Lasting names for samples: given, or found in the dataset."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import ConcatDataset, DataLoader, Subset
+
+import ledger
+from tests.helpers.loops import Folder, indices, refusal, take
+
+
+@pytest.mark.parametrize(
+    ("data", "keys", "expected"),
+    [
+        (Folder("/a", "xyz"), None, ["/a/x.png", "/a/y.png", "/a/z.png"]),
+        (Subset(Subset(Folder("/a", "xyz"), [2, 1, 0]), torch.tensor([0, -1])), None, ["/a/z.png", "/a/x.png"]),
+        (
+            ConcatDataset([Folder("/a", "x"), [5], Subset(Folder("/b", "xy"), [1])]),
+            None,
+            ["/a/x.png", None, "/b/y.png"],
+        ),
+        (Subset([0, 1, 2], [2, 0]), ["a", "b", "c"], ["c", "a"]),
+        ([0, 1], lambda index: f"doc-{index}", ["doc-0", "doc-1"]),
+        ([0, 1], np.array([7, 8]), ["7", "8"]),
+        ([0, 1], [Path("é.png"), os.fsdecode(b"\xff.png")], ["é.png", "\\udcff.png"]),
+    ],
+)
+def test_keys_name_the_samples(run, data, keys, expected):
+    with ledger.record(DataLoader(data, 2), run, keys=keys) as loader:
+        list(loader)
+    assert ledger.open(run).samples()["key"].to_pylist() == expected
+
+
+def test_exclude_and_fetch_take_keys(run):
+    with ledger.record(DataLoader(Folder("/a", "xyz"), 3), run, exclude=["/a/y.png"]) as loader:
+        assert indices(take(loader)) == [[0, 2]]
+        assert loader.fetch(["/a/z.png", Path("/a/y.png")]).tolist() == [2, 1]
+        assert "look like '/a/x.png'" in refusal(loader.fetch, ["y.png"])
+
+
+def test_only_paths_become_keys_unasked(run):
+    texts = Folder("/a", "xy")
+    texts.samples = [("A sentence.", 0), ("Another, and/or more", 1)]
+    for name, data, keys in ("texts", texts, None), ("off", Folder("/a", "xy"), False):
+        with ledger.record(DataLoader(data, 2), run / name, keys=keys) as loader:
+            list(loader)
+        assert "key" not in ledger.open(run / name).samples().column_names
+
+
+def test_samples_that_are_shuffled_in_place_are_noticed(run):
+    data = Folder("/a", "xyz")
+    with ledger.record(DataLoader(data, 2), run) as loader:
+        list(loader)
+        data.samples.reverse()
+        assert "was '/a/x.png' when recording began, and now is '/a/z.png'" in refusal(list, loader)
