@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from ledger.writing.samples.digest import digest_of
-from tests.helpers.loops import refusal
+from tests.helpers.loops import Box, refusal
 
 
 def test_a_digest_tells_contents_apart():

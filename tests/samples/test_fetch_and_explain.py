@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 
 import ledger
-from tests.helpers.loops import Noisy, oracle, plain, refusal
+from tests.helpers.loops import Box, Noisy, oracle, plain, refusal
 
 
 def test_fetch_records_nothing_and_moves_nothing(run):
