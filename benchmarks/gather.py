@@ -27,10 +27,10 @@ from benchmarks.workspace import Workspace
 from ledger.format import frames
 from ledger.format.attempts import read_attempt, write_attempt
 from ledger.format.directory import RunDirectory
-from ledger.writing.gather.collector import Collector
-from ledger.writing.gather.drift import Progress
-from ledger.writing.gather.journal import Journal
-from ledger.writing.gather.sender import Sender
+from ledger.recording.collector import Collector
+from ledger.recording.drift import Progress
+from ledger.recording.journal import Journal
+from ledger.recording.sender import Sender
 
 _BATCH_SIZE, _STEPS_PER_SECOND, _BEHIND = 32, 10, 5.0
 _LOOPBACK = "127.0.0.1"
@@ -159,7 +159,7 @@ def _rank_0(job: _Job, listener: socket.socket) -> tuple[Cost, Cost]:
 
     def close() -> None:
         rank.journal.close()
-        expect("what the gather left undone", [collector.finish(_CLOSE_SECONDS), collector.alarm], [None, None])
+        expect("what the gather left undone", [collector.finish(_CLOSE_SECONDS), collector.error], [None, None])
 
     return measure(train)[0], measure(close)[0]
 
@@ -198,7 +198,7 @@ def _other_ranks(job: _Job) -> tuple[float, float]:
         senders[number].leave()
     turns[:] = [(0.0, number) for number in senders]
     take_turns(time.monotonic() + _CLOSE_SECONDS)
-    expect("the senders' alarms", [sender.alarm for sender in senders.values() if sender.alarm], [])
+    expect("the senders' errors", [sender.error for sender in senders.values() if sender.error], [])
     return stepped, behind
 
 

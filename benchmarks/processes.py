@@ -18,7 +18,7 @@ T = TypeVar("T")
 _CONTEXT = multiprocessing.get_context("forkserver")
 # pyarrow imports these on first use where pandas is installed. Like every import, they are made beforehand.
 _LATE_IMPORTS = "pandas", "pyarrow.vendored.version"
-_CONTEXT.set_forkserver_preload(["benchmarks.catalog", "ledger.writing.api", "ledger.reading.run", *_LATE_IMPORTS])
+_CONTEXT.set_forkserver_preload(["benchmarks.catalog", "ledger.loader.api", "ledger.reading.run", *_LATE_IMPORTS])
 
 
 def together(*calls: Callable[[], Any]) -> list[Any]:

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 from ledger.errors import LedgerError, LedgerWarning
 
 if TYPE_CHECKING:
+    from ledger.loader.api import record, replay
+    from ledger.loader.loader import LedgerLoader
+    from ledger.loader.sampler import LedgerSampler
     from ledger.order.shuffle import ShuffleSampler
     from ledger.reading.index_files import read_indices
     from ledger.reading.run import Run, open
-    from ledger.writing.api import record, replay
-    from ledger.writing.loader import LedgerLoader
-    from ledger.writing.sampler import LedgerSampler
 
 __all__ = [
     "LedgerError",
@@ -28,14 +28,14 @@ __all__ = [
 
 # Imported on first use, so that reading a run never pays for `import torch`.
 _HOMES = {
-    "LedgerLoader": "ledger.writing.loader",
-    "LedgerSampler": "ledger.writing.sampler",
+    "LedgerLoader": "ledger.loader.loader",
+    "LedgerSampler": "ledger.loader.sampler",
     "Run": "ledger.reading.run",
     "ShuffleSampler": "ledger.order.shuffle",
     "open": "ledger.reading.run",
     "read_indices": "ledger.reading.index_files",
-    "record": "ledger.writing.api",
-    "replay": "ledger.writing.api",
+    "record": "ledger.loader.api",
+    "replay": "ledger.loader.api",
 }
 
 

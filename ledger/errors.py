@@ -29,7 +29,7 @@ def warn(message: str) -> None:
     warnings.warn(message, LedgerWarning, stacklevel=level)
 
 
-def whole_number(name: str, value: Any, least: int = 0) -> int:
+def check_int(name: str, value: Any, least: int = 0) -> int:
     """`value` as a plain int, or an error that names the argument."""
     try:
         number = operator.index(value)

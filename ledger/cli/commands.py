@@ -35,7 +35,7 @@ from ledger.reading.spikes import spikes as find_spikes
 from ledger.reading.step import describe_step
 from ledger.reading.summary import summarise
 from ledger.reading.verify import verify as find_problems
-from ledger.writing.gather import sealing
+from ledger.recording import sealing
 
 _LIMIT = 50
 

@@ -126,7 +126,7 @@ def seen(totals: Totals) -> None:
 def difference(found: Difference | None, here: History, there: History) -> None:
     if found is None:
         say("No difference.")
-        seeds = [side.stretches[-1].attempt.seed for side in (here, there) if side.stretches]
+        seeds = [side.ancestors[-1].attempt.seed for side in (here, there) if side.ancestors]
         if len(set(seeds)) > 1:
             say(f"The runs' seeds are {seeds[0]} and {seeds[1]}, so augmentation and current.seed may differ.")
         return

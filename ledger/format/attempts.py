@@ -8,7 +8,7 @@ import msgspec
 
 from ledger.errors import LedgerError, disk
 from ledger.format import documents
-from ledger.format.directory import RunDirectory, names_in, write_whole
+from ledger.format.directory import RunDirectory, names_in, write_atomic
 from ledger.format.documents import Count, Positive
 
 
@@ -100,4 +100,4 @@ def read_attempt(directory: RunDirectory, number: int) -> Attempt:
 
 def write_attempt(directory: RunDirectory, attempt: Attempt) -> None:
     text = msgspec.json.format(documents.encode(attempt), indent=1)
-    write_whole(attempt_path(directory.path, attempt.number), text + b"\n")
+    write_atomic(attempt_path(directory.path, attempt.number), text + b"\n")

@@ -5,7 +5,7 @@ import re
 import pyarrow as pa
 
 from ledger.errors import LedgerError
-from ledger.format.directory import RunDirectory, write_whole
+from ledger.format.directory import RunDirectory, write_atomic
 from ledger.format.finished import checked_bytes, to_bytes
 
 _FOLDERS = {"key": "keys", "index": "excluded"}
@@ -17,7 +17,7 @@ def write_column(directory: RunDirectory, name: str, values: pa.Array) -> str:
     data, checksum = to_bytes(rows.to_batches(max_chunksize=1 << 18), rows.schema)
     place = f"{_FOLDERS[name]}/{checksum}.arrow"
     if not (directory.path / place).exists():
-        write_whole(directory.path / place, data)
+        write_atomic(directory.path / place, data)
     return place
 
 

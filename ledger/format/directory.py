@@ -63,7 +63,7 @@ class RunDirectory:
     def create(cls, path: Path, run_id: str | None = None) -> "RunDirectory":
         run_id = run_id or uuid.uuid4().hex
         marker = json.dumps({"version": VERSION, "run_id": run_id}) + "\n"
-        write_whole(path / "ledger.json", marker.encode())
+        write_atomic(path / "ledger.json", marker.encode())
         return cls(path, run_id)
 
 
@@ -85,7 +85,7 @@ def names_in(folder: Path) -> list[str]:
 DRAFT = re.compile(r"\.ledger-[0-9a-f]{32}\.tmp")
 
 
-def write_whole(path: Path, data: bytes | memoryview) -> None:
+def write_atomic(path: Path, data: bytes | memoryview) -> None:
     """After a crash at any point, `path` is as it was before or holds all of `data`."""
     draft = path.with_name(f".ledger-{uuid.uuid4().hex}.tmp")
     with disk("write", path):

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 import xxhash
 
 from ledger.errors import LedgerError, disk
-from ledger.format.directory import RunDirectory, names_in, write_whole
+from ledger.format.directory import RunDirectory, names_in, write_atomic
 from ledger.format.journals import Spans
 from ledger.format.tables import Table
 
@@ -118,7 +118,7 @@ def write_finished(directory: RunDirectory, table: Table, number: int, rows: pa.
     epochs = pc.min_max(rows["epoch"]).as_py()
     facts = number, rows["attempt"][0].as_py(), epochs["min"], epochs["max"], steps[0][0], steps[-1][1]
     file = FinishedFile(*facts, "{:06d}-a{}-e{}-{}-s{}-{}-".format(*facts) + f"{checksum}.arrow")
-    write_whole(file.path(directory, table), data)
+    write_atomic(file.path(directory, table), data)
     return file
 
 

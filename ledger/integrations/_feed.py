@@ -5,16 +5,16 @@ from dataclasses import replace
 from typing import Any
 
 from ledger.errors import LedgerError, warn
-from ledger.order.draws import Draw
-from ledger.order.place import Place
-from ledger.order.streamed import Streamed
-from ledger.writing.cursors.recorder import Recorder
-from ledger.writing.cursors.replayer import Replayer
-from ledger.writing.cursors.state import pack, unpack
-from ledger.writing.loader import LedgerLoader
+from ledger.loader.checkpoint import pack, unpack
+from ledger.loader.loader import LedgerLoader
+from ledger.loader.recorder import Recorder
+from ledger.loader.replayer import Replayer
+from ledger.order.batches import BatchInfo
+from ledger.order.position import Position
+from ledger.order.sequential import SequentialOrder
 
 
-def saved_place(state: Mapping[str, Any]) -> Place:
+def saved_place(state: Mapping[str, Any]) -> Position:
     return unpack(state).place
 
 
@@ -30,7 +30,7 @@ class Feed:
             )
         self.loader: LedgerLoader[Any] = loader
         self._cursor = loader._cursor
-        self._step_start: Place | None = None
+        self._step_start: Position | None = None
 
     def manage(self, any_thread: bool = False) -> None:
         """From now on batches count at `count` and passes end at `end_pass`, whatever the framework reads ahead."""
@@ -88,11 +88,11 @@ class Feed:
             each = 1 if source.splits_itself(cursor.shard) else (source.batch_size or 1) * self.world_size
             if place.position == place.batch * each and not source.excluded.size:  # one shape all through the epoch
                 return max(0, length - place.batch)
-            if isinstance(order := cursor.order(place.epoch), Streamed):
+            if isinstance(order := cursor.order(place.epoch), SequentialOrder):
                 return sum(1 for _ in order.draws(place.position, trial=True))
         return sum(1 for _ in cursor._plan(place))
 
-    def batches_behind(self, saved: Place, accumulate: int) -> int:
+    def batches_behind(self, saved: Position, accumulate: int) -> int:
         """Where a framework that counts up to `len(loader)` must stand for the rest of a resumed epoch to fit.
 
         On the saved shape that is the saved count. On another, it is a whole number of steps and no more.
@@ -131,7 +131,7 @@ class Feed:
                 f"ledger, which has {self.accumulate} batch(es) to a step. {remedy}"
             )
 
-    def _waiting(self) -> Draw:
+    def _waiting(self) -> BatchInfo:
         with self._cursor._lock:
             for one in self._cursor._open:
                 for draw in one.handed:
@@ -165,10 +165,10 @@ class Feed:
         self.loader.advance()
         self.note_received(before)
 
-    def place(self) -> Place:
+    def place(self) -> Position:
         return self._cursor.place.copy()
 
-    def note_received(self, before: Place) -> None:
+    def note_received(self, before: Position) -> None:
         """Remember where the current step began. `before` is the place before the current batch."""
         live = self._cursor._live
         if live is not None and live.received == 1:

@@ -6,7 +6,7 @@ from typing import Any, Self
 from ledger.errors import LedgerError
 from ledger.integrations._extras import extra
 from ledger.integrations._feed import Feed
-from ledger.writing.loader import LedgerLoader
+from ledger.loader.loader import LedgerLoader
 
 with extra("accelerate"):
     from accelerate import Accelerator

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ledger.errors import LedgerError, whole_number
+from ledger.errors import LedgerError, check_int
 from ledger.format.directory import PathLike, absolute
 from ledger.integrations._extras import extra
 from ledger.integrations._feed import Feed, saved_place
-from ledger.writing.loader import LedgerLoader
+from ledger.loader.loader import LedgerLoader
 
 with extra("keras", " Keras also needs its backend: set KERAS_BACKEND=torch, or install tensorflow."):
     import keras
@@ -42,7 +42,7 @@ class LedgerCallback(keras.callbacks.Callback):  # type: ignore[misc]
             raise LedgerError(f"LedgerCallback works on the torch and the tensorflow backend, not on {backend}.")
         self._feed = Feed(loader, "The loader given to LedgerCallback")
         self._backup_dir = None if backup_dir is None else absolute(backup_dir)
-        self._save_freq = whole_number("save_freq", save_freq, 1)
+        self._save_freq = check_int("save_freq", save_freq, 1)
         self._pulls_itself = backend == "tensorflow"
         # Here, since Keras peeks before any hook. TensorFlow loads on a thread, and has generators of its own.
         self._feed.manage(any_thread=self._pulls_itself)

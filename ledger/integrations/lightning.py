@@ -7,7 +7,7 @@ from typing import Any
 from ledger.errors import LedgerError
 from ledger.integrations._extras import extra
 from ledger.integrations._feed import Feed, saved_place
-from ledger.writing.loader import LedgerLoader
+from ledger.loader.loader import LedgerLoader
 
 with extra("lightning"):
     from lightning.pytorch import Callback, LightningModule, Trainer

@@ -15,9 +15,9 @@ from ledger.errors import LedgerError
 from ledger.format.directory import PathLike, absolute
 from ledger.integrations._extras import extra
 from ledger.integrations._feed import Feed, is_of_replay, saved_place
-from ledger.order.sources import named_shard
-from ledger.writing import api
-from ledger.writing.loader import LedgerLoader
+from ledger.loader import api
+from ledger.loader.loader import LedgerLoader
+from ledger.order.adapters import named_shard
 
 with extra("transformers"):
     import accelerate  # noqa: F401  (without it, Trainer imports and then fails)

@@ -35,7 +35,7 @@ def _memory(bit_generator: Any) -> memoryview | None:
     return view if bytes(view) == np.append(state["key"], state["pos"]).astype(np.uint32).tobytes() else None
 
 
-def borrow() -> Saved:
+def save_rng() -> Saved:
     """The generators' states. Seed them or give them back before anything draws from them."""
     bit_generator = _get_bit_generator()
     numpy_state: Any
@@ -53,7 +53,7 @@ def borrow() -> Saved:
     return torch.default_generator.get_state(), random.getstate(), bit_generator, numpy_state
 
 
-def give_back(saved: Saved) -> None:
+def restore_rng(saved: Saved) -> None:
     torch_state, python_state, bit_generator, numpy_state = saved
     torch.default_generator.set_state(torch_state)
     random.setstate(python_state)

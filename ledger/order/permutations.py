@@ -8,7 +8,7 @@ import numpy.typing as npt
 import torch
 
 from ledger.order import seeds
-from ledger.order.draws import Ints
+from ledger.order.batches import Ints
 
 
 class Permutation(Protocol):

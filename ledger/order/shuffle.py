@@ -6,9 +6,9 @@ import numpy as np
 from torch.utils.data import DistributedSampler
 
 from ledger.errors import LedgerError
-from ledger.order.draws import Shard
+from ledger.order.batches import Shard
 from ledger.order.permutations import Feistel
-from ledger.order.strided import Split, Strided
+from ledger.order.strided import Split, StridedOrder
 
 
 class ShuffleSampler(DistributedSampler[int]):
@@ -38,5 +38,5 @@ class ShuffleSampler(DistributedSampler[int]):
 
     def __iter__(self) -> Iterator[int]:
         split = Split(Shard(self.rank, self.num_replicas), 8192, self.drop_last, False)
-        order = Strided(Feistel(self._size, self.seed, self.epoch), split)
+        order = StridedOrder(Feistel(self._size, self.seed, self.epoch), split)
         return (index for draw in order.draws() for index in draw.indices.tolist())

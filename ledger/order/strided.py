@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from ledger.order.draws import NONE, Draw, Ints, Order, Shard, order_changed
+from ledger.order.batches import NONE, BatchInfo, Ints, Order, Shard, order_changed
 from ledger.order.permutations import Permutation
 
 _CHUNK = 8192
@@ -31,7 +31,7 @@ class Split(NamedTuple):
         return -(-self.samples(left) // self.batch_size)
 
 
-class Strided(Order):
+class StridedOrder(Order):
     """Counts in slots: the positions that remain once those of the excluded indices are taken out."""
 
     def __init__(self, permutation: Permutation, split: Split, excluded: Ints = NONE) -> None:
@@ -47,7 +47,7 @@ class Strided(Order):
         if fingerprint != self._fingerprint:
             raise order_changed(fingerprint, self._fingerprint)
 
-    def draws(self, start: int = 0, fingerprint: int | None = None) -> Iterator[Draw]:
+    def draws(self, start: int = 0, fingerprint: int | None = None) -> Iterator[BatchInfo]:
         if fingerprint is not None:
             self.check(start, fingerprint)
         first = min(self._slots, start - int(np.searchsorted(self._holes, start)))
@@ -56,7 +56,7 @@ class Strided(Order):
         for batch in range(0, count, stride):
             yield from self._chunk(first, batch, min(count, batch + stride))
 
-    def pick(self, numbers: Collection[int]) -> dict[int, Draw]:
+    def pick(self, numbers: Collection[int]) -> dict[int, BatchInfo]:
         count = self._split.batches(self._slots)
         return {number: self._chunk(0, number, number + 1)[0] for number in numbers if number < count}
 
@@ -65,7 +65,7 @@ class Strided(Order):
             return slots
         return slots + np.searchsorted(self._slots_before_holes, slots, "right")
 
-    def _chunk(self, first: int, start: int, stop: int) -> list[Draw]:
+    def _chunk(self, first: int, start: int, stop: int) -> list[BatchInfo]:
         """Batches `start` to `stop` of the split that begins at slot `first`."""
         (rank, world_size), size = self._split.shard, self._split.batch_size
         samples = self._split.samples(self._slots - first)
@@ -80,7 +80,7 @@ class Strided(Order):
         ends = (self._positions(after - 1) + 1).tolist()
         fingerprint = self._fingerprint
         found = [
-            Draw(indices[at : at + size], positions[at : at + size], 0, end, fingerprint)
+            BatchInfo(indices[at : at + size], positions[at : at + size], 0, end, fingerprint)
             for at, end in zip(range(0, len(slots), size), ends, strict=True)
         ]
         found[-1].padding, found[-1].last = padding, stop * size >= samples

@@ -39,7 +39,7 @@ def attempt_facts(history: History) -> list[AttemptFacts]:
 def _facts(history: History, number: int) -> AttemptFacts:
     attempt = history.snapshot.attempt(number)
     first = attempt.first_step
-    stop = max((source.last_step + 1 for source in history.snapshot.sources(BATCHES, number)), default=first)
+    stop = max((task.last_step + 1 for task in history.snapshot.tasks(BATCHES, number)), default=first)
     kept_stop = first
     if number in history.cuts:
         cut = history.cuts[number]

@@ -24,7 +24,7 @@ SCHEMA = pa.schema(
 )
 
 
-class Part(NamedTuple):
+class PassPiece(NamedTuple):
     """Some batches of one pass, as numpy arrays: slicing those is what keeps tiny epochs cheap."""
 
     table: Table
@@ -34,7 +34,7 @@ class Part(NamedTuple):
     """Without padding."""
 
 
-def parts(table: Table, pieces: Iterable[pa.Table]) -> Iterator[Part]:
+def parts(table: Table, pieces: Iterable[pa.Table]) -> Iterator[PassPiece]:
     for rows in pieces:
         if (np.diff(rows["pass"].to_numpy()) < 0).any():
             rows = rows.sort_by("pass")
@@ -44,7 +44,7 @@ def parts(table: Table, pieces: Iterable[pa.Table]) -> Iterator[Part]:
         offsets = flat.offsets - np.concatenate([[0], np.cumsum(padding)])
         edges = [*np.flatnonzero(np.diff(columns["pass"], prepend=-1)).tolist(), len(rows)]
         for start, end in itertools.pairwise(edges):
-            yield Part(
+            yield PassPiece(
                 table,
                 (int(columns["pass"][start]), int(columns["epoch"][start])),
                 {name: column[start:end] for name, column in columns.items()},
@@ -62,7 +62,7 @@ def coverage(history: History) -> pa.Table:
     return pa.Table.from_pylist(rows, SCHEMA)
 
 
-def _cover(history: History, number: int, epoch: int, group: Iterable[Part]) -> dict[str, Any]:
+def _cover(history: History, number: int, epoch: int, group: Iterable[PassPiece]) -> dict[str, Any]:
     met = IndexSet(history.dataset_length)
     row: dict[str, Any] = {"epoch": epoch, "pass": number, "finished": False, **dict.fromkeys(_COUNTS, 0)}
     attempts: set[int] = set()

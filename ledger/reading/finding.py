@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ledger.errors import LedgerError, whole_number
+from ledger.errors import LedgerError, check_int
 from ledger.format.tables import BATCHES
 from ledger.reading.history import Filter, History, empty
 from ledger.reading.index_set import Ints
 from ledger.reading.samples import PLACE, SAMPLE_SOURCE, Flat, sample_rows
-from ledger.reading.snapshot import Source
+from ledger.reading.snapshot import ScanTask
 
 Sample = SupportsIndex | str | os.PathLike[str]
 Samples = Sample | Iterable[Sample]
@@ -34,8 +34,8 @@ def resolve(history: History, samples: Samples) -> Ints:
         if isinstance(sample, str | os.PathLike):
             keys.append(os.fspath(sample))
         else:
-            indices.append(whole_number("A sample that is not a key (a string)", sample))
-    if history.stretches and indices and max(indices) >= history.dataset_length:
+            indices.append(check_int("A sample that is not a key (a string)", sample))
+    if history.ancestors and indices and max(indices) >= history.dataset_length:
         raise LedgerError(
             f"There is no index {max(indices)}: the dataset of {history.path} has "
             f"{history.dataset_length} samples, numbered from 0."
@@ -72,10 +72,10 @@ def find(history: History, wanted: Ints, *, step: Filter = None, superseded: boo
         maybe = np.flatnonzero(sieve[values & (_SIEVE - 1)])
         return np.asarray(maybe[wanted.take(np.searchsorted(wanted, values[maybe]), mode="clip") == values[maybe]])
 
-    def search(source: Source) -> list[pa.Table]:
+    def search(task: ScanTask) -> list[pa.Table]:
         """Each hit as a batch of one sample."""
         found = []
-        for rows in source.read():
+        for rows in task.read():
             flat = Flat.of(rows["indices"])
             if len(at := places(flat.values)):
                 row = np.searchsorted(flat.offsets, at, "right") - 1
@@ -85,14 +85,14 @@ def find(history: History, wanted: Ints, *, step: Filter = None, superseded: boo
                 found.append(hits.append_column("indices", singles).append_column("padding", [padding * 1]))
         return found
 
-    sources = [
-        source
-        for source in history.sources(BATCHES, step=step, columns=SAMPLE_SOURCE, superseded=superseded)
-        if len(wanted) and history.has_same_dataset(np.array([source.attempt])).all()
+    tasks = [
+        task
+        for task in history.tasks(BATCHES, step=step, columns=SAMPLE_SOURCE, superseded=superseded)
+        if len(wanted) and history.has_same_dataset(np.array([task.attempt])).all()
     ]
     pool = ThreadPoolExecutor(min(_THREADS, pa.cpu_count()))
     try:
-        pieces = [piece for found in pool.map(search, sources) for piece in found]
+        pieces = [piece for found in pool.map(search, tasks) for piece in found]
     finally:
         pool.shutdown(cancel_futures=True)
     if not pieces:

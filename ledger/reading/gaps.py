@@ -31,9 +31,9 @@ class Gap:
 
 def find_gaps(history: History, steps: range | None = None) -> list[Gap]:
     """Each rank's serials count up by one through a history, so a number that is absent is a lost batch."""
-    if not history.stretches:
+    if not history.ancestors:
         return []
-    first, newest = history.stretches[0].attempt, history.stretches[-1].attempt
+    first, newest = history.ancestors[0].attempt, history.ancestors[-1].attempt
     steps = steps or range(first.first_step, 2**62)
     played = newest.replay_of.ranks if newest.replay_of else None
     gaps: list[Gap] = []
@@ -53,7 +53,7 @@ def find_gaps(history: History, steps: range | None = None) -> list[Gap]:
         return [rank for rank in range(world_size) if played is None or rank in played]
 
     def lack_all(first_step: int, last_step: int) -> None:
-        started = [stretch.attempt for stretch in history.stretches if stretch.attempt.first_step <= first_step]
+        started = [ancestor.attempt for ancestor in history.ancestors if ancestor.attempt.first_step <= first_step]
         lack(ranks_of((started or [first])[-1].world_size), first_step, max(first_step, last_step))
 
     expected = first.first_serial if steps.start <= first.first_step else None

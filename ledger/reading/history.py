@@ -10,18 +10,18 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ledger.errors import LedgerError, warn, whole_number
+from ledger.errors import LedgerError, check_int, warn
 from ledger.format.attempts import Attempt, Parent
 from ledger.format.columns import read_column
 from ledger.format.directory import PathLike, RunDirectory
 from ledger.format.tables import BATCHES, METRICS, PEEKS, SKIPS, Table, in_order
-from ledger.reading.snapshot import ANY, Bounds, Snapshot, Source
+from ledger.reading.snapshot import ANY, Bounds, ScanTask, Snapshot
 
 Filter = int | range | None
 Mask = npt.NDArray[np.bool_]
 
 
-class Stretch(NamedTuple):
+class Ancestor(NamedTuple):
     """An attempt's part in a history: up to where its child left it, or all of it."""
 
     attempt: Attempt
@@ -40,7 +40,7 @@ class Selection(NamedTuple):
 class History:
     def __init__(self, snapshot: Snapshot, attempt: int | None = None) -> None:
         self.snapshot = snapshot
-        self._asked = None if attempt is None else whole_number("attempt", attempt)
+        self._asked = None if attempt is None else check_int("attempt", attempt)
         self._peeks: dict[int, pa.Table] = {}
         self.column: Callable[[str], pa.ChunkedArray] = cache(partial(read_column, snapshot.directory))
         if self._asked is not None and self._asked not in snapshot.numbers:
@@ -64,34 +64,34 @@ class History:
         return next(trained, max(snapshot.with_batches or snapshot.numbers, default=None))
 
     @cached_property
-    def stretches(self) -> list[Stretch]:
+    def ancestors(self) -> list[Ancestor]:
         """Oldest first."""
-        found: list[Stretch] = []
+        found: list[Ancestor] = []
         number, cut = self.attempt, None
         while number is not None:
-            found.append(Stretch(self.snapshot.attempt(number), cut))
+            found.append(Ancestor(self.snapshot.attempt(number), cut))
             cut = found[-1].attempt.parent
             number = cut.attempt if cut else None
         return found[::-1]
 
     @cached_property
     def cuts(self) -> dict[int, Parent | None]:
-        return {stretch.attempt.number: stretch.cut for stretch in self.stretches}
+        return {ancestor.attempt.number: ancestor.cut for ancestor in self.ancestors}
 
     @property
     def dataset_length(self) -> int:
-        return self.stretches[-1].attempt.dataset_length if self.stretches else 0
+        return self.ancestors[-1].attempt.dataset_length if self.ancestors else 0
 
     @cached_property
     def steps(self) -> range:
         """From the history's first step to its last."""
-        if not self.stretches:
+        if not self.ancestors:
             return range(0)
-        newest = self.stretches[-1].attempt
-        sources = self.snapshot.sources(BATCHES, newest.number)
-        last = max((source.last_step for source in sources), default=newest.first_step)
+        newest = self.ancestors[-1].attempt
+        tasks = self.snapshot.tasks(BATCHES, newest.number)
+        last = max((task.last_step for task in tasks), default=newest.first_step)
         # Batches that were taken back can stand past the end, so the rows decide.
-        first, reach = self.stretches[0].attempt.first_step, 1
+        first, reach = self.ancestors[0].attempt.first_step, 1
         while True:
             low = max(first, last + 1 - reach)
             tail = self.read(BATCHES, step=range(low, last + 1), columns=["step"])
@@ -106,7 +106,7 @@ class History:
 
     @cached_property
     def _keyed(self) -> Attempt | None:
-        return next((attempt for attempt, _ in reversed(self.stretches) if attempt.keys_file), None)
+        return next((attempt for attempt, _ in reversed(self.ancestors) if attempt.keys_file), None)
 
     @property
     def keys_file(self) -> str | None:
@@ -155,8 +155,8 @@ class History:
 
     def is_lone_peek(self, attempt: int) -> bool:
         """Whether no rank got further than one batch that it neither logged for nor saved after."""
-        sources = self.snapshot.sources(BATCHES, attempt)
-        if len({step for source in sources for step in (source.first_step, source.last_step)}) > 1:
+        tasks = self.snapshot.tasks(BATCHES, attempt)
+        if len({step for task in tasks for step in (task.first_step, task.last_step)}) > 1:
             return False
         rows = self.snapshot.rows(BATCHES, attempt)
         kept = pc.any(self._peeks_of(attempt)["kept"]).as_py()
@@ -195,12 +195,12 @@ class History:
     ) -> Iterator[pa.Table]:
         """The rows in the table's order, in pieces of bounded size that hold whole steps."""
         wanted = list(columns or table.schema.names)
-        sources = self.sources(table, epoch=epoch, step=step, rank=rank, columns=wanted, superseded=superseded)
+        tasks = self.tasks(table, epoch=epoch, step=step, rank=rank, columns=wanted, superseded=superseded)
         wanted += ["superseded"] * superseded
-        for rows in _whole_steps(table, sources):
+        for rows in _whole_steps(table, tasks):
             yield (_last_of_each(table, rows) if table in (METRICS, SKIPS) else rows).select(wanted)
 
-    def sources(
+    def tasks(
         self,
         table: Table,
         *,
@@ -209,7 +209,7 @@ class History:
         rank: Filter = None,
         columns: Sequence[str] | None = None,
         superseded: bool = False,
-    ) -> list[Source]:
+    ) -> list[ScanTask]:
         """The same rows by file, to be read in any order or on several threads, with some more columns."""
         filters = {
             name: _as_range(name, value)
@@ -220,9 +220,9 @@ class History:
         steps, epochs = _bounds(filters.get("step")), _bounds(filters.get("epoch"))
         cuts = self.cuts
 
-        def read(source: Source) -> Iterator[pa.Table]:
-            for rows in source.read():
-                keep = self._in_history(table, rows, source.attempt, cuts)
+        def read(task: ScanTask) -> Iterator[pa.Table]:
+            for rows in task.read():
+                keep = self._in_history(table, rows, task.attempt, cuts)
                 if superseded:
                     rows, keep = rows.append_column("superseded", pa.array(~keep)), np.ones_like(keep)
                 for name, allowed in filters.items():
@@ -230,14 +230,14 @@ class History:
                 if keep.any():
                     yield rows if keep.all() else rows.filter(keep)
 
-        found: list[Source] = []
+        found: list[ScanTask] = []
         for number in self.snapshot.numbers if superseded else cuts:
             cut = None if superseded else cuts[number]
             bounds = (steps[0], min(steps[1], cut.step)) if cut else steps
-            sources = self.snapshot.sources(table, number, bounds, epochs, needed)
-            if sources and table is BATCHES:
+            tasks = self.snapshot.tasks(table, number, bounds, epochs, needed)
+            if tasks and table is BATCHES:
                 self._peeks_of(number)  # read before any thread needs them
-            found += [source._replace(read=partial(read, source)) for source in sources]
+            found += [task._replace(read=partial(read, task)) for task in tasks]
         return found
 
     def _in_history(self, table: Table, rows: pa.Table, attempt: int, cuts: dict[int, Parent | None]) -> Mask:
@@ -279,7 +279,7 @@ def _as_range(name: str, value: int | range) -> range:
     if isinstance(value, range):
         return value if value.step > 0 else value[::-1]
     try:
-        number = whole_number(name, value)
+        number = check_int(name, value)
     except LedgerError:
         raise LedgerError(f"{name} must be a whole number from 0 on, or a range, not {value!r}.") from None
     return range(number, number + 1)
@@ -294,14 +294,14 @@ def _within(values: npt.NDArray[np.int64], allowed: range) -> Mask:
     return inside if allowed.step == 1 else inside & (values % allowed.step == allowed.start % allowed.step)
 
 
-def _whole_steps(table: Table, sources: list[Source]) -> Iterator[pa.Table]:
+def _whole_steps(table: Table, tasks: list[ScanTask]) -> Iterator[pa.Table]:
     """Merge sources that overlap, holding back the steps that a later piece may still add to."""
     # Among rows that tie, those of an older source come first.
-    queue = sorted(enumerate(sources), key=lambda entry: entry[1].first_step)
+    queue = sorted(enumerate(tasks), key=lambda entry: entry[1].first_step)
     held: list[tuple[int, pa.Table]] = []
-    for at, (age, source) in enumerate(queue):
+    for at, (age, task) in enumerate(queue):
         later = queue[at + 1][1].first_step if at + 1 < len(queue) else ANY[1]
-        for piece in source.read():
+        for piece in task.read():
             held.append((age, piece))
             yield from _release(table, held, min(later, piece["step"][-1].as_py()))
     yield from _release(table, held, ANY[1])

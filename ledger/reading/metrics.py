@@ -15,7 +15,7 @@ METRIC_COLUMNS = ("attempt", *PLACE, "name", "value", "values")
 
 
 def metric_names(history: History) -> list[str]:
-    pieces = (rows for source in history.sources(METRICS, columns=["name"]) for rows in source.read())
+    pieces = (rows for task in history.tasks(METRICS, columns=["name"]) for rows in task.read())
     return sorted({name for rows in pieces for name in pc.unique(rows["name"]).to_pylist()})
 
 
@@ -58,9 +58,9 @@ def batches_behind(history: History, metrics: pa.Table, superseded: bool = False
         return empty(BATCHES, SAMPLE_SOURCE, superseded)
     steps, wanted = np.unique(metrics["step"].to_numpy()), _identity(metrics)
     span, pieces = range(steps[0], steps[-1] + 1), []
-    for source in history.sources(BATCHES, step=span, columns=SAMPLE_SOURCE, superseded=superseded):
-        if ((steps >= source.first_step) & (steps <= source.last_step)).any():
-            pieces += [rows.filter(np.isin(rows["step"].to_numpy(), steps)) for rows in source.read()]
+    for task in history.tasks(BATCHES, step=span, columns=SAMPLE_SOURCE, superseded=superseded):
+        if ((steps >= task.first_step) & (steps <= task.last_step)).any():
+            pieces += [rows.filter(np.isin(rows["step"].to_numpy(), steps)) for rows in task.read()]
     if pieces:
         # A peek has the serial of the batch that took its place, and a lower `seq`.
         batches = pa.concat_tables(pieces).sort_by([("seq", "descending")])

@@ -39,7 +39,7 @@ def conflicting_batches(history: History) -> Iterator[str]:
 
 def repeated_samples(history: History) -> Iterator[str]:
     """Indices twice in a pass whose sampler promises each once."""
-    promised = [stretch.attempt.number for stretch in history.stretches if stretch.attempt.each_once]
+    promised = [ancestor.attempt.number for ancestor in history.ancestors if ancestor.attempt.each_once]
     if not promised:
         return
     stream = parts(BATCHES, history.scan(BATCHES, columns=PART_COLUMNS))

@@ -96,8 +96,8 @@ class Run:
 
     def excluded(self) -> npt.NDArray[np.int64]:
         """The indices that `exclude=` left out in this attempt, sorted."""
-        stretches = self._history.stretches
-        return self._history.excluded(stretches[-1].attempt).copy() if stretches else np.empty(0, np.int64)
+        ancestors = self._history.ancestors
+        return self._history.excluded(ancestors[-1].attempt).copy() if ancestors else np.empty(0, np.int64)
 
     def coverage(self) -> pa.Table:
         """For each pass over an epoch, the samples seen, missed, repeated, padded, skipped and excluded."""

@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from ledger.errors import LedgerError, disk, whole_number
+from ledger.errors import LedgerError, check_int, disk
 from ledger.format.tables import BATCHES
 from ledger.reading.finding import find
 from ledger.reading.history import History
@@ -32,7 +32,7 @@ class Totals:
 def steps_before(history: History, stop: int | None) -> range:
     if stop is None:
         return range(history.steps.stop)
-    if whole_number("stop", stop) > history.steps.stop:
+    if check_int("stop", stop) > history.steps.stop:
         raise LedgerError(
             f"{history.path} never reached step {stop}: {history.describe_steps()}. "
             f"Give a stop of at most {history.steps.stop}, or another attempt."
@@ -41,8 +41,8 @@ def steps_before(history: History, stop: int | None) -> range:
 
 
 def _received(history: History, stop: int | None) -> Iterator[Ints]:
-    for source in history.sources(BATCHES, step=steps_before(history, stop), columns=["indices"]):
-        for rows in source.read():
+    for task in history.tasks(BATCHES, step=steps_before(history, stop), columns=["indices"]):
+        for rows in task.read():
             yield Flat.of(rows["indices"]).values
 
 

@@ -22,7 +22,7 @@ Bounds = tuple[int, int]
 ANY: Bounds = (0, 2**63 - 1)
 
 
-class Source(NamedTuple):
+class ScanTask(NamedTuple):
     """A finished file or an attempt's journals. `read` gives its rows in pieces, sorted by step."""
 
     attempt: int
@@ -97,14 +97,14 @@ class Snapshot:
             self.on_open(table, file)
         return OpenFile(self.directory, table, file)
 
-    def sources(
+    def tasks(
         self,
         table: Table,
         attempt: int,
         steps: Bounds = ANY,
         epochs: Bounds = ANY,
         columns: Sequence[str] | None = None,
-    ) -> list[Source]:
+    ) -> list[ScanTask]:
         """Where the attempt's rows in those bounds are, oldest first. They may hold other rows too."""
         if attempt in self._unreadable:
             raise self._unreadable[attempt]
@@ -114,7 +114,7 @@ class Snapshot:
             return self.open(table, file).read(*steps, names)
 
         found = [
-            Source(attempt, file.first_step, file.last_step, partial(read, file))
+            ScanTask(attempt, file.first_step, file.last_step, partial(read, file))
             for file in self.files[table]
             if file.attempt == attempt
             and _overlap(steps, file.first_step, file.last_step)
@@ -123,12 +123,12 @@ class Snapshot:
         if (rows := self._unsealed.get((table, attempt))) is not None:
             span = pc.min_max(rows["step"]).as_py()
             if _overlap(steps, span["min"], span["max"]):
-                found.append(Source(attempt, span["min"], span["max"], lambda: iter([rows.select(names)])))
+                found.append(ScanTask(attempt, span["min"], span["max"], lambda: iter([rows.select(names)])))
         return found
 
     def rows(self, table: Table, attempt: int) -> pa.Table:
         """All of an attempt's rows at once, for tables that are known to be small."""
-        pieces = [piece for source in self.sources(table, attempt) for piece in source.read()]
+        pieces = [piece for task in self.tasks(table, attempt) for piece in task.read()]
         return pa.concat_tables([table.schema.empty_table(), *pieces])
 
 

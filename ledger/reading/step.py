@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ledger.errors import LedgerError, whole_number
+from ledger.errors import LedgerError, check_int
 from ledger.format.tables import BATCHES, METRICS, SKIPS
 from ledger.reading.history import History
 from ledger.reading.samples import PLACE, SKIP_COLUMNS
@@ -37,7 +37,7 @@ class Step:
 
 
 def describe_step(history: History, step: int, rank: int | None = None) -> Step:
-    step = whole_number("step", step)
+    step = check_int("step", step)
     columns = ["attempt", *PLACE, "indices", "padding", "seed", "serial"]
     rows = history.read(BATCHES, step=step, rank=rank, columns=columns)
     skips = history.read(SKIPS, step=step, rank=rank, columns=SKIP_COLUMNS)

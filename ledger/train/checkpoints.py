@@ -65,13 +65,13 @@ class Checkpoints:
         return self.load(max(earlier for earlier in steps if earlier <= step))
 
     def save(self, checkpoint: Checkpoint, keep: int | None) -> None:
-        _write_whole(self.path(checkpoint["step"]), lambda file: torch.save(checkpoint, file))
+        _write_atomic(self.path(checkpoint["step"]), lambda file: torch.save(checkpoint, file))
         for step in self.steps()[:-keep] if keep else ():
             with _changing(self.path(step)):
                 self.path(step).unlink()
 
     def save_config(self, config: Config) -> None:
-        _write_whole(self.run_dir / CONFIG_FILE, lambda file: file.write(config.to_yaml().encode()))
+        _write_atomic(self.run_dir / CONFIG_FILE, lambda file: file.write(config.to_yaml().encode()))
 
     def supersede_after(self, step: int) -> None:
         """Move later checkpoints out of the way of resumes and replays, and keep them."""
@@ -83,7 +83,7 @@ class Checkpoints:
                     self.path(later).rename(aside / self.path(later).name)
 
 
-def _write_whole(path: Path, write: Callable[[BinaryIO], object]) -> None:
+def _write_atomic(path: Path, write: Callable[[BinaryIO], object]) -> None:
     # One name for all drafts, so that the next save replaces what a killed job left.
     draft = path.with_name(".draft")
     with _changing(path):

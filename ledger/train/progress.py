@@ -22,7 +22,7 @@ def say(text: str, every_rank: bool = False) -> None:
         sys.stdout.flush()
 
 
-class Progress:
+class ProgressLog:
     """Rank 0's loss, now and then: reading it waits for the GPU."""
 
     def __init__(self, each_batch_from: int | None) -> None:

@@ -15,7 +15,7 @@ from ledger.train.checkpoints import Checkpoint, Checkpoints
 from ledger.train.config import Config, build
 from ledger.train.learner import Learner
 from ledger.train.plan import Plan, make_plan
-from ledger.train.progress import Progress, say, say_origin, weights_hash
+from ledger.train.progress import ProgressLog, say, say_origin, weights_hash
 from ledger.train.ranks import from_rank_0
 from ledger.train.signals import StopRequest
 
@@ -26,7 +26,7 @@ def train(config: Config, device: torch.device) -> int:
     plan = from_rank_0(lambda: make_plan(config))
     learner = Learner(config, device)
     files = Checkpoints(config.run_dir) if config.run_dir and dist.get_rank() == 0 else None
-    progress = Progress(each_batch_from=config.start if config.replay else None)
+    progress = ProgressLog(each_batch_from=config.start if config.replay else None)
     step, stopped_by = plan.step, 0
     saved = step if plan.checkpoint and not config.replay else None
 

@@ -274,7 +274,7 @@ def test_the_command_never_imports_torch(story):
     )
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 0
-    assert "ledger.writing.gather.sealing" in imported
+    assert "ledger.recording.sealing" in imported
     assert not imported & {"torch", "matplotlib"}
 
 

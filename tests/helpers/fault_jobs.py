@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler
 
 import ledger
-from ledger.writing.gather import collector, journal, messages, sealing, sender
+from ledger.recording import collector, journal, messages, sealing, sender
 from tests.helpers.ranks import Ranks
 
 NOTED = ["epoch", "step", "batch", "rank", "padding", "indices"]

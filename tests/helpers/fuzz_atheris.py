@@ -12,7 +12,7 @@ import atheris
 import torch  # noqa: F401  (imported first, so that only the ledger is instrumented)
 
 with atheris.instrument_imports(include=["ledger"]):
-    importlib.import_module("ledger.writing.api")
+    importlib.import_module("ledger.loader.api")
     importlib.import_module("ledger.reading.run")
     from ledger.format import frames, tables
 

@@ -22,7 +22,7 @@ import ledger
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
     [
-        "ledger.writing.api",
+        "ledger.loader.api",
         "ledger.reading.run",
         "pytest",
         "hypothesis",

@@ -26,8 +26,8 @@ from torch.utils.data import (
 )
 
 import ledger
-from ledger.writing.gather import collector
-from ledger.writing.gather.meeting import polls
+from ledger.recording import collector
+from ledger.recording.coordinator import polls
 from tests.helpers.loops import (
     Noisy,
     Watched,

@@ -13,16 +13,16 @@ from torch.utils.data import DistributedSampler
 
 import ledger
 from ledger.order import generators, seeds
-from ledger.order.draws import Shard
+from ledger.order.adapters import adapt_sampler
+from ledger.order.batches import Shard
 from ledger.order.permutations import Feistel, Randperm
-from ledger.order.sources import source_of
 from tests.helpers.loops import oracle, plain, refusal
 
 sizes, worlds, batch_sizes = st.integers(1, 300), st.integers(1, 9), st.integers(1, 9)
 
 
 def draws(sampler, size, batch_size, shard, start=0, drop_last=False, excluded=(), split=None):
-    source = source_of(sampler, size, batch_size, drop_last, split, np.array(sorted(excluded), np.int64))
+    source = adapt_sampler(sampler, size, batch_size, drop_last, split, np.array(sorted(excluded), np.int64))
     found = list(source.order(3, shard, 0).draws(start))
     assert start or source.length(3, shard, 0) == len(found)
     assert [draw.last for draw in found] == [at == len(found) - 1 for at in range(len(found))]
@@ -139,18 +139,18 @@ def test_seeds_are_not_sums():
 def test_borrowed_generators_come_back_as_they_were(normals, bit_generator):
     original = np.random.get_bit_generator()
 
-    def draw(borrow):
+    def draw(save_rng):
         torch.manual_seed(1), random.seed(1), np.random.set_bit_generator(bit_generator(1))
         for _ in range(normals):
             np.random.randn(), random.gauss(), torch.randn(())
-        if borrow:
-            saved = generators.borrow()
+        if save_rng:
+            saved = generators.save_rng()
             generators.seed_all(99)
             np.random.randn(), random.gauss(), torch.randn(())
-            generators.give_back(saved)
+            generators.restore_rng(saved)
         return np.random.randn(3).tolist(), random.gauss(), torch.randn(()).item()
 
     try:
-        assert draw(borrow=True) == draw(borrow=False)
+        assert draw(save_rng=True) == draw(save_rng=False)
     finally:
         np.random.set_bit_generator(original)

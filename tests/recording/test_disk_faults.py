@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ledger
-from ledger.writing.gather.sealing import recover
+from ledger.recording.sealing import recover
 from tests.helpers.fault_jobs import (
     NOTED,
     Job,

@@ -10,7 +10,7 @@ import pytest
 
 import ledger
 from ledger.format.attempts import attempt_numbers
-from ledger.writing.gather.sealing import recover
+from ledger.recording.sealing import recover
 from tests.helpers.fault_jobs import (
     NOTED,
     Job,

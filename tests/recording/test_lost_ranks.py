@@ -14,8 +14,8 @@ import pytest
 import torch.utils.data
 
 import ledger
-from ledger.writing.gather import journal, meeting, messages, sender, startup
-from ledger.writing.gather.sealing import recover
+from ledger.recording import coordinator, journal, messages, sender, startup
+from ledger.recording.sealing import recover
 from tests.helpers.fault_jobs import (
     Job,
     be_refused,
@@ -153,7 +153,7 @@ def stop(*_):
 def start_up_beside_a_stopped_rank_0(rank, job):
     patch = pytest.MonkeyPatch()
     patch.setattr(startup, "check_settings", stop)  # rank 0 has heard all, and answered none
-    patch.setattr(meeting, "_GRACE", 0.2)
+    patch.setattr(coordinator, "_GRACE", 0.2)
     patch.setenv("LEDGER_TIMEOUT", "1" if rank else "60")
     with pytest.raises(ledger.LedgerError, match="Rank 0 of 2 did not come"):
         job.record(rank)
@@ -163,8 +163,8 @@ def load_beside_a_stopped_rank_0(rank, job):
     loader = job.record(rank)
     together()
     stop() if rank == 0 else wait_until(lambda: signalled(job, "stopped"))
-    pytest.MonkeyPatch().setattr(meeting, "_GRACE", 0.2)
-    loader._cursor.scribe.job.meeting.seconds = 0.2  # LEDGER_TIMEOUT had to be long enough for start-up
+    pytest.MonkeyPatch().setattr(coordinator, "_GRACE", 0.2)
+    loader._cursor.scribe.job.coordinator.seconds = 0.2  # LEDGER_TIMEOUT had to be long enough for start-up
     with pytest.raises(ledger.LedgerError, match="Rank 0 of 2 did not come"):
         loader.load_state_dict(loader.state_dict())
 
@@ -262,7 +262,7 @@ def train_on_a_chosen_port(rank, job, taken):
     os.environ |= {"LEDGER_PORT": str(taken)}
     with job.record(rank) as loader:
         list(steps(rank, job, loader))
-        return loader._cursor.scribe.job.meeting._address
+        return loader._cursor.scribe.job.coordinator._address
 
 
 def test_rank_0_takes_the_next_free_port_from_the_chosen_one(tmp_path):

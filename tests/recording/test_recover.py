@@ -7,7 +7,7 @@ import pytest
 
 import ledger
 from ledger.cli import main
-from ledger.writing.gather.sealing import recover
+from ledger.recording.sealing import recover
 from tests.helpers.fault_jobs import NOTED, Job, be_refused, crash, files_in, finish, journals_in, recorded
 
 LAST_STEP, SAVED_STEP = 7, 5

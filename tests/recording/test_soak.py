@@ -2,8 +2,8 @@
 
 import pytest
 
-from ledger.writing.cursors.recorder import Recorder
-from ledger.writing.gather.journal import Journal
+from ledger.loader.recorder import Recorder
+from ledger.recording.journal import Journal
 from tests.helpers import soak
 from tests.helpers.fault_jobs import Job, crash, finish, train, train_and_crash
 

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import DataLoader, Subset
 
 import ledger
-from ledger.writing.gather.drift import Drift, Note, Status
+from ledger.recording.drift import Drift, Note, Status
 from tests.helpers.loops import Noisy, as_rows, indices, launch, oracle, plain, recorded, refusal, refused, take, train
 from tests.helpers.ranks import run_ranks
 

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from ledger.writing.samples.digest import digest_of
+from ledger.samples.digest import digest_of
 from tests.helpers.loops import Box, refusal
 
 

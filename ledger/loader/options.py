@@ -1,0 +1,97 @@
+"""The arguments of `record` and `LedgerSampler`, checked."""
+
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch.utils.data import IterableDataset
+from xxhash import xxh3_64_hexdigest
+
+from ledger.errors import LedgerError, check_int
+from ledger.format.directory import PathLike, absolute
+from ledger.loader.shards import grouped, locate
+from ledger.order.adapters import SamplerAdapter, adapt_sampler, named_shard
+from ledger.samples.keys import Keys, KeysArgument, keys_of, subset_of, to_indices
+
+
+@dataclass(frozen=True)
+class Options:
+    path: Path
+    dataset: Any
+    source: SamplerAdapter
+    accumulate: int
+    seed: int | None
+    seeding: str
+    group: Any
+    local: bool
+    keys: Keys | None
+    subset: str | None
+    digest: bool
+    excluded_hash: str | None
+
+
+def dataset_length(dataset: Any) -> int:
+    if isinstance(dataset, IterableDataset):
+        raise LedgerError(
+            f"{type(dataset).__name__} is an IterableDataset: its samples have no indices to record or to resume "
+            "from. Use a dataset with __getitem__ and __len__."
+        )
+    try:
+        return len(dataset)
+    except (TypeError, NotImplementedError):
+        raise LedgerError(
+            f"The dataset, a {type(dataset).__name__}, has no length, so a change to it would go unnoticed. "
+            "Give it a __len__."
+        ) from None
+
+
+def make_options(
+    path: PathLike,
+    dataset: Any,
+    sampler: Any,
+    batch_size: int | None,
+    drop_last: bool,
+    *,
+    accumulate: int,
+    seed: int | None,
+    seeding: str,
+    shard: bool | None,
+    group: Any,
+    local: bool,
+    keys: KeysArgument,
+    digest: bool,
+    exclude: Iterable[Any] | None,
+) -> Options:
+    length = dataset_length(dataset)
+    if seeding not in ("batch", "sample", "off"):
+        raise LedgerError(f'seeding must be "batch", "sample" or "off", not {seeding!r}.')
+    if seed is not None:
+        if not hasattr(seed, "__index__") or not -(2**63) <= operator.index(seed) < 2**64:
+            raise LedgerError(f"seed must be a whole number that fits 64 bits, not {seed!r}.")
+        seed = operator.index(seed)
+    if batch_size is not None:
+        batch_size = check_int("batch_size", batch_size, 1)
+    found = keys_of(dataset, keys)
+    excluded = np.unique(to_indices("exclude", () if exclude is None else exclude, length, found))
+    if length and excluded.size == length:
+        raise LedgerError(f"exclude leaves out all {length} samples. Leave some in.")
+    source = adapt_sampler(sampler, length, batch_size, bool(drop_last), shard, excluded)
+    if local or group is not None or grouped():
+        source.check_shard(locate(named_shard(source.sampler), group, local))
+    return Options(
+        path=absolute(path),
+        dataset=dataset,
+        source=source,
+        accumulate=check_int("accumulate", accumulate, 1),
+        seed=seed,
+        seeding=seeding,
+        group=group,
+        local=bool(local),
+        keys=found,
+        subset=subset_of(dataset),
+        digest=bool(digest),
+        excluded_hash=xxh3_64_hexdigest(excluded.tobytes()) if excluded.size else None,
+    )

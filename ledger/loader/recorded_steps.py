@@ -1,0 +1,151 @@
+"""What a replay plays: the recorded passes, and each process's rows of them."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from ledger.errors import LedgerError, check_int, warn
+from ledger.format.attempts import Attempt
+from ledger.format.directory import PathLike, RunDirectory
+from ledger.format.tables import BATCHES, Table
+from ledger.order.batches import BatchInfo, Shard
+from ledger.reading.gaps import find_gaps
+from ledger.reading.history import History
+from ledger.reading.snapshot import Snapshot
+
+_MOST_EMPTY = 1024
+_LISTS = "indices", "positions"
+
+
+@dataclass
+class RecordedPass:
+    number: int
+    epoch: int
+    first_step: int
+    last_step: int
+    attempt: Attempt
+
+
+class Recorded(NamedTuple):
+    row: dict[str, Any]
+    closes_step: bool
+    """Whether it is this process's last batch of its step."""
+
+
+class RecordedSteps:
+    def __init__(
+        self,
+        path: PathLike,
+        start: int,
+        stop: int | None,
+        ranks: Iterable[int] | int | None,
+        attempt: int | None,
+    ) -> None:
+        self.history = history = History(Snapshot(RunDirectory.open(path)), attempt)
+        self.path = history.snapshot.directory.path
+        if ranks is not None:
+            listed = ranks if isinstance(ranks, Iterable) else [ranks]
+            ranks = tuple(sorted({check_int("A rank", rank) for rank in listed}))
+        self.ranks: tuple[int, ...] | None = ranks
+        self.steps = self._whole(self._steps(start, stop), open_ended=stop is None)
+        self.passes: list[RecordedPass] = []
+        self.attempts: dict[int, Attempt] = {}
+        self.world_sizes: set[int] = set()
+        self.first_serial = 0
+        self._list_passes()
+
+    def _steps(self, start: int, stop: int | None) -> range:
+        recorded = self.history.steps
+        if not recorded:
+            raise LedgerError(f"{self.path} has no batches to replay. Check the path and the attempt.")
+        start = check_int("start", start) or recorded.start
+        stop = recorded.stop if stop is None else check_int("stop", stop)
+        if not recorded.start <= start < stop <= recorded.stop:
+            raise LedgerError(
+                f"The replay asks for the steps from {start} up to {stop}, and the history of {self.path} has "
+                f"steps {recorded.start} to {recorded[-1]}. Choose among those; attempt= reaches superseded steps."
+            )
+        return range(start, stop)
+
+    def _whole(self, steps: range, open_ended: bool) -> range:
+        gaps = [gap for gap in find_gaps(self.history, steps) if self.ranks is None or gap.rank in self.ranks]
+        if not gaps:
+            return steps
+        gap = min(gaps, key=lambda gap: gap.first_step)
+        if open_ended and all(one.at_end for one in gaps) and gap.first_step > steps.start:
+            warn(f"The replay stops before step {gap.first_step}: the job ended there, and {gap}.")
+            return range(steps.start, gap.first_step)
+        raise LedgerError(
+            f"The replay cannot cross a gap in {self.path}: {gap}. If a node's journal was never gathered, run "
+            "`ledger recover RUN JOURNAL_DIR`. Or keep to one side with start= and stop=, or pick ranks=."
+        )
+
+    def _list_passes(self) -> None:
+        columns = ["attempt", "pass", "epoch", "step", "serial", "rank", "world_size"]
+        for rows in self.history.scan(BATCHES, step=self.steps, columns=columns):
+            if self.ranks is not None:
+                rows = rows.filter(np.isin(rows["rank"].to_numpy(), self.ranks))
+            attempt, number, epoch, step, serial, _, world_size = (rows[name].to_numpy() for name in columns)
+            self.world_sizes.update(np.unique(world_size).tolist())
+            self.attempts |= {one: self.history.snapshot.attempt(one) for one in np.unique(attempt).tolist()}
+            firsts = np.flatnonzero(np.diff(number, prepend=-1))
+            for first, last in zip(firsts.tolist(), np.append(firsts[1:], len(rows)) - 1, strict=False):
+                if not self.passes:
+                    self.first_serial = int(serial[first])
+                while self.passes and 1 < number[first] - (last_pass := self.passes[-1]).number <= _MOST_EMPTY:
+                    # A pass that was skipped whole is played as it was: without a batch.
+                    empty = last_pass.number + 1, last_pass.epoch + 1, int(step[first]), int(step[first]) - 1
+                    self.passes.append(RecordedPass(*empty, last_pass.attempt))
+                if not self.passes or self.passes[-1].number != number[first]:
+                    facts = int(number[first]), int(epoch[first]), int(step[first])
+                    self.passes.append(RecordedPass(*facts, 0, self.attempts[int(attempt[first])]))
+                self.passes[-1].last_step = int(step[last])
+        largest = max(self.world_sizes, default=0)
+        if not self.passes or (self.ranks and self.ranks[-1] >= largest):
+            sizes = sorted({one.attempt.world_size for one in self.history.ancestors})
+            raise LedgerError(
+                f"ranks={list(self.ranks or ())} must name ranks that those steps have: {self.path} was "
+                f"recorded on {' and '.join(map(str, sizes))} rank(s), numbered from 0."
+            )
+
+    def check_world(self, world_size: int) -> None:
+        if self.ranks is None and (odd := [size for size in self.world_sizes if size % world_size]):
+            raise LedgerError(
+                f"Those steps were recorded on {odd[0]} rank(s), and this job has {world_size}. Replay on a "
+                f"number of ranks that divides {odd[0]}, such as one process, or pick them with ranks=."
+            )
+
+    def rows(self, table: Table, steps: range, shard: Shard) -> Iterator[pa.Table]:
+        """The rows that this process plays."""
+        for rows in self.history.scan(table, step=steps):
+            rank = rows["rank"].to_numpy()
+            if self.ranks is None:
+                yield rows.filter(rank * shard.world_size // rows["world_size"].to_numpy() == shard.rank)
+            else:
+                yield rows.filter(np.isin(rank, self.ranks))
+
+    def draws(self, steps: range, shard: Shard) -> Iterator[BatchInfo]:
+        held: BatchInfo | None = None
+        for rows in self.rows(BATCHES, steps, shard):
+            for draw in draws_of(rows):
+                if held is not None:
+                    held.recorded = Recorded(held.recorded.row, held.recorded.row["step"] != draw.recorded.row["step"])
+                    yield held
+                held = draw
+        if held is not None:
+            held.last = True
+            yield held
+
+
+def draws_of(rows: pa.Table) -> Iterator[BatchInfo]:
+    for part in rows.to_batches(max_chunksize=256):
+        plain = part.select([name for name in part.schema.names if name not in _LISTS]).to_pylist()
+        for row, indices, positions in zip(plain, part["indices"], part["positions"], strict=True):
+            places = positions.values.to_numpy() if positions.is_valid else np.array([row["position"]])
+            draw = BatchInfo(indices.values.to_numpy(), places, row["padding"], 0, 0, batch=row["batch"])
+            draw.load_seed, draw.per_sample, draw.digest = row["load_seed"], positions.is_valid, row["digest"]
+            draw.recorded = Recorded(row, True)
+            yield draw

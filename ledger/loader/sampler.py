@@ -1,0 +1,77 @@
+"""`LedgerSampler`."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch.utils.data import Sampler
+
+from ledger.errors import LedgerError
+from ledger.format.directory import PathLike
+from ledger.loader.mixin import LoaderMixin
+from ledger.loader.options import Options, make_options
+from ledger.loader.recorder import start_recording
+from ledger.loader.views import SamplerView
+from ledger.samples.keys import KeysArgument
+
+
+class LedgerSampler(LoaderMixin, Sampler[list[int]]):
+    """The recorder as `batch_sampler=` of a plain `DataLoader`. It seeds nothing.
+
+    It cannot see what the loop received, so the loop goes through `track` or calls `advance`.
+    `batch_size=None` says that `sampler` gives batches. `dataset` defaults to the sampler's.
+    The other arguments are those of `ledger.record`.
+    """
+
+    def __init__(
+        self,
+        sampler: Iterable[Any],
+        path: PathLike,
+        batch_size: int | None,
+        drop_last: bool = False,
+        *,
+        dataset: Any = None,
+        accumulate: int = 1,
+        seed: int | None = None,
+        shard: bool | None = None,
+        group: Any = None,
+        local: bool = False,
+        keys: KeysArgument = None,
+        exclude: Iterable[Any] = (),
+    ) -> None:
+        def options() -> Options:
+            return make_options(
+                *(path, _dataset_of(sampler) if dataset is None else dataset, sampler, batch_size, drop_last),
+                accumulate=accumulate,
+                seed=seed,
+                seeding="off",
+                shard=shard,
+                group=group,
+                local=local,
+                keys=keys,
+                digest=False,
+                exclude=exclude,
+            )
+
+        self._cursor = recorder = start_recording(options, local)
+        recorder.counts_by_call = True
+        source = recorder.options.source
+        self.sampler = SamplerView(recorder, source.sampler, recorder.options.dataset)
+        self.batch_size, self.drop_last = source.batch_size, source.drop_last
+
+    def __iter__(self) -> Iterator[list[int]]:
+        # A generator, since a DataLoader with workers makes an iterator that it never advances.
+        cursor = self._cursor
+        opened = cursor.open()
+        for draw in opened.dispatch():
+            cursor.hand_out(opened)
+            yield draw.indices.tolist()
+            cursor.check(opened)
+        cursor.exhaust(opened)
+
+
+def _dataset_of(sampler: Any) -> Any:
+    for one in sampler, getattr(sampler, "sampler", None):
+        for name in "dataset", "data_source":
+            if (dataset := getattr(one, name, None)) is not None:
+                return dataset
+    raise LedgerError(f"{type(sampler).__name__} does not say which dataset it samples. Pass dataset=.")

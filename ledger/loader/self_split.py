@@ -1,0 +1,43 @@
+"""Checking a sampler that splits itself. A state is the same on every rank, so it cannot hold a
+fingerprint of each rank's stream; each rank's last batches are compared with the record instead."""
+
+from collections import deque
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ledger.errors import LedgerError
+from ledger.format.directory import RunDirectory
+from ledger.format.tables import BATCHES
+from ledger.order.batches import BatchInfo
+from ledger.order.position import Position
+from ledger.reading.history import History
+from ledger.reading.snapshot import Snapshot
+
+_RECENT = 16
+
+
+def recent(numbered: Iterable[tuple[int, BatchInfo]]) -> list[tuple[int, list[int]]]:
+    return [(number, draw.indices.tolist()) for number, draw in deque(numbered, _RECENT)]
+
+
+def compare(directory: RunDirectory, attempt: int, place: Position, offers: Sequence[dict[str, Any]]) -> bool:
+    """Raise if a rank's sampler gave something else. Returns whether any row was there to compare."""
+    history = History(Snapshot(directory), attempt)
+    excluded = {one.attempt.number: history.excluded(one.attempt) for one in history.ancestors}
+    made = {(offer["rank"], number): indices for offer in offers for number, indices in offer["recent"]}
+    compared = False
+    for row in history.read(BATCHES, step=range(max(0, place.step - _RECENT), place.step + 1)).to_pylist():
+        again = made.get((row["rank"], row["batch"]))
+        if again is None or row["pass"] != place.passes or row["serial"] >= place.serial or row["padding"]:
+            continue
+        compared = True
+        if row["indices"] == np.array(again)[~np.isin(again, excluded[row["attempt"]])].tolist():
+            continue
+        raise LedgerError(
+            f"This epoch's order is not the one that was recorded: batch {row['batch']} of rank {row['rank']} "
+            f"had {row['indices'][:8]}, and the sampler now gives {again[:8]}. Resume with the sampler that "
+            "saved the state, or from a state saved between epochs."
+        )
+    return compared

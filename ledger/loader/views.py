@@ -1,0 +1,68 @@
+"""`loader.sampler` and `loader.batch_sampler`: the user's own to read and to set, but not to iterate over."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import BatchSampler, DistributedSampler
+
+from ledger.errors import LedgerError
+from ledger.loader.cursor import Cursor
+from ledger.loader.iterator import length_of
+from ledger.order.adapters import named_shard
+
+TAKEN_APART = (
+    "A recorded loader was taken apart and rebuilt, as accelerator.prepare(loader) and some trainers do, so its "
+    "batches would not be recorded. Use the module for your framework in ledger.integrations, or iterate over "
+    "the loader itself. To look at the order, iterate over your own sampler."
+)
+
+
+class _View:
+    _cursor: Cursor
+    _own: Any
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self._cursor.standing().epoch if name == "epoch" else getattr(self._own, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "epoch":
+            self.set_epoch(value)
+        elif name in vars(self) or name in ("rank", "num_replicas"):
+            raise LedgerError(f"{name} cannot change while a loader records. Resume on a new loader that has it.")
+        else:
+            setattr(self._own, name, value)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._cursor.set_epoch(epoch)
+
+    def __iter__(self) -> Iterator[Any]:
+        raise LedgerError(TAKEN_APART)
+
+
+class SamplerView(_View, DistributedSampler[int]):
+    """Frameworks leave a loader alone if its sampler is a `DistributedSampler`, and call `set_epoch` on it."""
+
+    def __init__(self, cursor: Cursor, sampler: Any, dataset: Any) -> None:
+        vars(self).update(_cursor=cursor, _own=sampler, dataset=dataset)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("rank", "num_replicas"):
+            return self._cursor.shard[name == "num_replicas"]
+        return super().__getattr__(name)
+
+    def __len__(self) -> int:
+        return len(self._own) if named_shard(self._own) else -(-len(self._own) // self._cursor.shard.world_size)
+
+
+class BatchSamplerView(_View, BatchSampler):
+    def __init__(self, sampler: SamplerView, own: Any = None, *args: Any, **kwargs: Any) -> None:
+        if not isinstance(sampler, SamplerView) or args or kwargs:  # Lightning's overfit_batches builds it again
+            raise LedgerError(TAKEN_APART)
+        vars(self).update(_cursor=sampler._cursor, _own=own, sampler=sampler)
+        if own is None or type(own) is BatchSampler:  # the ledger makes these batches itself
+            vars(self).update(batch_size=getattr(own, "batch_size", 1), drop_last=getattr(own, "drop_last", False))
+
+    def __len__(self) -> int:
+        return length_of(self._cursor)

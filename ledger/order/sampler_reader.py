@@ -1,0 +1,147 @@
+"""Running a sampler of the user's so that it gives the same order again."""
+
+import copy
+import itertools
+import random
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from xxhash import xxh3_64
+
+from ledger.errors import LedgerError
+from ledger.order import generators, seeds
+from ledger.order.batches import Ints
+from ledger.order.epochs import tell_epoch
+
+# Indices read at a time. Fingerprints in released states depend on this number.
+BLOCK = 4096
+
+
+class Block(NamedTuple):
+    start: int
+    indices: Ints
+    sizes: list[int]
+    """Those of its batches, if the sampler gives batches."""
+    fingerprint: int
+    """Of the stream from its start to the end of this block."""
+
+
+def own_generators(sampler: Any) -> list[torch.Generator]:
+    found = (getattr(one, "generator", None) for one in (sampler, getattr(sampler, "sampler", None)))
+    return [generator for generator in found if isinstance(generator, torch.Generator)]
+
+
+def detached(sampler: Any) -> Any:
+    """A copy that can be run without moving the original's generators or shuffling its lists. It shares the dataset."""
+    clone = copy.copy(sampler)
+    for name, value in getattr(clone, "__dict__", {}).items():
+        if name not in ("dataset", "data_source"):
+            vars(clone)[name] = detached(value) if name == "sampler" else _copied(value)
+    return clone
+
+
+def _copied(value: Any, depth: int = 2) -> Any:
+    if isinstance(value, random.Random | np.random.Generator | np.random.RandomState):
+        return value if isinstance(value, random.SystemRandom) else copy.deepcopy(value)
+    if type(value) is np.ndarray:
+        return value.copy()
+    if isinstance(value, dict) and depth:
+        clone = copy.copy(value)
+        clone.update({key: _copied(inner, depth - 1) for key, inner in value.items()})
+        return clone
+    if type(value) is list and value and depth and isinstance(value[0], list | dict | np.ndarray):
+        return [_copied(inner, depth - 1) for inner in value]
+    return copy.copy(value) if isinstance(value, list | set | deque) else value
+
+
+@dataclass
+class SamplerReader:
+    """One epoch of a sampler, read in blocks under generators seeded for that epoch."""
+
+    sampler: Any
+    gives_batches: bool
+    dataset_length: int
+    epoch: int
+    seed: int
+    own_seed: int
+    """For a generator that the sampler holds itself."""
+
+    def blocks(self, trial: bool = False) -> Iterator[Block]:
+        """A `trial` runs a copy, so that a sampler which counts its iterations does not count this one."""
+        sampler = detached(self.sampler) if trial else self.sampler
+        hasher, start = xxh3_64(), 0
+        for items in self._seeded(sampler):
+            sizes = [len(item) for item in items] if self.gives_batches else []
+            indices = self._checked(list(itertools.chain.from_iterable(items)) if sizes else items)
+            hasher.update(indices.tobytes() + np.array(sizes, np.int64).tobytes())
+            yield Block(start, indices, sizes, hasher.intdigest() >> 1)
+            start += len(indices)
+
+    def _seeded(self, sampler: Any) -> Iterator[list[Any]]:
+        own = own_generators(sampler)
+        seed = seeds.derive(self.own_seed, seeds.SAMPLER, self.epoch, 1)
+        own_states = [torch.Generator(one.device).manual_seed(seed).get_state() for one in own]
+        source: Iterator[Any] | None = None
+        ours = None
+        while True:
+            theirs, their_states = generators.save_rng(), [one.get_state() for one in own]
+            try:
+                for one, state in zip(own, own_states, strict=True):
+                    one.set_state(state)
+                if source is None or ours is None:
+                    generators.seed_all(seeds.derive(self.seed, seeds.SAMPLER, self.epoch))
+                    tell_epoch(sampler, self.epoch)
+                    source = iter(sampler)
+                else:
+                    generators.restore_rng(ours)
+                items = self._take(source)
+                ours, own_states = generators.save_rng(), [one.get_state() for one in own]
+            finally:
+                generators.restore_rng(theirs)
+                for one, state in zip(own, their_states, strict=True):
+                    one.set_state(state)
+            if not items:
+                return
+            yield items
+
+    def _take(self, source: Iterator[Any]) -> list[Any]:
+        if not self.gives_batches:
+            return list(itertools.islice(source, BLOCK))
+        batches, count = [], 0
+        while count < BLOCK and (batch := next(source, None)) is not None:
+            try:
+                # A copy, since some batch samplers empty one list and fill it again.
+                batches.append(batch.tolist() if hasattr(batch, "tolist") else list(batch))
+                count += len(batches[-1])
+            except TypeError:
+                raise LedgerError(f"{self._name} gave {batch!r:.60} where a list of indices was due.") from None
+            if not batches[-1]:
+                raise LedgerError(f"{self._name} gave an empty batch in epoch {self.epoch}. Leave those out.")
+        return batches
+
+    def _checked(self, items: list[Any]) -> Ints:
+        try:
+            indices = np.asarray(items)
+        except (ValueError, TypeError):
+            indices = np.empty(0, object)
+        if indices.ndim != 1 or indices.dtype.kind not in "iu":
+            odd = next((item for item in items if not isinstance(item, int | np.integer)), items[0])
+            raise LedgerError(
+                f"{self._name} gave {odd!r:.60}, and a ledger records whole numbers only. "
+                "Let the dataset turn an index into whatever it needs."
+            )
+        outside = indices[(indices < 0) | (indices >= self.dataset_length)]
+        if outside.size:
+            raise LedgerError(
+                f"{self._name} gave the index {outside[0]}, and the dataset has {self.dataset_length} samples. "
+                "Build the sampler for this dataset."
+            )
+        return indices.astype(np.int64, copy=False)
+
+    @property
+    def _name(self) -> str:
+        return type(self.sampler).__name__

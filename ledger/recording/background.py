@@ -1,0 +1,52 @@
+"""The gather's thread, which is the sender on most processes and the collector on rank 0."""
+
+import threading
+from abc import ABC, abstractmethod
+
+from ledger.errors import LedgerError
+
+
+class Background(ABC):
+    def __init__(self) -> None:
+        self.error: LedgerError | None = None
+        """For the training thread to raise."""
+        self._wake = threading.Event()
+        self._stopped = False
+        self._thread = threading.Thread(target=self._run, name="ledger-gather", daemon=True)
+
+    @abstractmethod
+    def turn(self) -> float:
+        """Do what is due, and return the seconds until the next turn."""
+
+    @abstractmethod
+    def flush(self, seconds: float) -> bool:
+        """Wait until rank 0's disk has all that this process has journaled."""
+
+    @abstractmethod
+    def finish(self, seconds: float) -> str | None:
+        """End the gather. Returns what was left undone at the deadline, if anything."""
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    def stop(self, seconds: float | None) -> None:
+        # A thread that is still inside a store call when the interpreter ends can abort the process.
+        self._stopped = True
+        self._wake.set()
+        if self._thread.ident is not None:
+            self._thread.join(seconds)
+
+    def _run(self) -> None:
+        while not self._stopped:
+            try:
+                pause = self.turn()
+            except LedgerError as error:
+                self.error, pause = error, 1.0
+            except Exception as error:
+                self.error, pause = LedgerError(f"The gather to rank 0 failed: {error!r}"), 1.0
+                self.error.__cause__ = error
+            self._wake.wait(0 if self._stopped else pause)
+            self._wake.clear()

@@ -1,0 +1,159 @@
+"""Rank 0's side of the gather: it copies the journals to its disk, and seals them with its own."""
+
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+
+from ledger.errors import LedgerError, disk, warn
+from ledger.format.directory import RunDirectory, sync_folder
+from ledger.format.journals import Segment
+from ledger.recording import messages
+from ledger.recording.background import Background
+from ledger.recording.coordinator import name_ranks, polls
+from ledger.recording.drift import Drift, Progress, Status
+from ledger.recording.journal import Journal
+from ledger.recording.sealing import FILE_BYTES, Sealer
+
+# An epoch that is over sooner, and is smaller than this, shares a file with the next.
+_TINY_SECONDS, _TINY_BYTES = 10.0, 1 << 20
+_BOXES_AT_ONCE = 32
+
+
+class Collector(Background):
+    def __init__(self, store: Any, size: int, directory: RunDirectory, journal: Journal, progress: Progress) -> None:
+        super().__init__()
+        self._store, self._directory, self._journal, self._progress = store, directory, journal, progress
+        self._present = list(range(1, size))
+        self._sealer, self._drift = Sealer(directory), Drift()
+        self._copies: dict[Segment, bool] = {}
+        """The segments in `gathered/`, and whether each is complete."""
+        self._passes_ended = [0] * size
+        self._gathered = self._sealed_bytes = self._sealed_passes = 0
+        self._sealed_at = time.monotonic()
+        self._hurry_until = 0.0
+        self._problems: list[str] = []
+        # pyarrow imports pandas, if it is there, on first use. On the gather's thread that could be just as
+        # the loader forks a worker, which would inherit the import's lock and hang.
+        pa.array([0])
+        for process in self._present:
+            store.multi_set([messages.mailbox(process), messages.receipt(process)], ["", "0"])
+        if self._present:
+            store.set(messages.ERROR, "")
+            store.get(messages.ERROR)  # `set` does not wait for the store, and the senders need these keys
+
+    def turn(self) -> float:
+        self._hear(0, self._progress.take())
+        self._collect()
+        unsealed = self._gathered + self._journal.written - self._sealed_bytes
+        epoch_ended = min(self._passes_ended) > self._sealed_passes
+        tiny = unsealed < _TINY_BYTES and time.monotonic() - self._sealed_at < _TINY_SECONDS
+        if unsealed >= FILE_BYTES * 3 // 4 or (epoch_ended and not tiny):
+            self._seal(everything=False)
+        if not self._present:
+            return 0.5
+        return 0.01 if time.monotonic() < self._hurry_until else 0.1
+
+    def _hear(self, process: int, status: Status) -> None:
+        self._passes_ended[process] = status.passes_ended
+        if len(self._passes_ended) > 1:
+            known = self._drift.finding
+            self._drift.hear(process, status)
+            if finding := self._drift.finding:
+                self.error = LedgerError(finding)
+                if not known:
+                    self._store.set(messages.ERROR, finding)
+
+    def _collect(self) -> None:
+        present = self._present.copy()
+        for at in range(0, len(present), _BOXES_AT_ONCE):
+            group = present[at : at + _BOXES_AT_ONCE]
+            answers: dict[str, str] = {}
+            try:
+                boxes = self._store.multi_get([messages.mailbox(process) for process in group])
+                for process, message in zip(group, boxes, strict=True):
+                    if message == messages.GOODBYE:
+                        self._present.remove(process)
+                    elif message:
+                        number = self._receive(process, message)
+                        answers |= {messages.mailbox(process): "", messages.receipt(process): str(number)}
+            finally:
+                if answers:
+                    self._store.multi_set(list(answers), list(answers.values()))
+
+    def _receive(self, process: int, message: bytes) -> int:
+        try:
+            head, body = messages.unpack(message)
+        except (ValueError, msgspec.MsgspecError) as error:
+            raise LedgerError(f"Rank {process} sent a message that cannot be read: {error}.") from None
+        for part in head.parts:
+            segment = Segment(*part.segment)
+            self._copy(self._directory.gathered / segment.name, part, body[: part.length])
+            self._copies[segment] = part.final
+            self._gathered += part.length
+            body = body[part.length :]
+        self._hear(process, head.status)
+        return head.number
+
+    @staticmethod
+    def _copy(path: Path, part: messages.Part, data: memoryview) -> None:
+        with disk("write", path):
+            if part.at == 0:
+                path.parent.mkdir(parents=True, exist_ok=True)
+            # Not truncated: an earlier attempt may have copied these same bytes, and more, already.
+            descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+            try:
+                done = 0
+                while done < len(data):
+                    done += os.pwrite(descriptor, data[done:], part.at + done)
+                if part.final:  # on the receipt, the sender removes its own copy
+                    os.fsync(descriptor)
+                    sync_folder(path.parent)
+            finally:
+                os.close(descriptor)
+
+    def _seal(self, everything: bool) -> None:
+        written, passes = self._gathered + self._journal.written, min(self._passes_ended)
+        own = [(piece, piece.complete) for piece in self._journal.pieces.copy()]
+        found = [(piece.segment, piece.path, complete) for piece, complete in own]
+        found += [(one, self._directory.gathered / one.name, done) for one, done in self._copies.items()]
+        complete = {path for _, path, done in found if done or everything}
+        report = self._sealer.seal([(segment, path) for segment, path, _ in found], complete)
+        for piece, done in own:
+            if done and piece in self._journal.pieces:
+                self._journal.pieces.remove(piece)
+        self._copies = {segment: done for segment, done in self._copies.items() if not done}
+        self._sealed_bytes, self._sealed_passes, self._sealed_at = written, passes, time.monotonic()
+        self._problems = list(dict.fromkeys(self._problems + report.problems))
+
+    def flush(self, seconds: float) -> bool:
+        return True
+
+    def finish(self, seconds: float) -> str | None:
+        self._hurry_until = time.monotonic() + seconds
+        self.wake()
+        any(not self._present for _ in polls(seconds))
+        self.stop(None)
+        self._store = None
+        self._seal(everything=True)
+        for problem in self._problems:
+            warn(problem)
+        if self._present:
+            return (
+                f"Rank 0 has sealed what it was sent, and {name_ranks(self._present)} did not close the loader "
+                f"within {seconds:g} s, so later batches may be in their journals only."
+            )
+        self._passes_ended[0] = self._progress.passes_ended
+        if self._drift.finding:
+            warn(self._drift.finding)
+        elif max(self._passes_ended) != min(self._passes_ended):
+            most, fewest = (pick(self._passes_ended) for pick in (max, min))
+            warn(
+                f"Rank {self._passes_ended.index(most)} made {most} whole passes over the loader, and rank "
+                f"{self._passes_ended.index(fewest)} made {fewest}. Check the run with `ledger verify`. "
+                "For a pass that one rank makes alone, such as an evaluation, use another loader."
+            )
+        return None

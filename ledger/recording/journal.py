@@ -1,0 +1,83 @@
+"""A process's journal. A frame is the kernel's before `append` returns, so it outlives `kill -9`."""
+
+import os
+from collections import deque
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ledger.errors import disk_error
+from ledger.format.directory import RunDirectory
+from ledger.format.journals import Segment
+
+SEGMENT_BYTES = 1 << 20
+
+
+@dataclass(eq=False)
+class Piece:
+    """A segment, as far as it is written. The gather's thread reads `complete`, then `size`."""
+
+    segment: Segment
+    path: Path
+    size: int = 0
+    complete: bool = False
+
+
+class Journal:
+    def __init__(self, directory: RunDirectory, process: int, attempt: int, attempt_id: str) -> None:
+        self.pieces: deque[Piece] = deque()
+        """The segments that are not safe on rank 0 yet. The gather takes them out."""
+        self.written = 0
+        self._directory = directory
+        self._next, self._attempt_id = Segment(attempt, process, 0), attempt_id
+        self._piece: Piece | None = None
+        self._descriptor = -1
+
+    def append(self, frames: bytes) -> None:
+        piece = self._piece
+        try:
+            if piece is None or piece.size >= SEGMENT_BYTES:
+                piece = self._rotate()
+            if not piece.size:
+                frames = piece.segment.header(self._directory.run_id, self._attempt_id) + frames
+            done = os.write(self._descriptor, frames)
+            while done < len(frames):
+                done += os.write(self._descriptor, frames[done:])
+            piece.size += done
+        except BaseException as error:
+            self._truncate()
+            if isinstance(error, OSError):
+                raise disk_error("write the journal in", self._directory.journal, error) from error
+            raise
+        self.written += done
+
+    def _rotate(self) -> Piece:
+        self.close()
+        self._directory.journal.mkdir(exist_ok=True)
+        path = self._directory.journal / self._next.name
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o666)
+        self._piece = Piece(self._next, path)
+        self.pieces.append(self._piece)
+        return self._piece
+
+    def _truncate(self) -> None:
+        """Drop what a failed write left, so that the next frame does not follow half of one."""
+        if self._piece is None:
+            return
+        try:
+            os.ftruncate(self._descriptor, self._piece.size)
+        except OSError:
+            if not self._piece.size:  # its name comes again, so the gather must not take it for complete
+                self.pieces.remove(self._piece)
+                self._piece = replace(self._piece)
+            self.close()  # half a frame at a segment's end is harmless
+
+    def begin(self, attempt: int, attempt_id: str) -> None:
+        self.close()
+        self._next, self._attempt_id = Segment(attempt, self._next.process, 0), attempt_id
+
+    def close(self) -> None:
+        if (piece := self._piece) is not None:
+            self._piece = None
+            self._next = piece.segment._replace(start=piece.segment.start + piece.size)
+            piece.complete = True
+            os.close(self._descriptor)

@@ -1,0 +1,54 @@
+"""What a process sends to rank 0: a JSON head, then journal bytes.
+
+Each process has a mailbox in the store, with one message in it at most. Rank 0 empties the box and
+sets the process's receipt to the message's number once the bytes are on its disk.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import msgspec
+
+from ledger.format.documents import Count
+from ledger.recording.drift import Status
+
+# A value over 8 MiB breaks a store's client for good.
+MESSAGE_BYTES = 4 << 20
+ERROR = "error"
+GOODBYE = b"goodbye"
+
+
+def mailbox(process: int) -> str:
+    return f"mailbox/{process}"
+
+
+def receipt(process: int) -> str:
+    return f"receipt/{process}"
+
+
+class Part(NamedTuple):
+    """Bytes of a segment."""
+
+    segment: tuple[Count, Count, Count]
+    at: Count
+    length: Count
+    final: bool
+
+
+@dataclass
+class Head:
+    number: int
+    status: Status
+    parts: list[Part]
+
+
+def pack(head: Head, chunks: list[bytes]) -> bytes:
+    return b"".join([msgspec.json.encode(head), b"\n", *chunks])
+
+
+def unpack(message: bytes) -> tuple[Head, memoryview]:
+    edge = message.index(b"\n")
+    head, body = msgspec.json.decode(message[:edge], type=Head), memoryview(message)[edge + 1 :]
+    if sum(part.length for part in head.parts) != len(body):
+        raise ValueError("its length is not the one that it states")
+    return head, body

@@ -1,0 +1,229 @@
+"""One process's part in recording to one directory, from start-up to `close`."""
+
+import platform
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import torch
+
+from ledger.errors import LedgerError, warn
+from ledger.format.attempts import Attempt, Parent, Process, attempt_numbers, read_attempt, write_attempt
+from ledger.format.columns import write_column
+from ledger.format.directory import RunDirectory
+from ledger.format.journals import segments_in
+from ledger.order.batches import Shard
+from ledger.reading.history import History
+from ledger.reading.snapshot import Snapshot
+from ledger.recording import startup
+from ledger.recording.background import Background
+from ledger.recording.collector import Collector
+from ledger.recording.coordinator import Coordinator
+from ledger.recording.drift import Progress
+from ledger.recording.journal import Journal, Piece
+from ledger.recording.lock import take_lock, try_lock
+from ledger.recording.sealing import seal_leftovers
+from ledger.recording.sender import Sender
+
+
+@dataclass
+class StartupInfo:
+    """What a loader brings to start-up."""
+
+    shard: Shard
+    settings: dict[str, Any]
+    """What must be the same on every process."""
+    facts: dict[str, Any]
+    """The fields of `Attempt` that the loader knows."""
+    seed: int | None
+    default_seed: int
+    probe: Callable[[int], tuple[int | None, int | None]]
+    splits_itself: bool = False
+    columns: dict[str, pa.Array] = field(default_factory=dict)
+
+
+class Recording:
+    def __init__(self, path: Path, alone: bool, info: Callable[[], StartupInfo]) -> None:
+        """Start up. What fails on one process, `info` included, is raised on all."""
+        self.progress = Progress()
+        self.coordinator = Coordinator(alone)
+        self._path = path
+        self._lock: Any = None
+        self._gather: Background | None = None
+        try:
+            self._start(info)
+        except BaseException:
+            self._release()
+            raise
+
+    def _start(self, make_info: Callable[[], StartupInfo]) -> None:
+        def introduce() -> dict[str, Any]:
+            self._info = info = make_info()
+            return startup.introduce(self._path, info.shard, {**info.settings, "seed": info.seed})
+
+        def welcome(offers: list[dict[str, Any]]) -> tuple[int, list[int]]:
+            startup.check_settings(offers)
+            self._offers, seed = offers, self._info.seed
+            return self._info.default_seed if seed is None else seed, [offer["rank"] for offer in offers]
+
+        gather_and_decide, process = self.coordinator.gather_and_decide, self.coordinator.process
+        self.seed: int
+        self.seed, ranks = gather_and_decide("start-up", introduce, welcome)
+        self.shard = self._info.shard
+        self.owns_shard = ranks.index(self.shard.rank) == process
+        found = gather_and_decide("start-up", lambda: self._info.probe(self.seed), self._open_run)
+        self.directory = RunDirectory(self._path, found["run_id"])
+        self.attempt: int = found["attempt"]
+        self.attempt_id: str = found["attempt_id"]
+        self.had_history: bool = found["had_history"]
+        self.batches_per_epoch: int | None = found["batches_per_epoch"]
+        self.journal = Journal(self.directory, process, self.attempt, self.attempt_id)
+        gather_and_decide("start-up", self._prepare_gather, lambda _: None)
+        for problem in found["problems"] if process == 0 else ():
+            warn(problem)
+        self.gather.start()
+
+    def _open_run(self, probes: list[Any]) -> dict[str, Any]:
+        """On rank 0: the last checks, and only then the first writes."""
+        info, path = self._info, self._path
+        startup.check_probes(self._offers, probes, info.splits_itself)
+        self._lock = take_lock(path)
+        directory = RunDirectory.find(path)
+        startup.check_directories(self._offers, directory.run_id if directory else None, attempt_numbers(path))
+        if directory is None and (attempt_numbers(path) or segments_in(path / "journal")):
+            raise LedgerError(f"{path} holds a run whose ledger.json is missing. Restore it, or use a new path.")
+        directory = directory or RunDirectory.create(path)
+        problems = seal_leftovers(directory).problems
+        snapshot = Snapshot(directory)
+        files = {name: write_column(directory, name, values) for name, values in info.columns.items()}
+        processes = (Process(one["rank"], at, one["host"], one["device"]) for at, one in enumerate(self._offers))
+        facts: dict[str, Any] = {
+            "first_step": 0,
+            "first_serial": 0,
+            "parent": None,
+            "replay_of": None,
+            "world_size": info.shard.world_size,
+            "batches_per_epoch": probes[0][0],
+            "seed": self.seed,
+            "keys_file": files.get("key"),
+            "excluded_file": files.get("index"),
+            **info.facts,
+        }
+        number = max(snapshot.numbers, default=-1) + 1
+        self._facts = Attempt(number=number, processes=tuple(processes), versions=_versions(), **_new(), **facts)
+        write_attempt(directory, self._facts)
+        return {
+            "run_id": directory.run_id,
+            "attempt": number,
+            "attempt_id": self._facts.id,
+            "had_history": _has_history(snapshot),
+            "batches_per_epoch": self._facts.batches_per_epoch,
+            "problems": problems,
+        }
+
+    def _prepare_gather(self) -> None:
+        coordinator = self.coordinator
+        store = coordinator.connect() if coordinator.size > 1 else None
+        if coordinator.process == 0:
+            self._gather = Collector(store, coordinator.size, self.directory, self.journal, self.progress)
+            return
+        # A free lock means that this is not rank 0's directory. Who gets it sends what a dead job left there.
+        self._lock = try_lock(self._path)
+        if self._lock is not None:
+            if RunDirectory.find(self._path) is None:
+                RunDirectory.create(self._path, self.directory.run_id)
+            for segment, path in segments_in(self.directory.journal):
+                self.journal.pieces.append(Piece(segment, path, path.stat().st_size, complete=True))
+        self._gather = Sender(store, coordinator.process, self.journal, self.progress)
+
+    @property
+    def gather(self) -> Background:
+        if self._gather is None:
+            raise LedgerError(f"The loader that recorded to {self._path} is closed. Call ledger.record again.")
+        return self._gather
+
+    def raise_error(self) -> None:
+        gather = self.gather
+        if (error := gather.error) is not None:
+            gather.error = None
+            raise error
+
+    def flush_soon(self) -> None:
+        if self._gather is not None:
+            self._gather.wake()
+
+    def knows(self, run_id: str, attempt: int, attempt_id: str) -> bool:
+        """On rank 0: whether that attempt is this run's, and not one of a copy that went its own way."""
+        if run_id != self.directory.run_id or attempt not in attempt_numbers(self._path):
+            return False
+        return read_attempt(self.directory, attempt).id == attempt_id
+
+    def write_branch(self, used: bool, parent: Parent | None, **facts: Any) -> tuple[int, str]:
+        """On rank 0: a state was loaded. An attempt that has delivered nothing yet just takes on that parent."""
+        attempt = replace(self._facts, parent=parent, **facts)
+        if used:
+            attempt = replace(attempt, number=attempt.number + 1, **_new())
+        write_attempt(self.directory, attempt)
+        self._facts = attempt
+        return attempt.number, attempt.id
+
+    def enter(self, attempt: int, attempt_id: str) -> None:
+        if attempt != self.attempt:
+            self.journal.begin(attempt, attempt_id)
+        self.attempt, self.attempt_id = attempt, attempt_id
+
+    def close(self, seconds: float, quietly: bool = False) -> None:
+        if self._gather is None:
+            return
+        try:
+            self.journal.close()
+            undone = self._gather.finish(seconds)
+        finally:
+            self._release()
+        if undone and not (quietly and self.coordinator.process == 0):
+            warn(
+                f"{undone} Nothing is lost: the journal is in {self.directory.journal} on that node, and the "
+                "next attempt gathers it. So does `ledger recover RUN JOURNAL_DIR`, given a copy."
+            )
+
+    def _release(self) -> None:
+        self._gather = None
+        self.coordinator.close()
+        if self._lock is not None:
+            self._lock.release()
+            self._lock = None
+
+
+def refuse_together(error: LedgerError) -> None:
+    """Come to start-up with an error, so that the ranks whose arguments were sound raise it too."""
+
+    def offer() -> None:
+        raise error
+
+    Coordinator(alone=False).gather_and_decide("start-up", offer, lambda _: None)
+
+
+def _new() -> dict[str, Any]:
+    return {"id": uuid.uuid4().hex[:16], "started": datetime.now(UTC).isoformat(timespec="seconds")}
+
+
+def _has_history(snapshot: Snapshot) -> bool:
+    history = History(snapshot)
+    try:
+        return any(not history.is_lone_peek(attempt) for attempt in snapshot.with_batches)
+    except LedgerError:  # a damaged file must not keep training from resuming
+        return True
+
+
+def _versions() -> dict[str, str]:
+    try:
+        own = metadata.version("index-ledger")
+    except metadata.PackageNotFoundError:
+        own = "unknown"
+    python = platform.python_version()
+    return {"index-ledger": own, "python": python, "torch": str(torch.__version__), "pyarrow": pa.__version__}

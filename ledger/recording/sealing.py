@@ -1,0 +1,164 @@
+"""Journals become finished files: on rank 0 while a job runs, at the next start-up, and in `recover`."""
+
+import itertools
+import os
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ledger.errors import LedgerError, disk
+from ledger.format import finished, tables
+from ledger.format.attempts import attempt_numbers
+from ledger.format.directory import DRAFT, PathLike, RunDirectory, absolute, names_in
+from ledger.format.journals import DAMAGED, JournalReader, Segment, Spans, segments_in
+from ledger.format.tables import BATCHES, TABLES, Table
+from ledger.recording.lock import take_lock
+
+FILE_BYTES = 16 << 20
+"""Journal bytes that go into one finished file, which bounds the memory of the writer and the reader."""
+
+
+@dataclass
+class Sealed:
+    """What a sealing did."""
+
+    batches: int = 0
+    files: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+
+class Sealer:
+    """Needs the directory's lock. Each file says what it holds of the journals, so that sealing the
+    same journal again, after a crash or from a copy, adds no row twice."""
+
+    def __init__(self, directory: RunDirectory) -> None:
+        self._directory, self._reader = directory, JournalReader(directory)
+        self._spans: dict[int, dict[Table, Spans]] = {}
+        self._next_number: dict[Table, int] = {}
+
+    def _take_stock(self, attempt: int) -> dict[Table, Spans]:
+        """Learn from the files where each table stands, and mend what a crash left half done."""
+        directory, manifest = self._directory, finished.read_manifest(self._directory)
+        listed, spans = set(manifest), {}
+        for table in TABLES:
+            files = finished.finished_files(directory, table, manifest)
+            if unlisted := [entry for file in files if (entry := f"{table.name}/{file.name}") not in listed]:
+                finished.add_to_manifest(directory, unlisted)
+            self._next_number[table] = files[-1].number + 1 if files else 0
+            spans[table] = finished.sealed_spans(directory, table, files, attempt)
+        return spans
+
+    def seal(self, segments: Iterable[tuple[Segment, Path]], complete: Collection[Path]) -> Sealed:
+        """Seal the segments' whole frames, then remove the `complete` ones, which get no more bytes."""
+        report = Sealed()
+        in_order = sorted(segments, key=lambda entry: (entry[0].attempt, entry[0].start, entry[0].process))
+        for attempt, group in itertools.groupby(in_order, lambda entry: entry[0].attempt):
+            # Taken out while it changes: after a failure, the files say again what is sealed.
+            spans = self._spans.pop(attempt, None)
+            try:
+                spans = spans or self._take_stock(attempt)
+            except LedgerError as error:
+                if error.__cause__ is not None:
+                    raise
+                report.problems.append(f"The journals of attempt {attempt} stay as they are: {error}")
+                continue
+            self._seal_attempt(attempt, list(group), complete, spans, report)
+            self._spans = {attempt: spans}
+        return report
+
+    def _seal_attempt(
+        self,
+        attempt: int,
+        segments: list[tuple[Segment, Path]],
+        complete: Collection[Path],
+        spans: dict[Table, Spans],
+        report: Sealed,
+    ) -> None:
+        payloads: dict[int, list[bytes]] = defaultdict(list)
+        size = 0
+        done: list[tuple[Path, bool]] = []
+        for at, (segment, path) in enumerate(segments, 1):
+            process = segment.process
+            start = spans[BATCHES].reach(process, segment.start)
+            content = self._reader.read(segment, path, start)
+            for table in TABLES:
+                # Past `start`, a table can be ahead only if a crash came between two files of one sealing.
+                sealed_to = spans[table].reach(process, start)
+                payloads[table.kind] += [
+                    payload for offset, payload in content.frames if payload[0] == table.kind and offset >= sealed_to
+                ]
+                spans[table].add(process, segment.start, content.end)
+            size += max(0, content.end - start)
+            if content.problem:
+                report.problems.append(content.problem)
+            if path in complete:
+                done.append((path, content.problem is not None))
+            if size >= FILE_BYTES or at == len(segments):
+                self._write(attempt, payloads, spans, report)
+                for old, damaged in done:
+                    with disk("remove", old), suppress(FileNotFoundError):
+                        os.rename(old, f"{old}{DAMAGED}") if damaged else os.unlink(old)
+                size, done = 0, []
+
+    def _write(self, attempt: int, payloads: dict[int, list[bytes]], spans: dict[Table, Spans], report: Sealed) -> None:
+        for table in TABLES:
+            if found := payloads.pop(table.kind, None):
+                rows = tables.decode(table, attempt, found)
+                file = finished.write_finished(self._directory, table, self._next_number[table], rows, spans[table])
+                self._next_number[table] += 1
+                report.files.append(f"{table.name}/{file.name}")
+                report.batches += len(rows) * (table is BATCHES)
+                finished.add_to_manifest(self._directory, report.files[-1:])
+
+
+def seal_leftovers(directory: RunDirectory, copies: Iterable[tuple[Segment, Path]] = ()) -> Sealed:
+    """Seal all that dead jobs left in a locked directory. `copies` from elsewhere are read and left alone."""
+    for folder in ".", "attempts", "keys", "excluded", *(table.name for table in TABLES):
+        for name in filter(DRAFT.fullmatch, names_in(directory.path / folder)):
+            with disk("remove", name):
+                os.unlink(directory.path / folder / name)
+    own = segments_in(directory.journal) + segments_in(directory.gathered)
+    return Sealer(directory).seal([*own, *copies], {path for _, path in own})
+
+
+def recover(path: PathLike, journals: Iterable[PathLike] = ()) -> Sealed:
+    """Seal what a dead job left, with journals from other nodes: their run or `journal` directories."""
+    directory = RunDirectory.open(path)
+    known = attempt_numbers(directory.path)
+    if not known and segments_in(directory.journal):
+        raise LedgerError(
+            f"{path} has journals and no attempts, so it is not rank 0's directory. "
+            f"Run `ledger recover RANK_0_RUN {path}`."
+        )
+    copies: list[tuple[Segment, Path]] = []
+    for folder in map(absolute, journals):
+        if not folder.is_dir():
+            raise LedgerError(f"{folder} is not a directory. Pass a node's run directory or its journal folder.")
+        other = RunDirectory.find(folder)
+        if other and other.run_id != directory.run_id:
+            raise LedgerError(
+                f"{folder} belongs to run {other.run_id}, and {path} is run {directory.run_id}. "
+                "Pass journals of the same run."
+            )
+        folder = folder / "journal" if (folder / "journal").is_dir() else folder
+        found = segments_in(folder) + segments_in(folder / "gathered")
+        if not found and not other and folder.name != "journal":
+            raise LedgerError(f"{folder} holds no journals. Pass a node's run directory or its journal folder.")
+        copies += found
+    reader = JournalReader(directory)
+    for segment, file in copies:
+        content = reader.read(segment, file, segment.start)
+        if content.problem and content.end == segment.start:
+            raise LedgerError(f"{content.problem} Pass journals of run {directory.run_id} only.")
+        if segment.attempt not in known:
+            raise LedgerError(
+                f"{file} is of attempt {segment.attempt}, which {path} does not have. "
+                "Recover into the directory of that job's rank 0."
+            )
+    lock = take_lock(directory.path)
+    try:
+        return seal_leftovers(directory, copies)
+    finally:
+        lock.release()

@@ -1,0 +1,103 @@
+"""What the processes of a job tell rank 0 at start-up, and what must hold among them."""
+
+import socket
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ledger.errors import LedgerError
+from ledger.format.attempts import attempt_numbers
+from ledger.format.directory import RunDirectory
+from ledger.format.journals import segments_in
+from ledger.order.batches import Shard
+from ledger.recording.coordinator import name_ranks
+
+Offers = Sequence[dict[str, Any]]
+
+_WHY = {
+    "sampler seed": "The shards would overlap. Give the sampler the same seed on every rank.",
+    "seed": "Pass the same seed= on every rank; each rank's random streams are derived from it.",
+    "state": "Load the same checkpoint on every rank; one rank's state is right for them all.",
+    "dataset length": "Every rank needs the same, whole dataset; the sampler splits it.",
+    "keys fingerprint": "The ranks have their samples in different orders. Sort the dataset's files.",
+    "subset": "Their Subsets hold other indices. Give random_split a generator with the same seed on every rank.",
+    "number of batches": "The job would hang at the epoch's end. Even them out, or pass shard=True with a "
+    "sampler that gives every rank the same order.",
+    "order from the sampler": "shard=True needs a sampler that draws from the global generators of torch, "
+    "random or numpy, or from its own `generator`, or from a seed that is the same on every rank.",
+}
+
+
+def introduce(path: Path, shard: Shard, settings: dict[str, Any]) -> dict[str, Any]:
+    directory = RunDirectory.find(path)
+    journaled = [segment.attempt for segment, _ in segments_in(path / "journal")] if directory else []
+    device = f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_initialized() else "cpu"  # type: ignore[no-untyped-call]
+    return {
+        "settings": {**settings, "world size": shard.world_size},
+        "rank": shard.rank,
+        "host": socket.gethostname(),
+        "device": device,
+        "path": ascii(str(path))[1:-1],
+        "run_id": directory.run_id if directory else None,
+        "attempt": max([*attempt_numbers(path), *journaled], default=None) if directory else None,
+    }
+
+
+def require_same(name: str, values: Sequence[Any]) -> None:
+    holders = defaultdict(list)
+    for process, value in enumerate(values):
+        holders[repr(value)].append(process)
+    if len(holders) > 1:
+        sides = "; ".join(f"{value} on {name_ranks(ranks)}" for value, ranks in list(holders.items())[:4])
+        raise LedgerError(f"The ranks differ in their {name}: {sides}. {_WHY.get(name, 'Make it the same.')}")
+
+
+def check_settings(offers: Offers) -> None:
+    for name in offers[0]["settings"]:
+        require_same(name, [offer["settings"].get(name) for offer in offers])
+    world_size = offers[0]["settings"]["world size"]
+    if unowned := sorted(set(range(world_size)) - {offer["rank"] for offer in offers}):
+        raise LedgerError(
+            f"The sampler splits the data among {world_size} ranks, and none of this job's {len(offers)} "
+            f"process(es) has the shard of {name_ranks(unowned)}. Give the sampler the job's rank and "
+            "num_replicas, and call init_process_group before the first batch."
+        )
+
+
+def check_probes(offers: Offers, probes: Sequence[Sequence[Any]], splits_itself: bool) -> None:
+    require_same("number of batches", [count for count, _ in probes])
+    if not splits_itself:
+        require_same("order from the sampler", [start for _, start in probes])
+        return
+    starts: dict[int, int] = {}
+    for offer, (_, start) in zip(offers, probes, strict=True):
+        if starts.setdefault(offer["rank"], start) != start:
+            raise LedgerError(
+                f"The processes that share the shard of rank {offer['rank']} get different orders from their "
+                "samplers. Seed them alike."
+            )
+    if len(set(starts.values())) == 1 and None not in starts.values():
+        raise LedgerError(
+            "The sampler is taken to split itself, and it gives every rank the same samples. "
+            "Pass shard=True to have it split."
+        )
+
+
+def check_directories(offers: Offers, run_id: str | None, attempts: Sequence[int]) -> None:
+    """Refuse to start beside a record that rank 0 knows nothing of: the run would fork without a trace."""
+    for process, offer in enumerate(offers[1:], 1):
+        newest = offer["attempt"]
+        if offer["run_id"] not in (None, run_id):
+            here = f"run {run_id}" if run_id else "no run"
+            holds = f"run {offer['run_id']}, and rank 0's ({offers[0]['path']}) holds {here}"
+        elif newest is not None and newest > max(attempts, default=-1):
+            holds = f"attempt {newest}, which rank 0's ({offers[0]['path']}) lacks"
+        else:
+            continue
+        raise LedgerError(
+            f"Rank {process}'s directory ({offer['path']} on {offer['host']}) holds {holds}. Give rank 0 the "
+            "directory that the earlier rank 0 wrote, or use a new path on every rank."
+        )

@@ -1,0 +1,183 @@
+"""Lasting names for a dataset's samples."""
+
+import operator
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from torch.utils.data import ConcatDataset, Subset
+from xxhash import xxh3_64
+
+from ledger.errors import LedgerError
+from ledger.order.batches import NONE, Ints
+
+KeysArgument = Iterable[Any] | Callable[[int], Any] | Literal[False] | None
+_FILE_NAME = re.compile(r"[^\n]{1,1024}\.\w{1,8}")
+_WITNESSES = 16
+_TEXT = pa.large_string()
+
+
+@dataclass(frozen=True)
+class Keys:
+    values: pa.Array
+    given: bool
+    fingerprint: str
+    witnesses: list[tuple[Any, int, Any]] = field(default_factory=list)
+    """A few of the paths that were found: the dataset, the place in its `samples`, and the path."""
+
+    def check_unmoved(self) -> None:
+        for dataset, at, path in self.witnesses:
+            if (now := _path(dataset.samples[at])) != path:
+                raise LedgerError(
+                    f"dataset.samples[{at}] was {str(path)!r} when recording began, and now is {str(now)!r}, so an "
+                    "index no longer names one sample. Leave the shuffling to the sampler, or pass keys=False."
+                )
+
+
+def keys_of(dataset: Any, given: KeysArgument) -> Keys | None:
+    if given is False:
+        return None
+    if given is None:
+        witnesses: list[tuple[Any, int, Any]] = []
+        found = _found(dataset, witnesses)
+        return found and Keys(found[0], False, _fingerprint(found[1]), witnesses)
+    if callable(given):
+        given = [given(index) for index in range(len(dataset))]
+    if isinstance(given, str | bytes | set | frozenset | dict) or not isinstance(given, Iterable):
+        raise LedgerError(f"keys must be a sequence with a name for each sample, or a function, not {given!r:.60}.")
+    values = _fitted(_text(given), dataset)
+    return Keys(values, True, _fingerprint(values))
+
+
+def _fitted(values: pa.Array, dataset: Any) -> pa.Array:
+    """The keys of a `Subset` may be given as those of the dataset under it."""
+    lengths = [len(dataset)]
+    subsets = []
+    while len(values) != lengths[-1] and isinstance(dataset, Subset):
+        subsets.append(dataset)
+        dataset = dataset.dataset
+        lengths.append(len(dataset))
+    if len(values) != lengths[-1]:
+        raise LedgerError(f"keys has {len(values)} names, and the dataset has {lengths[0]} samples. Give one each.")
+    for subset in reversed(subsets):
+        values = _taken(values, subset)
+    return values
+
+
+def _taken(values: pa.Array, subset: Subset[Any]) -> pa.Array:
+    return values.take(np.asarray(subset.indices, np.int64) % max(1, len(values)))
+
+
+def _path(sample: Any) -> Any:
+    return sample[0] if isinstance(sample, list | tuple) and sample else sample
+
+
+def _found(dataset: Any, witnesses: list[tuple[Any, int, Any]]) -> tuple[pa.Array, pa.Array] | None:
+    """The paths in an `ImageFolder`-like `samples`, and the same without their common folder, which may
+    differ from node to node and after a move."""
+    if isinstance(dataset, Subset):
+        inner = _found(dataset.dataset, witnesses)
+        return inner and (_taken(inner[0], dataset), _taken(inner[1], dataset))
+    if isinstance(dataset, ConcatDataset):
+        parts = [_found(part, witnesses) for part in dataset.datasets]
+        if not any(parts):
+            return None
+        sizes = np.diff(dataset.cumulative_sizes, prepend=0).tolist()
+        filled = [part or (pa.nulls(size, _TEXT),) * 2 for part, size in zip(parts, sizes, strict=True)]
+        return pa.concat_arrays([part[0] for part in filled]), pa.concat_arrays([part[1] for part in filled])
+    samples = getattr(dataset, "samples", None)
+    if not isinstance(samples, list | tuple) or not samples or len(samples) != len(dataset):
+        return None
+    paths = list(map(_path, samples))
+    if not all(issubclass(kind, str | os.PathLike) for kind in set(map(type, paths))):
+        return None
+    some = [(dataset, at, paths[at]) for at in range(0, len(paths), -(-len(paths) // _WITNESSES))]
+    # A list of texts has the same shape, and must not be copied into the run.
+    if not all(not isinstance(path, str) or _FILE_NAME.fullmatch(path) or os.path.exists(path) for *_, path in some):
+        return None
+    witnesses += some
+    values = _text(paths)
+    common = os.path.commonprefix(list(pc.min_max(values).as_py().values()))  # noqa: RUF071 (cut below)
+    return values, pc.utf8_slice_codeunits(values, common.rfind("/") + 1)
+
+
+def _text(names: Iterable[Any]) -> pa.Array:
+    if isinstance(names, pa.ChunkedArray):
+        names = names.combine_chunks()
+    elif not isinstance(names, list | pa.Array):
+        names = names.tolist() if hasattr(names, "tolist") else list(names)
+    try:
+        return names.cast(_TEXT) if isinstance(names, pa.Array) else pa.array(names, _TEXT)
+    except (pa.ArrowException, UnicodeError):
+        # A file name need not be UTF-8.
+        texts = (os.fsdecode(name) if isinstance(name, bytes | os.PathLike) else str(name) for name in names)
+        return pa.array([text.encode(errors="backslashreplace").decode() for text in texts], _TEXT)
+
+
+def _fingerprint(values: pa.Array) -> str:
+    values = values.fill_null("")
+    _, offsets, data = values.buffers()
+    edges = np.frombuffer(offsets, "<i8")[values.offset : values.offset + len(values) + 1]
+    hasher = xxh3_64(np.diff(edges).data)
+    hasher.update(memoryview(data or b"")[edges[0] : edges[-1]])
+    return hasher.hexdigest()
+
+
+def subset_of(dataset: Any) -> str | None:
+    """A hash of the indices that the dataset's `Subset`s pick. A `random_split` made anew changes it."""
+    if isinstance(dataset, ConcatDataset):
+        parts = [subset_of(part) for part in dataset.datasets]
+        return xxh3_64(repr(parts).encode()).hexdigest() if any(parts) else None
+    if not isinstance(dataset, Subset):
+        return None
+    picked = dataset.indices
+    if isinstance(picked, range) and len(picked) > 1 << 24:  # too long to write out
+        picked = [picked.start, picked.stop, picked.step]
+    return xxh3_64(np.asarray(picked, np.int64).tobytes() + repr(subset_of(dataset.dataset)).encode()).hexdigest()
+
+
+def to_indices(name: str, samples: Iterable[Any], length: int, keys: Keys | None) -> Ints:
+    """Indices from indices or keys, in their order. A key that several samples have stands for them all."""
+    if isinstance(samples, str | bytes) or not isinstance(samples, Iterable):
+        raise LedgerError(f"{name} needs a list of indices or keys, not {samples!r:.60}.")
+    items: Sequence[Any] = samples.tolist() if hasattr(samples, "tolist") else list(samples)
+    if not isinstance(items, list):
+        raise LedgerError(f"{name} needs a list of indices or keys, not the single {items!r:.60}.")
+    if not items:
+        return NONE
+    if all(isinstance(item, str | os.PathLike) for item in items):
+        return _by_key(name, _text(items), keys)
+    for item in items:
+        if not _is_index(item, length):
+            raise LedgerError(
+                f"{name} has {item!r:.60}, and the dataset's indices are 0 to {length - 1}. "
+                "Give indices only, or keys only."
+            )
+    return np.array([int(item) for item in items], np.int64)
+
+
+def _is_index(item: Any, length: int) -> bool:
+    try:
+        return not isinstance(item, bool) and 0 <= operator.index(item) < length
+    except TypeError:
+        return False
+
+
+def _by_key(name: str, wanted: pa.Array, keys: Keys | None) -> Ints:
+    if keys is None:
+        raise LedgerError(f"{name} has the key {wanted[0].as_py()!r}, and the dataset has no keys. Pass keys=.")
+    matches = np.flatnonzero(pc.is_in(keys.values, wanted).to_numpy(zero_copy_only=False))
+    by_key: dict[str, list[int]] = {}
+    for index, key in zip(matches.tolist(), keys.values.take(matches).to_pylist(), strict=True):
+        by_key.setdefault(key, []).append(index)
+    try:
+        return np.array([index for key in wanted.to_pylist() for index in by_key[key]], np.int64)
+    except KeyError as error:
+        raise LedgerError(
+            f"{name} has the key {error.args[0]!r}, which no sample has. Keys look like {keys.values[0].as_py()!r}."
+        ) from None

@@ -1,1 +1,0 @@
-"""Where a loader stands: passes, peeks and states, when recording and when replaying."""
