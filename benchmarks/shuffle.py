@@ -15,7 +15,7 @@ from benchmarks.meter import Cost, interleave, measure, relative, typical
 from benchmarks.processes import alone
 from benchmarks.trivial_data import BATCH_SIZE, Numbers, numbers_loader
 from benchmarks.workspace import Workspace
-from ledger.loader.checkpoint import pack, unpack
+from ledger.loader import checkpoint
 from ledger.order.permutations import Feistel
 
 _FLAT, _MEMORY, _SPEEDUP = 1.5, 50e6, 15
@@ -59,9 +59,9 @@ def _state_before(path: Path, size: int, batch: int) -> dict[str, str]:
     """A real state, moved forward: walking to 90% of 1e10 samples would take half an hour."""
     with ledger.record(numbers_loader(size, ledger.ShuffleSampler), path) as loader:
         next(iter(loader))
-        state = unpack(loader.state_dict())
+        state = checkpoint.decode(loader.state_dict())
     place = replace(state.place, position=batch * BATCH_SIZE, batch=batch, step=batch, serial=batch)
-    return pack(replace(state, place=place))
+    return checkpoint.encode(replace(state, place=place))
 
 
 def _first_batch(path: Path, size: int, batch: int, state: dict[str, str] | None) -> Cost:

@@ -4,11 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from ledger import LedgerLoader
 from ledger.errors import LedgerError, check_int
 from ledger.format.directory import PathLike, absolute
+from ledger.integrations._common import check_accumulation, require_history
 from ledger.integrations._extras import extra
-from ledger.integrations._feed import Feed, saved_place
-from ledger.loader.loader import LedgerLoader
+from ledger.loader.framework import FrameworkDriver, saved_at
 
 with extra("keras", " Keras also needs its backend: set KERAS_BACKEND=torch, or install tensorflow."):
     import keras
@@ -31,7 +32,7 @@ class LedgerCallback(keras.callbacks.Callback):  # type: ignore[misc]
     """Records each batch of `loader` as the model gets it, with its loss.
 
     Args:
-        backup_dir: where the model, the optimizer and the loader's place are saved. `fit` resumes from there.
+        backup_dir: where the model, the optimizer and the loader's position are saved. `fit` resumes from there.
         save_freq: the steps between two backups. There is also one at each epoch's end.
     """
 
@@ -40,38 +41,38 @@ class LedgerCallback(keras.callbacks.Callback):  # type: ignore[misc]
         backend = keras.backend.backend()
         if backend not in ("torch", "tensorflow"):
             raise LedgerError(f"LedgerCallback works on the torch and the tensorflow backend, not on {backend}.")
-        self._feed = Feed(loader, "The loader given to LedgerCallback")
+        self._driver = FrameworkDriver(loader, "The loader given to LedgerCallback")
         self._backup_dir = None if backup_dir is None else absolute(backup_dir)
         self._save_freq = check_int("save_freq", save_freq, 1)
         self._pulls_itself = backend == "tensorflow"
         # Here, since Keras peeks before any hook. TensorFlow loads on a thread, and has generators of its own.
-        self._feed.manage(any_thread=self._pulls_itself)
+        self._driver.attach(any_thread=self._pulls_itself)
         self._finished = self._cut_short = self._begun = False
         self._epoch = self._in_step = 0
         self._resumed: backups.Backup | None = None
         self._trackers: list[Any] = []
 
     def on_train_begin(self, logs: Any = None) -> None:
-        feed, model = self._feed, self.model
+        driver, model = self._driver, self.model
         if model.steps_per_execution != 1:
             raise LedgerError(
                 f"With steps_per_execution={model.steps_per_execution}, no callback sees single batches. Set it to 1."
             )
-        feed.check_accumulation("gradient_accumulation_steps", self._optimizer.gradient_accumulation_steps or 1)
-        if (feed.length or 0) % feed.accumulate:
-            raise LedgerError(f"An epoch has {feed.length} batches, and a step {feed.accumulate}. {_WHOLE_STEPS}")
-        self._cut_short = self.params.get("steps") not in (None, feed.length)
+        check_accumulation(driver, "gradient_accumulation_steps", self._optimizer.gradient_accumulation_steps or 1)
+        if (driver.length or 0) % driver.accumulate:
+            raise LedgerError(f"An epoch has {driver.length} batches, and a step {driver.accumulate}. {_WHOLE_STEPS}")
+        self._cut_short = self.params.get("steps") not in (None, driver.length)
         if self._cut_short and self._backup_dir is not None:
             raise LedgerError(
-                f"With steps_per_epoch={self.params['steps']} on a loader of {feed.length} batches, a resumed fit "
+                f"With steps_per_epoch={self.params['steps']} on a loader of {driver.length} batches, a resumed fit "
                 "would end its epochs elsewhere. Leave out steps_per_epoch, or backup_dir."
             )
-        if feed.world_size > 1 and self._backup_dir is not None:
-            raise LedgerError(f"backup_dir is for one process, and this job has {feed.world_size}. Leave it out.")
+        if driver.world_size > 1 and self._backup_dir is not None:
+            raise LedgerError(f"backup_dir is for one process, and this job has {driver.world_size}. Leave it out.")
         self._resumed = None if self._backup_dir is None or self._finished else backups.load(self._backup_dir)
         if (backup := self._resumed) is not None:
             backup.check(model)
-            feed.restore(backup.loader)
+            driver.restore(backup.loader)
             backup.assign(model)
             model._initial_epoch = backup.epoch  # a callback has no public way to choose the first epoch
         self._finished = self._begun = False
@@ -86,12 +87,12 @@ class LedgerCallback(keras.callbacks.Callback):  # type: ignore[misc]
             return
         self._begun, chosen = True, self.model._initial_epoch
         if self._resumed is None and (epoch or chosen is not None):
-            self._feed.require_history(f"epoch {epoch}", "Resume with backup_dir= in place of BackupAndRestore.")
+            require_history(self._driver, f"epoch {epoch}", "Resume with backup_dir= in place of BackupAndRestore.")
         if self._resumed is not None:
             self.model._initial_epoch = None  # or the next fit would start there too
-            if saved_place(self._resumed.loader).phase != "under way":
+            if saved_at(self._resumed.loader).phase != "under way":
                 self._resumed = None
-        self._in_step = int(self._optimizer._iterations.numpy()) % self._feed.accumulate  # `iterations` is rounded
+        self._in_step = int(self._optimizer._iterations.numpy()) % self._driver.accumulate  # `iterations` is rounded
         self._trackers = [
             metric for metric in self.model.metrics if metric.name == "loss" and isinstance(metric, keras.metrics.Mean)
         ]
@@ -108,12 +109,12 @@ class LedgerCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self.model.train_function = _Wrapped(self._train, train)
 
     def _train(self, train: Callable[[Any], Any], data: Any) -> Any:
-        feed, self.model.train_function = self._feed, train
+        driver, self.model.train_function = self._driver, train
         if self._pulls_itself:
             data = [next(data)]
-        in_step = (self._in_step + 1) % feed.accumulate
-        feed.check_step(feed.next_ends_step(), not in_step, _WHOLE_STEPS)
-        feed.count()
+        in_step = (self._in_step + 1) % driver.accumulate
+        driver.check_step(driver.upcoming().ends_step, not in_step, _WHOLE_STEPS)
+        driver.commit()
         self._in_step = in_step
         # Each tracker sees this batch alone. The difference of two running means loses it after a spike.
         sums = [(one, one.numpy().copy()) for tracker in self._trackers for one in (tracker.total, tracker.count)]
@@ -121,27 +122,27 @@ class LedgerCallback(keras.callbacks.Callback):  # type: ignore[misc]
             tracker.reset_state()
         logs = train(data)
         if isinstance(logs, dict) and "loss" in logs:
-            feed.loader.log(loss=float(keras.ops.convert_to_numpy(logs["loss"])))
+            driver.loader.log(loss=float(keras.ops.convert_to_numpy(logs["loss"])))
         for variable, value in sums:
             variable.assign_add(value)
         for tracker in self._trackers:
             if isinstance(logs, dict) and "loss" in logs and tracker.count.numpy():
                 logs = {**logs, "loss": tracker.result()}
-        if not feed.had_last and feed.loader.step % self._save_freq == 0:
+        if not driver.had_last and driver.loader.step % self._save_freq == 0:
             self._back_up(self._epoch)
         return logs
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         # With steps_per_epoch, Keras's next epoch goes on with the same pass.
-        ended = self._feed.had_last or not (self.model.stop_training or self._cut_short)
+        ended = self._driver.had_last or not (self.model.stop_training or self._cut_short)
         if ended:
-            self._feed.end_pass()
-            self.model.stop_training |= self._feed.is_over
+            self._driver.end_epoch()
+            self.model.stop_training |= self._driver.is_over
         self._back_up(epoch + ended)
 
     def on_train_end(self, logs: Any = None) -> None:
         self._finished, self._resumed, self.model._initial_epoch = True, None, None
 
     def _back_up(self, epoch: int) -> None:
-        if self._backup_dir is not None and not self._feed.in_step:
-            backups.save(self._backup_dir, self.model, self._feed.state(), epoch)
+        if self._backup_dir is not None and not self._driver.microbatch:
+            backups.save(self._backup_dir, self.model, self._driver.state_at_last_step(), epoch)

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.data import DataLoader
 
+import ledger
+from ledger import LedgerLoader
 from ledger.errors import LedgerError
 from ledger.format.directory import PathLike, absolute
+from ledger.integrations._common import batches_behind, check_accumulation, set_dataset_epoch
 from ledger.integrations._extras import extra
-from ledger.integrations._feed import Feed, is_of_replay, saved_place
-from ledger.loader import api
-from ledger.loader.loader import LedgerLoader
-from ledger.order.adapters import named_shard
+from ledger.loader.framework import FrameworkDriver, has_num_replicas, saved_at
 
 with extra("transformers"):
     import accelerate  # noqa: F401  (without it, Trainer imports and then fails)
@@ -53,7 +53,7 @@ class _Progress:
 class _Training(TrainerCallback):
     """One call of `train`."""
 
-    feed: Feed
+    driver: FrameworkDriver
 
     def __init__(self, resumed: _Progress | None, own_loss: OwnLoss) -> None:
         self.resumed, self.own_loss = resumed, own_loss
@@ -64,15 +64,15 @@ class _Training(TrainerCallback):
         self.step_begun = -1
 
     def on_epoch_begin(self, *args: Any, **kwargs: Any) -> None:
-        self.feed.tell_dataset()
+        set_dataset_epoch(self.driver)
 
     def on_epoch_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        if self.feed.had_last or not control.should_training_stop:  # a stop in mid-epoch comes here too
-            self.feed.end_pass()
+        if self.driver.had_last or not control.should_training_stop:  # a stop in mid-epoch comes here too
+            self.driver.end_epoch()
             self.progress.epoch += 1
-            control.should_training_stop |= self.feed.is_over
+            control.should_training_stop |= self.driver.is_over
 
 
 class LedgerTrainerMixin(_Base):
@@ -97,7 +97,7 @@ class LedgerTrainerMixin(_Base):
         replay: PathLike | LedgerLoader[Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        if not (replay is None or isinstance(replay, str | os.PathLike) or Feed(replay, "replay=").replays):
+        if not (replay is None or isinstance(replay, str | os.PathLike) or FrameworkDriver(replay, "replay=").replays):
             raise LedgerError("replay= got a loader that records. Pass its directory, or a loader from ledger.replay.")
         super().__init__(*args, **kwargs)
         self._ledger_dir, self._replay = ledger_dir, replay
@@ -119,17 +119,17 @@ class LedgerTrainerMixin(_Base):
                 output = super().train(resume_from_checkpoint, *args, **kwargs)
         except BaseException as error:
             if self._owns_loader(training):
-                training.feed.loader.__exit__(type(error), error, None)
+                training.driver.loader.__exit__(type(error), error, None)
             raise
         finally:
             self._training = None
             self.pop_callback(training)
         if self._owns_loader(training):
-            training.feed.loader.close()
+            training.driver.loader.close()
         return output
 
     def _owns_loader(self, training: _Training) -> bool:
-        return training.batch_size is not None and training.feed.loader is not self._replay
+        return training.batch_size is not None and training.driver.loader is not self._replay
 
     # The loader.
 
@@ -144,7 +144,7 @@ class LedgerTrainerMixin(_Base):
 
     def _open(self, training: _Training, make: Callable[[], DataLoader[Any]]) -> DataLoader[Any]:
         if training.batch_size == self._train_batch_size:
-            return training.feed.loader  # a subclass or a callback asks again while training
+            return training.driver.loader  # a subclass or a callback asks again while training
         training.progress = _Progress()
         for setting in "split_batches", "dispatch_batches":
             if getattr(self.accelerator, setting):
@@ -158,10 +158,10 @@ class LedgerTrainerMixin(_Base):
                 loader = self._replayed(training, loader, self._replay)
             elif not isinstance(loader, LedgerLoader):
                 loader = self._recorded(loader)
-        training.feed = feed = Feed(loader, "The training loader")
+        training.driver = driver = FrameworkDriver(loader, "The training loader")
         training.batch_size = self._train_batch_size
-        feed.manage()
-        feed.check_accumulation("gradient_accumulation_steps", self.args.gradient_accumulation_steps)
+        driver.attach()
+        check_accumulation(driver, "gradient_accumulation_steps", self.args.gradient_accumulation_steps)
         return loader
 
     def _directory(self) -> PathLike:
@@ -175,21 +175,21 @@ class LedgerTrainerMixin(_Base):
             )
         args, batches = self.args, getattr(plain, "batch_sampler", None)
         sampler = getattr(plain, "sampler", None) if batches is None else batches
-        return api.record(
+        return ledger.record(
             plain,
             self._directory(),
             accumulate=args.gradient_accumulation_steps,
             seed=args.seed if args.data_seed is None else args.data_seed,
-            shard=None if named_shard(sampler) else not isinstance(sampler, BatchRebalanceSampler),
+            shard=None if has_num_replicas(sampler) else not isinstance(sampler, BatchRebalanceSampler),
         )
 
     def _replayed(self, training: _Training, plain: DataLoader[Any], path: PathLike) -> DataLoader[Any]:
         resumed, start = training.resumed, 0
         if resumed is not None and resumed.loader is not None:
-            start = resumed.replay_start if is_of_replay(resumed.loader) else saved_place(resumed.loader).step
+            start = resumed.replay_start if saved_at(resumed.loader).of_replay else saved_at(resumed.loader).step
         training.progress.replay_start = start
         in_place = self._ledger_dir is None and absolute(self._directory()) == absolute(path)
-        return api.replay(plain, path, start=start, into=None if in_place else self._directory())
+        return ledger.replay(plain, path, start=start, into=None if in_place else self._directory())
 
     def _step(
         self,
@@ -199,19 +199,23 @@ class LedgerTrainerMixin(_Base):
         inputs: Any,
         num_items_in_batch: torch.Tensor | int | None = None,
     ) -> torch.Tensor:
-        feed, steps = training.feed, self.accelerator.sync_gradients
-        feed.check_step(feed.next_ends_step(), steps, "Give the sampler a __len__ that is its number of batches.")
+        driver, steps = training.driver, self.accelerator.sync_gradients
+        driver.check_step(
+            driver.upcoming().ends_step, steps, "Give the sampler a __len__ that is its number of batches."
+        )
         training.step_begun = self.state.global_step
-        feed.count()
+        driver.commit()
         loss, own = training.own_loss.step(partial(training_step, model, inputs), inputs, num_items_in_batch)
-        feed.loader.log(loss=own)
+        driver.loader.log(loss=own)
         return loss
 
     # Checkpoints. The Trainer has no public hook for what it saves, or for the epoch at which it resumes.
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         if (training := self._training) is not None:
-            training.progress.loader = training.feed.state(stepped=self.state.global_step != training.step_begun)
+            training.progress.loader = training.driver.state_at_last_step(
+                stepped=self.state.global_step != training.step_begun
+            )
             self.state.stateful_callbacks[_KEY] = asdict(training.progress)  # type: ignore[call-overload,index]
         super()._save_checkpoint(*args, **kwargs)
 
@@ -258,16 +262,16 @@ class LedgerTrainerMixin(_Base):
         return epochs, per_epoch, *sizes, max_steps  # type: ignore[return-value]
 
     def _resume(self, training: _Training, saved: _Progress) -> None:
-        feed, progress, state = training.feed, training.progress, saved.loader or {}
-        feed.restore(state)
-        place, accumulate = saved_place(state), self.args.gradient_accumulation_steps
-        progress.epoch, progress.extra_steps = saved.epoch + (place.phase == "done"), saved.extra_steps
-        if place.phase == "under way":
-            training.batches_behind = feed.batches_behind(place, accumulate)
+        driver, progress, state = training.driver, training.progress, saved.loader or {}
+        driver.restore(state)
+        at, accumulate = saved_at(state), self.args.gradient_accumulation_steps
+        progress.epoch, progress.extra_steps = saved.epoch + (at.phase == "done"), saved.extra_steps
+        if at.phase == "under way":
+            training.batches_behind = batches_behind(driver, at, accumulate)
         else:
-            feed.end_pass()
-        if feed.length is not None and saved.steps_per_epoch != progress.steps_per_epoch:
-            at_epoch_end = place.step + math.ceil(feed.batches_left() / accumulate)
+            driver.end_epoch()
+        if driver.length is not None and saved.steps_per_epoch != progress.steps_per_epoch:
+            at_epoch_end = at.step + math.ceil(driver.batches_left() / accumulate)
             progress.extra_steps = at_epoch_end - (progress.epoch + 1) * progress.steps_per_epoch
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:

@@ -1,1 +1,4 @@
-"""A batch's way from the sampler through the loop and the journal to rank 0's finished files."""
+"""The recorded loader: it plans batches, loads them, and counts each one that the loop receives.
+
+`docs/architecture.md` follows a batch through these modules.
+"""

@@ -8,13 +8,15 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from ledger.errors import LedgerError
 from ledger.format.directory import PathLike, absolute
-from ledger.loader.loader import LedgerLoader
+from ledger.loader.fetch import Fetcher
+from ledger.loader.loader import LedgerLoader, plain_of, wrap
+from ledger.loader.mixin import session_of
 from ledger.loader.options import Options, dataset_length, make_options
 from ledger.loader.recorded_steps import RecordedSteps
-from ledger.loader.recorder import start_recording
-from ledger.loader.replayer import Replayer
+from ledger.loader.replay_plan import ReplayPlan
 from ledger.loader.sampler import LedgerSampler
 from ledger.loader.shards import ShardSpec
+from ledger.loader.startup import start_recording, start_replay
 from ledger.order import generators
 from ledger.order.adapters import named_shard
 from ledger.samples.keys import KeysArgument, keys_of
@@ -80,8 +82,8 @@ def record(
             exclude=exclude,
         )
 
-    recorder = start_recording(options, local)
-    return LedgerLoader._around(_plain(loader), recorder, recorder.options.source.sampler, lookup, bool(digest))
+    session, checked = start_recording(options, local)
+    return wrap(_plain(loader), session, checked.adapter.sampler, Fetcher(lookup, checked.digest))
 
 
 def replay(
@@ -105,17 +107,17 @@ def replay(
     """
     plain = _plain(loader)
     if isinstance(loader, LedgerLoader):
-        keys, shard_spec = loader._cursor.keys, loader._cursor.shard_spec
+        keys, shard_spec = session_of(loader).plan.keys, session_of(loader).plan.shard_spec
     else:
         keys, shard_spec = keys_of(plain.dataset, None), ShardSpec(named_shard(_sampler(plain)))
-    script = RecordedSteps(path, start, stop, ranks, attempt)
-    replayer = Replayer(script, plain.dataset, keys, None if into is None else absolute(into), shard_spec)
-    return LedgerLoader._around(plain, replayer, plain.sampler, _lookup(plain), False)
+    steps = RecordedSteps(path, start, stop, ranks, attempt)
+    plan = ReplayPlan(steps, plain.dataset, keys, None if into is None else absolute(into), shard_spec)
+    return wrap(plain, start_replay(plan), plain.sampler, Fetcher(_lookup(plain), hashed=False))
 
 
 def _plain(loader: DataLoader[T]) -> DataLoader[T]:
     if isinstance(loader, LedgerLoader):
-        return loader._plain
+        return plain_of(loader)
     if not isinstance(loader, DataLoader):
         raise LedgerError(f"A torch DataLoader is needed here, not a {type(loader).__name__}. Wrap the dataset in one.")
     if type(loader).__iter__ is not DataLoader.__iter__:

@@ -1,63 +1,40 @@
-"""What `state_dict` returns, and the checks that `load_state_dict` makes on it alone."""
+"""Making and reading what `state_dict` returns, and the checks that need nothing but the state."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Iterator, Mapping
+from dataclasses import fields
 from typing import Any, NamedTuple
 
-from ledger.errors import LIMIT, LedgerError, warn
+import msgspec
+
+from ledger.errors import LIMIT, LedgerError
 from ledger.format import documents
-from ledger.format.documents import Count, Positive
+from ledger.format.states import BatchLayout, SavedPosition, State
 from ledger.order.position import Position
 
 KEY = "ledger"
 _REMEDY = "Load the state from a sound checkpoint."
+_SAVED_NAMES = {"offset": "position", "microbatch": "micro", "batches_skipped": "skips", "steps_to_skip": "skip"}
+"""The fields of a `Position` that have another name in a state."""
 
 
-@dataclass(frozen=True)
-class Origin:
-    """The attempt that delivered the last batch before the state."""
-
-    run_id: str
-    attempt: Count
-    attempt_id: str
+def saved_position(position: Position) -> SavedPosition:
+    values = msgspec.to_builtins(position)
+    return msgspec.convert({_SAVED_NAMES.get(name, name): value for name, value in values.items()}, SavedPosition)
 
 
-@dataclass(frozen=True)
-class BatchLayout:
-    world_size: Positive
-    batch_size: Positive | None
-    drop_last: bool
-    accumulate: Positive
-    splits_itself: bool
-    excluded: str | None
-    """A hash of the excluded indices."""
-
-    def batching(self) -> str:
-        size = f"batch size {self.batch_size}" if self.batch_size else "a batch sampler"
-        return f"{self.world_size} rank(s), {size}, drop_last={self.drop_last}"
+def position_of(state: State) -> Position:
+    values = msgspec.to_builtins(state.place)
+    return msgspec.convert(
+        {name: values[_SAVED_NAMES.get(name, name)] for name in Position.__struct_fields__}, Position
+    )
 
 
-@dataclass(frozen=True, kw_only=True)
-class State:
-    origin: Origin | None
-    place: Position
-    shape: BatchLayout
-    dataset_length: Count
-    keys: str | None = None
-    subset: str | None = None
-    seed: int | None = None
-    sampler: str = ""
-    steps_per_epoch: Count | None = None
-    replay: str | None = None
-    """What was being replayed, if this is a replay's state."""
-
-
-def pack(state: State) -> dict[str, str]:
+def encode(state: State) -> dict[str, str]:
     # torch.distributed.checkpoint loads by the keys and lengths of a fresh state. One string always fits.
     return {KEY: documents.encode(state).decode()}
 
 
-def unpack(mapping: Any) -> State:
+def decode(mapping: Any) -> State:
     text = mapping.get(KEY) if isinstance(mapping, Mapping) else None
     if not isinstance(text, str):
         found = f"the keys {list(mapping)[:8]!r:.200}" if isinstance(mapping, Mapping) else f"{mapping!r:.60}"
@@ -74,6 +51,15 @@ def unpack(mapping: Any) -> State:
     if not all(0 <= number < LIMIT for number in numbers) or not all(order.batches for order in orders):
         raise LedgerError(f"The state is damaged: its place in the run is out of range. {_REMEDY}")
     return state
+
+
+def check(saved: State, present: State) -> None:
+    """Raise unless the loader that `present` describes can go on from `saved`."""
+    if saved.replay != present.replay:
+        was, now = (f"a replay of {one.replay}" if one.replay else "a recording" for one in (saved, present))
+        raise LedgerError(f"The state is that of {was}, and this loader is {now}. Load it where it came from.")
+    check_dataset(*(DatasetFingerprint(one.dataset_length, one.keys, one.subset) for one in (saved, present)))
+    _check_layout(position_of(saved), saved.shape, present.shape)
 
 
 class DatasetFingerprint(NamedTuple):
@@ -101,37 +87,33 @@ def check_dataset(recorded: DatasetFingerprint, present: DatasetFingerprint) -> 
         )
 
 
-def check_shape(state: State, shape: BatchLayout) -> None:
-    place, saved = state.place, state.shape
-    same = saved.batching() == shape.batching()
-    both = f"The state was saved on {saved.batching()}, and this job has {shape.batching()}."
-    ordered = place.next_order or (place.order and place.phase != "done")
-    if ordered and not (same and saved.excluded == shape.excluded):
+def _check_layout(position: Position, saved: BatchLayout, present: BatchLayout) -> None:
+    same = saved.batching() == present.batching()
+    both = f"The state was saved on {saved.batching()}, and this job has {present.batching()}."
+    ordered = position.next_order or (position.order and position.phase != "done")
+    if ordered and not (same and saved.excluded == present.excluded):
         changed = "The state was saved with another exclude=." if same else both
         raise LedgerError(
             f"{changed} The batch numbers of its set_order would name other samples. "
             "Finish that pass on the saved shape."
         )
-    if place.phase == "under way" and (saved.splits_itself or shape.splits_itself):
+    if position.phase == "under way" and (saved.splits_itself or present.splits_itself):
         if not same:
             raise LedgerError(
                 f"{both} A sampler that splits itself cannot be split anew in the middle of an epoch. Finish "
                 "the epoch on the saved shape, or resume from a state saved between epochs."
             )
-        if saved.splits_itself != shape.splits_itself:
+        if saved.splits_itself != present.splits_itself:
             was, now = ("split itself", "is split") if saved.splits_itself else ("was split", "splits itself")
             raise LedgerError(f"The saved sampler {was}, and this one {now}. Finish the epoch as it began.")
 
 
-def warn_of_changes(saved: State, present: State) -> None:
-    if None not in (saved.steps_per_epoch, present.steps_per_epoch) and (
-        saved.steps_per_epoch != present.steps_per_epoch
-    ):
-        warn(
-            f"An epoch had {saved.steps_per_epoch} steps, and now has {present.steps_per_epoch}. "
-            "Check any schedule that counts on it."
-        )
+def changes(saved: State, present: State) -> Iterator[str]:
+    """A warning for each difference that a resume allows, and that the user may not have meant."""
+    steps = saved.steps_per_epoch, present.steps_per_epoch
+    if None not in steps and steps[0] != steps[1]:
+        yield f"An epoch had {steps[0]} steps, and now has {steps[1]}. Check any schedule that counts on it."
     if saved.sampler != present.sampler and saved.place.phase != "under way":
-        warn(f"The sampler was {saved.sampler}, and now is {present.sampler}. The coming epochs follow the new one.")
+        yield f"The sampler was {saved.sampler}, and now is {present.sampler}. The coming epochs follow the new one."
     if saved.keys and not present.keys:
-        warn("The state was saved with keys, and this loader has none, so a reordered dataset would go unnoticed.")
+        yield "The state was saved with keys, and this loader has none, so a reordered dataset would go unnoticed."

@@ -1,55 +1,45 @@
 """`loader.current`."""
 
-from ledger.order.batches import BatchInfo
+from ledger.order.batches import BatchInfo, BatchRow
 
 
-class Reads:
-    """Whether the loop has ever looked at `ends_step`."""
+class EndsStepUse:
+    """Whether the loop has ever read `ends_step`. All of a loader's `Current`s share one."""
 
-    ends_step = False
+    seen = False
 
 
 class Current:
     """The batch that the loop received last."""
 
-    __slots__ = ("_draw", "_ends_step", "_reads", "_serial", "epoch", "rank", "seed", "step")
+    __slots__ = ("_ends_step", "_info", "_use", "epoch", "rank", "seed", "step")
 
-    def __init__(
-        self,
-        draw: BatchInfo,
-        epoch: int,
-        step: int,
-        rank: int,
-        seed: int,
-        serial: int,
-        ends_step: bool,
-        reads: Reads,
-    ) -> None:
-        self.epoch = epoch
-        self.step = step
-        self.rank = rank
-        self.seed = seed
+    def __init__(self, info: BatchInfo, row: BatchRow, use: EndsStepUse) -> None:
+        self.epoch = row.epoch
+        self.step = row.step
+        self.rank = row.rank
+        self.seed = row.seed
         """Below 2**32, for the model: `torch.manual_seed(current.seed)` makes dropout repeat."""
-        self._draw, self._serial, self._ends_step, self._reads = draw, serial, ends_step, reads
+        self._info, self._ends_step, self._use = info, row.optimizer_steps, use
 
     @property
     def batch(self) -> int:
-        return self._draw.batch
+        return self._info.number
 
     @property
     def indices(self) -> list[int]:
-        indices: list[int] = self._draw.indices.tolist()
+        indices: list[int] = self._info.indices.tolist()
         return indices
 
     @property
     def padding(self) -> int:
         """How many of the last indices are padding."""
-        return self._draw.padding
+        return self._info.padding
 
     @property
     def ends_step(self) -> bool:
         """Whether the optimizer steps after this batch."""
-        self._reads.ends_step = True
+        self._use.seen = True
         return self._ends_step
 
     def _fields(self) -> dict[str, object]:
@@ -57,7 +47,7 @@ class Current:
         return {**{name: getattr(self, name) for name in names}, "ends_step": self._ends_step}
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Current) and self._fields() == other._fields()
+        return isinstance(other, Current) and self._fields() == Current._fields(other)
 
     def __repr__(self) -> str:
         return f"Current({', '.join(f'{name}={value}' for name, value in self._fields().items())})"

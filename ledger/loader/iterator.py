@@ -1,122 +1,136 @@
-"""The iterator of a `LedgerLoader`: torch's own loads the batches, and the cursor counts them."""
+"""The iterator of a `LedgerLoader`: it has the fetcher load each batch, and the session count it."""
 
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from ledger.errors import LedgerError
-from ledger.loader.cursor import Cursor
-from ledger.loader.passes import Pass
-from ledger.order.batches import BatchInfo
+from msgspec.structs import replace
+from torch.utils.data import DataLoader
 
-Loaded = Iterator[tuple[Any, int | None]]
+from ledger.errors import LedgerError
+from ledger.loader.fetch import Fetcher, Loaded
+from ledger.loader.passes import Pass
+from ledger.loader.session import Session
+from ledger.order import seeds
 
 
 class LoaderIterator(Iterator[Any]):
-    """Torch's iterator keeps the order of what it is asked for, so the oldest dispatched draw is always
-    the next batch. After any error that no longer holds for sure, and loading starts again from that draw."""
+    """One pass over a loader. Making it does nothing: the pass opens when its first batch is asked for."""
 
     def __init__(
-        self,
-        cursor: Cursor,
-        load: Callable[[Pass, bool], Loaded],
-        in_workers: bool,
-        owner: int,
-        after: Pass | None = None,
+        self, loader: DataLoader[Any], session: Session, fetcher: Fetcher, owner: int, after: Pass | None = None
     ) -> None:
+        """`owner` is the thread that made the loader, and `after` the pass before this one in `forever`."""
         self.pass_: Pass | None = None
-        self._cursor, self._load, self._in_workers, self._after = cursor, load, in_workers, after
-        self._threads = (owner, threading.main_thread().ident) if cursor.seeds_loading and not in_workers else None
+        self._loader, self._session, self._fetcher, self._after = loader, session, fetcher, after
+        self._in_workers = loader.num_workers > 0
+        seeds_this_process = session.plan.seeds_loading and not self._in_workers
+        self._model_threads = (owner, threading.main_thread().ident) if seeds_this_process else None
         """Those that are taken to run the model, where it matters."""
         self._loaded: Loaded | None = None
         self._generation = -1
-        self._broken = False
+        """That of the queue when `_loaded` was opened."""
+        self._finished = False
 
     def __len__(self) -> int:
-        return length_of(self._cursor)
+        return length_of(self._session)
 
     def __next__(self) -> Any:
-        cursor = self._cursor
-        if self._threads is not None and threading.get_ident() not in self._threads and not cursor.any_thread:
+        session = self._session
+        if self._model_threads and threading.get_ident() not in self._model_threads and not session.any_thread:
             raise LedgerError(
                 "This batch would be loaded on another thread of the training process, where seeding it races "
                 'with the model\'s own random draws. Load it with num_workers > 0, or pass seeding="off".'
             )
-        if (current := self.pass_) is None:
-            current = self.pass_ = cursor.open(self._after)
-            self._after = None
-        if current.exhausted:
+        if self._finished:
             raise StopIteration
-        cursor.check(current)
-        if self._loaded is None or self._generation != current.generation:
-            if current.dispatched:  # the loop goes on after this batch failed, as torch lets it
-                cursor.hand_out(current)
-            self._loaded = None
-            self._loaded, self._generation = self._load(current, self._broken), current.generation
-            self._broken = False
-        try:
-            batch, digest = next(self._loaded)
-        except StopIteration as stop:
-            if current.dispatched:
-                cause = RuntimeError("the dataset raised StopIteration").with_traceback(stop.__traceback__)
-                raise self._failed(current, cause) from stop
-            self._loaded = None
-            cursor.exhaust(current)
-            raise
-        except Exception as error:
-            if not current.dispatched:
-                raise
-            raise self._failed(current, error) from error
-        except BaseException:
-            self._give_up(current)
-            raise
+        if (one := self.pass_) is None:
+            one = self.pass_ = session.open(self._after)
+            self._after = None
+        session.poll(one)
+        payload, digest = self._load(one)
         try:
             if digest is not None:
-                _take_digest(current.dispatched[0], digest)
-            cursor.hand_out(current)
+                _note_digest(one, digest)
+            session.deliver(one)
         except BaseException:
-            current.call_back()
+            one.queue.requeue()
             raise
-        return batch
+        return payload
 
-    def _give_up(self, current: Pass) -> None:
-        current.call_back()
-        self._loaded, self._broken = None, True
+    def _load(self, one: Pass) -> tuple[Any, int | None]:
+        """The batch for the oldest request. At the pass's end it raises `StopIteration`."""
+        queue = one.queue
+        if self._loaded is None or self._generation != queue.generation:
+            if queue.requested:  # the loop goes on after this batch failed, as torch lets it
+                self._session.deliver(one)
+            self._loaded = None  # its workers end before the next ones start
+            self._loaded = self._fetcher.open(self._loader, queue, self._worker_seed(one))
+            self._generation = queue.generation
+        try:
+            return next(self._loaded)
+        except StopIteration as stop:
+            if queue.requested:
+                cause = RuntimeError("the dataset raised StopIteration").with_traceback(stop.__traceback__)
+                raise self._failed(one, cause) from stop
+            self._loaded = None
+            if queue.error is not None:
+                raise queue.error from queue.error.__cause__
+            self._finished = True
+            self._session.exhaust(one)
+            raise
+        except Exception as error:
+            if not queue.requested:
+                raise
+            raise self._failed(one, error) from error
+        except BaseException:
+            queue.requeue()
+            self._drop_workers()
+            raise
 
-    def _failed(self, current: Pass, error: Exception) -> LedgerError:
-        draw = current.dispatched.popleft()
+    def _worker_seed(self, one: Pass) -> int:
+        plan = self._session.plan
+        return seeds.derive(plan.seed, seeds.WORKERS, one.start.serial + one.counted, plan.shard.rank)
+
+    def _drop_workers(self) -> None:
+        """After an error, it is no longer certain which batch torch's iterator gives next."""
+        self._loaded = None
+        self._fetcher.close()
+
+    def _failed(self, one: Pass, error: Exception) -> LedgerError:
+        """The batch counts as failed only if the loop asks for another. A state saved before that resumes with it."""
         if self._in_workers:  # these frames hold torch's iterator, whose workers would live as long as the error
             traceback.clear_frames(error.__traceback__)
-        self._give_up(current)
-        # It counts as failed only if the loop asks for another batch. A state saved before that resumes with it.
-        draw.failed = True
-        current.dispatched.append(draw)
-        step, epoch = self._cursor.step_of(current, draw), current.opening.epoch
+        batch = one.queue.fail_oldest()
+        self._drop_workers()
+        plan, position = self._session.plan, self._session.tracker.position_in(one)
+        step = position.step + (position.microbatch + len(one.pending)) // plan.accumulate
+        row = plan.row(batch, replace(position, step=step))
         return _of_both_kinds(
             error,
-            f"Loading failed at step {step} (epoch {epoch}, batch {draw.batch}), which has the indices "
-            f"{draw.indices.tolist()}. The batch is not recorded; exclude= leaves a bad sample out. "
+            f"Loading failed at step {row.step} (epoch {one.start.epoch}, batch {batch.number}), which has the "
+            f"indices {batch.indices.tolist()}. The batch is not recorded; exclude= leaves a bad sample out. "
             f"{type(error).__name__}: {error}",
         )
 
 
-def length_of(cursor: Cursor) -> int:
-    length = cursor.length()
+def length_of(session: Session) -> int:
+    length = session.length()
     if length is None:
         raise _of_both_kinds(TypeError(), "The sampler has no length, so the loader has none.")
     return length
 
 
-def _take_digest(draw: BatchInfo, digest: int) -> None:
-    if draw.recorded is not None and draw.digest != digest:
-        row = draw.recorded.row
+def _note_digest(one: Pass, digest: int) -> None:
+    batch = one.queue.requested[0]
+    if (row := batch.recorded) is not None and batch.digest != digest:
         raise LedgerError(
-            f"Step {row['step']} of rank {row['rank']} was recorded with the digest {draw.digest:016x}, and its "
-            f"batch now has {digest:016x}. One of the samples {draw.indices.tolist()} has changed, or a transform, "
+            f"Step {row.step} of rank {row.rank} was recorded with the digest {batch.digest:016x}, and its "
+            f"batch now has {digest:016x}. One of the samples {batch.indices.tolist()} has changed, or a transform, "
             "or it draws from a generator that the ledger does not seed. Replay with the data as it was."
         )
-    draw.digest = digest
+    one.queue.amend(digest=digest)
 
 
 def _of_both_kinds(error: Exception, message: str) -> LedgerError:

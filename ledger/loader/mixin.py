@@ -7,74 +7,76 @@ from typing import Any, NoReturn, Self, TypeVar
 from ledger.errors import LedgerError
 from ledger.loader import registry
 from ledger.loader.current import Current
-from ledger.loader.cursor import Cursor
 from ledger.loader.iterator import length_of
+from ledger.loader.session import Session
 
 T = TypeVar("T")
 
 
 class LoaderMixin:
-    _cursor: Cursor
+    """The members that both have. Each checks its arguments and passes the call on to the session."""
+
+    _session: Session
 
     @property
     def current(self) -> Current | None:
         """The batch last received; None before a pass and once it has ended."""
-        return self._cursor.current
+        return self._session.tracker.current
 
     @property
     def epoch(self) -> int:
         """The epoch under way, or the next one once a pass has ended."""
-        return self._cursor.standing().epoch
+        return self._session.standing().position.epoch
 
     @property
     def step(self) -> int:
         """The step of the next batch."""
-        return self._cursor.standing().step
+        return self._session.standing().position.step
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. Without this call, epochs advance by themselves."""
-        self._cursor.set_epoch(epoch)
+        self._session.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, str]:
         """Where the loader stands. It is the same on every rank, and one rank may call this alone."""
-        return self._cursor.state_dict()
+        return self._session.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a state, on any number of ranks. Every rank calls this."""
-        self._cursor.load_state_dict(state)
+        self._session.load_state_dict(state)
 
     def track(self, iterable: Iterable[T]) -> Iterator[T]:
         """Count each batch when it comes out of `iterable`, which may read ahead."""
         if not hasattr(iterable, "__iter__") and not hasattr(iterable, "__getitem__"):
             raise LedgerError(f"track needs something to iterate over, such as a prefetcher, not {iterable!r:.60}.")
-        return self._cursor.track(iterable)
+        return self._session.track(iterable)
 
     def advance(self) -> None:
         """Count the oldest batch that was handed out: the loop has it now."""
-        self._cursor.advance()
+        self._session.advance()
 
     def log(self, /, *unnamed: NoReturn, **values: Any) -> None:
         """Record numbers or tensors for the current batch: a scalar, or one value per sample."""
         if unnamed:
             raise LedgerError("log needs a name for each value, as in log(loss=loss) or log(**values).")
-        self._cursor.log(values)
+        self._session.log(values)
 
     def set_order(self, batches: Iterable[int], epoch: int | None = None) -> None:
         """Let the next pass deliver these batch numbers of `epoch` (default: its own), in this order."""
-        self._cursor.set_order(batches, epoch)
+        self._session.set_order(batches, epoch)
 
     def skip(self, steps: int) -> None:
         """Pass over the data of that many steps without loading it. Step numbers go on unbroken."""
-        self._cursor.skip(steps)
+        self._session.skip(steps)
 
     def close(self, timeout: float = registry.CLOSE_SECONDS) -> None:
         """Gather and seal what is left, waiting up to `timeout` seconds for the other ranks."""
         if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 <= timeout < 1e9:
             raise LedgerError(f"timeout must be a number of seconds, not {timeout!r}.")
-        self._cursor.close(timeout)
+        self._session.close(timeout)
 
     def __len__(self) -> int:
-        return length_of(self._cursor)
+        return length_of(self._session)
 
     def __enter__(self) -> Self:
         return self
@@ -83,4 +85,9 @@ class LoaderMixin:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         failing = error is not None and not (isinstance(error, SystemExit) and not error.code)
-        self._cursor.close(registry.FAILING_SECONDS if failing else registry.CLOSE_SECONDS, failing)
+        self._session.close(registry.FAILING_SECONDS if failing else registry.CLOSE_SECONDS, failing)
+
+
+def session_of(loader: LoaderMixin) -> Session:
+    """For the rest of this package. A public attribute would be a promise to users."""
+    return loader._session

@@ -19,9 +19,11 @@ from ledger.samples.keys import Keys, KeysArgument, keys_of, subset_of, to_indic
 
 @dataclass(frozen=True)
 class Options:
+    """What a loader is to record, and how."""
+
     path: Path
     dataset: Any
-    source: SamplerAdapter
+    adapter: SamplerAdapter
     accumulate: int
     seed: int | None
     seeding: str
@@ -78,13 +80,13 @@ def make_options(
     excluded = np.unique(to_indices("exclude", () if exclude is None else exclude, length, found))
     if length and excluded.size == length:
         raise LedgerError(f"exclude leaves out all {length} samples. Leave some in.")
-    source = adapt_sampler(sampler, length, batch_size, bool(drop_last), shard, excluded)
+    adapter = adapt_sampler(sampler, length, batch_size, bool(drop_last), shard, excluded)
     if local or group is not None or grouped():
-        source.check_shard(locate(named_shard(source.sampler), group, local))
+        adapter.check_shard(locate(named_shard(adapter.sampler), group, local))
     return Options(
         path=absolute(path),
         dataset=dataset,
-        source=source,
+        adapter=adapter,
         accumulate=check_int("accumulate", accumulate, 1),
         seed=seed,
         seeding=seeding,

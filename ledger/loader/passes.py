@@ -1,127 +1,194 @@
-"""One iteration over a loader: the queues that its batches go through before they count.
+"""The states of a pass over a loader, and the events that change them.
 
-planned -> dispatched (to be loaded) -> handed out (of the loader) -> counted (received by the loop)
+A pass is one iteration over the loader. It has two states, which change apart from each other:
+
+- its `Flow` says whether it can still give batches;
+- its `Commit` says whether its batches are training, or can still be taken back. `next(iter(loader))` looks like
+  the start of an epoch, and only what happens next shows that it was a peek.
+
+The loader's `Mode` says at which moment a batch counts as received.
+
+The tables below are complete: an event that a state does not list cannot happen in it. `tracker.py` decides which
+event each call is, and is the only code that changes a `Pass`.
 """
 
-import threading
 from collections import deque
-from collections.abc import Iterator
 from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import TYPE_CHECKING
 
-from ledger.errors import LedgerError
-from ledger.order.batches import BatchInfo
-from ledger.order.position import Position
-
-_local = threading.local()
-
-
-def this_thread() -> object:
-    """A token that, unlike an id, no later thread has. `current_thread` would register one of TensorFlow's
-    threads as a dummy, and a worker forked from that fails as it exits."""
-    return vars(_local).setdefault("token", object())
+if TYPE_CHECKING:
+    from ledger.loader.batch_queue import BatchQueue
+    from ledger.loader.readahead import Reader
+    from ledger.order.batches import BatchInfo
+    from ledger.order.position import Position
+    from ledger.recording.writer import RowId
 
 
-@dataclass(eq=False)
-class Track:
-    """One loop over `track(...)`."""
+class Mode(Enum):
+    """When a loader's batches count. In any mode, those that a running `track` reads count as they come out of it."""
 
-    thread: object = field(default_factory=this_thread)
-    pulling: bool = True
-    """Whether it is waiting for a batch, so that what its thread does is done by what reads ahead."""
-    lost_batches: bool = False
+    DIRECT = auto()
+    """As the loader's iterator returns them. A pass ends at `StopIteration`."""
+    MANUAL = auto()
+    """At `advance`. A pass ends when it has run out with all batches counted, or when the next one starts."""
+    FRAMEWORK = auto()
+    """When an integration commits them. It also ends the passes, and `set_epoch` is ignored."""
 
 
+class ModeEvent(Enum):
+    """What shows that a loader's batches are counted by a call."""
+
+    ADVANCE = auto()
+    """`advance` is called, or the loader is a `LedgerSampler`."""
+    ATTACH = auto()
+    """An integration takes the loader over."""
+
+
+MODE: dict[Mode, dict[ModeEvent, Mode]] = {
+    Mode.DIRECT: {ModeEvent.ADVANCE: Mode.MANUAL, ModeEvent.ATTACH: Mode.FRAMEWORK},
+    Mode.MANUAL: {ModeEvent.ADVANCE: Mode.MANUAL, ModeEvent.ATTACH: Mode.FRAMEWORK},
+    Mode.FRAMEWORK: {ModeEvent.ADVANCE: Mode.FRAMEWORK, ModeEvent.ATTACH: Mode.FRAMEWORK},
+}
+
+
+class Flow(Enum):
+    """Whether a pass can still give batches. Only the iterator of an open pass does."""
+
+    OPEN = auto()
+    DRAINED = auto()
+    """All batches have left the loader. The loop may not have them yet, if something reads ahead."""
+    ENDED = auto()
+    """The loop has reached the end, and the position is at the next pass."""
+    ABANDONED = auto()
+
+
+class FlowEvent(Enum):
+    """What changes a pass's `Flow`."""
+
+    EXHAUST = auto()
+    """Its iterator finds no more batches."""
+    END = auto()
+    """The loop reaches its end. A framework may say so after the last batch, without asking for another."""
+    ABANDON = auto()
+    """A newer pass starts, a state is loaded, the loader closes, or a framework ends its epoch early."""
+    REOPEN = auto()
+    """A late `track` or `advance` shows that it was a prefetcher, and not the loop, that reached the end."""
+
+
+FLOW: dict[Flow, dict[FlowEvent, Flow]] = {
+    Flow.OPEN: {FlowEvent.EXHAUST: Flow.DRAINED, FlowEvent.END: Flow.ENDED, FlowEvent.ABANDON: Flow.ABANDONED},
+    Flow.DRAINED: {FlowEvent.END: Flow.ENDED, FlowEvent.ABANDON: Flow.ABANDONED},
+    Flow.ENDED: {FlowEvent.REOPEN: Flow.DRAINED},
+    Flow.ABANDONED: {},
+}
+
+
+class Commit(Enum):
+    """Whether a pass's counted batches are known to be training."""
+
+    UNSTARTED = auto()
+    """Nothing is counted, and the position is not in this pass yet."""
+    TENTATIVE = auto()
+    """One batch is counted, which may be a peek."""
+    CONFIRMED = auto()
+    """It is no peek. A late `track` or `advance` can still show that a prefetcher took the batches."""
+    SAVED = auto()
+    """Like FINAL, but only a `state_dict` call says that its first batch was no peek."""
+    FINAL = auto()
+    """Nothing can be taken back."""
+    RETRACTED = auto()
+    """It was a peek, and is taken back."""
+
+
+class CommitEvent(Enum):
+    """What changes a pass's `Commit`."""
+
+    BEGIN = auto()
+    """Its first batch is about to be counted, or it ends without any."""
+    CONFIRM = auto()
+    """It does what no peek does: a second batch, an epoch's only batch, its end, or a change of epoch after it."""
+    LOG = auto()
+    """The loop logs a value for one of its batches."""
+    SAVE = auto()
+    """A state is saved."""
+    FINALIZE = auto()
+    """A batch that failed to load is counted, or more batches than any prefetcher holds."""
+    RETRACT = auto()
+    """A new pass starts on the same batch."""
+    DEFER = auto()
+    """A late `track` or `advance` shows that its batches went to a prefetcher. They are to be counted again."""
+
+
+COMMIT: dict[Commit, dict[CommitEvent, Commit]] = {
+    Commit.UNSTARTED: {
+        CommitEvent.BEGIN: Commit.TENTATIVE,
+        CommitEvent.DEFER: Commit.UNSTARTED,
+    },
+    Commit.TENTATIVE: {
+        CommitEvent.CONFIRM: Commit.CONFIRMED,
+        CommitEvent.LOG: Commit.FINAL,
+        CommitEvent.SAVE: Commit.SAVED,
+        CommitEvent.FINALIZE: Commit.FINAL,
+        CommitEvent.RETRACT: Commit.RETRACTED,
+        CommitEvent.DEFER: Commit.UNSTARTED,
+    },
+    Commit.CONFIRMED: {
+        CommitEvent.CONFIRM: Commit.CONFIRMED,
+        CommitEvent.LOG: Commit.FINAL,
+        CommitEvent.SAVE: Commit.FINAL,
+        CommitEvent.FINALIZE: Commit.FINAL,
+        CommitEvent.DEFER: Commit.UNSTARTED,
+    },
+    Commit.SAVED: {
+        CommitEvent.CONFIRM: Commit.SAVED,
+        CommitEvent.LOG: Commit.FINAL,
+        CommitEvent.SAVE: Commit.SAVED,
+    },
+    Commit.FINAL: {
+        CommitEvent.CONFIRM: Commit.FINAL,
+        CommitEvent.LOG: Commit.FINAL,
+        CommitEvent.SAVE: Commit.FINAL,
+    },
+    Commit.RETRACTED: {},
+}
+
+REVERSIBLE = Commit.TENTATIVE, Commit.CONFIRMED
+"""The states in which counted batches can be taken back."""
+
+
+class PassOrigin(Enum):
+    """How a pass came to start."""
+
+    NEW = auto()
+    """The loop asked for it."""
+    RESUMED = auto()
+    """The loop asked for it, and it goes on from a loaded state."""
+    CHAINED = auto()
+    """The end of the pass before it started it, in `forever` or in a prefetcher. It cannot be a peek."""
+
+
+@dataclass(eq=False, slots=True)
 class Pass:
-    def __init__(self, opening: Position, draws: Iterator[BatchInfo], accumulate: int, deferred: bool) -> None:
-        self.opening = opening
-        self.deferred = deferred
-        """Whether a batch counts at `advance`, and not as it is handed out."""
-        self.track: Track | None = None
-        self.thread = this_thread()
-        self.next_epoch: int | None = None
-        """What the one who reads ahead has set for the pass that follows."""
-        self.fingerprint: int | None = None
-        """That of its first draw."""
-        self.follows = False
-        """Whether it was started by the end of the pass before it, and not by the loop."""
-        self.dispatched: deque[BatchInfo] = deque()
-        self.handed: deque[BatchInfo] = deque()
-        self.trailing: list[BatchInfo] = []
-        """The skipped draws after the last batch."""
-        self.generation = 0
-        """Goes up when what was dispatched is called back, and has to be dispatched again."""
-        self.error: Exception | None = None
-        """What the sampler raised. It is due once the batches before it are out."""
-        self.exhausted = self.abandoned = False
-        self.resumes = self.begun = self.ended = False
-        self.confirmed = False
-        """Whether it is known to be no peek."""
-        self.only_saved = False
-        """Whether nothing but a `state_dict` call says so."""
-        self.received = 0
-        self.retractable: list[tuple[BatchInfo, tuple[int, ...]]] | None = []
-        """What was counted and its journal rows, for as long as it could be taken back."""
-        self._draws, self._accumulate = draws, accumulate
-        self._decided: deque[BatchInfo] = deque()
-        self._undecided: deque[BatchInfo] = deque()
-        self._plan_skip(opening)
+    """One iteration over a loader. A batch moves from `queue` to `pending`, and is counted from there."""
 
-    def dispatch(self) -> Iterator[BatchInfo]:
-        while True:
-            try:
-                draw = self._decided.popleft() if self._decided else self._decide()
-            except Exception as error:
-                self.error = error
-                return
-            except BaseException:
-                self.error = LedgerError("The sampler was interrupted. Load a state, or start a new pass.")
-                raise
-            if draw is None:
-                return
-            self.dispatched.append(draw)
-            yield draw
-
-    def _decide(self) -> BatchInfo | None:
-        while draw := self._undecided.popleft() if self._undecided else next(self._draws, None):
-            if self.fingerprint is None:
-                self.fingerprint = draw.fingerprint
-            if self._before_skip:
-                self._before_skip -= 1
-            elif self._to_skip:
-                self._to_skip -= 1
-                self.trailing.append(draw)
-                continue
-            if self.trailing:
-                draw.skipped, self.trailing = self.trailing, []
-            return draw
-        return None
-
-    def abandon(self) -> None:
-        self.abandoned = True
-        if self.handed and self.track is not None:
-            self.track.lost_batches = True
-        self._draws = iter(())  # they hold the epoch's permutation
-
-    def call_back(self) -> None:
-        self._decided.extendleft(reversed(self.dispatched))
-        self.dispatched.clear()
-        self.generation += 1
-
-    def skip_anew(self, place: Position) -> None:
-        """Decide again which of the batches that the loop has not had are skipped."""
-        self.call_back()
-        ahead = [one for draw in self._decided for one in (*draw.skipped, draw)] + self.trailing
-        for draw in ahead:
-            draw.skipped = ()
-        self._undecided.extendleft(reversed(ahead))
-        self._decided.clear()
-        self.trailing = []
-        self._plan_skip(place)
-
-    def _plan_skip(self, place: Position) -> None:
-        self._to_skip = place.skip * self._accumulate
-        self._before_skip = -place.micro % self._accumulate if place.skip else 0
+    start: "Position"
+    origin: PassOrigin
+    deferred: bool
+    """Whether its batches wait in `pending` for `track`, `advance` or a framework. Otherwise they count at once."""
+    queue: "BatchQueue"
+    reader: "Reader"
+    flow: Flow = Flow.OPEN
+    commit: Commit = Commit.UNSTARTED
+    pending: "deque[BatchInfo]" = field(default_factory=deque)
+    """The batches that have left the loader and are not counted yet."""
+    counted: int = 0
+    undo: "list[tuple[BatchInfo, RowId]]" = field(default_factory=list)
+    """The counted batches and their rows, while the pass is reversible."""
+    next_epoch: int | None = None
+    """The epoch that a prefetcher has set for the pass that follows."""
 
     @property
-    def steps_left_to_skip(self) -> int:
-        return self._to_skip // self._accumulate
+    def undelivered(self) -> int:
+        """The pending batches that the loop has yet to get. One that failed to load never arrives."""
+        return sum(not batch.failed for batch in self.pending)

@@ -1,20 +1,21 @@
-"""What a replay plays: the recorded passes, and each process's rows of them."""
+"""The steps of a run that a replay plays: their passes, and each process's batches in them."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from msgspec.structs import replace
 
 from ledger.errors import LedgerError, check_int, warn
 from ledger.format.attempts import Attempt
 from ledger.format.directory import PathLike, RunDirectory
-from ledger.format.tables import BATCHES, Table
-from ledger.order.batches import BatchInfo, Shard
+from ledger.format.tables import BATCHES, SKIPS, Table
+from ledger.order.batches import BatchInfo, BatchRow, Shard
 from ledger.reading.gaps import find_gaps
 from ledger.reading.history import History
 from ledger.reading.snapshot import Snapshot
+from ledger.recording.writer import Skip
 
 _MOST_EMPTY = 1024
 _LISTS = "indices", "positions"
@@ -22,6 +23,8 @@ _LISTS = "indices", "positions"
 
 @dataclass
 class RecordedPass:
+    """The part of one recorded pass that lies within the steps."""
+
     number: int
     epoch: int
     first_step: int
@@ -29,13 +32,9 @@ class RecordedPass:
     attempt: Attempt
 
 
-class Recorded(NamedTuple):
-    row: dict[str, Any]
-    closes_step: bool
-    """Whether it is this process's last batch of its step."""
-
-
 class RecordedSteps:
+    """A range of a history's steps, checked to have no gap for the ranks that are asked for."""
+
     def __init__(
         self,
         path: PathLike,
@@ -118,7 +117,7 @@ class RecordedSteps:
                 f"number of ranks that divides {odd[0]}, such as one process, or pick them with ranks=."
             )
 
-    def rows(self, table: Table, steps: range, shard: Shard) -> Iterator[pa.Table]:
+    def _rows(self, table: Table, steps: range, shard: Shard) -> Iterator[pa.Table]:
         """The rows that this process plays."""
         for rows in self.history.scan(table, step=steps):
             rank = rows["rank"].to_numpy()
@@ -127,25 +126,37 @@ class RecordedSteps:
             else:
                 yield rows.filter(np.isin(rank, self.ranks))
 
-    def draws(self, steps: range, shard: Shard) -> Iterator[BatchInfo]:
-        held: BatchInfo | None = None
-        for rows in self.rows(BATCHES, steps, shard):
-            for draw in draws_of(rows):
-                if held is not None:
-                    held.recorded = Recorded(held.recorded.row, held.recorded.row["step"] != draw.recorded.row["step"])
-                    yield held
-                held = draw
-        if held is not None:
-            held.last = True
-            yield held
+    def batches(self, steps: range, shard: Shard) -> Iterator[BatchInfo]:
+        """This process's batches of those steps, which are of one pass."""
+        found = (one for rows in self._rows(BATCHES, steps, shard) for one in _read(rows))
+        held = next(found, None)
+        while held is not None:
+            (batch, row, _), held = held, next(found, None)
+            last_in_step = held is None or held[1].step != row.step
+            yield replace(batch, last=held is None, recorded=replace(row, last_in_step=last_in_step))
+
+    def skips(self, shard: Shard) -> Iterator[Skip]:
+        """What this process's ranks skipped, or failed to load."""
+        return (one for rows in self._rows(SKIPS, self.steps, shard) for one in _read(rows))
 
 
-def draws_of(rows: pa.Table) -> Iterator[BatchInfo]:
+def _read(rows: pa.Table) -> Iterator[tuple[BatchInfo, BatchRow, int]]:
+    """Each row of batches or skips, with its `seq`."""
     for part in rows.to_batches(max_chunksize=256):
         plain = part.select([name for name in part.schema.names if name not in _LISTS]).to_pylist()
-        for row, indices, positions in zip(plain, part["indices"], part["positions"], strict=True):
-            places = positions.values.to_numpy() if positions.is_valid else np.array([row["position"]])
-            draw = BatchInfo(indices.values.to_numpy(), places, row["padding"], 0, 0, batch=row["batch"])
-            draw.load_seed, draw.per_sample, draw.digest = row["load_seed"], positions.is_valid, row["digest"]
-            draw.recorded = Recorded(row, True)
-            yield draw
+        for row, indices, offsets in zip(plain, part["indices"], part["positions"], strict=True):
+            batch = BatchInfo(
+                indices=indices.values.to_numpy(),
+                offsets=offsets.values.to_numpy() if offsets.is_valid else np.array([row["position"]]),
+                padding=row["padding"],
+                end=0,
+                fingerprint=0,
+                number=row["batch"],
+                load_seed=row["load_seed"],
+                per_sample=offsets.is_valid,
+                digest=row["digest"],
+                failed=row.get("failed", False),
+            )
+            same_names = "epoch", "step", "rank", "seed", "serial", "world_size", "ends_step", "ends_pass"
+            facts = {name: row[name] for name in same_names}
+            yield batch, BatchRow(**facts, pass_number=row["pass"], last_in_step=True), row["seq"]

@@ -5,42 +5,49 @@ import os
 import sys
 import weakref
 from pathlib import Path
+from typing import Protocol
 
 from ledger.errors import LedgerError
-from ledger.loader.cursor import Cursor
 
 CLOSE_SECONDS = 30.0
 # After an exception the other ranks are most likely stuck in a collective, and the launcher is waiting.
 FAILING_SECONDS = 3.0
 
+
+class Closable(Protocol):
+    """A loader's session."""
+
+    def close(self, seconds: float, failing: bool = False) -> None: ...
+
+
 # By process too, since a forked child must leave its parent's loaders alone.
-_open: dict[tuple[int, Path], Cursor] = {}
+_open: dict[tuple[int, Path], Closable] = {}
 # Replays hold nothing open, and are closed only to say if passes were left.
-_replays: weakref.WeakKeyDictionary[Cursor, int] = weakref.WeakKeyDictionary()
+_replays: weakref.WeakKeyDictionary[Closable, int] = weakref.WeakKeyDictionary()
 
 
-def watch(replay: Cursor) -> None:
+def watch(replay: Closable) -> None:
     _replays[replay] = os.getpid()
 
 
-def claim(path: Path, cursor: Cursor) -> None:
+def claim(path: Path, session: Closable) -> None:
     earlier = _open.get((os.getpid(), path))
-    if earlier is not None and earlier is not cursor:
+    if earlier is not None and earlier is not session:
         earlier.close(CLOSE_SECONDS, failing=True)
-    _open[os.getpid(), path] = cursor
+    _open[os.getpid(), path] = session
 
 
-def release(path: Path, cursor: Cursor) -> None:
-    if _open.get((os.getpid(), path)) is cursor:
+def release(path: Path, session: Closable) -> None:
+    if _open.get((os.getpid(), path)) is session:
         del _open[os.getpid(), path]
 
 
 @atexit.register
 def _close_all() -> None:
     failing = hasattr(sys, "last_value")
-    for cursor, process in [*((one, process) for (process, _), one in _open.items()), *_replays.items()]:
+    for session, process in [*((one, process) for (process, _), one in _open.items()), *_replays.items()]:
         if process == os.getpid():
             try:
-                cursor.close(FAILING_SECONDS if failing else CLOSE_SECONDS, failing)
+                session.close(FAILING_SECONDS if failing else CLOSE_SECONDS, failing)
             except LedgerError as error:
                 print(f"ledger: {error}", file=sys.stderr)

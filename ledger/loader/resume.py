@@ -1,97 +1,67 @@
-"""`load_state_dict`: every rank checks the state, and only then does rank 0 write the new attempt."""
+"""`load_state_dict` on several ranks: each checks the state, and only then does rank 0 write the new attempt."""
 
-import itertools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
-from ledger.errors import LedgerError
 from ledger.format.attempts import Parent
-from ledger.loader import self_split
-from ledger.loader.checkpoint import DatasetFingerprint, State, check_dataset, check_shape, pack, unpack
-from ledger.order.batches import Order, order_changed
-from ledger.order.position import Position, reordered
-from ledger.order.sequential import SelfSplitOrder
+from ledger.format.states import State
+from ledger.loader import checkpoint, self_split
+from ledger.loader.plan import Plan, Resumption
 from ledger.recording.recording import Recording
 from ledger.recording.startup import require_same
 
-UNCHECKED = (
+_UNCHECKED = (
     "The sampler splits itself, and this run has no record of the batches before the state, so its order "
     "could not be checked. The resume is exact only if the sampler gives what it gave then."
 )
 _FLUSH_SECONDS = 10.0
 
 
-class Resumed(NamedTuple):
-    state: State
-    place: Position
-    seed: int
-    attempt: tuple[int, str]
-    unchecked: bool
+def agree(
+    plan: Plan, recording: Recording | None, mapping: Any, present: State, used: bool
+) -> tuple[Resumption, tuple[int, str] | None]:
+    """How to go on from the state, and the number and id of the attempt that records it.
 
+    An error on any rank is raised on all. `used` says whether this rank has delivered batches in this attempt.
+    """
 
-def read(mapping: Any, present: State) -> State:
-    """The state, if it fits the loader that `present` describes."""
-    state = unpack(mapping)
-    if state.replay != present.replay:
-        was, now = (f"a replay of {one.replay}" if one.replay else "a recording" for one in (state, present))
-        raise LedgerError(f"The state is that of {was}, and this loader is {now}. Load it where it came from.")
-    check_dataset(*(DatasetFingerprint(one.dataset_length, one.keys, one.subset) for one in (state, present)))
-    check_shape(state, present.shape)
-    return state
+    def check() -> Resumption:
+        saved = checkpoint.decode(mapping)
+        plan.check_state(saved, present)
+        return plan.resumption(saved, present)
 
-
-def parent_of(job: Recording, state: State) -> Parent | None:
-    """On rank 0."""
-    if (origin := state.origin) is None:
-        return None
-    attempt = origin.attempt if job.knows(origin.run_id, origin.attempt, origin.attempt_id) else None
-    return Parent(origin.run_id, attempt, state.place.step, state.place.serial, state.place.skips)
-
-
-def fingerprint(state: State) -> str:
-    return xxh3_64_hexdigest(repr(pack(state)).encode())
-
-
-def agree(job: Recording, mapping: Any, present: State, order_of: Callable[[int, int], Order], used: bool) -> Resumed:
-    state, place, seed = present, present.place, job.seed
+    if recording is None:
+        return check(), None
+    checked: list[Resumption] = []
 
     def offer() -> dict[str, Any]:
-        nonlocal state, place, seed
-        state = read(mapping, present)
-        place, seed = state.place.copy(), job.seed if state.seed is None else state.seed
-        saved, shape = state.shape, present.shape
-        if place.micro and (saved.batching(), saved.accumulate) != (shape.batching(), shape.accumulate):
-            place.step, place.micro = place.step + 1, 0  # a step is not made of two shapes
-        recent = _check_order(place, lambda epoch: order_of(epoch, seed)) if place.phase == "under way" else []
-        if recent:
-            job.gather.flush(min(_FLUSH_SECONDS, job.coordinator.seconds / 2))
-        return {"state": fingerprint(state), "used": used, "rank": job.shard.rank, "recent": recent}
+        checked.append(mine := check())
+        if mine.recent:  # rank 0 compares them with the record, so it needs this rank's journal
+            recording.gather.flush(min(_FLUSH_SECONDS, recording.coordinator.seconds / 2))
+        fingerprint = xxh3_64_hexdigest(repr(checkpoint.encode(mine.state)).encode())
+        return {"state": fingerprint, "used": used, "rank": recording.shard.rank, "recent": mine.recent}
 
-    def decide(offers: list[dict[str, Any]]) -> tuple[tuple[int, str], bool]:
-        require_same("state", [one["state"] for one in offers])
-        parent = parent_of(job, state)
-        unchecked = bool(offers[0]["recent"])
-        if unchecked and parent and parent.attempt is not None:
-            unchecked = not self_split.compare(job.directory, parent.attempt, state.place, offers)
-        facts = {"first_step": place.step, "first_serial": place.serial, "seed": seed}
-        return job.write_branch(any(one["used"] for one in offers), parent, **facts), unchecked
-
-    (number, attempt_id), unchecked = job.coordinator.gather_and_decide("load_state_dict", offer, decide)
-    return Resumed(state, place, seed, (number, attempt_id), unchecked)
+    (number, attempt_id), unchecked = recording.coordinator.gather_and_decide(
+        "load_state_dict", offer, lambda offers: _start_attempt(recording, checked[0], offers)
+    )
+    warnings = [*checked[0].warnings, *[_UNCHECKED] * unchecked]
+    return checked[0]._replace(warnings=warnings), (number, attempt_id)
 
 
-def _check_order(place: Position, order_of: Callable[[int], Order]) -> list[tuple[int, list[int]]]:
-    """Raise if the order is not the saved one. Returns what only the record can vouch for."""
-    wanted = place.order
-    order = order_of(place.epoch if wanted is None or wanted.epoch is None else wanted.epoch)
-    if wanted is None:
-        order.check(place.position, place.fingerprint)
-    elif (made := reordered(order, wanted)[0].fingerprint) != place.fingerprint:
-        raise order_changed(place.fingerprint, made)
-    if not isinstance(order, SelfSplitOrder):
-        return []
-    numbers = range(place.position) if wanted is None else set(wanted.batches[: place.position])
-    draws = itertools.islice(order.unfiltered(0, trial=True), max(numbers, default=0) + 1)
-    return self_split.recent((number, draw) for number, draw in enumerate(draws) if number in numbers)
+def _start_attempt(
+    recording: Recording, resumption: Resumption, offers: Sequence[dict[str, Any]]
+) -> tuple[tuple[int, str], bool]:
+    """On rank 0. Returns the attempt, and whether the order had to go unchecked."""
+    require_same("state", [one["state"] for one in offers])
+    saved, parent = checkpoint.position_of(resumption.state), None
+    if (origin := resumption.state.origin) is not None:
+        attempt = origin.attempt if recording.knows(origin.run_id, origin.attempt, origin.attempt_id) else None
+        parent = Parent(origin.run_id, attempt, saved.step, saved.serial, saved.batches_skipped)
+    unchecked = bool(offers[0]["recent"])
+    if unchecked and parent and parent.attempt is not None:
+        unchecked = not self_split.compare(recording.directory, parent.attempt, saved, offers)
+    start = resumption.position
+    facts = {"first_step": start.step, "first_serial": start.serial, "seed": resumption.seed}
+    return recording.write_branch(any(one["used"] for one in offers), parent, **facts), unchecked

@@ -9,8 +9,10 @@ from ledger.errors import LedgerError
 from ledger.format.directory import PathLike
 from ledger.loader.mixin import LoaderMixin
 from ledger.loader.options import Options, make_options
-from ledger.loader.recorder import start_recording
+from ledger.loader.passes import ModeEvent
+from ledger.loader.startup import start_recording
 from ledger.loader.views import SamplerView
+from ledger.order.wrapping import layers
 from ledger.samples.keys import KeysArgument
 
 
@@ -52,25 +54,26 @@ class LedgerSampler(LoaderMixin, Sampler[list[int]]):
                 exclude=exclude,
             )
 
-        self._cursor = recorder = start_recording(options, local)
-        recorder.counts_by_call = True
-        source = recorder.options.source
-        self.sampler = SamplerView(recorder, source.sampler, recorder.options.dataset)
-        self.batch_size, self.drop_last = source.batch_size, source.drop_last
+        self._session, checked = start_recording(options, local)
+        self._session.tracker.change_mode(ModeEvent.ADVANCE)
+        self.sampler = SamplerView(self._session, checked.adapter.sampler, checked.dataset)
+        self.batch_size, self.drop_last = checked.adapter.batch_size, checked.adapter.drop_last
 
     def __iter__(self) -> Iterator[list[int]]:
         # A generator, since a DataLoader with workers makes an iterator that it never advances.
-        cursor = self._cursor
-        opened = cursor.open()
-        for draw in opened.dispatch():
-            cursor.hand_out(opened)
-            yield draw.indices.tolist()
-            cursor.check(opened)
-        cursor.exhaust(opened)
+        session = self._session
+        opened = session.open()
+        for batch in opened.queue.requests():
+            session.deliver(opened)
+            yield batch.indices.tolist()
+            session.poll(opened)
+        if opened.queue.error is not None:
+            raise opened.queue.error
+        session.exhaust(opened)
 
 
 def _dataset_of(sampler: Any) -> Any:
-    for one in sampler, getattr(sampler, "sampler", None):
+    for one in layers(sampler):
         for name in "dataset", "data_source":
             if (dataset := getattr(one, name, None)) is not None:
                 return dataset

@@ -1,5 +1,8 @@
-"""Checking a sampler that splits itself. A state is the same on every rank, so it cannot hold a
-fingerprint of each rank's stream; each rank's last batches are compared with the record instead."""
+"""Checking, at a resume, that a sampler which splits itself still gives the same order.
+
+A state is the same on every rank, so it cannot hold a fingerprint of each rank's own order. Each rank's last
+batches are compared with the record instead.
+"""
 
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -19,18 +22,18 @@ _RECENT = 16
 
 
 def recent(numbered: Iterable[tuple[int, BatchInfo]]) -> list[tuple[int, list[int]]]:
-    return [(number, draw.indices.tolist()) for number, draw in deque(numbered, _RECENT)]
+    return [(number, batch.indices.tolist()) for number, batch in deque(numbered, _RECENT)]
 
 
-def compare(directory: RunDirectory, attempt: int, place: Position, offers: Sequence[dict[str, Any]]) -> bool:
+def compare(directory: RunDirectory, attempt: int, position: Position, offers: Sequence[dict[str, Any]]) -> bool:
     """Raise if a rank's sampler gave something else. Returns whether any row was there to compare."""
     history = History(Snapshot(directory), attempt)
     excluded = {one.attempt.number: history.excluded(one.attempt) for one in history.ancestors}
     made = {(offer["rank"], number): indices for offer in offers for number, indices in offer["recent"]}
     compared = False
-    for row in history.read(BATCHES, step=range(max(0, place.step - _RECENT), place.step + 1)).to_pylist():
+    for row in history.read(BATCHES, step=range(max(0, position.step - _RECENT), position.step + 1)).to_pylist():
         again = made.get((row["rank"], row["batch"]))
-        if again is None or row["pass"] != place.passes or row["serial"] >= place.serial or row["padding"]:
+        if again is None or row["pass"] != position.passes or row["serial"] >= position.serial or row["padding"]:
             continue
         compared = True
         if row["indices"] == np.array(again)[~np.isin(again, excluded[row["attempt"]])].tolist():

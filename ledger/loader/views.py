@@ -6,8 +6,8 @@ from typing import Any
 from torch.utils.data import BatchSampler, DistributedSampler
 
 from ledger.errors import LedgerError
-from ledger.loader.cursor import Cursor
 from ledger.loader.iterator import length_of
+from ledger.loader.session import Session
 from ledger.order.adapters import named_shard
 
 TAKEN_APART = (
@@ -18,13 +18,15 @@ TAKEN_APART = (
 
 
 class _View:
-    _cursor: Cursor
+    """Passes attributes on to the user's sampler, and the epoch on to the loader."""
+
+    _session: Session
     _own: Any
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return self._cursor.standing().epoch if name == "epoch" else getattr(self._own, name)
+        return self._session.standing().position.epoch if name == "epoch" else getattr(self._own, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "epoch":
@@ -35,7 +37,7 @@ class _View:
             setattr(self._own, name, value)
 
     def set_epoch(self, epoch: int) -> None:
-        self._cursor.set_epoch(epoch)
+        self._session.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[Any]:
         raise LedgerError(TAKEN_APART)
@@ -44,25 +46,27 @@ class _View:
 class SamplerView(_View, DistributedSampler[int]):
     """Frameworks leave a loader alone if its sampler is a `DistributedSampler`, and call `set_epoch` on it."""
 
-    def __init__(self, cursor: Cursor, sampler: Any, dataset: Any) -> None:
-        vars(self).update(_cursor=cursor, _own=sampler, dataset=dataset)
+    def __init__(self, session: Session, sampler: Any, dataset: Any) -> None:
+        vars(self).update(_session=session, _own=sampler, dataset=dataset)
 
     def __getattr__(self, name: str) -> Any:
         if name in ("rank", "num_replicas"):
-            return self._cursor.shard[name == "num_replicas"]
+            return self._session.plan.shard[name == "num_replicas"]
         return super().__getattr__(name)
 
     def __len__(self) -> int:
-        return len(self._own) if named_shard(self._own) else -(-len(self._own) // self._cursor.shard.world_size)
+        return len(self._own) if named_shard(self._own) else -(-len(self._own) // self._session.plan.shard.world_size)
 
 
 class BatchSamplerView(_View, BatchSampler):
+    """Frameworks read the batch size from here, and take its length for that of an epoch."""
+
     def __init__(self, sampler: SamplerView, own: Any = None, *args: Any, **kwargs: Any) -> None:
         if not isinstance(sampler, SamplerView) or args or kwargs:  # Lightning's overfit_batches builds it again
             raise LedgerError(TAKEN_APART)
-        vars(self).update(_cursor=sampler._cursor, _own=own, sampler=sampler)
+        vars(self).update(_session=vars(sampler)["_session"], _own=own, sampler=sampler)
         if own is None or type(own) is BatchSampler:  # the ledger makes these batches itself
             vars(self).update(batch_size=getattr(own, "batch_size", 1), drop_last=getattr(own, "drop_last", False))
 
     def __len__(self) -> int:
-        return length_of(self._cursor)
+        return length_of(self._session)

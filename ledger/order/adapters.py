@@ -11,13 +11,15 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
+from ledger.arrays import Ints
 from ledger.errors import LedgerError
-from ledger.order.batches import NONE, Ints, Order, Shard
+from ledger.order.batches import NO_INDICES, Order, Shard
 from ledger.order.permutations import Feistel, Identity, Permutation, Randperm
 from ledger.order.sampler_reader import SamplerReader, detached, own_generators
 from ledger.order.sequential import SelfSplitOrder, SequentialOrder, SharedOrder
 from ledger.order.shuffle import ShuffleSampler
 from ledger.order.strided import Split, StridedOrder
+from ledger.order.wrapping import layers
 
 # Start-up reads no more than this many indices of a sampler, which may be endless.
 _PROBE = 1 << 18
@@ -25,6 +27,8 @@ _PROBE = 1 << 18
 
 @dataclass(eq=False)
 class SamplerAdapter(ABC):
+    """The user's sampler with its batching, as something that gives an `Order` for any epoch and shard."""
+
     sampler: Any
     dataset_length: int
     batch_size: int | None
@@ -48,7 +52,7 @@ class SamplerAdapter(ABC):
         """What decides the order, by name."""
 
     def probe(self, shard: Shard, seed: int) -> tuple[int | None, int | None]:
-        """What ranks compare at start-up: their number of batches, and a hash of their stream's start."""
+        """What ranks compare at start-up: their number of batches, and a hash of their order's start."""
         return self.length(0, shard, seed), None
 
     def splits_itself(self, shard: Shard) -> bool:
@@ -156,8 +160,8 @@ class CustomSampler(SamplerAdapter):
             shard = Shard(0, 1)
         elif self.excluded.size and count < 2**31:
             if self._counted is None or self._counted[0] != (epoch, shard, seed):
-                draws = self.order(epoch, shard, seed).draws(trial=True)
-                self._counted = (epoch, shard, seed), sum(1 for _ in draws)
+                batches = self.order(epoch, shard, seed).batches(trial=True)
+                self._counted = (epoch, shard, seed), sum(1 for _ in batches)
             return self._counted[1]
         return Split(shard, self.batch_size or 1, False, self.drop_last).batches(count)
 
@@ -193,7 +197,7 @@ class CustomSampler(SamplerAdapter):
 
 def named_shard(sampler: Any) -> Shard | None:
     """The shard that a sampler, or the one inside a batch sampler, was built for."""
-    for one in sampler, getattr(sampler, "sampler", None):
+    for one in layers(sampler):
         if isinstance(size := getattr(one, "num_replicas", None), int):
             rank = getattr(one, "rank", None)
             return Shard(rank if isinstance(rank, int) else -1, size)
@@ -221,7 +225,7 @@ def adapt_sampler(
     batch_size: int | None,
     drop_last: bool,
     split: bool | None = None,
-    excluded: Ints = NONE,
+    excluded: Ints = NO_INDICES,
 ) -> SamplerAdapter:
     if batch_size is None and type(sampler) is BatchSampler:
         sampler, batch_size, drop_last = sampler.sampler, sampler.batch_size, sampler.drop_last

@@ -1,17 +1,20 @@
-"""What every kind of order gives: one rank's batches of one epoch."""
+"""What every kind of order gives: a description of each batch that one rank has in one epoch.
+
+An *offset* is a place in an epoch's global order, before that is split among the ranks. The manual and the files
+call it a position.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
+import msgspec
 import numpy as np
-import numpy.typing as npt
 
+from ledger.arrays import Ints
 from ledger.errors import LedgerError
 
-Ints = npt.NDArray[np.int64]
-NONE: Ints = np.empty(0, np.int64)
+NO_INDICES: Ints = np.empty(0, np.int64)
 
 
 class Shard(NamedTuple):
@@ -21,42 +24,70 @@ class Shard(NamedTuple):
     world_size: int
 
 
-@dataclass(slots=True, eq=False)
-class BatchInfo:
-    """A batch that is planned, and that the loop may never receive."""
+class BatchRow(msgspec.Struct, frozen=True):
+    """Where a batch stands in its run. With the batch's `BatchInfo`, this is all that its row in the record holds."""
+
+    epoch: int
+    step: int
+    rank: int
+    seed: int
+    """For the model, as `current.seed`."""
+    serial: int
+    pass_number: int
+    world_size: int
+    ends_step: bool
+    """Whether it is its rank's last batch of the step."""
+    ends_pass: bool
+    last_in_step: bool
+    """Whether it is this process's last batch of the step. A replay can play several ranks in one process."""
+
+    @property
+    def optimizer_steps(self) -> bool:
+        """Whether this process's optimizer steps after the batch."""
+        return self.ends_step and self.last_in_step
+
+
+class BatchInfo(msgspec.Struct, frozen=True, eq=False):
+    """A batch that is planned. It is not loaded yet, and the loop may never receive it."""
 
     indices: Ints
-    positions: Ints
+    offsets: Ints
     padding: int
+    """How many of the last indices are repeats that even out the ranks."""
     end: int
-    """Where the epoch stands once every rank has had its batch of this round."""
+    """The epoch's offset once every rank has had its batch of this round."""
     fingerprint: int
+    """A hash of the order up to here. A resume checks the order against it."""
     last: bool = False
-    batch: int = 0
+    """Whether the pass has no batch after it."""
+    number: int = 0
+    """Within its epoch."""
     load_seed: int | None = None
     per_sample: bool = False
-    """Whether `load_seed` and the positions seed each sample on its own."""
+    """Whether `load_seed` and the offsets seed each sample on its own."""
     digest: int | None = None
-    skipped: Sequence["BatchInfo"] = ()
-    """The draws before it that `skip` passed over."""
+    skipped: tuple["BatchInfo", ...] = ()
+    """The batches just before it that `skip` passes over."""
     failed: bool = False
-    """It could not be loaded, and the loop went on."""
-    recorded: Any = None
+    """Whether it could not be loaded."""
+    recorded: BatchRow | None = None
     """In a replay, the row that it repeats."""
 
 
 class Order(ABC):
-    @abstractmethod
-    def draws(self, start: int = 0, fingerprint: int | None = None) -> Iterator[BatchInfo]:
-        """The batches from position `start` on, if the order up to there has that fingerprint."""
+    """One rank's batches of one epoch."""
 
     @abstractmethod
-    def check(self, position: int, fingerprint: int) -> None:
-        """Raise unless this is the order that had `fingerprint` at `position`."""
+    def batches(self, start: int = 0, fingerprint: int | None = None) -> Iterator[BatchInfo]:
+        """The batches from the offset `start` on, if the order up to there has that fingerprint."""
+
+    @abstractmethod
+    def check(self, offset: int, fingerprint: int) -> None:
+        """Raise unless this is the order that had `fingerprint` at `offset`."""
 
     @abstractmethod
     def pick(self, numbers: Collection[int]) -> dict[int, BatchInfo]:
-        """Those of the epoch's batches that exist."""
+        """The epoch's batches with those numbers, as far as they exist."""
 
 
 def order_changed(saved: int, present: int | None) -> LedgerError:

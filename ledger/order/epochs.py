@@ -6,12 +6,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Protocol
 
+from ledger.order.wrapping import layers
+
 
 class Listener(Protocol):
+    """A loader that wants to know when the user sets the sampler's epoch."""
+
     def set_epoch(self, epoch: int) -> None: ...
 
 
 class _Quiet(threading.local):
+    """Whether this thread's calls of `set_epoch` are the ledger's own, and not the user's."""
+
     on = False
 
 
@@ -28,7 +34,10 @@ def _quietly() -> Iterator[None]:
 
 
 class _Hook:
-    """Stands in for one sampler's `set_epoch`. Watching its `epoch` would miss a call with the same number."""
+    """Stands in for one sampler's `set_epoch`. Watching its `epoch` would miss a call with the same number.
+
+    Samplers that release 0.1.0 touched pickle this class by its module and name, so both stay.
+    """
 
     def __init__(self, sampler: Any, unheard: int | None = None) -> None:
         self.sampler, self.unheard = sampler, unheard
@@ -48,7 +57,7 @@ class _Hook:
 
 def _with_epochs(sampler: Any) -> list[Any]:
     """The sampler and the one inside a batch sampler, outermost first, as far as they have `set_epoch`."""
-    return [one for one in (sampler, getattr(sampler, "sampler", None)) if hasattr(type(one), "set_epoch")]
+    return [one for one in layers(sampler) if hasattr(type(one), "set_epoch")]
 
 
 def listen(sampler: Any, listener: Listener) -> int | None:

@@ -1,4 +1,4 @@
-"""Borrowing the global generators of torch, `random` and numpy, and giving them back as they were."""
+"""Seeding the global generators of torch, `random` and numpy for a while, and restoring them afterwards."""
 
 import ctypes
 import random
@@ -36,7 +36,7 @@ def _memory(bit_generator: Any) -> memoryview | None:
 
 
 def save_rng() -> Saved:
-    """The generators' states. Seed them or give them back before anything draws from them."""
+    """The generators' states. Seed or restore them before anything draws from them."""
     bit_generator = _get_bit_generator()
     numpy_state: Any
     if (memory := _memory(bit_generator)) is None:
@@ -57,7 +57,7 @@ def restore_rng(saved: Saved) -> None:
     torch_state, python_state, bit_generator, numpy_state = saved
     torch.default_generator.set_state(torch_state)
     random.setstate(python_state)
-    _set_bit_generator(bit_generator)  # also forgets a deviate kept from the borrower's draws
+    _set_bit_generator(bit_generator)  # also forgets a deviate kept from the draws since
     if type(numpy_state) is bytes and (memory := _memory(bit_generator)) is not None:
         memory[:] = numpy_state
     else:

@@ -1,4 +1,4 @@
-"""Global orders in which any position can be looked up."""
+"""Global orders in which any offset can be looked up."""
 
 import math
 from typing import Protocol
@@ -7,27 +7,31 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from ledger.arrays import Ints
 from ledger.order import seeds
-from ledger.order.batches import Ints
 
 
 class Permutation(Protocol):
+    """All indices of a dataset, each once, in some order."""
+
     size: int
 
-    def at(self, positions: Ints) -> Ints: ...
+    def at(self, offsets: Ints) -> Ints: ...
 
-    def positions_of(self, indices: Ints) -> Ints:
+    def offsets_of(self, indices: Ints) -> Ints:
         """Where those indices stand, sorted."""
 
 
 class Identity:
+    """The order without shuffling."""
+
     def __init__(self, size: int) -> None:
         self.size = size
 
-    def at(self, positions: Ints) -> Ints:
-        return positions
+    def at(self, offsets: Ints) -> Ints:
+        return offsets
 
-    def positions_of(self, indices: Ints) -> Ints:
+    def offsets_of(self, indices: Ints) -> Ints:
         return indices
 
 
@@ -41,10 +45,10 @@ class Randperm:
         generator = torch.Generator(device="cpu").manual_seed(seed % 2**64)
         torch.randperm(size, generator=generator, out=torch.from_numpy(self._table), device="cpu")
 
-    def at(self, positions: Ints) -> Ints:
-        return self._table[positions].astype(np.int64, copy=False)
+    def at(self, offsets: Ints) -> Ints:
+        return self._table[offsets].astype(np.int64, copy=False)
 
-    def positions_of(self, indices: Ints) -> Ints:
+    def offsets_of(self, indices: Ints) -> Ints:
         wanted = np.zeros(self.size, bool)
         wanted[indices] = True
         piece = 1 << 20
@@ -71,7 +75,7 @@ def _mix(values: Words, key: np.uint64) -> Words:
 class Feistel:
     """A keyed bijection in constant memory. Released runs depend on every constant in it.
 
-    A position is a cell of a near-square grid. Each round shifts one coordinate by a hash of the other,
+    An offset is a cell of a near-square grid. Each round shifts one coordinate by a hash of the other,
     which can be undone. The few cells past `size` are stepped over by applying the rounds again.
     """
 
@@ -86,10 +90,10 @@ class Feistel:
             hashes = _mix(_mix(np.arange(size, dtype=np.uint64), self._keys[0]), self._keys[1])
             self._table = np.argsort(hashes, kind="stable")
 
-    def at(self, positions: Ints) -> Ints:
-        return self._walk(positions, forward=True) if self._table is None else self._table[positions]
+    def at(self, offsets: Ints) -> Ints:
+        return self._walk(offsets, forward=True) if self._table is None else self._table[offsets]
 
-    def positions_of(self, indices: Ints) -> Ints:
+    def offsets_of(self, indices: Ints) -> Ints:
         return np.sort(self._walk(indices, False) if self._table is None else np.argsort(self._table)[indices])
 
     def _walk(self, values: Ints, forward: bool) -> Ints:

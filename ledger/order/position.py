@@ -1,12 +1,17 @@
 """Where a run stands. It is the same on every rank, so one rank's copy resumes them all."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal
 
+import msgspec
+from msgspec.structs import replace
+
 from ledger.errors import LedgerError
-from ledger.order.batches import BatchInfo, Order
+from ledger.order.batches import BatchInfo, BatchRow, Order
 
 Phase = Literal["fresh", "under way", "done"]
+"""A pass is fresh before its first batch. It is done after its last one, until the loop has seen its end."""
 
 
 @dataclass(frozen=True)
@@ -17,59 +22,80 @@ class BatchOrder:
     epoch: int | None
 
 
-@dataclass(slots=True)
-class Position:
+class Position(msgspec.Struct, frozen=True):
+    """A point between two batches. Each move makes a new one, so nobody can see a position half moved."""
+
     epoch: int = 0
     phase: Phase = "fresh"
-    """A pass is done after its last batch, until it ends."""
-    position: int = 0
+    offset: int = 0
     """In the epoch's global order. Under `set_order`, or if the sampler splits itself, a count of batches."""
     fingerprint: int = 0
+    """That of the order up to `offset`."""
     batch: int = 0
+    """The batches of this epoch so far, skipped ones included."""
     step: int = 0
-    micro: int = 0
+    microbatch: int = 0
     """The batches of this step so far."""
     serial: int = 0
     """The batches that each rank has had in the whole history."""
     passes: int = 0
-    skips: int = 0
-    """The batches that each rank has skipped in the whole history."""
-    skip: int = 0
-    """The steps still to skip."""
+    """The passes before this one."""
+    batches_skipped: int = 0
+    """By each rank, in the whole history."""
+    steps_to_skip: int = 0
     order: BatchOrder | None = None
+    """The `set_order` call that this pass follows."""
     next_order: BatchOrder | None = None
-
-    def copy(self) -> "Position":
-        return replace(self)
+    """The one that waits for the next pass."""
 
     def starting(self, epoch: int) -> "Position":
         """The start of the next pass, in `epoch`. A step that a pass left open is closed."""
         if self.phase == "fresh":
             return replace(self, epoch=epoch)
-        start = Position(epoch, step=self.step + (self.micro > 0), serial=self.serial, passes=self.passes + 1)
-        start.skips, start.skip, start.next_order = self.skips, self.skip, self.next_order
-        return start
+        return Position(
+            epoch,
+            step=self.step + (self.microbatch > 0),
+            serial=self.serial,
+            passes=self.passes + 1,
+            batches_skipped=self.batches_skipped,
+            steps_to_skip=self.steps_to_skip,
+            next_order=self.next_order,
+        )
 
-    def pass_over(self, draw: BatchInfo) -> None:
-        self.position, self.fingerprint = draw.end, draw.fingerprint
-        self.phase = "done" if draw.last else "under way"
-        self.batch += 1
+    def after(self, batch: BatchInfo, row: BatchRow) -> "Position":
+        """The position once that batch is counted."""
+        return replace(
+            self,
+            phase="done" if batch.last else "under way",
+            offset=batch.end,
+            fingerprint=batch.fingerprint,
+            batch=self.batch + 1,
+            step=row.step + row.last_in_step,
+            microbatch=0 if row.last_in_step else self.microbatch + 1,
+            serial=row.serial + 1,
+        )
 
-    def count(self, ends_step: bool) -> None:
-        self.serial += 1
-        if ends_step:
-            self.step, self.micro = self.step + 1, 0
-        else:
-            self.micro += 1
+    def after_skipping(self, batches: Sequence[BatchInfo], accumulate: int) -> "Position":
+        """The position once those batches are passed over. They take no step numbers."""
+        last, count = batches[-1], len(batches)
+        return replace(
+            self,
+            phase="done" if last.last else "under way",
+            offset=last.end,
+            fingerprint=last.fingerprint,
+            batch=self.batch + count,
+            batches_skipped=self.batches_skipped + count,
+            steps_to_skip=self.steps_to_skip - -(-count // accumulate),
+        )
 
 
 def reordered(order: Order, wanted: BatchOrder) -> list[BatchInfo]:
-    """The draws of a `set_order` pass."""
+    """The batches of a `set_order` pass."""
     picked = order.pick(set(wanted.batches))
     if absent := [number for number in wanted.batches if number not in picked]:
         raise LedgerError(f"set_order names batch {absent[0]}, and that epoch ends before it. Leave it out.")
     fingerprint, count = picked[max(picked)].fingerprint, len(wanted.batches)
     return [
-        replace(picked[number], batch=number, end=end, fingerprint=fingerprint, last=end == count)
+        replace(picked[number], number=number, end=end, fingerprint=fingerprint, last=end == count)
         for end, number in enumerate(wanted.batches, 1)
     ]

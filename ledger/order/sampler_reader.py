@@ -12,26 +12,29 @@ import numpy as np
 import torch
 from xxhash import xxh3_64
 
+from ledger.arrays import Ints
 from ledger.errors import LedgerError
 from ledger.order import generators, seeds
-from ledger.order.batches import Ints
 from ledger.order.epochs import tell_epoch
+from ledger.order.wrapping import layers
 
 # Indices read at a time. Fingerprints in released states depend on this number.
 BLOCK = 4096
 
 
 class Block(NamedTuple):
+    """The next few thousand indices that a sampler gave."""
+
     start: int
     indices: Ints
     sizes: list[int]
     """Those of its batches, if the sampler gives batches."""
     fingerprint: int
-    """Of the stream from its start to the end of this block."""
+    """Of the order from its start to the end of this block."""
 
 
 def own_generators(sampler: Any) -> list[torch.Generator]:
-    found = (getattr(one, "generator", None) for one in (sampler, getattr(sampler, "sampler", None)))
+    found = (getattr(one, "generator", None) for one in layers(sampler))
     return [generator for generator in found if isinstance(generator, torch.Generator)]
 
 

@@ -39,4 +39,4 @@ class ShuffleSampler(DistributedSampler[int]):
     def __iter__(self) -> Iterator[int]:
         split = Split(Shard(self.rank, self.num_replicas), 8192, self.drop_last, False)
         order = StridedOrder(Feistel(self._size, self.seed, self.epoch), split)
-        return (index for draw in order.draws() for index in draw.indices.tolist())
+        return (index for batch in order.batches() for index in batch.indices.tolist())

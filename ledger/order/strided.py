@@ -1,12 +1,14 @@
-"""A permutation split among ranks as `DistributedSampler` splits it, from any position on."""
+"""A permutation split among ranks as `DistributedSampler` splits it, from any offset on."""
 
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
-from ledger.order.batches import NONE, BatchInfo, Ints, Order, Shard, order_changed
+from ledger.arrays import Ints
+from ledger.order.batches import NO_INDICES, BatchInfo, Order, Shard, order_changed
 from ledger.order.permutations import Permutation
 
 _CHUNK = 8192
@@ -14,6 +16,8 @@ _PROBES = 1024
 
 
 class Split(NamedTuple):
+    """How an epoch's samples are divided into each rank's batches."""
+
     shard: Shard
     batch_size: int
     drop_samples: bool
@@ -32,22 +36,25 @@ class Split(NamedTuple):
 
 
 class StridedOrder(Order):
-    """Counts in slots: the positions that remain once those of the excluded indices are taken out."""
+    """Rank `r` of `n` takes every `n`th sample, from the `r`th on.
 
-    def __init__(self, permutation: Permutation, split: Split, excluded: Ints = NONE) -> None:
+    It counts in slots: the offsets that remain once those of the excluded indices are taken out.
+    """
+
+    def __init__(self, permutation: Permutation, split: Split, excluded: Ints = NO_INDICES) -> None:
         self._permutation, self._split = permutation, split
         size = permutation.size
-        self._holes = permutation.positions_of(excluded) if excluded.size and size else NONE
+        self._holes = permutation.offsets_of(excluded) if excluded.size and size else NO_INDICES
         self._slots_before_holes = self._holes - np.arange(self._holes.size)
         self._slots = size - self._holes.size
         probes = np.arange(0, size, max(1, size // _PROBES))
         self._fingerprint = xxh3_64_intdigest(permutation.at(probes).tobytes(), size) >> 1
 
-    def check(self, position: int, fingerprint: int) -> None:
+    def check(self, offset: int, fingerprint: int) -> None:
         if fingerprint != self._fingerprint:
             raise order_changed(fingerprint, self._fingerprint)
 
-    def draws(self, start: int = 0, fingerprint: int | None = None) -> Iterator[BatchInfo]:
+    def batches(self, start: int = 0, fingerprint: int | None = None) -> Iterator[BatchInfo]:
         if fingerprint is not None:
             self.check(start, fingerprint)
         first = min(self._slots, start - int(np.searchsorted(self._holes, start)))
@@ -60,7 +67,7 @@ class StridedOrder(Order):
         count = self._split.batches(self._slots)
         return {number: self._chunk(0, number, number + 1)[0] for number in numbers if number < count}
 
-    def _positions(self, slots: Ints) -> Ints:
+    def _offsets(self, slots: Ints) -> Ints:
         if not self._holes.size:
             return slots
         return slots + np.searchsorted(self._slots_before_holes, slots, "right")
@@ -70,18 +77,18 @@ class StridedOrder(Order):
         (rank, world_size), size = self._split.shard, self._split.batch_size
         samples = self._split.samples(self._slots - first)
         slots = first + rank + world_size * np.arange(start * size, min(stop * size, samples))
-        positions = lookup = self._positions(slots)
-        # Padding is less than one sample a rank, taken from the order's start, at positions past its end.
+        offsets = lookup = self._offsets(slots)
+        # Padding is less than one sample a rank, taken from the order's start, at offsets past its end.
         padding = int(slots[-1] >= self._slots)
         if padding:
-            lookup = self._positions(slots % self._slots)
+            lookup = self._offsets(slots % self._slots)
         indices = self._permutation.at(lookup)
         after = np.minimum(first + world_size * size * np.arange(start + 1, stop + 1), self._slots)
-        ends = (self._positions(after - 1) + 1).tolist()
+        ends = (self._offsets(after - 1) + 1).tolist()
         fingerprint = self._fingerprint
         found = [
-            BatchInfo(indices[at : at + size], positions[at : at + size], 0, end, fingerprint)
+            BatchInfo(indices[at : at + size], offsets[at : at + size], 0, end, fingerprint)
             for at, end in zip(range(0, len(slots), size), ends, strict=True)
         ]
-        found[-1].padding, found[-1].last = padding, stop * size >= samples
+        found[-1] = replace(found[-1], padding=padding, last=stop * size >= samples)
         return found

@@ -10,6 +10,8 @@ _ABSENT = object()
 
 
 class Field(NamedTuple):
+    """One leaf of a sample or of its batch."""
+
     path: str
     sample: str | None
     """Its type and shape in the sample, or None if `collate_fn` added it."""
@@ -19,6 +21,8 @@ class Field(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
+    """What `collate_fn` does to one sample. It prints as a table."""
+
     index: int
     fields: list[Field]
 

@@ -13,25 +13,28 @@ import pyarrow.compute as pc
 from torch.utils.data import ConcatDataset, Subset
 from xxhash import xxh3_64
 
+from ledger.arrays import Ints
 from ledger.errors import LedgerError
-from ledger.order.batches import NONE, Ints
+from ledger.order.batches import NO_INDICES
 
 KeysArgument = Iterable[Any] | Callable[[int], Any] | Literal[False] | None
 _FILE_NAME = re.compile(r"[^\n]{1,1024}\.\w{1,8}")
-_WITNESSES = 16
+_SPOT_CHECKS = 16
 _TEXT = pa.large_string()
 
 
 @dataclass(frozen=True)
 class Keys:
+    """The key of each index, as given to `record` or found in the dataset."""
+
     values: pa.Array
     given: bool
     fingerprint: str
-    witnesses: list[tuple[Any, int, Any]] = field(default_factory=list)
+    spot_checks: list[tuple[Any, int, Any]] = field(default_factory=list)
     """A few of the paths that were found: the dataset, the place in its `samples`, and the path."""
 
     def check_unmoved(self) -> None:
-        for dataset, at, path in self.witnesses:
+        for dataset, at, path in self.spot_checks:
             if (now := _path(dataset.samples[at])) != path:
                 raise LedgerError(
                     f"dataset.samples[{at}] was {str(path)!r} when recording began, and now is {str(now)!r}, so an "
@@ -43,9 +46,9 @@ def keys_of(dataset: Any, given: KeysArgument) -> Keys | None:
     if given is False:
         return None
     if given is None:
-        witnesses: list[tuple[Any, int, Any]] = []
-        found = _found(dataset, witnesses)
-        return found and Keys(found[0], False, _fingerprint(found[1]), witnesses)
+        spot_checks: list[tuple[Any, int, Any]] = []
+        found = _found(dataset, spot_checks)
+        return found and Keys(found[0], False, _fingerprint(found[1]), spot_checks)
     if callable(given):
         given = [given(index) for index in range(len(dataset))]
     if isinstance(given, str | bytes | set | frozenset | dict) or not isinstance(given, Iterable):
@@ -77,14 +80,14 @@ def _path(sample: Any) -> Any:
     return sample[0] if isinstance(sample, list | tuple) and sample else sample
 
 
-def _found(dataset: Any, witnesses: list[tuple[Any, int, Any]]) -> tuple[pa.Array, pa.Array] | None:
+def _found(dataset: Any, spot_checks: list[tuple[Any, int, Any]]) -> tuple[pa.Array, pa.Array] | None:
     """The paths in an `ImageFolder`-like `samples`, and the same without their common folder, which may
     differ from node to node and after a move."""
     if isinstance(dataset, Subset):
-        inner = _found(dataset.dataset, witnesses)
+        inner = _found(dataset.dataset, spot_checks)
         return inner and (_taken(inner[0], dataset), _taken(inner[1], dataset))
     if isinstance(dataset, ConcatDataset):
-        parts = [_found(part, witnesses) for part in dataset.datasets]
+        parts = [_found(part, spot_checks) for part in dataset.datasets]
         if not any(parts):
             return None
         sizes = np.diff(dataset.cumulative_sizes, prepend=0).tolist()
@@ -96,11 +99,11 @@ def _found(dataset: Any, witnesses: list[tuple[Any, int, Any]]) -> tuple[pa.Arra
     paths = list(map(_path, samples))
     if not all(issubclass(kind, str | os.PathLike) for kind in set(map(type, paths))):
         return None
-    some = [(dataset, at, paths[at]) for at in range(0, len(paths), -(-len(paths) // _WITNESSES))]
+    some = [(dataset, at, paths[at]) for at in range(0, len(paths), -(-len(paths) // _SPOT_CHECKS))]
     # A list of texts has the same shape, and must not be copied into the run.
     if not all(not isinstance(path, str) or _FILE_NAME.fullmatch(path) or os.path.exists(path) for *_, path in some):
         return None
-    witnesses += some
+    spot_checks += some
     values = _text(paths)
     common = os.path.commonprefix(list(pc.min_max(values).as_py().values()))  # noqa: RUF071 (cut below)
     return values, pc.utf8_slice_codeunits(values, common.rfind("/") + 1)
@@ -149,7 +152,7 @@ def to_indices(name: str, samples: Iterable[Any], length: int, keys: Keys | None
     if not isinstance(items, list):
         raise LedgerError(f"{name} needs a list of indices or keys, not the single {items!r:.60}.")
     if not items:
-        return NONE
+        return NO_INDICES
     if all(isinstance(item, str | os.PathLike) for item in items):
         return _by_key(name, _text(items), keys)
     for item in items:

@@ -11,31 +11,33 @@ from ledger.order import generators, seeds
 from ledger.samples.digest import digest_of
 
 Request = tuple[list[int], int | None, list[int] | None, bool]
-"""Indices, their seed, their positions if each sample is seeded, and whether to hash the batch."""
+"""Indices, their seed, their offsets if each sample is seeded, and whether to hash the batch."""
 Lookup = Literal["each", "one", "list"]
 """How a batch's indices reach the dataset. The last two are for a loader with `batch_size=None`."""
 
 
 @dataclass
 class BatchDataset(Dataset[tuple[Any, int | None]]):
+    """A dataset whose items are whole batches: it answers a request with the collated batch and its digest."""
+
     dataset: Any
     collate: Callable[[Any], Any]
     lookup: Lookup
 
     def __getitem__(self, request: Request) -> tuple[Any, int | None]:
-        indices, seed, positions, hashed = request
+        indices, seed, offsets, hashed = request
         if seed is None:
             batch = self.collate(self.samples(indices))
         else:
             # A worker's generators are nobody else's.
             saved = generators.save_rng() if get_worker_info() is None else None
             try:
-                if positions is None:
+                if offsets is None:
                     generators.seed_all(seed)
                     samples = self.samples(indices)
                 else:
-                    samples = self._seeded_samples(indices, positions, seed)
-                    generators.seed_all(seeds.derive(seed, seeds.COLLATE, positions[0]))
+                    samples = self._seeded_samples(indices, offsets, seed)
+                    generators.seed_all(seeds.derive(seed, seeds.COLLATE, offsets[0]))
                 batch = self.collate(samples)
             finally:
                 if saved is not None:
@@ -50,10 +52,10 @@ class BatchDataset(Dataset[tuple[Any, int | None]]):
             return together(indices)
         return [dataset[index] for index in indices]
 
-    def _seeded_samples(self, indices: list[int], positions: list[int], seed: int) -> Any:
+    def _seeded_samples(self, indices: list[int], offsets: list[int], seed: int) -> Any:
         samples = []
-        for index, position in zip(indices, positions, strict=True):
-            generators.seed_all(seeds.derive(seed, seeds.SAMPLE, position))
+        for index, offset in zip(indices, offsets, strict=True):
+            generators.seed_all(seeds.derive(seed, seeds.SAMPLE, offset))
             loaded = self.samples([index])
             if self.lookup == "one":
                 return loaded
@@ -68,6 +70,8 @@ class BatchDataset(Dataset[tuple[Any, int | None]]):
 
 @dataclass
 class WorkerStart:
+    """The workers' `worker_init_fn`, around the user's own."""
+
     dataset: Any
     users: Callable[[int], None] | None
 

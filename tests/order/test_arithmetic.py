@@ -21,11 +21,11 @@ from tests.helpers.loops import oracle, plain, refusal
 sizes, worlds, batch_sizes = st.integers(1, 300), st.integers(1, 9), st.integers(1, 9)
 
 
-def draws(sampler, size, batch_size, shard, start=0, drop_last=False, excluded=(), split=None):
+def batches(sampler, size, batch_size, shard, start=0, drop_last=False, excluded=(), split=None):
     source = adapt_sampler(sampler, size, batch_size, drop_last, split, np.array(sorted(excluded), np.int64))
-    found = list(source.order(3, shard, 0).draws(start))
+    found = list(source.order(3, shard, 0).batches(start))
     assert start or source.length(3, shard, 0) == len(found)
-    assert [draw.last for draw in found] == [at == len(found) - 1 for at in range(len(found))]
+    assert [batch.last for batch in found] == [at == len(found) - 1 for at in range(len(found))]
     return found
 
 
@@ -36,27 +36,27 @@ def test_the_order_is_that_of_torch(size, world_size, batch_size, drop_samples, 
     for rank in {0, world_size // 2, world_size - 1}:
         options = {"at": (world_size, rank), "seed": seed, "drop_samples": drop_samples, "drop_last": drop_last}
         sampler = plain(size, batch_size, **options).sampler
-        found = draws(sampler, size, batch_size, Shard(rank, world_size), drop_last=drop_last)
-        assert [draw.indices.tolist() for draw in found] == oracle([3], size, batch_size, **options)
+        found = batches(sampler, size, batch_size, Shard(rank, world_size), drop_last=drop_last)
+        assert [batch.indices.tolist() for batch in found] == oracle([3], size, batch_size, **options)
 
 
 @given(sizes, st.lists(st.tuples(worlds, batch_sizes, st.integers(1, 9)), max_size=4), st.data())
 def test_any_chain_of_shapes_gives_the_global_order_once(size, shapes, data):
     excluded = data.draw(st.sets(st.integers(0, size - 1), max_size=size - 1))
     whole = [index for index in oracle([3], size, size)[0] if index not in excluded]
-    sampler, seen, position = DistributedSampler(range(size), 1, 0), [], 0
+    sampler, seen, offset = DistributedSampler(range(size), 1, 0), [], 0
     for world_size, batch_size, steps in [*shapes, (2, 5, None)]:
         ranks = [
-            draws(sampler, size, batch_size, Shard(rank, world_size), position, excluded=excluded)[:steps]
+            batches(sampler, size, batch_size, Shard(rank, world_size), offset, excluded=excluded)[:steps]
             for rank in range(world_size)
         ]
         for together in zip(*ranks, strict=True):
-            (position,) = {draw.end for draw in together}
-            assert len({len(draw.indices) for draw in together}) == 1
-            for draw in together:
-                real = len(draw.indices) - draw.padding
-                seen += zip(draw.positions[:real].tolist(), draw.indices[:real].tolist(), strict=True)
-                assert not excluded & set(draw.indices.tolist())
+            (offset,) = {batch.end for batch in together}
+            assert len({len(batch.indices) for batch in together}) == 1
+            for batch in together:
+                real = len(batch.indices) - batch.padding
+                seen += zip(batch.offsets[:real].tolist(), batch.indices[:real].tolist(), strict=True)
+                assert not excluded & set(batch.indices.tolist())
     assert [index for _, index in sorted(seen)] == whole
 
 
@@ -67,8 +67,8 @@ def test_a_list_that_we_split_is_split_like_a_permutation(size, world_size, batc
     start = data.draw(st.integers(0, size)) if data else 4500
     for rank in range(world_size):
         shard, common = Shard(rank, world_size), {"start": start, "drop_last": drop_last, "excluded": excluded}
-        streamed = draws(oracle([3], size, size)[0], size, batch_size, shard, split=True, **common)
-        strided = draws(DistributedSampler(range(size), 1, 0), size, batch_size, shard, **common)
+        streamed = batches(oracle([3], size, size)[0], size, batch_size, shard, split=True, **common)
+        strided = batches(DistributedSampler(range(size), 1, 0), size, batch_size, shard, **common)
         assert [(one.indices.tolist(), one.padding, one.end) for one in streamed] == [
             (one.indices.tolist(), one.padding, one.end) for one in strided
         ]
@@ -88,15 +88,15 @@ def test_the_shuffle_is_a_bijection(size, seed, epoch):
     shuffle = Feistel(size, seed, epoch)
     order = shuffle.at(np.arange(size))
     assert np.array_equal(np.sort(order), np.arange(size))
-    assert np.array_equal(shuffle.positions_of(order[::7]), np.arange(size)[::7])
+    assert np.array_equal(shuffle.offsets_of(order[::7]), np.arange(size)[::7])
 
 
 @given(st.integers(2**31, 2**61), st.integers(0, 100))
 def test_a_huge_shuffle_can_be_undone(size, seed):
-    shuffle, positions = Feistel(size, seed, 0), np.r_[:500, size - 500 : size]
-    order = shuffle.at(positions)
+    shuffle, offsets = Feistel(size, seed, 0), np.r_[:500, size - 500 : size]
+    order = shuffle.at(offsets)
     assert 0 <= order.min() <= order.max() < size
-    assert np.array_equal(shuffle.positions_of(order), positions)
+    assert np.array_equal(shuffle.offsets_of(order), offsets)
 
 
 @pytest.mark.parametrize("size", [5000, 100_003, 10**10])
@@ -139,7 +139,7 @@ def test_seeds_are_not_sums():
 def test_borrowed_generators_come_back_as_they_were(normals, bit_generator):
     original = np.random.get_bit_generator()
 
-    def draw(save_rng):
+    def batch(save_rng):
         torch.manual_seed(1), random.seed(1), np.random.set_bit_generator(bit_generator(1))
         for _ in range(normals):
             np.random.randn(), random.gauss(), torch.randn(())
@@ -151,6 +151,6 @@ def test_borrowed_generators_come_back_as_they_were(normals, bit_generator):
         return np.random.randn(3).tolist(), random.gauss(), torch.randn(()).item()
 
     try:
-        assert draw(save_rng=True) == draw(save_rng=False)
+        assert batch(save_rng=True) == batch(save_rng=False)
     finally:
         np.random.set_bit_generator(original)

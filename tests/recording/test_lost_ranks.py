@@ -164,7 +164,7 @@ def load_beside_a_stopped_rank_0(rank, job):
     together()
     stop() if rank == 0 else wait_until(lambda: signalled(job, "stopped"))
     pytest.MonkeyPatch().setattr(coordinator, "_GRACE", 0.2)
-    loader._cursor.scribe.job.coordinator.seconds = 0.2  # LEDGER_TIMEOUT had to be long enough for start-up
+    loader._session.writer.recording.coordinator.seconds = 0.2  # LEDGER_TIMEOUT had to be long enough for start-up
     with pytest.raises(ledger.LedgerError, match="Rank 0 of 2 did not come"):
         loader.load_state_dict(loader.state_dict())
 
@@ -262,7 +262,7 @@ def train_on_a_chosen_port(rank, job, taken):
     os.environ |= {"LEDGER_PORT": str(taken)}
     with job.record(rank) as loader:
         list(steps(rank, job, loader))
-        return loader._cursor.scribe.job.coordinator._address
+        return loader._session.writer.recording.coordinator._address
 
 
 def test_rank_0_takes_the_next_free_port_from_the_chosen_one(tmp_path):

@@ -1,8 +1,9 @@
 """A few rounds of the soak, and proof that its checks can fail."""
 
 import pytest
+from msgspec.structs import replace
 
-from ledger.loader.recorder import Recorder
+from ledger.loader.tracker import PassTracker
 from ledger.recording.journal import Journal
 from tests.helpers import soak
 from tests.helpers.fault_jobs import Job, crash, finish, train, train_and_crash
@@ -26,13 +27,8 @@ def crash_with_a_buffered_journal(rank, job, last_step):
 
 
 def resume_one_sample_late(rank, job):
-    load = Recorder.load_state_dict
-
-    def slip(recorder, state):
-        load(recorder, state)
-        recorder.place.position += 1
-
-    Recorder.load_state_dict = slip
+    restore = PassTracker.restore
+    PassTracker.restore = lambda tracker, position: restore(tracker, replace(position, offset=position.offset + 1))
     train(rank, job)
 
 

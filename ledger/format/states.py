@@ -1,0 +1,76 @@
+"""The JSON document in a loader's `state_dict`. The names and the order of these fields are released."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ledger.format.documents import Count, Positive
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The attempt that delivered the last batch before the state."""
+
+    run_id: str
+    attempt: Count
+    attempt_id: str
+
+
+@dataclass(frozen=True)
+class SavedOrder:
+    """A `set_order` call."""
+
+    batches: tuple[int, ...]
+    epoch: int | None
+
+
+@dataclass(frozen=True)
+class SavedPosition:
+    """Where the run stands. `ledger.order.position.Position` explains the fields."""
+
+    epoch: int = 0
+    phase: Literal["fresh", "under way", "done"] = "fresh"
+    position: int = 0
+    fingerprint: int = 0
+    batch: int = 0
+    step: int = 0
+    micro: int = 0
+    serial: int = 0
+    passes: int = 0
+    skips: int = 0
+    skip: int = 0
+    order: SavedOrder | None = None
+    next_order: SavedOrder | None = None
+
+
+@dataclass(frozen=True)
+class BatchLayout:
+    """How a job cuts an epoch into batches and steps."""
+
+    world_size: Positive
+    batch_size: Positive | None
+    drop_last: bool
+    accumulate: Positive
+    splits_itself: bool
+    excluded: str | None
+    """A hash of the excluded indices."""
+
+    def batching(self) -> str:
+        size = f"batch size {self.batch_size}" if self.batch_size else "a batch sampler"
+        return f"{self.world_size} rank(s), {size}, drop_last={self.drop_last}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class State:
+    """A position, and enough about the loader to tell whether another one can go on from there."""
+
+    origin: Origin | None
+    place: SavedPosition
+    shape: BatchLayout
+    dataset_length: Count
+    keys: str | None = None
+    subset: str | None = None
+    seed: int | None = None
+    sampler: str = ""
+    steps_per_epoch: Count | None = None
+    replay: str | None = None
+    """What was being replayed, if this is a replay's state."""

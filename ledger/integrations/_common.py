@@ -1,0 +1,42 @@
+"""What several integrations do alike to keep a framework's counters and the loader in step."""
+
+from ledger.errors import LedgerError
+from ledger.loader.framework import FrameworkDriver, SavedAt
+
+
+def check_accumulation(driver: FrameworkDriver, setting: str, value: int) -> None:
+    """Raise unless the framework's `setting` gives a step as many batches as the loader does."""
+    if value != driver.accumulate:
+        remedy = (
+            f"Set it to {driver.accumulate}: the recorded accumulation times the ranks that this process plays."
+            if driver.replays
+            else f"Pass accumulate={value} to ledger.record."
+        )
+        raise LedgerError(
+            f"{setting} is {value}, and the loader has {driver.accumulate} batch(es) to a step, so its steps "
+            f"would not be the optimizer's. {remedy}"
+        )
+
+
+def require_history(driver: FrameworkDriver, where: str, remedy: str) -> None:
+    """The framework is not at its start, so the loader must not be either."""
+    if not driver.loader.step:
+        raise LedgerError(
+            f"Training goes on from {where}, and the loader has no state from there, so nothing says which "
+            f"batches these weights have seen. {remedy}"
+        )
+
+
+def batches_behind(driver: FrameworkDriver, saved: SavedAt, accumulate: int) -> int:
+    """Where a framework that counts up to `len(loader)` must stand for the rest of a resumed epoch to fit.
+
+    On the saved shape that is the saved count. On another, it is a whole number of steps and no more.
+    """
+    behind = saved.batch if driver.length is None else min(saved.batch, driver.length - driver.batches_left())
+    return max(0, behind) // accumulate * accumulate
+
+
+def set_dataset_epoch(driver: FrameworkDriver) -> None:
+    """Give the coming pass's epoch to a dataset with `set_epoch`, as Accelerate's own loaders do."""
+    if callable(set_epoch := getattr(driver.loader.dataset, "set_epoch", None)):
+        set_epoch(driver.coming_epoch)

@@ -1,0 +1,98 @@
+"""Noticing what is probably a mistake in the user's loop. Nothing here moves the loader."""
+
+from ledger.errors import LedgerError, warn
+from ledger.loader.current import EndsStepUse
+from ledger.loader.passes import Commit, Pass
+from ledger.loader.plan import Plan
+from ledger.order.position import Position
+from ledger.recording.writer import RowWriter
+
+_MARK_EVERY = 16
+
+
+class Diagnostics:
+    """Is told by the tracker what happens, and warns.
+
+    Most checks are about how the loop steers its data. They are off for a plan that cannot be steered.
+    """
+
+    def __init__(self, plan: Plan, writer: RowWriter) -> None:
+        self.ends_step_use = EndsStepUse()
+        self._plan, self._writer = plan, writer
+        self._loaded_state = self._warned_of_restart = False
+        self._short_step = False
+        """Whether the last batch ended a step that had fewer than `accumulate` batches."""
+        self._checks_short_steps = plan.steerable
+
+    def trust_steps(self) -> None:
+        """A framework drives the loader, and its integration checks the optimizer's steps itself."""
+        self._checks_short_steps = False
+
+    def state_loaded(self) -> None:
+        self._loaded_state, self._short_step = True, False
+
+    def check_start(self, start: Position) -> None:
+        if start.epoch and not start.serial and self._supersedes_history():
+            raise LedgerError(
+                f"{self._plan.path} has a history, and this job starts at epoch {start.epoch} without a "
+                "state, so nothing says which batches its weights have seen. Save loader.state_dict() with "
+                "the checkpoint and load it, or record to a new directory."
+            )
+
+    def before_batch(self, position: Position) -> None:
+        if position.serial == 1:  # so the first batch was no peek
+            self._warn_of_restart()
+
+    def batch_counted(self, one: Pass, before: Position, after: Position) -> None:
+        self._short_step = not after.microbatch and before.microbatch + 1 < self._plan.accumulate
+        if not after.serial % _MARK_EVERY and one.commit is not Commit.TENTATIVE:
+            self._mark(after.serial, after, after.offset)
+
+    def pass_confirmed(self, one: Pass) -> None:
+        wanted = one.start.order
+        order = hash((*wanted.batches, wanted.epoch or 0)) if wanted else 0
+        self._mark(0, one.start, (order ^ (one.queue.fingerprint or 0)) % 2**32)
+
+    def pass_left(self, one: Pass, position: Position) -> None:
+        """The loop goes on to the next epoch by itself, with that pass standing at `position`."""
+        passes_are_longer = one.start.serial > one.start.passes
+        if one.commit is Commit.SAVED and one.counted == 1 and position.phase == "under way" and passes_are_longer:
+            warn(
+                f"A pass was left after one batch of epoch {one.start.epoch}, and state_dict was called, so it "
+                "is no peek: it counts as a step, and as that epoch. To look at data, use loader.fetch(indices)."
+            )
+
+    def pass_ended(self) -> None:
+        self._warn_of_restart()
+        short, self._short_step = self._short_step, False
+        if short and self._checks_short_steps and not self.ends_step_use.seen:
+            self._checks_short_steps = False  # once is enough
+            warn(
+                f"The epoch's last step had fewer than accumulate={self._plan.accumulate} batches, and the loop "
+                "never read current.ends_step, so its optimizer steps may not be the ledger's. Step on ends_step."
+            )
+
+    def closed(self, position: Position) -> None:
+        count = self._plan.pass_count
+        if count is not None and (left := count - position.passes - (position.phase == "done")) > 0:
+            warn(
+                f"The replay was closed at step {position.step}, with {left} of its {count} "
+                "pass(es) not played to the end. Each loop over it is one pass; loader.forever() plays them all."
+            )
+
+    def _supersedes_history(self) -> bool:
+        recording = self._writer.recording
+        return self._plan.steerable and not self._loaded_state and recording is not None and recording.had_history
+
+    def _warn_of_restart(self) -> None:
+        if not self._warned_of_restart and self._supersedes_history():
+            self._warned_of_restart = True
+            warn(
+                f"{self._plan.path} has a history, and this job loaded no state, so it starts again at step 0 "
+                "and supersedes it. To resume, call load_state_dict; to keep both, use a new directory."
+            )
+
+    def _mark(self, serial: int, position: Position, order: int) -> None:
+        """Let rank 0 compare where the ranks stand."""
+        if self._plan.steerable:
+            self._writer.mark(position.passes, serial, position.epoch, position.step, order)

@@ -1,0 +1,62 @@
+"""What the user has asked for with `set_epoch`, until a pass takes it up."""
+
+from msgspec.structs import replace
+
+from ledger.order.position import Position
+
+
+class EpochRequests:
+    """`set_epoch` moves nothing by itself: it chooses the epoch of the next pass that starts."""
+
+    def __init__(self, epoch: int | None) -> None:
+        self.epoch = epoch
+        """The epoch that is asked for, if any."""
+        self._is_latest_call = True
+        """Whether no batch has come since. While a pass goes on, the loader is still in that pass's epoch."""
+        self._spared_first_peek = False
+
+    def set(self, epoch: int) -> None:
+        self.epoch, self._is_latest_call = epoch, True
+
+    def clear(self) -> None:
+        self.epoch = None
+
+    def asks_for_other_than(self, epoch: int) -> bool:
+        return self.epoch is not None and self.epoch != epoch
+
+    def standing(self, position: Position) -> Position:
+        """Where the loader stands for its user and in a state: at the chosen epoch, unless batches came since."""
+        if self.epoch is not None and self.epoch != position.epoch and self._is_latest_call:
+            return position.starting(self.epoch)
+        return position
+
+    def apply(self, start: Position) -> Position:
+        """The start of a pass, with the chosen epoch, and with the `set_order` call that was waiting for it."""
+        if self.epoch is not None and self.epoch != start.epoch:
+            start = start.starting(self.epoch)
+        if start.phase == "fresh" and start.next_order:
+            start = replace(start, order=start.next_order, next_order=None)
+        return start
+
+    def allows_peek(self, start: Position) -> bool:
+        """Whether a pass of one batch from `start` can have been a peek.
+
+        One batch and then another epoch is a loop with very short epochs. The run's very first batch is the
+        exception, since many scripts look at a batch and then count their epochs from 1.
+        """
+        return not self.asks_for_other_than(start.epoch) or not (start.serial or self._spared_first_peek)
+
+    def note_retracted(self, epoch: int) -> None:
+        self._spared_first_peek |= self.asks_for_other_than(epoch)
+
+    def note_reached(self, epoch: int) -> None:
+        """A pass is in that epoch, which fulfils a request for it."""
+        if self.epoch == epoch:
+            self.epoch = None
+
+    def note_batch(self, epoch: int) -> None:
+        self.note_reached(epoch)
+        self._is_latest_call = False
+
+    def note_pass_ended(self) -> None:
+        self._is_latest_call = True

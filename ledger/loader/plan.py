@@ -1,0 +1,101 @@
+"""Where a loader's batches come from. It is the only part in which recording and replaying differ."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from ledger.format.states import Origin, State
+from ledger.loader.shards import ShardSpec
+from ledger.order.batches import BatchInfo, BatchRow, Shard
+from ledger.order.position import Position
+from ledger.recording.recording import Recording, StartupInfo
+from ledger.recording.writer import Skip
+from ledger.samples.keys import Keys
+
+
+class Resumption(NamedTuple):
+    """How a loader would go on from a state."""
+
+    state: State
+    position: Position
+    seed: int
+    recent: Sequence[tuple[int, list[int]]] = ()
+    """The last batches before the state, by number, where only the record can show that the order is the same."""
+    warnings: Sequence[str] = ()
+
+
+class Plan(Protocol):
+    """Says which batches each pass has, and which pass follows. It keeps no position of its own.
+
+    `SamplerPlan` takes the batches from the user's sampler, and `ReplayPlan` from a run's files.
+    """
+
+    path: Path | None
+    """Where the loader records, if it does."""
+    shard_spec: ShardSpec
+    keys: Keys | None
+    seed: int
+    """The run's seed. Start-up and a loaded state can change it."""
+    accumulate: int
+    seeds_loading: bool
+    first_position: Position
+    pass_count: int | None
+    """None if there is always another pass."""
+    sampler: Any
+    """The sampler whose `set_epoch` the loader follows, if any."""
+    steerable: bool
+    """Whether `set_epoch`, `skip` and `set_order` apply. A record has their effects already."""
+
+    @property
+    def shard(self) -> Shard: ...
+
+    # Passes and batches.
+
+    def batches(self, start: Position) -> Iterator[BatchInfo]:
+        """The rest of the pass that `start` is in."""
+
+    def row(self, batch: BatchInfo, position: Position) -> BatchRow:
+        """Where the batch stands, if it is the next one at `position`."""
+
+    def next_pass(self, position: Position) -> Position:
+        """The start of the pass after the one that `position` is in."""
+
+    def inherited_skips(self, position: Position) -> Iterable[Skip]:
+        """The rows to write ahead of an attempt's first batch."""
+
+    def length(self, position: Position) -> int | None:
+        """The batches of that whole epoch, if they are known."""
+
+    def batches_left(self, start: Position) -> int:
+        """How many `batches` would give."""
+
+    def batches_per_step(self, position: Position) -> int:
+        """Those of this process."""
+
+    def check_order(self, batches: Sequence[int], position: Position) -> None:
+        """Raise unless `set_order` can have those batch numbers."""
+
+    # Start-up.
+
+    def check_job(self, recording: Recording | None) -> None:
+        """Raise unless the job has the processes that this loader needs."""
+
+    def startup_info(self) -> StartupInfo: ...
+
+    def join(self, recording: Recording) -> None:
+        """Take on what the ranks agreed at start-up."""
+
+    def check_dataset(self) -> None:
+        """Before each pass, raise if the dataset is no longer the one that the indices refer to."""
+
+    # States.
+
+    def describe(self, position: Position, origin: Origin | None, seed: int) -> State: ...
+
+    def check_state(self, saved: State, present: State) -> None:
+        """Raise unless a loader that `present` describes can take the state. It needs no start-up."""
+
+    def resumption(self, saved: State, present: State) -> Resumption:
+        """Work out how to go on from a state that was checked. It changes nothing."""
+
+    def use_seed(self, seed: int) -> None: ...

@@ -1,0 +1,103 @@
+"""Telling who is asking for a batch: the training loop, or a prefetcher that reads ahead for it.
+
+Both call the same iterator. Under `track` they can be told apart: whatever runs while `track` waits for its next
+batch, or on another thread than the loop's, is part of the prefetcher.
+"""
+
+import threading
+from dataclasses import dataclass, field
+
+_local = threading.local()
+
+
+def _this_thread() -> object:
+    """A token that, unlike an id, no later thread has. `current_thread` would register one of TensorFlow's
+    threads as a dummy, and a worker forked from that fails as it exits."""
+    return vars(_local).setdefault("token", object())
+
+
+@dataclass(eq=False)
+class Track:
+    """One loop over `track(...)`."""
+
+    thread: object = field(default_factory=_this_thread)
+    waiting: bool = True
+    """Whether it is waiting for a batch. Otherwise the loop's body is running."""
+    out_of_date: bool = False
+    """Whether batches that were read ahead for it belong to a pass that has been abandoned."""
+
+
+@dataclass(eq=False)
+class Reader:
+    """Who reads one pass: the thread that opened it, and the `track` that its batches go to."""
+
+    track: Track | None
+    thread: object = field(default_factory=_this_thread)
+
+
+class ReadAhead:
+    """Follows one loader's `track` loops. It is the only code that changes a `Track` or a `Reader`."""
+
+    def __init__(self) -> None:
+        self.track: Track | None = None
+        """The one that is running."""
+        self._counting_thread: int | None = None
+
+    # What happens.
+
+    def start_track(self) -> Track:
+        self.track = track = Track()
+        return track
+
+    def run_body(self, track: Track) -> None:
+        track.waiting = False
+
+    def wait_for_batch(self, track: Track) -> None:
+        track.waiting, self.track = True, track
+
+    def leave_track(self, track: Track) -> None:
+        if self.track is track:
+            self.track = None
+
+    def new_reader(self) -> Reader:
+        return Reader(self.track)
+
+    def note_count(self) -> None:
+        """This thread counts a batch by a call, so it is the loop's."""
+        self._counting_thread = threading.get_ident()
+
+    def hand_to_track(self, reader: Reader) -> None:
+        """The pass's batches go to the running `track`, even if it was opened before that began."""
+        reader.track = self.track
+
+    def lose_batches(self, reader: Reader) -> None:
+        if reader.track is not None:
+            reader.track.out_of_date = True
+
+    # Questions about the caller.
+
+    @property
+    def has_counted(self) -> bool:
+        """Whether `track` or `advance` has ever been used."""
+        return self._counting_thread is not None
+
+    def on_loop_thread(self) -> bool:
+        return self._counting_thread in (None, threading.get_ident())
+
+    def in_prefetcher(self) -> bool:
+        """Whether the caller is part of what the running `track` reads from."""
+        track = self.track
+        return track is not None and (track.waiting or _this_thread() is not track.thread)
+
+    def is_prefetcher_of(self, reader: Reader) -> bool:
+        """Whether the caller is the one that reads that pass for the running `track`."""
+        return reader.track is self.track and reader.thread is _this_thread() and self.in_prefetcher()
+
+    def is_background_thread_of(self, reader: Reader) -> bool:
+        """Whether the caller is a thread that reads that pass for a `track` on another thread, running or not."""
+        thread = _this_thread()
+        return reader.track is not None and thread is reader.thread and thread is not reader.track.thread
+
+    def was_left(self, reader: Reader) -> bool:
+        """Whether the pass was read for a `track` that the loop has since left."""
+        return reader.track not in (None, self.track)

@@ -1,0 +1,197 @@
+"""The plan of a loader that replays: its batches come from a run's files."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from ledger.errors import LedgerError
+from ledger.format.attempts import Attempt, Replayed
+from ledger.format.states import BatchLayout, Origin, State
+from ledger.loader import checkpoint, shards
+from ledger.loader.checkpoint import DatasetFingerprint
+from ledger.loader.plan import Resumption
+from ledger.loader.recorded_steps import RecordedSteps
+from ledger.order.batches import BatchInfo, BatchRow, Shard
+from ledger.order.position import Position
+from ledger.recording.recording import Recording, StartupInfo
+from ledger.recording.writer import Skip
+from ledger.samples.keys import Keys, subset_of
+
+_COPIED_FACTS = (
+    *("world_size", "batch_size", "drop_last", "accumulate", "batches_per_epoch", "sampler", "each_once"),
+    *("seed", "seeding", "digest", "dataset_length", "keys_fingerprint", "keys_given", "subset", "excluded"),
+)
+
+
+class ReplayPlan:
+    """A `Plan` in which each pass is a recorded pass, and each batch brings its recorded step and seeds.
+
+    In its positions, `passes` counts the passes played, and `microbatch` this process's batches of the step.
+    """
+
+    sampler: Any = None
+    steerable = False
+
+    def __init__(
+        self, recorded: RecordedSteps, dataset: Any, keys: Keys | None, into: Path | None, shard_spec: shards.ShardSpec
+    ) -> None:
+        subset = subset_of(dataset)
+        for attempt in recorded.attempts.values():
+            # Keys that were given to `record` say nothing about the paths found in a dataset.
+            comparable = keys is not None and (keys.given or not attempt.keys_given)
+            present = DatasetFingerprint(len(dataset), keys.fingerprint if keys and comparable else None, subset)
+            then = DatasetFingerprint(attempt.dataset_length, attempt.keys_fingerprint, attempt.subset)
+            checkpoint.check_dataset(then, present)
+        if into == recorded.path:
+            raise LedgerError(f"into= is the run that is replayed, {into}. Give the replay a directory of its own.")
+        first = recorded.passes[0]
+        self.path, self.shard_spec, self.keys = into, shard_spec, keys
+        self.seed, self.accumulate = first.attempt.seed, first.attempt.accumulate
+        self.seeds_loading = any(attempt.seeding != "off" for attempt in recorded.attempts.values())
+        self.first_position = Position(first.epoch, step=first.first_step, serial=recorded.first_serial)
+        self.pass_count: int | None = len(recorded.passes)
+        self._recorded, self._first = recorded, first.attempt
+        self._recording: Recording | None = None
+        recorded.check_world(self.shard.world_size)
+
+    @property
+    def shard(self) -> Shard:
+        """This process's place in the replaying job. A sampler left over from a larger one has no say."""
+        if self._recording is not None:
+            return self._recording.shard
+        named, group, local = self.shard_spec
+        fits = named and shards.grouped() and shards.launched_size() % named.world_size == 0
+        return shards.locate(named if fits and group is None and not local else None, group, local)
+
+    # Passes and batches.
+
+    def batches(self, start: Position) -> Iterator[BatchInfo]:
+        passes = self._recorded.passes
+        if start.passes >= len(passes):
+            raise LedgerError(
+                f"The replay is over: its steps make {len(passes)} pass(es), and this is one more. Loop over "
+                "the recorded epochs only, or use `for batch in loader.forever()`, which ends with them."
+            )
+        steps = range(start.step, passes[start.passes].last_step + 1)
+        if start.phase == "done" or not steps:
+            return iter(())
+        return itertools.islice(self._recorded.batches(steps, self.shard), start.microbatch, None)
+
+    def row(self, batch: BatchInfo, position: Position) -> BatchRow:
+        assert batch.recorded is not None
+        return batch.recorded
+
+    def next_pass(self, position: Position) -> Position:
+        passes, number = self._recorded.passes, position.passes + 1
+        if number < len(passes):
+            epoch, step = passes[number].epoch, passes[number].first_step
+        else:
+            epoch, step = passes[-1].epoch + 1, self._recorded.steps.stop
+        return Position(epoch, step=step, serial=position.serial, passes=number)
+
+    def inherited_skips(self, position: Position) -> Iterable[Skip]:
+        """Each attempt of `into` gets the record's skips, so that what was passed over is no gap there."""
+        for batch, row, seq in self._recorded.skips(self.shard):
+            # A parent passes on its failed batches, and none of its skips, since `batches_skipped` stays 0.
+            if not batch.failed or row.serial >= position.serial:
+                yield batch, row, seq
+
+    def _playing(self, position: Position) -> tuple[Attempt, int]:
+        """The attempt behind that pass, and how many of its ranks this process plays."""
+        passes, ranks = self._recorded.passes, self._recorded.ranks
+        attempt = passes[min(position.passes, len(passes) - 1)].attempt
+        return attempt, len(ranks) if ranks else max(1, attempt.world_size // self.shard.world_size)
+
+    def length(self, position: Position) -> int | None:
+        attempt, ranks = self._playing(position)
+        return attempt.batches_per_epoch and attempt.batches_per_epoch * ranks
+
+    def batches_left(self, start: Position) -> int:
+        return sum(1 for _ in self.batches(start))
+
+    def batches_per_step(self, position: Position) -> int:
+        attempt, ranks = self._playing(position)
+        return attempt.accumulate * ranks
+
+    def check_order(self, batches: Sequence[int], position: Position) -> None:
+        """A replay is not steered."""
+
+    # Start-up, which only a replay with `into=` makes.
+
+    def check_job(self, recording: Recording | None) -> None:
+        if not self.shard_spec.local and (self._recorded.ranks is None or self.path is not None):
+            shards.require_group()
+        self._recorded.check_world(self.shard.world_size)
+
+    def startup_info(self) -> StartupInfo:
+        recorded, first = self._recorded, self._first
+        facts = {name: getattr(first, name) for name in _COPIED_FACTS}
+        facts |= {"first_step": recorded.steps.start, "first_serial": recorded.first_serial}
+        columns = {} if recorded.history.keys is None else {"key": recorded.history.keys}
+        if first.excluded:
+            columns["index"] = pa.array(recorded.history.excluded(first))
+        return StartupInfo(
+            shard=self.shard,
+            settings={"replay": self._name(), "use of ranks=": recorded.ranks is not None},
+            facts=facts,
+            seed=None,
+            default_seed=first.seed,
+            probe=lambda _: (None, None),
+            columns=columns,
+        )
+
+    def join(self, recording: Recording) -> None:
+        self._recording = recording
+        mine = (self._recorded.ranks or ()) if recording.owns_shard else ()
+        recording.coordinator.gather_and_decide(
+            "start-up", lambda: mine, lambda all_: self._note_ranks(recording, all_)
+        )
+
+    def _note_ranks(self, recording: Recording, offers: list[Sequence[int]]) -> None:
+        """On rank 0: write into the attempt which ranks of which run are played."""
+        ranks = sorted(rank for offer in offers for rank in offer)
+        if len(set(ranks)) != len(ranks):
+            raise LedgerError(f"into= would record a rank twice: the processes play {offers}. Give each its own.")
+        history = self._recorded.history
+        played = Replayed(history.snapshot.directory.run_id, history.attempt or 0, tuple(ranks) or None)
+        recording.write_branch(False, None, replay_of=played)
+
+    def check_dataset(self) -> None:
+        """It was checked against the record when the replay was made."""
+
+    # States.
+
+    def _name(self) -> str:
+        history, steps = self._recorded.history, self._recorded.steps
+        run_id = history.snapshot.directory.run_id
+        return f"steps {steps.start} to {steps[-1]} of attempt {history.attempt} of run {run_id}"
+
+    def describe(self, position: Position, origin: Origin | None, seed: int) -> State:
+        first = self._first
+        return State(
+            origin=origin,
+            place=checkpoint.saved_position(position),
+            shape=BatchLayout(self.shard.world_size, first.batch_size, first.drop_last, first.accumulate, False, None),
+            dataset_length=first.dataset_length,
+            replay=self._name(),
+        )
+
+    def check_state(self, saved: State, present: State) -> None:
+        checkpoint.check(saved, present)
+        position, then, now = checkpoint.position_of(saved), saved.shape.world_size, present.shape.world_size
+        ranks = self._recorded.ranks
+        plays_ranks_in_turn = len(ranks) > 1 if ranks else max(self._recorded.world_sizes) > now
+        if position.microbatch and (then != now or (plays_ranks_in_turn and self.path is not None)):
+            raise LedgerError(
+                f"The state was saved on {then} process(es) in the middle of step {position.step}, and this "
+                f"replay on {now} cannot take that step up there. Save a replay when current.ends_step is true."
+            )
+
+    def resumption(self, saved: State, present: State) -> Resumption:
+        return Resumption(saved, checkpoint.position_of(saved), self.seed)
+
+    def use_seed(self, seed: int) -> None:
+        """The record has the seeds."""

@@ -1,0 +1,262 @@
+"""The life of one loader, from start-up to `close`. It joins the parts, and holds the one lock."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar, TypeVarTuple
+
+from ledger.errors import LedgerError, check_int, warn
+from ledger.format.states import Origin, State
+from ledger.loader import checkpoint, refusals, registry, resume, shards
+from ledger.loader.diagnostics import Diagnostics
+from ledger.loader.epochs import EpochRequests
+from ledger.loader.passes import Flow, Mode, ModeEvent, Pass
+from ledger.loader.plan import Plan
+from ledger.loader.readahead import ReadAhead
+from ledger.loader.tracker import PassTracker
+from ledger.order import epochs
+from ledger.order.position import BatchOrder, Position
+from ledger.recording.recording import Recording
+from ledger.recording.writer import RowWriter
+
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
+
+
+class Standing(NamedTuple):
+    """All that changes in a loader's state, as it was at one moment between two changes."""
+
+    position: Position
+    step_start: Position | None
+    origin: Origin | None
+    seed: int
+
+
+class Session:
+    """What a `LedgerLoader` or a `LedgerSampler` drives. Every change goes through `apply`."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.writer = RowWriter()
+        self.any_thread = False
+        """Lets seeded loading run on another thread, for a model that draws from no global generator."""
+        self.loads = 0
+        """How many states were loaded."""
+        self._readahead = ReadAhead()
+        self._diagnostics = Diagnostics(plan, self.writer)
+        requests = EpochRequests(epochs.listen(plan.sampler, self))
+        self.tracker = PassTracker(plan, self.writer, requests, self._readahead, self._diagnostics)
+        self._lock = threading.RLock()
+        self._before_change: Standing | None = None
+        """Set while a change is being applied."""
+        self._saved_meanwhile = self._closed = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self.writer.recording is not None or self.tracker.has_passes:
+            raise LedgerError(
+                "A recorded loader cannot be pickled or copied once it has started. Save loader.state_dict()."
+            )
+        return {**vars(self), "_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
+        epochs.listen(self.plan.sampler, self)
+
+    def apply(self, change: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+        """Make one change, so that nobody sees it half done.
+
+        Other threads wait for the lock. A signal handler cannot wait, since it interrupts this very thread, and
+        saving in one is the usual answer to preemption. It is shown the loader as it was before the change.
+        """
+        with self._lock:
+            outer = self._before_change
+            try:
+                self._before_change = before = outer or self.standing()
+                return change(*arguments)
+            finally:
+                self._before_change = outer
+                if self._saved_meanwhile and outer is None:
+                    self._finish_save(before)
+
+    def standing(self) -> Standing:
+        tracker = self.tracker
+        return self._before_change or Standing(
+            tracker.standing(), tracker.step_start, self.writer.origin, self.plan.seed
+        )
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise refusals.closed()
+
+    # Start-up and the end.
+
+    def start(self) -> Recording | None:
+        """Start up with the other ranks, if the loader records and has not done so yet."""
+        plan = self.plan
+        plan.check_job(self.writer.recording)
+        if plan.path is not None and self.writer.recording is None:
+            registry.claim(plan.path, self)
+            recording = Recording(plan.path, plan.shard_spec.local or not shards.grouped(), plan.startup_info)
+            self.writer.start(recording)
+            plan.join(recording)
+        return self.writer.recording
+
+    def close(self, seconds: float, failing: bool = False) -> None:
+        """`failing` says that an error is on its way up already, so nothing else is reported."""
+        epochs.stop_listening(self.plan.sampler, self)
+        if self.plan.path is not None:
+            registry.release(self.plan.path, self)
+        was_open, self._closed = not self._closed, True
+        never_counted = self.apply(self.tracker.close)
+        self.apply(self.writer.close, seconds, failing)
+        if never_counted and not failing:
+            raise refusals.never_counted()
+        if was_open and not failing:
+            self._diagnostics.closed(self.tracker.position)
+
+    # A pass, as an iterator drives it.
+
+    def open(self, after: Pass | None = None) -> Pass:
+        """The first batch of a pass is asked for. `after` is the pass before it in `forever`."""
+        return self.apply(self._open, after)
+
+    def _open(self, after: Pass | None) -> Pass:
+        self._require_open()
+        if (recording := self.start()) is not None:
+            recording.raise_error()
+        self.plan.check_dataset()
+        return self.tracker.open(after)
+
+    def poll(self, one: Pass) -> None:
+        """Before each batch is loaded: raise what has gone wrong since the last, and write the values that came."""
+        if one.flow is not Flow.OPEN:
+            self._require_open()
+            raise refusals.out_of_date()
+        if (recording := self.writer.recording) is not None:
+            recording.raise_error()
+            if self.writer.waiting:
+                self.apply(self.writer.write_values, False)
+
+    def deliver(self, one: Pass) -> None:
+        self.apply(self.tracker.deliver, one)
+
+    def exhaust(self, one: Pass) -> None:
+        self.apply(self.tracker.exhaust, one)
+
+    def coming_start(self) -> Position:
+        """Where a pass would start if it were opened now."""
+        peek = self.tracker.peek()
+        return self.tracker.next_start() if peek is None else peek.start
+
+    def has_pass_after(self, ended: Pass | None) -> bool:
+        """Whether `forever` goes on after that pass, or has a pass to start with."""
+        if self.plan.pass_count is not None:
+            return (self.coming_start().passes if ended is None else ended.start.passes + 1) < self.plan.pass_count
+        if ended and ended.start.phase == "fresh" and not (ended.counted or ended.pending or ended.queue.trailing):
+            raise refusals.empty_epoch()
+        return True
+
+    def length(self) -> int | None:
+        return self.plan.length(self.tracker.position)
+
+    # Counting behind something that reads ahead.
+
+    def track(self, batches: Iterable[T]) -> Iterator[T]:
+        readahead = self._readahead
+        track = readahead.start_track()
+        try:
+            for batch in batches:
+                if track.out_of_date:
+                    raise refusals.track_out_of_date()
+                self._count_oldest()
+                readahead.run_body(track)
+                yield batch
+                readahead.wait_for_batch(track)
+            self.apply(self.tracker.end_track)
+        finally:
+            readahead.leave_track(track)
+
+    def advance(self) -> None:
+        self._count_oldest()
+        self.tracker.change_mode(ModeEvent.ADVANCE)
+
+    def _count_oldest(self) -> None:
+        self._require_open()
+        self.apply(self.tracker.count_oldest)
+
+    def attach_framework(self, any_thread: bool) -> None:
+        self.tracker.change_mode(ModeEvent.ATTACH)
+        self._diagnostics.trust_steps()
+        self.any_thread = any_thread
+
+    # The user's other calls.
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        self._require_open()
+        self.apply(self.tracker.log, values)
+
+    def set_epoch(self, epoch: int) -> None:
+        if self.plan.steerable and self.tracker.mode is not Mode.FRAMEWORK:
+            self.apply(self.tracker.set_epoch, check_int("The epoch", epoch))
+
+    def skip(self, steps: int) -> None:
+        if self.plan.steerable:
+            steps = check_int("steps", steps)
+            self._require_open()
+            self.apply(self.tracker.skip, steps)
+
+    def set_order(self, batches: Iterable[int], epoch: int | None) -> None:
+        if not self.plan.steerable:
+            return
+        if not isinstance(batches, Iterable):
+            raise LedgerError(f"set_order needs a list of batch numbers, not {batches!r:.60}.")
+        numbers = tuple(check_int("A batch number", number) for number in batches)
+        order = BatchOrder(numbers, None if epoch is None else check_int("epoch", epoch))
+        self.plan.check_order(numbers, self.tracker.position)
+        self._require_open()
+        self.apply(self.tracker.set_order, order)
+
+    # States.
+
+    def save(self) -> Standing:
+        """Where the loader stands, for a state. What the loop has received can no longer be taken back."""
+        with self._lock:
+            if self._before_change is None:
+                self.apply(self._note_save)
+            else:  # a signal handler has interrupted a change, which may be in the middle of a write
+                self._saved_meanwhile = True
+            return self.standing()
+
+    def _note_save(self) -> None:
+        self.tracker.save()
+        self.writer.flush_soon()
+
+    def _finish_save(self, saved: Standing) -> None:
+        """Do what a signal handler's save had to put off, unless the change has moved on from the saved batch."""
+        self._saved_meanwhile = False
+        self.apply(self.writer.flush_soon)
+        if saved.position.serial == self.tracker.position.serial:
+            self.apply(self.tracker.keep_saved)
+
+    def describe(self, standing: Standing) -> State:
+        return self.plan.describe(standing.position, standing.origin, standing.seed)
+
+    def state_dict(self) -> dict[str, str]:
+        return checkpoint.encode(self.describe(self.save()))
+
+    def load_state_dict(self, mapping: Mapping[str, Any]) -> None:
+        for message in self.apply(self._load, mapping):
+            warn(message)
+
+    def _load(self, mapping: Mapping[str, Any]) -> Iterable[str]:
+        self._require_open()
+        plan, writer = self.plan, self.writer
+        if writer.recording is None and (plan.path is None or not shards.grouped()):
+            # Checked ahead of start-up, since a state that is refused must not leave a new run behind.
+            plan.check_state(checkpoint.decode(mapping), self.describe(self.standing()))
+        recording = self.start()
+        resumption, attempt = resume.agree(plan, recording, mapping, self.describe(self.standing()), writer.used)
+        writer.enter(attempt, resumption.state.origin)
+        plan.use_seed(resumption.seed)
+        self.tracker.restore(resumption.position)
+        self.loads += 1
+        return resumption.warnings

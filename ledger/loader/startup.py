@@ -1,0 +1,45 @@
+"""Making a loader's session. It starts up at once if it can, and otherwise at its first batch or load."""
+
+from collections.abc import Callable
+
+from ledger.errors import LedgerError
+from ledger.format.directory import RunDirectory
+from ledger.loader import registry, shards
+from ledger.loader.options import Options
+from ledger.loader.replay_plan import ReplayPlan
+from ledger.loader.sampler_plan import SamplerPlan
+from ledger.loader.session import Session
+from ledger.recording.lock import check_free
+from ledger.recording.recording import refuse_together
+
+
+def start_recording(make_options: Callable[[], Options], local: bool) -> tuple[Session, Options]:
+    """What `make_options` refuses on one rank is raised on all."""
+    try:
+        options = make_options()
+    except LedgerError as error:
+        if not local and shards.grouped():
+            refuse_together(error)
+        raise
+    session = Session(SamplerPlan(options))
+    registry.claim(options.path, session)
+    try:
+        if local or shards.grouped():
+            session.start()
+        else:  # a process group may still come, so only what this process can see is checked now
+            RunDirectory.find(options.path)
+            check_free(options.path)
+    except BaseException:
+        session.close(0.0)
+        raise
+    return session, options
+
+
+def start_replay(plan: ReplayPlan) -> Session:
+    session = Session(plan)
+    registry.watch(session)
+    if plan.path is not None:
+        registry.claim(plan.path, session)
+        if shards.grouped():
+            session.start()
+    return session
