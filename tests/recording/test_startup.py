@@ -146,9 +146,12 @@ def with_an_extra_pass(rank, path, sets_epochs):
                 return message
             time.sleep(0.01)
         if message is None:
-            next(batches, None)
+            try:
+                next(batches, None)
+            except ledger.LedgerError as error:  # the gather's thread may find the drift before any call
+                message = str(error)
         if rank == epoch == 0:
-            list(loader)
+            list(loader)  # rank 1 waits in the all-reduce, so an error this early is a false alarm
 
 
 @pytest.mark.parametrize("sets_epochs", [False, True])
