@@ -67,6 +67,13 @@ def trapped_alone(_rank, _init, job, fatal):
     return trap.points
 
 
+def trapped_once_saved(rank, init, job, fatal):
+    """A sealing is due just before the first checkpoint, so the gather waits for that."""
+    turn = collector.Collector.turn
+    collector.Collector.turn = lambda self: turn(self) if job.checkpoint.exists() else 0.005
+    return trapped_alone(rank, init, job, fatal)
+
+
 def trapped_rank(rank, job, victim, fatal):
     trap = Trap(job.directory(job.nodes[rank]), fatal if rank == victim else None)
     shrink()
@@ -178,7 +185,7 @@ def test_a_new_run_killed_at_each_point(tmp_path, start):
 def test_a_resume_killed_at_each_point(tmp_path, start):
     """Its start-up seals what a crash left, and each of its two loads writes an attempt."""
     crashed = replace(start, nodes=(0,))
-    assert until_it_dies(Ranks(1, trapped_alone, crashed, ("fsync", "batches/*.tmp", 1), join=False)) is None
+    assert until_it_dies(Ranks(1, trapped_once_saved, crashed, ("fsync", "batches/*.tmp", 1), join=False)) is None
     assert crashed.saved() is not None
     required = SEALING | whole_file("attempts/") | {"unlink batches/*.tmp"}
     check_one_rank(tmp_path, crashed.next(), required, lambda point: point.kind in required)
