@@ -3,13 +3,25 @@
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 
+import pytest
+
 import ledger
-from tests.helpers.trainer_jobs import DEADLINE, ROOT, SMALL, Gate, free_port, history, script, wait_for
+from tests.helpers.trainer_jobs import DEADLINE, ROOT, SMALL, Gate, history, script, wait_for
 
 LAUNCH = ROOT / "launch"
+
+
+@pytest.fixture
+def port():
+    """Bound and not listening: torchrun can take it, and the system gives it to nobody else in the meantime."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 def test_the_demo_restarts_by_itself_and_ends_with_equal_weights(tmp_path):
@@ -28,13 +40,13 @@ def test_the_demo_restarts_by_itself_and_ends_with_equal_weights(tmp_path):
     assert set(indices) <= {int(number) for number in re.findall(r"\d+", answer)}
 
 
-def test_a_job_outlives_a_node(tmp_path):
+def test_a_job_outlives_a_node(tmp_path, port):
     folders = [tmp_path / "node0", tmp_path / "node1"]
     for folder in folders:
         folder.mkdir()
     gates = [Gate(folder, 7) for folder in folders]
     command = [LAUNCH / "several_nodes.sh", "run_dir=run", *SMALL]
-    job = {"HEAD": "127.0.0.1", "PORT": free_port(), "NODES": "1:2", "RANKS": 1}
+    job = {"HEAD": "127.0.0.1", "PORT": port, "NODES": "1:2", "RANKS": 1}
     job["RDZV_CONF"] = "last_call_timeout=10,keep_alive_interval=1,keep_alive_max_attempt=6"
     # Node 1 starts first: its lower process id would make it rank 0, were that left to torchrun.
     with (
@@ -78,10 +90,10 @@ def slurm(folder):
     return {"PATH": path, "SLURM_JOB_NODELIST": "node[0-1]", "SLURM_JOB_NUM_NODES": 1, "SLURM_JOB_ID": 77}
 
 
-def test_at_the_time_limit_torchrun_gets_sigterm_and_the_trainer_saves(tmp_path):
+def test_at_the_time_limit_torchrun_gets_sigterm_and_the_trainer_saves(tmp_path, port):
     gate = Gate(tmp_path, 6)
     command = [LAUNCH / "slurm.sh", "run_dir='a run'", *SMALL, "workers=2", "accumulate=2", "epochs=50"]
-    with script(tmp_path, command, RANKS=1, PORT=free_port(), **slurm(tmp_path)) as job:
+    with script(tmp_path, command, RANKS=1, PORT=port, **slurm(tmp_path)) as job:
         pid = gate.pids(1, job.alive)[0]
         job.process.send_signal(signal.SIGUSR1)
         wait_for(lambda: f"Sending process {pid} closing signal SIGTERM" in job.output, "torchrun's signal")
