@@ -7,6 +7,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
+from ledger.arrays import Ints
 from ledger.format import frames
 
 _INT, _INTS, _BOOL = pa.int64(), pa.list_(pa.int64()), pa.bool_()
@@ -80,9 +81,6 @@ def decode(table: Table, attempt: int, payloads: Sequence[bytes]) -> pa.Table:
         for name, flag in ("load_seed", frames.SEEDED), ("digest", frames.HAS_DIGEST):
             found[name] = pa.array(found[name], mask=flags & flag == 0)
     return pa.table({name: found[name] for name in table.schema.names}, schema=table.schema)
-
-
-Ints = npt.NDArray[np.int64]
 
 
 def _lists(values: npt.NDArray[np.generic], counts: Ints, present: npt.NDArray[np.bool_] | None) -> pa.Array:

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from ledger.arrays import Ints
 from ledger.format.tables import BATCHES, SKIPS, Table
 from ledger.reading.history import History
-from ledger.reading.index_set import IndexSet, Ints
+from ledger.reading.index_set import IndexSet
 from ledger.reading.samples import Flat
 
 PART_COLUMNS = ("attempt", "pass", "epoch", "step", "rank", "batch", "indices", "padding", "ends_pass")

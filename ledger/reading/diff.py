@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ledger.arrays import Ints
 from ledger.format.tables import BATCHES
 from ledger.reading.history import Filter, History, empty
-from ledger.reading.index_set import Ints
 from ledger.reading.samples import Flat, unpadded
 
 Kind = Literal["samples", "order", "split", "missing", "keys", "content"]

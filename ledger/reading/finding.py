@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ledger.arrays import Ints
 from ledger.errors import LedgerError, check_int
 from ledger.format.tables import BATCHES
 from ledger.reading.history import Filter, History, empty
-from ledger.reading.index_set import Ints
 from ledger.reading.samples import PLACE, SAMPLE_SOURCE, Flat, sample_rows
 from ledger.reading.snapshot import ScanTask
 

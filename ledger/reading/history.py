@@ -10,6 +10,7 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ledger.arrays import Ints
 from ledger.errors import LedgerError, check_int, warn
 from ledger.format.attempts import Attempt, Parent
 from ledger.format.columns import read_column
@@ -122,7 +123,7 @@ class History:
         """Each index's key, from the newest attempt that had keys."""
         return self.column(self.keys_file) if self.keys_file else None
 
-    def keys_of(self, indices: npt.NDArray[np.int64]) -> pa.Array:
+    def keys_of(self, indices: Ints) -> pa.Array:
         """The key of each index, null where there is none."""
         # Chunk by chunk, since Arrow's own `take` first copies all the chunks into one.
         chunks = [] if self.keys is None else self.keys.chunks
@@ -136,7 +137,7 @@ class History:
         below, above = pa.nulls(edges[0], pa.string()), pa.nulls(len(indices) - edges[-1], pa.string())
         return pa.concat_arrays([below, *found, above]).take(np.argsort(order))
 
-    def has_same_dataset(self, attempts: npt.NDArray[np.int64]) -> Mask:
+    def has_same_dataset(self, attempts: Ints) -> Mask:
         """Whether an index means in those attempts what it means here. After a fresh start it may not."""
         others = [self.snapshot.attempt(n) for n in np.unique(attempts).tolist() if n not in self.cuts]
         unlike = [
@@ -147,7 +148,7 @@ class History:
         ]
         return ~np.isin(attempts, unlike)
 
-    def excluded(self, attempt: Attempt) -> npt.NDArray[np.int64]:
+    def excluded(self, attempt: Attempt) -> Ints:
         """The indices that the attempt left out, sorted."""
         if attempt.excluded_file is None:
             return np.empty(0, np.int64)
@@ -271,7 +272,7 @@ def empty(table: Table, columns: Sequence[str], superseded: bool = False) -> pa.
     return pa.schema(fields).empty_table()
 
 
-def _row_ids(rows: pa.Table) -> npt.NDArray[np.int64]:
+def _row_ids(rows: pa.Table) -> Ints:
     return np.asarray(rows["rank"].to_numpy() << 40 | rows["seq"].to_numpy())
 
 
@@ -289,7 +290,7 @@ def _bounds(allowed: range | None) -> Bounds:
     return ANY if allowed is None else (allowed.start, allowed.stop - 1)
 
 
-def _within(values: npt.NDArray[np.int64], allowed: range) -> Mask:
+def _within(values: Ints, allowed: range) -> Mask:
     inside = (values >= allowed.start) & (values < allowed.stop)
     return inside if allowed.step == 1 else inside & (values % allowed.step == allowed.start % allowed.step)
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 import numpy.typing as npt
 
+from ledger.arrays import Ints
 from ledger.errors import LedgerError
 
-Ints = npt.NDArray[np.int64]
 _WINDOW = 1 << 20
 
 

@@ -7,9 +7,9 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
+from ledger.arrays import Ints
 from ledger.format.tables import BATCHES, SKIPS
 from ledger.reading.history import History, Selection
-from ledger.reading.index_set import Ints
 
 PLACE = ("epoch", "step", "batch", "rank")
 BATCH_COLUMNS = ("attempt", *PLACE, "indices", "padding", "seed", "pass", "position", "ends_step")

@@ -8,11 +8,12 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
+from ledger.arrays import Ints
 from ledger.errors import LedgerError, check_int, disk
 from ledger.format.tables import BATCHES
 from ledger.reading.finding import find
 from ledger.reading.history import History
-from ledger.reading.index_set import IndexSet, Ints, inside
+from ledger.reading.index_set import IndexSet, inside
 from ledger.reading.samples import Flat
 
 # The system refuses an allocation beyond its memory even if little of it is ever touched.
