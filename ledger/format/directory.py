@@ -4,11 +4,11 @@ import json
 import os
 import re
 import uuid
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from ledger.errors import LedgerError, disk
+from ledger.format.atomic import atomic_file
 from ledger.format.documents import VERSION, check_version
 
 PathLike = str | os.PathLike[str]
@@ -82,32 +82,8 @@ def names_in(folder: Path) -> list[str]:
             return []
 
 
-DRAFT = re.compile(r"\.ledger-[0-9a-f]{32}\.tmp")
-
-
 def write_atomic(path: Path, data: bytes | memoryview) -> None:
-    """After a crash at any point, `path` is as it was before or holds all of `data`."""
-    draft = path.with_name(f".ledger-{uuid.uuid4().hex}.tmp")
     with disk("write", path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with open(draft, "wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(draft, path)
-        except OSError:
-            with suppress(OSError):
-                draft.unlink()
-            raise
-    sync_folder(path.parent)
-
-
-def sync_folder(folder: Path) -> None:
-    # Some network file systems cannot sync a directory; the rename is then as durable as they make it.
-    with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        with atomic_file(path) as file:
+            file.write(data)

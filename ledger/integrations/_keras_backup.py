@@ -4,7 +4,6 @@
 """
 
 import json
-import os
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,8 +14,11 @@ import numpy as np
 import torch
 
 from ledger.errors import LedgerError, disk
+from ledger.format.atomic import atomic_file
 
 _NAME = "backup.npz"
+# Always the same, so that the next save replaces the large draft that a killed job leaves.
+_DRAFT_NAME = "backup.draft"
 
 
 def _variables(model: Any) -> list[Any]:
@@ -44,14 +46,10 @@ def save(directory: Path, model: Any, loader: dict[str, str], epoch: int) -> Non
     facts = {"loader": loader, "epoch": epoch, "layout": _layout(variables), "generators": generators}
     # As bytes, since the format has no bfloat16.
     arrays = [np.asarray(keras.ops.convert_to_numpy(one), one.dtype).reshape(-1).view(np.uint8) for one in variables]
-    draft = path.with_suffix(".draft")
     with disk("write", path):
         directory.mkdir(parents=True, exist_ok=True)
-        with draft.open("wb") as file:
+        with atomic_file(path, draft_name=_DRAFT_NAME) as file:
             np.savez(file, *arrays, facts=np.array(json.dumps(facts)))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
 
 
 @dataclass

@@ -9,7 +9,8 @@ import msgspec
 import pyarrow as pa
 
 from ledger.errors import LedgerError, disk, warn
-from ledger.format.directory import RunDirectory, sync_folder
+from ledger.format.atomic import sync_folder
+from ledger.format.directory import RunDirectory
 from ledger.format.journals import Segment
 from ledger.recording import messages
 from ledger.recording.background import Background

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from ledger.errors import LedgerError, disk
 from ledger.format import finished, tables
+from ledger.format.atomic import DRAFT
 from ledger.format.attempts import attempt_numbers
-from ledger.format.directory import DRAFT, PathLike, RunDirectory, absolute, names_in
+from ledger.format.directory import PathLike, RunDirectory, absolute, names_in
 from ledger.format.journals import DAMAGED, JournalReader, Segment, Spans, segments_in
 from ledger.format.tables import BATCHES, TABLES, Table
 from ledger.recording.lock import take_lock
