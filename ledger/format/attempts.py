@@ -2,14 +2,14 @@
 
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
 import msgspec
 
-from ledger.errors import LedgerError, disk
+from ledger.errors import LedgerError
 from ledger.format import documents
-from ledger.format.directory import RunDirectory, names_in, write_atomic
+from ledger.format.directory import RunDirectory
 from ledger.format.documents import Count, Positive
+from ledger.format.storage import RESTORE, Storage, read_required
 
 
 @dataclass(frozen=True)
@@ -77,27 +77,24 @@ class Attempt:
     versions: dict[str, str]
 
 
-def attempt_path(run: Path, number: int) -> Path:
-    return run / "attempts" / f"{number:06d}.json"
+def _file_name(number: int) -> str:
+    return f"attempts/{number:06d}.json"
 
 
-def attempt_numbers(run: Path) -> list[int]:
-    return sorted(int(name[:-5]) for name in names_in(run / "attempts") if re.fullmatch(r"\d{6,}\.json", name))
+def attempt_numbers(storage: Storage) -> list[int]:
+    return sorted(int(name[:-5]) for name in storage.list("attempts") if re.fullmatch(r"\d{6,}\.json", name))
 
 
 def read_attempt(directory: RunDirectory, number: int) -> Attempt:
-    path = attempt_path(directory.path, number)
-    remedy = "Restore it from a copy of the run."
-    if not path.exists():
-        raise LedgerError(f"{path} is missing. {remedy}")
-    with disk("read", path):
-        attempt = documents.decode(path.read_bytes(), Attempt, str(path), remedy)
+    name = _file_name(number)
+    location = directory.storage.locate(name)
+    attempt = documents.decode(read_required(directory.storage, name), Attempt, location, RESTORE)
     parent = attempt.parent.attempt if attempt.parent else None
     if attempt.number != number or (parent is not None and parent >= number):
-        raise LedgerError(f"{path} is damaged: it describes attempt {attempt.number}. {remedy}")
+        raise LedgerError(f"{location} is damaged: it describes attempt {attempt.number}. {RESTORE}")
     return attempt
 
 
 def write_attempt(directory: RunDirectory, attempt: Attempt) -> None:
     text = msgspec.json.format(documents.encode(attempt), indent=1)
-    write_atomic(attempt_path(directory.path, attempt.number), text + b"\n")
+    directory.storage.put(_file_name(attempt.number), text + b"\n")

@@ -5,23 +5,24 @@ import re
 import pyarrow as pa
 
 from ledger.errors import LedgerError
-from ledger.format.directory import RunDirectory, write_atomic
+from ledger.format.directory import RunDirectory
 from ledger.format.finished import checked_bytes, to_bytes
 
 _FOLDERS = {"key": "keys", "index": "excluded"}
 
 
-def write_column(directory: RunDirectory, name: str, values: pa.Array) -> str:
-    """Write the file unless it is there, and return its place in the run."""
-    rows = pa.table({name: values})
+def write_column(directory: RunDirectory, column: str, values: pa.Array) -> str:
+    """Write the file unless it is there, and return its name in the run."""
+    rows = pa.table({column: values})
     data, checksum = to_bytes(rows.to_batches(max_chunksize=1 << 18), rows.schema)
-    place = f"{_FOLDERS[name]}/{checksum}.arrow"
-    if not (directory.path / place).exists():
-        write_atomic(directory.path / place, data)
-    return place
+    name = f"{_FOLDERS[column]}/{checksum}.arrow"
+    if not directory.storage.exists(name):
+        directory.storage.put(name, data)
+    return name
 
 
-def read_column(directory: RunDirectory, place: str) -> pa.ChunkedArray:
-    if not re.fullmatch(r"(keys|excluded)/[0-9a-f]{16}\.arrow", place):
-        raise LedgerError(f"An attempt of {directory.path} names {place!r}, which is no file of a ledger.")
-    return pa.ipc.open_file(checked_bytes(directory.path / place)).read_all().column(0)
+def read_column(directory: RunDirectory, name: str) -> pa.ChunkedArray:
+    storage = directory.storage
+    if not re.fullmatch(r"(keys|excluded)/[0-9a-f]{16}\.arrow", name):
+        raise LedgerError(f"An attempt of {storage.locate('')} names {name!r}, which is no file of a ledger.")
+    return pa.ipc.open_file(checked_bytes(storage, name)).read_all().column(0)

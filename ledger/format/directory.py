@@ -7,17 +7,20 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
-from ledger.errors import LedgerError, disk
-from ledger.format.atomic import atomic_file
+from ledger.errors import LedgerError
 from ledger.format.documents import VERSION, check_version
+from ledger.format.storage import Storage, storage_at
 
 PathLike = str | os.PathLike[str]
+
+MARKER = "ledger.json"
 
 
 @dataclass(frozen=True)
 class RunDirectory:
     path: Path
     run_id: str
+    storage: Storage
 
     @property
     def journal(self) -> Path:
@@ -30,17 +33,24 @@ class RunDirectory:
 
     @classmethod
     def find(cls, path: Path) -> "RunDirectory | None":
-        marker = path / "ledger.json"
-        with disk("read", marker):
-            try:
-                text = marker.read_bytes()
-            except FileNotFoundError:
-                return None
-            except NotADirectoryError:
-                raise LedgerError(f"{path} is not a directory. Pass the run's directory.") from None
+        """The run at `path`, or None if there is none."""
+        return cls.find_in(storage_at(path), path)
+
+    @classmethod
+    def find_in(cls, storage: Storage, path: Path) -> "RunDirectory | None":
+        """The run in `storage`, with its journals and its lock under `path`, or None if there is none."""
+        run, marker = storage.locate(""), storage.locate(MARKER)
+        try:
+            text = storage.read(MARKER)
+        except LedgerError as error:
+            if isinstance(error.__cause__, NotADirectoryError):
+                raise LedgerError(f"{run} is not a directory. Pass the run's directory.") from None
+            raise
+        if text is None:
+            return None
         try:
             fields = json.loads(text)
-            check_version(fields.get("version"), str(path))
+            check_version(fields.get("version"), run)
             if not re.fullmatch("[0-9a-f]{32}", fields["run_id"]):
                 raise ValueError("the run id is not 32 hexadecimal digits")
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
@@ -48,14 +58,14 @@ class RunDirectory:
                 f"{marker} is damaged, or not a ledger's file ({error}). Restore it from a copy, "
                 "or use another directory."
             ) from None
-        return cls(path, fields["run_id"])
+        return cls(path, fields["run_id"], storage)
 
     @classmethod
     def open(cls, path: PathLike) -> "RunDirectory":
         where = absolute(path)
         found = cls.find(where)
         if found is None:
-            why = "it has no ledger.json" if where.exists() else "there is no such directory"
+            why = "it has no ledger.json" if storage_at(where).exists("") else "there is no such directory"
             raise LedgerError(f"{path} is not a run: {why}. Pass the path that was given to ledger.record.")
         return found
 
@@ -63,8 +73,9 @@ class RunDirectory:
     def create(cls, path: Path, run_id: str | None = None) -> "RunDirectory":
         run_id = run_id or uuid.uuid4().hex
         marker = json.dumps({"version": VERSION, "run_id": run_id}) + "\n"
-        write_atomic(path / "ledger.json", marker.encode())
-        return cls(path, run_id)
+        storage = storage_at(path)
+        storage.put(MARKER, marker.encode())
+        return cls(path, run_id, storage)
 
 
 def absolute(path: PathLike) -> Path:
@@ -72,18 +83,3 @@ def absolute(path: PathLike) -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in str(path):
         raise LedgerError(f"The path of a run must name a directory, not {path!r}.")
     return Path(path).expanduser().resolve()
-
-
-def names_in(folder: Path) -> list[str]:
-    with disk("list", folder):
-        try:
-            return sorted(os.listdir(folder))
-        except FileNotFoundError:
-            return []
-
-
-def write_atomic(path: Path, data: bytes | memoryview) -> None:
-    with disk("write", path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_file(path) as file:
-            file.write(data)

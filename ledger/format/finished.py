@@ -4,7 +4,6 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
@@ -13,13 +12,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from ledger.errors import LedgerError, disk
-from ledger.format.directory import RunDirectory, names_in, write_atomic
+from ledger.errors import LedgerError
+from ledger.format.directory import RunDirectory
 from ledger.format.journals import Spans
+from ledger.format.storage import RESTORE, Storage, read_required
 from ledger.format.tables import Table
 
 MANIFEST = "manifest.txt"
-RESTORE = "Restore it from a copy of the run."
 # A query for one step decompresses one record batch, of about this size.
 _RECORD_BATCH_BYTES = 1 << 20
 _NAME = re.compile(r"([0-9]{6,})-a([0-9]+)-e([0-9]+)-([0-9]+)-s([0-9]+)-([0-9]+)-[0-9a-f]{16}\.arrow")
@@ -36,16 +35,12 @@ def to_bytes(parts: Sequence[pa.RecordBatch], schema: pa.Schema) -> tuple[memory
     return data, xxhash.xxh3_64_hexdigest(data)
 
 
-def checked_bytes(path: Path) -> pa.Buffer:
+def checked_bytes(storage: Storage, name: str) -> pa.Buffer:
     """The file's bytes if they match its name. Arrow reads most flipped bits as data, or crashes on them."""
-    with disk("read", path):
-        try:
-            data = path.read_bytes()
-        except FileNotFoundError:
-            raise LedgerError(f"{path} is missing. {RESTORE}") from None
-    expected, found = path.stem[-16:], xxhash.xxh3_64_hexdigest(data)
+    data = read_required(storage, name)
+    expected, found = name.removesuffix(".arrow")[-16:], xxhash.xxh3_64_hexdigest(data)
     if found != expected:
-        raise LedgerError(f"{path} is damaged: its checksum is {found}, not {expected}. {RESTORE}")
+        raise LedgerError(f"{storage.locate(name)} is damaged: its checksum is {found}, not {expected}. {RESTORE}")
     return pa.py_buffer(data)
 
 
@@ -67,8 +62,9 @@ class FinishedFile(NamedTuple):
     last_step: int
     name: str
 
-    def path(self, directory: RunDirectory, table: Table) -> Path:
-        return directory.path / table.name / self.name
+    def name_in(self, table: Table) -> str:
+        """Its name in the run's storage and in the manifest."""
+        return f"{table.name}/{self.name}"
 
 
 def _parse_name(name: str) -> FinishedFile | None:
@@ -80,16 +76,18 @@ class OpenFile:
     """A finished file whose checksum is right."""
 
     def __init__(self, directory: RunDirectory, table: Table, file: FinishedFile) -> None:
-        path = file.path(directory, table)
-        self._data, self._table = checked_bytes(path), table
+        name = file.name_in(table)
+        location = directory.storage.locate(name)
+        self._data, self._table = checked_bytes(directory.storage, name), table
         try:
             metadata = pa.ipc.open_file(self._data).schema.metadata or {}
             contents = msgspec.json.decode(metadata[b"ledger"], type=_Contents)
         except (pa.ArrowException, KeyError, msgspec.MsgspecError):
-            raise LedgerError(f"{path} is not a file that a ledger wrote. Move it out of the run.") from None
+            raise LedgerError(f"{location} is not a file that a ledger wrote. Move it out of the run.") from None
         if contents.run_id != directory.run_id:
             raise LedgerError(
-                f"{path} belongs to run {contents.run_id}, and this is run {directory.run_id}. Move it out of the run."
+                f"{location} belongs to run {contents.run_id}, and this is run {directory.run_id}. "
+                "Move it out of the run."
             )
         self._steps = contents.steps
         self.spans = Spans(contents.spans)
@@ -118,22 +116,18 @@ def write_finished(directory: RunDirectory, table: Table, number: int, rows: pa.
     epochs = pc.min_max(rows["epoch"]).as_py()
     facts = number, rows["attempt"][0].as_py(), epochs["min"], epochs["max"], steps[0][0], steps[-1][1]
     file = FinishedFile(*facts, "{:06d}-a{}-e{}-{}-s{}-{}-".format(*facts) + f"{checksum}.arrow")
-    write_atomic(file.path(directory, table), data)
+    directory.storage.put(file.name_in(table), data)
     return file
 
 
 def read_manifest(directory: RunDirectory) -> list[str]:
     """The files that should be there. It tells a missing file from one that was never written."""
-    path = directory.path / MANIFEST
-    with disk("read", path):
-        return path.read_text(errors="replace").split() if path.exists() else []
+    return (directory.storage.read(MANIFEST) or b"").decode(errors="replace").split()
 
 
 def add_to_manifest(directory: RunDirectory, entries: Sequence[str]) -> None:
-    path = directory.path / MANIFEST
     # Each entry opens its own line, so one that a crash cut short spoils no other.
-    with disk("write", path), open(path, "a") as file:
-        file.write("".join(f"\n{entry}" for entry in entries))
+    directory.storage.append(MANIFEST, "".join(f"\n{entry}" for entry in entries).encode())
 
 
 def finished_files(directory: RunDirectory, table: Table, manifest: Sequence[str]) -> list[FinishedFile]:
@@ -141,7 +135,7 @@ def finished_files(directory: RunDirectory, table: Table, manifest: Sequence[str
     prefix = f"{table.name}/"
     names = {entry.removeprefix(prefix) for entry in manifest if entry.startswith(prefix)}
     for _ in range(2):  # a listing that runs beside the writer can see a file and not the one before it
-        present = set(names_in(directory.path / table.name))
+        present = set(directory.storage.list(table.name))
         by_number = {
             file.number: file for name in (*sorted(names - present), *sorted(present)) if (file := _parse_name(name))
         }

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from ledger.errors import LedgerError, disk
 from ledger.format import frames
 from ledger.format.attempts import read_attempt
-from ledger.format.directory import RunDirectory, names_in
+from ledger.format.directory import RunDirectory
+from ledger.format.storage import list_folder
 
 _NAME = re.compile(r"a([0-9]{1,9})-p([0-9]{1,9})-([0-9]{15})\.journal")
 _ID_DIGITS = 16
@@ -30,7 +31,7 @@ class Segment(NamedTuple):
 
 
 def segments_in(folder: Path) -> list[tuple[Segment, Path]]:
-    matches = filter(None, map(_NAME.fullmatch, names_in(folder)))
+    matches = filter(None, map(_NAME.fullmatch, list_folder(folder)))
     return sorted((Segment(*map(int, match.groups())), folder / match.group()) for match in matches)
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from ledger.errors import LedgerError
 from ledger.format import finished
 from ledger.format.columns import read_column
-from ledger.format.directory import names_in
 from ledger.format.journals import DAMAGED
+from ledger.format.storage import RESTORE, list_folder
 from ledger.format.tables import TABLES
 from ledger.reading.snapshot import Snapshot
 
@@ -15,16 +15,16 @@ from ledger.reading.snapshot import Snapshot
 def damaged_attempts(snapshot: Snapshot) -> Iterator[str]:
     """Their own files, and the keys and exclusions that they name."""
     named = {file.attempt for files in snapshot.files.values() for file in files}
-    places: set[str | None] = set()
+    columns: set[str | None] = set()
     for number in range(max([*snapshot.numbers, *named], default=-1) + 1):
         try:
             attempt = snapshot.attempt(number)
-            places |= {attempt.keys_file, attempt.excluded_file}
+            columns |= {attempt.keys_file, attempt.excluded_file}
         except LedgerError as error:
             yield str(error)
-    for place in sorted(filter(None, places)):
+    for name in sorted(filter(None, columns)):
         try:
-            read_column(snapshot.directory, place)
+            read_column(snapshot.directory, name)
         except LedgerError as error:
             yield str(error)
 
@@ -40,35 +40,33 @@ def damaged_finished_files(snapshot: Snapshot) -> Iterator[str]:
         for before, after in itertools.pairwise([-1, *(file.number for file in files)]):
             if after > before + 1:
                 which = f"file {after - 1:06d}" if after == before + 2 else f"files {before + 1:06d} to {after - 1:06d}"
-                yield f"{snapshot.directory.path / table.name} is missing {which}. {finished.RESTORE}"
+                yield f"{snapshot.directory.storage.locate(table.name)} is missing {which}. {RESTORE}"
 
 
 def damaged_listing(snapshot: Snapshot) -> Iterator[str]:
     """Where the manifest and the folders disagree in a way that no crash explains."""
-    directory = snapshot.directory
-    path = directory.path / finished.MANIFEST
+    directory, storage = snapshot.directory, snapshot.directory.storage
+    location = storage.locate(finished.MANIFEST)
     # A live job only adds, so whatever is looked at first must be among what is listed last.
-    present = [f"{table.name}/{name}" for table in TABLES for name in names_in(directory.path / table.name)]
+    present = [f"{table.name}/{name}" for table in TABLES for name in storage.list(table.name)]
     manifest = finished.read_manifest(directory)
-    known = {
-        f"{table.name}/{file.name}" for table in TABLES for file in finished.finished_files(directory, table, manifest)
-    }
+    known = {file.name_in(table) for table in TABLES for file in finished.finished_files(directory, table, manifest)}
     for entry in sorted(set(present) - known):
         if entry.endswith(".arrow"):
-            yield f"{directory.path / entry} is not one of the run's finished files. Move it out of the run."
+            yield f"{storage.locate(entry)} is not one of the run's finished files. Move it out of the run."
     for entry in sorted(set(manifest) - known):
         # A crash can cut an entry short, and a power loss can leave zeros after it.
         if not any(name.startswith(entry.split("\0")[0]) for name in known):
-            yield f"{path} is damaged: {entry[:120]!r} is no file of the run. {finished.RESTORE}"
+            yield f"{location} is damaged: {entry[:120]!r} is no file of the run. {RESTORE}"
     # A file is listed before the next one is written.
     if len(known.intersection(present)) > 1 and not manifest:
-        yield f"{path} is missing or empty, so a lost file may go unnoticed. {finished.RESTORE}"
+        yield f"{location} is missing or empty, so a lost file may go unnoticed. {RESTORE}"
 
 
 def damaged_journals(snapshot: Snapshot) -> Iterator[str]:
     yield from snapshot.damaged_journals
     for folder in snapshot.directory.journal, snapshot.directory.gathered:
-        for name in names_in(folder):
+        for name in list_folder(folder):
             if name.endswith(f".journal{DAMAGED}"):
                 yield (
                     f"{folder / name} is a damaged journal that was set aside; the batches before the damage "

@@ -9,10 +9,11 @@ from typing import BinaryIO
 
 from ledger.errors import LedgerError
 from ledger.format.atomic import atomic_file
+from ledger.format.directory import MARKER
 from ledger.format.finished import MANIFEST
 from ledger.format.tables import TABLES
 
-_OWN = {"ledger.json", MANIFEST, "attempts", "journal", "keys", "excluded", *(table.name for table in TABLES)}
+_OWN = {MARKER, MANIFEST, "attempts", "journal", "keys", "excluded", *(table.name for table in TABLES)}
 
 
 @contextmanager
@@ -20,7 +21,7 @@ def output_file(path: Path) -> Iterator[BinaryIO]:
     target = Path(os.path.realpath(os.path.expanduser(path)))
     try:
         for place in target, *target.parents:
-            if place.name in _OWN and (place.parent / "ledger.json").exists():
+            if place.name in _OWN and (place.parent / MARKER).exists():
                 raise LedgerError(f"{path} is among the files of the run {place.parent}. Write somewhere else.")
         if target.exists() and not target.is_file():
             raise LedgerError(f"{path} exists and is not a plain file. Give the name of a file.")

@@ -51,7 +51,7 @@ class Snapshot:
         with_rows = {file.attempt for file in self.files[BATCHES]}
         with_rows |= {attempt for table, attempt in self._unsealed if table is BATCHES}
         self.with_batches = sorted(with_rows | set(self._unreadable))
-        self.numbers = sorted({*attempt_numbers(directory.path), *self.with_batches})
+        self.numbers = sorted({*attempt_numbers(directory.storage), *self.with_batches})
 
     def _list_files(self) -> None:
         manifest = finished.read_manifest(self.directory)

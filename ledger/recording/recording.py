@@ -17,6 +17,7 @@ from ledger.format.attempts import Attempt, Parent, Process, attempt_numbers, re
 from ledger.format.columns import write_column
 from ledger.format.directory import RunDirectory
 from ledger.format.journals import segments_in
+from ledger.format.storage import storage_at
 from ledger.order.batches import Shard
 from ledger.reading.history import History
 from ledger.reading.snapshot import Snapshot
@@ -77,7 +78,7 @@ class Recording:
         self.shard = self._info.shard
         self.owns_shard = ranks.index(self.shard.rank) == process
         found = gather_and_decide("start-up", lambda: self._info.probe(self.seed), self._open_run)
-        self.directory = RunDirectory(self._path, found["run_id"])
+        self.directory = RunDirectory(self._path, found["run_id"], storage_at(self._path))
         self.attempt: int = found["attempt"]
         self.attempt_id: str = found["attempt_id"]
         self.had_history: bool = found["had_history"]
@@ -94,8 +95,9 @@ class Recording:
         startup.check_probes(self._offers, probes, info.splits_itself)
         self._lock = take_lock(path)
         directory = RunDirectory.find(path)
-        startup.check_directories(self._offers, directory.run_id if directory else None, attempt_numbers(path))
-        if directory is None and (attempt_numbers(path) or segments_in(path / "journal")):
+        attempts = attempt_numbers(storage_at(path))
+        startup.check_directories(self._offers, directory.run_id if directory else None, attempts)
+        if directory is None and (attempts or segments_in(path / "journal")):
             raise LedgerError(f"{path} holds a run whose ledger.json is missing. Restore it, or use a new path.")
         directory = directory or RunDirectory.create(path)
         problems = seal_leftovers(directory).problems
@@ -159,7 +161,7 @@ class Recording:
 
     def knows(self, run_id: str, attempt: int, attempt_id: str) -> bool:
         """On rank 0: whether that attempt is this run's, and not one of a copy that went its own way."""
-        if run_id != self.directory.run_id or attempt not in attempt_numbers(self._path):
+        if run_id != self.directory.run_id or attempt not in attempt_numbers(self.directory.storage):
             return False
         return read_attempt(self.directory, attempt).id == attempt_id
 

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import posixpath
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from contextlib import suppress
@@ -12,8 +13,9 @@ from ledger.errors import LedgerError, disk
 from ledger.format import finished, tables
 from ledger.format.atomic import DRAFT
 from ledger.format.attempts import attempt_numbers
-from ledger.format.directory import PathLike, RunDirectory, absolute, names_in
+from ledger.format.directory import PathLike, RunDirectory, absolute
 from ledger.format.journals import DAMAGED, JournalReader, Segment, Spans, segments_in
+from ledger.format.storage import Storage
 from ledger.format.tables import BATCHES, TABLES, Table
 from ledger.recording.lock import take_lock
 
@@ -45,7 +47,7 @@ class Sealer:
         listed, spans = set(manifest), {}
         for table in TABLES:
             files = finished.finished_files(directory, table, manifest)
-            if unlisted := [entry for file in files if (entry := f"{table.name}/{file.name}") not in listed]:
+            if unlisted := [entry for file in files if (entry := file.name_in(table)) not in listed]:
                 finished.add_to_manifest(directory, unlisted)
             self._next_number[table] = files[-1].number + 1 if files else 0
             spans[table] = finished.sealed_spans(directory, table, files, attempt)
@@ -109,17 +111,21 @@ class Sealer:
                 rows = tables.decode(table, attempt, found)
                 file = finished.write_finished(self._directory, table, self._next_number[table], rows, spans[table])
                 self._next_number[table] += 1
-                report.files.append(f"{table.name}/{file.name}")
+                report.files.append(file.name_in(table))
                 report.batches += len(rows) * (table is BATCHES)
                 finished.add_to_manifest(self._directory, report.files[-1:])
 
 
+def _remove_drafts(storage: Storage) -> None:
+    """Remove the files that a job was still writing when it was killed."""
+    for folder in "", "attempts", "keys", "excluded", *(table.name for table in TABLES):
+        for name in filter(DRAFT.fullmatch, storage.list(folder)):
+            storage.delete(posixpath.join(folder, name))
+
+
 def seal_leftovers(directory: RunDirectory, copies: Iterable[tuple[Segment, Path]] = ()) -> Sealed:
     """Seal all that dead jobs left in a locked directory. `copies` from elsewhere are read and left alone."""
-    for folder in ".", "attempts", "keys", "excluded", *(table.name for table in TABLES):
-        for name in filter(DRAFT.fullmatch, names_in(directory.path / folder)):
-            with disk("remove", name):
-                os.unlink(directory.path / folder / name)
+    _remove_drafts(directory.storage)
     own = segments_in(directory.journal) + segments_in(directory.gathered)
     return Sealer(directory).seal([*own, *copies], {path for _, path in own})
 
@@ -127,7 +133,7 @@ def seal_leftovers(directory: RunDirectory, copies: Iterable[tuple[Segment, Path
 def recover(path: PathLike, journals: Iterable[PathLike] = ()) -> Sealed:
     """Seal what a dead job left, with journals from other nodes: their run or `journal` directories."""
     directory = RunDirectory.open(path)
-    known = attempt_numbers(directory.path)
+    known = attempt_numbers(directory.storage)
     if not known and segments_in(directory.journal):
         raise LedgerError(
             f"{path} has journals and no attempts, so it is not rank 0's directory. "

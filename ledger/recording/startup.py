@@ -33,7 +33,7 @@ _WHY = {
 
 def introduce(path: Path, shard: Shard, settings: dict[str, Any]) -> dict[str, Any]:
     directory = RunDirectory.find(path)
-    journaled = [segment.attempt for segment, _ in segments_in(path / "journal")] if directory else []
+    journaled = [segment.attempt for segment, _ in segments_in(directory.journal)] if directory else []
     device = f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_initialized() else "cpu"  # type: ignore[no-untyped-call]
     return {
         "settings": {**settings, "world size": shard.world_size},
@@ -42,7 +42,7 @@ def introduce(path: Path, shard: Shard, settings: dict[str, Any]) -> dict[str, A
         "device": device,
         "path": ascii(str(path))[1:-1],
         "run_id": directory.run_id if directory else None,
-        "attempt": max([*attempt_numbers(path), *journaled], default=None) if directory else None,
+        "attempt": max([*attempt_numbers(directory.storage), *journaled], default=None) if directory else None,
     }
 
 

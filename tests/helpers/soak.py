@@ -21,6 +21,7 @@ from torch.utils.data import DistributedSampler
 
 import ledger
 from ledger.format.attempts import attempt_numbers
+from ledger.format.storage import LocalStorage
 from ledger.recording.sealing import recover
 from tests.helpers.fault_jobs import (
     NOTED,
@@ -103,7 +104,7 @@ def play(home, seed, kills):
     launches, figures = [], Counter(rounds=1)
     for _ in range(kills):
         landed = kill(job, rng)
-        launches.append((job, attempt_numbers(job.run)))
+        launches.append((job, attempt_numbers(LocalStorage(job.run))))
         if landed:
             figures.update(["kills", f"kills in {landed}"])
         if (job.run / "ledger.json").exists():
@@ -111,7 +112,7 @@ def play(home, seed, kills):
         job = reshaped(job.next(), rng)
     behind = (job.saved() or {"behind": []})["behind"]
     finish(job, train)
-    launches.append((job, attempt_numbers(job.run)))
+    launches.append((job, attempt_numbers(LocalStorage(job.run))))
     # The last launch has gathered from its own nodes. Only the others are left to `recover`.
     absent = [job.directory(node) for node in range(3) if node not in job.nodes and journals_in(job.directory(node))]
     assert not [file for node in job.nodes for file in journals_in(job.directory(node))], "journals were left"

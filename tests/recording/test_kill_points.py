@@ -10,6 +10,7 @@ import pytest
 
 import ledger
 from ledger.format.attempts import attempt_numbers
+from ledger.format.storage import LocalStorage
 from ledger.recording.sealing import recover
 from tests.helpers.fault_jobs import (
     NOTED,
@@ -166,7 +167,7 @@ def check_one_rank(tmp_path, start, required, wanted=lambda point: True):
     undisturbed.home.mkdir()
     with pytest.MonkeyPatch.context() as patch:
         train_with_every_table(undisturbed, patch)
-    expected, before = answers(undisturbed.run), len(attempt_numbers(start.run))
+    expected, before = answers(undisturbed.run), len(attempt_numbers(LocalStorage(start.run)))
     for job in at_each_point(tmp_path, start, kill_alone, required, wanted):
         assert_all_received_is_there_once(job, before)
         finished = finished_files(job)

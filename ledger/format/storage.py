@@ -1,0 +1,111 @@
+"""Where a run's lasting files are kept: `ledger.json`, the attempts, the Arrow files and the manifest.
+
+All access to those files goes through a `Storage`, so another kind of store needs one more class. Journals and the
+lock are not among them: they need a local disk, and stay under `RunDirectory.path`.
+"""
+
+import os
+from pathlib import Path
+from typing import Protocol
+
+from ledger.errors import LedgerError, disk
+from ledger.format.atomic import atomic_file
+
+RESTORE = "Restore it from a copy of the run."
+
+
+class Storage(Protocol):
+    """The files of one run, by names relative to it, such as `attempts/000000.json`. The name "" is the run itself.
+
+    When the store fails, a method raises a `LedgerError` whose `__cause__` is the store's own error. The cause is how
+    callers tell a failure that is worth another try from a damaged file.
+    """
+
+    def locate(self, name: str) -> str:
+        """The file's full path or address, for a message."""
+
+    def exists(self, name: str) -> bool:
+        """Whether there is such a file or folder."""
+
+    def read(self, name: str) -> bytes | None:
+        """The file's content, or None if there is no such file."""
+
+    def list(self, folder: str) -> list[str]:
+        """The sorted names directly in a folder, without the folder's own. A missing folder is empty."""
+
+    def put(self, name: str, data: bytes | memoryview) -> None:
+        """Create or replace a file. After a crash at any point, it is as it was before or holds all of `data`."""
+
+    def append(self, name: str, data: bytes) -> None:
+        """Add to the end of a file, which need not exist. A crash may leave a part of `data`."""
+
+    def delete(self, name: str) -> None:
+        """Remove a file that exists."""
+
+
+class LocalStorage:
+    """A `Storage` in a directory of a local or network file system.
+
+    It writes with `os` calls and the builtin `open` only, which are what the kill-point tests intercept.
+    """
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def locate(self, name: str) -> str:
+        return str(self._root / name)
+
+    def exists(self, name: str) -> bool:
+        path = self._root / name
+        with disk("read", path):
+            return path.exists()
+
+    def read(self, name: str) -> bytes | None:
+        path = self._root / name
+        with disk("read", path):
+            try:
+                return path.read_bytes()
+            except FileNotFoundError:
+                return None
+
+    def list(self, folder: str) -> list[str]:
+        return list_folder(self._root / folder)
+
+    def put(self, name: str, data: bytes | memoryview) -> None:
+        path = self._root / name
+        with disk("write", path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with atomic_file(path) as file:
+                file.write(data)
+
+    def append(self, name: str, data: bytes) -> None:
+        path = self._root / name
+        with disk("write", path), open(path, "ab") as file:
+            file.write(data)
+
+    def delete(self, name: str) -> None:
+        path = self._root / name
+        with disk("remove", path.name):
+            os.unlink(path)
+
+
+def storage_at(path: Path) -> Storage:
+    """The storage of the run at `path`, which need not exist yet. This is the one place that picks the class."""
+    return LocalStorage(path)
+
+
+def read_required(storage: Storage, name: str) -> bytes:
+    """The content of a file that the run should have."""
+    data = storage.read(name)
+    if data is None:
+        raise LedgerError(f"{storage.locate(name)} is missing. {RESTORE}")
+    return data
+
+
+def list_folder(folder: Path) -> list[str]:
+    """The sorted names in a local folder. A missing folder is empty."""
+    with disk("list", folder):
+        try:
+            return sorted(os.listdir(folder))
+        except FileNotFoundError:
+            return []
