@@ -35,6 +35,18 @@ def segments_in(folder: Path) -> list[tuple[Segment, Path]]:
     return sorted((Segment(*map(int, match.groups())), folder / match.group()) for match in matches)
 
 
+def set_aside_in(folder: Path) -> list[Path]:
+    """The damaged segments that sealing has set aside in a folder."""
+    return [folder / name for name in list_folder(folder) if name.endswith(f".journal{DAMAGED}")]
+
+
+def journal_folder(folder: Path) -> Path | None:
+    """Where the segments are, given a run's directory or its journal folder. None if `folder` is no directory."""
+    if not folder.is_dir():
+        return None
+    return folder / "journal" if (folder / "journal").is_dir() else folder
+
+
 @dataclass
 class Spans:
     """The stretches of each process's stream that finished files hold."""

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from ledger.errors import LedgerError
 from ledger.format import finished
 from ledger.format.columns import read_column
-from ledger.format.journals import DAMAGED
-from ledger.format.storage import RESTORE, list_folder
+from ledger.format.journals import set_aside_in
+from ledger.format.storage import RESTORE
 from ledger.format.tables import TABLES
 from ledger.reading.snapshot import Snapshot
 
@@ -66,9 +66,8 @@ def damaged_listing(snapshot: Snapshot) -> Iterator[str]:
 def damaged_journals(snapshot: Snapshot) -> Iterator[str]:
     yield from snapshot.damaged_journals
     for folder in snapshot.directory.journal, snapshot.directory.gathered:
-        for name in list_folder(folder):
-            if name.endswith(f".journal{DAMAGED}"):
-                yield (
-                    f"{folder / name} is a damaged journal that was set aside; the batches before the damage "
-                    "are in the run. Recover from a sound copy if there is one, then move it out of the run."
-                )
+        for path in set_aside_in(folder):
+            yield (
+                f"{path} is a damaged journal that was set aside; the batches before the damage "
+                "are in the run. Recover from a sound copy if there is one, then move it out of the run."
+            )

@@ -1,22 +1,19 @@
 """Rank 0's side of the gather: it copies the journals to its disk, and seals them with its own."""
 
-import os
 import time
-from pathlib import Path
 from typing import Any
 
 import msgspec
 import pyarrow as pa
 
-from ledger.errors import LedgerError, disk, warn
-from ledger.format.atomic import sync_folder
+from ledger.errors import LedgerError, warn
 from ledger.format.directory import RunDirectory
 from ledger.format.journals import Segment
 from ledger.recording import messages
 from ledger.recording.background import Background
 from ledger.recording.coordinator import name_ranks, polls
 from ledger.recording.drift import Drift, Progress, Status
-from ledger.recording.journal import Journal
+from ledger.recording.journal import Journal, write_copy
 from ledger.recording.sealing import FILE_BYTES, Sealer
 
 # An epoch that is over sooner, and is smaller than this, shares a file with the next.
@@ -92,29 +89,12 @@ class Collector(Background):
             raise LedgerError(f"Rank {process} sent a message that cannot be read: {error}.") from None
         for part in head.parts:
             segment = Segment(*part.segment)
-            self._copy(self._directory.gathered / segment.name, part, body[: part.length])
+            write_copy(self._directory.gathered / segment.name, part.at, body[: part.length], part.final)
             self._copies[segment] = part.final
             self._gathered += part.length
             body = body[part.length :]
         self._hear(process, head.status)
         return head.number
-
-    @staticmethod
-    def _copy(path: Path, part: messages.Part, data: memoryview) -> None:
-        with disk("write", path):
-            if part.at == 0:
-                path.parent.mkdir(parents=True, exist_ok=True)
-            # Not truncated: an earlier attempt may have copied these same bytes, and more, already.
-            descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
-            try:
-                done = 0
-                while done < len(data):
-                    done += os.pwrite(descriptor, data[done:], part.at + done)
-                if part.final:  # on the receipt, the sender removes its own copy
-                    os.fsync(descriptor)
-                    sync_folder(path.parent)
-            finally:
-                os.close(descriptor)
 
     def _seal(self, everything: bool) -> None:
         written, passes = self._gathered + self._journal.written, min(self._passes_ended)

@@ -2,12 +2,14 @@
 
 import os
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ledger.errors import disk_error
+from ledger.errors import LedgerError, disk, disk_error
+from ledger.format.atomic import sync_folder
 from ledger.format.directory import RunDirectory
-from ledger.format.journals import Segment
+from ledger.format.journals import DAMAGED, Segment, segments_in
 
 SEGMENT_BYTES = 1 << 20
 
@@ -20,6 +22,14 @@ class Piece:
     path: Path
     size: int = 0
     complete: bool = False
+
+    def read(self, at: int, length: int) -> bytes:
+        with disk("read", self.path), open(self.path, "rb") as file:
+            file.seek(at)
+            data = file.read(length)
+        if len(data) != length:
+            raise LedgerError(f"{self.path} was cut short by another program.")
+        return data
 
 
 class Journal:
@@ -71,6 +81,11 @@ class Journal:
                 self._piece = replace(self._piece)
             self.close()  # half a frame at a segment's end is harmless
 
+    def adopt_leftovers(self) -> None:
+        """Take on the segments that a dead job left in this directory, so that they are sent to rank 0 too."""
+        for segment, path in segments_in(self._directory.journal):
+            self.pieces.append(Piece(segment, path, path.stat().st_size, complete=True))
+
     def begin(self, attempt: int, attempt_id: str) -> None:
         self.close()
         self._next, self._attempt_id = Segment(attempt, self._next.process, 0), attempt_id
@@ -81,3 +96,30 @@ class Journal:
             self._next = piece.segment._replace(start=piece.segment.start + piece.size)
             piece.complete = True
             os.close(self._descriptor)
+
+
+def write_copy(path: Path, at: int, data: memoryview, final: bool) -> None:
+    """Write received bytes at offset `at` of rank 0's copy of a segment. `final` says that they are its last."""
+    with disk("write", path):
+        if at == 0:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        # Not truncated: an earlier attempt may have copied these same bytes, and more, already.
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+        try:
+            done = 0
+            while done < len(data):
+                done += os.pwrite(descriptor, data[done:], at + done)
+            if final:  # on the receipt, the sender removes its own copy
+                os.fsync(descriptor)
+                sync_folder(path.parent)
+        finally:
+            os.close(descriptor)
+
+
+def remove_segment(path: Path, damaged: bool = False) -> None:
+    """Remove a segment whose frames are safe elsewhere. A damaged one is set aside, for `verify` to name."""
+    with disk("remove", path), suppress(FileNotFoundError):
+        if damaged:
+            os.rename(path, f"{path}{DAMAGED}")
+        else:
+            os.unlink(path)

@@ -26,7 +26,7 @@ from ledger.recording.background import Background
 from ledger.recording.collector import Collector
 from ledger.recording.coordinator import Coordinator
 from ledger.recording.drift import Progress
-from ledger.recording.journal import Journal, Piece
+from ledger.recording.journal import Journal
 from ledger.recording.lock import take_lock, try_lock
 from ledger.recording.sealing import seal_leftovers
 from ledger.recording.sender import Sender
@@ -139,8 +139,7 @@ class Recording:
         if self._lock is not None:
             if RunDirectory.find(self._path) is None:
                 RunDirectory.create(self._path, self.directory.run_id)
-            for segment, path in segments_in(self.directory.journal):
-                self.journal.pieces.append(Piece(segment, path, path.stat().st_size, complete=True))
+            self.journal.adopt_leftovers()
         self._gather = Sender(store, coordinator.process, self.journal, self.progress)
 
     @property

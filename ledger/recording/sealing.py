@@ -1,22 +1,21 @@
 """Journals become finished files: on rank 0 while a job runs, at the next start-up, and in `recover`."""
 
 import itertools
-import os
 import posixpath
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ledger.errors import LedgerError, disk
+from ledger.errors import LedgerError
 from ledger.format import finished, tables
 from ledger.format.atomic import DRAFT
 from ledger.format.attempts import attempt_numbers
 from ledger.format.directory import PathLike, RunDirectory, absolute
-from ledger.format.journals import DAMAGED, JournalReader, Segment, Spans, segments_in
+from ledger.format.journals import JournalReader, Segment, Spans, journal_folder, segments_in
 from ledger.format.storage import Storage
 from ledger.format.tables import BATCHES, TABLES, Table
+from ledger.recording.journal import remove_segment
 from ledger.recording.lock import take_lock
 
 FILE_BYTES = 16 << 20
@@ -101,8 +100,7 @@ class Sealer:
             if size >= FILE_BYTES or at == len(segments):
                 self._write(attempt, payloads, spans, report)
                 for old, damaged in done:
-                    with disk("remove", old), suppress(FileNotFoundError):
-                        os.rename(old, f"{old}{DAMAGED}") if damaged else os.unlink(old)
+                    remove_segment(old, damaged)
                 size, done = 0, []
 
     def _write(self, attempt: int, payloads: dict[int, list[bytes]], spans: dict[Table, Spans], report: Sealed) -> None:
@@ -140,16 +138,16 @@ def recover(path: PathLike, journals: Iterable[PathLike] = ()) -> Sealed:
             f"Run `ledger recover RANK_0_RUN {path}`."
         )
     copies: list[tuple[Segment, Path]] = []
-    for folder in map(absolute, journals):
-        if not folder.is_dir():
-            raise LedgerError(f"{folder} is not a directory. Pass a node's run directory or its journal folder.")
-        other = RunDirectory.find(folder)
+    for given in map(absolute, journals):
+        folder = journal_folder(given)
+        if folder is None:
+            raise LedgerError(f"{given} is not a directory. Pass a node's run directory or its journal folder.")
+        other = RunDirectory.find(given)
         if other and other.run_id != directory.run_id:
             raise LedgerError(
-                f"{folder} belongs to run {other.run_id}, and {path} is run {directory.run_id}. "
+                f"{given} belongs to run {other.run_id}, and {path} is run {directory.run_id}. "
                 "Pass journals of the same run."
             )
-        folder = folder / "journal" if (folder / "journal").is_dir() else folder
         found = segments_in(folder) + segments_in(folder / "gathered")
         if not found and not other and folder.name != "journal":
             raise LedgerError(f"{folder} holds no journals. Pass a node's run directory or its journal folder.")

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ledger.errors import LedgerError, disk
+from ledger.errors import LedgerError
 from ledger.recording import messages
 from ledger.recording.background import Background
 from ledger.recording.coordinator import polls
 from ledger.recording.drift import Progress
-from ledger.recording.journal import Journal, Piece
+from ledger.recording.journal import Journal, Piece, remove_segment
 from ledger.recording.messages import Head, Part
 
 _INTERVAL = 1.0
@@ -71,11 +71,7 @@ class Sender(Background):
             complete, at = piece.complete, self._safe.get(piece, 0)
             size = piece.size
             if length := min(size - at, room):
-                with disk("read", piece.path), open(piece.path, "rb") as file:
-                    file.seek(at)
-                    chunks.append(file.read(length))
-                if len(chunks[-1]) != length:
-                    raise LedgerError(f"{piece.path} was cut short by another program.")
+                chunks.append(piece.read(at, length))
             if length or complete:
                 sending.append((piece, Part(piece.segment, at, length, complete and at + length == size)))
             room -= length
@@ -93,8 +89,7 @@ class Sender(Background):
         for piece, part in received:
             self._safe[piece] = part.at + part.length
             if part.final:
-                with disk("remove", piece.path):
-                    piece.path.unlink(missing_ok=True)
+                remove_segment(piece.path)
                 if piece in self._journal.pieces:
                     self._journal.pieces.remove(piece)
                 del self._safe[piece]
