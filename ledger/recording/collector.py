@@ -14,10 +14,9 @@ from ledger.recording.background import Background
 from ledger.recording.coordinator import name_ranks, polls
 from ledger.recording.drift import Drift, Progress, Status
 from ledger.recording.journal import Journal, write_copy
-from ledger.recording.sealing import FILE_BYTES, Sealer
+from ledger.recording.options import OPTIONS
+from ledger.recording.sealing import Sealer
 
-# An epoch that is over sooner, and is smaller than this, shares a file with the next.
-_TINY_SECONDS, _TINY_BYTES = 10.0, 1 << 20
 _BOXES_AT_ONCE = 32
 
 
@@ -48,8 +47,9 @@ class Collector(Background):
         self._collect()
         unsealed = self._gathered + self._journal.written - self._sealed_bytes
         epoch_ended = min(self._passes_ended) > self._sealed_passes
-        tiny = unsealed < _TINY_BYTES and time.monotonic() - self._sealed_at < _TINY_SECONDS
-        if unsealed >= FILE_BYTES * 3 // 4 or (epoch_ended and not tiny):
+        elapsed = time.monotonic() - self._sealed_at
+        tiny = unsealed < OPTIONS.tiny_epoch_bytes and elapsed < OPTIONS.tiny_epoch_seconds
+        if unsealed >= OPTIONS.file_bytes * 3 // 4 or (epoch_ended and not tiny):
             self._seal(everything=False)
         if not self._present:
             return 0.5

@@ -10,8 +10,7 @@ from ledger.errors import LedgerError, disk, disk_error
 from ledger.format.atomic import sync_folder
 from ledger.format.directory import RunDirectory
 from ledger.format.journals import DAMAGED, Segment, segments_in
-
-SEGMENT_BYTES = 1 << 20
+from ledger.recording.options import OPTIONS
 
 
 @dataclass(eq=False)
@@ -45,7 +44,7 @@ class Journal:
     def append(self, frames: bytes) -> None:
         piece = self._piece
         try:
-            if piece is None or piece.size >= SEGMENT_BYTES:
+            if piece is None or piece.size >= OPTIONS.segment_bytes:
                 piece = self._rotate()
             if not piece.size:
                 frames = piece.segment.header(self._directory.run_id, self._attempt_id) + frames

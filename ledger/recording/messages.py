@@ -12,8 +12,6 @@ import msgspec
 from ledger.format.documents import Count
 from ledger.recording.drift import Status
 
-# A value over 8 MiB breaks a store's client for good.
-MESSAGE_BYTES = 4 << 20
 ERROR = "error"
 GOODBYE = b"goodbye"
 

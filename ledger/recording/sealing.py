@@ -17,9 +17,7 @@ from ledger.format.storage import Storage
 from ledger.format.tables import BATCHES, TABLES, Table
 from ledger.recording.journal import remove_segment
 from ledger.recording.lock import take_lock
-
-FILE_BYTES = 16 << 20
-"""Journal bytes that go into one finished file, which bounds the memory of the writer and the reader."""
+from ledger.recording.options import OPTIONS
 
 
 @dataclass
@@ -97,7 +95,7 @@ class Sealer:
                 report.problems.append(content.problem)
             if path in complete:
                 done.append((path, content.problem is not None))
-            if size >= FILE_BYTES or at == len(segments):
+            if size >= OPTIONS.file_bytes or at == len(segments):
                 self._write(attempt, payloads, spans, report)
                 for old, damaged in done:
                     remove_segment(old, damaged)

@@ -12,8 +12,7 @@ from ledger.recording.coordinator import polls
 from ledger.recording.drift import Progress
 from ledger.recording.journal import Journal, Piece, remove_segment
 from ledger.recording.messages import Head, Part
-
-_INTERVAL = 1.0
+from ledger.recording.options import OPTIONS
 
 
 class Sender(Background):
@@ -50,7 +49,7 @@ class Sender(Background):
             self._on_the_way = None
         leaving = self._leaving
         if (wait := self._due - time.monotonic()) > 0 and not leaving:
-            return min(wait, _INTERVAL)
+            return min(wait, OPTIONS.send_seconds)
         if self._send():
             return 0.02 if leaving else 0.1
         if leaving:
@@ -59,14 +58,14 @@ class Sender(Background):
                 [messages.ERROR]
             )  # `set` does not wait, and a store may drop a closed client's last words
             self._stopped = True
-        return _INTERVAL
+        return OPTIONS.send_seconds
 
     def _send(self) -> bool:
-        self._due = time.monotonic() + _INTERVAL
+        self._due = time.monotonic() + OPTIONS.send_seconds
         status = self._progress.take()
         sending: list[tuple[Piece, Part]] = []
         chunks: list[bytes] = []
-        room = messages.MESSAGE_BYTES
+        room = OPTIONS.message_bytes
         for piece in self._journal.pieces.copy():
             complete, at = piece.complete, self._safe.get(piece, 0)
             size = piece.size

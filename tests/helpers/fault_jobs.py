@@ -13,7 +13,8 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler
 
 import ledger
-from ledger.recording import collector, journal, messages, sealing, sender
+from ledger.recording import collector, sender
+from ledger.recording.options import OPTIONS
 from tests.helpers.ranks import Ranks
 
 NOTED = ["epoch", "step", "batch", "rank", "padding", "indices"]
@@ -120,12 +121,11 @@ def together():
 def shrink(patch=None, segment_bytes=600, file_bytes=2400):
     """Let a run of a few dozen batches rotate journals, split messages and seal files as a long one does."""
     patch = patch or pytest.MonkeyPatch()
-    patch.setattr(journal, "SEGMENT_BYTES", segment_bytes)
-    patch.setattr(messages, "MESSAGE_BYTES", segment_bytes * 3 // 2)
-    patch.setattr(sealing, "FILE_BYTES", file_bytes)
-    patch.setattr(collector, "FILE_BYTES", file_bytes)
-    patch.setattr(collector, "_TINY_SECONDS", 0.0)
-    patch.setattr(sender, "_INTERVAL", 0.005)
+    patch.setattr(OPTIONS, "segment_bytes", segment_bytes)
+    patch.setattr(OPTIONS, "message_bytes", segment_bytes * 3 // 2)
+    patch.setattr(OPTIONS, "file_bytes", file_bytes)
+    patch.setattr(OPTIONS, "tiny_epoch_seconds", 0.0)
+    patch.setattr(OPTIONS, "send_seconds", 0.005)
     for kind in collector.Collector, sender.Sender:
         patch.setattr(kind, "turn", lambda self, turn=kind.turn: min(turn(self), 0.005))
 
@@ -182,7 +182,7 @@ def train(rank, job):
 
 def train_and_crash(rank, job, last_step):
     """All ranks die after that step, and nothing was gathered or sealed."""
-    pytest.MonkeyPatch().setattr(journal, "SEGMENT_BYTES", 600)
+    pytest.MonkeyPatch().setattr(OPTIONS, "segment_bytes", 600)
     hold_back_the_gather()
     loader = job.record(rank)
     for current in steps(rank, job, loader):

@@ -26,8 +26,8 @@ from torch.utils.data import (
 )
 
 import ledger
-from ledger.recording import collector
 from ledger.recording.coordinator import polls
+from ledger.recording.options import OPTIONS
 from tests.helpers.loops import (
     Noisy,
     Watched,
@@ -272,7 +272,7 @@ def test_finished_files_open_in_plain_pyarrow_and_polars(crews, run):
 
 
 def test_a_file_is_finished_at_an_epochs_end(run, monkeypatch):
-    monkeypatch.setattr(collector, "_TINY_SECONDS", 0)
+    monkeypatch.setattr(OPTIONS, "tiny_epoch_seconds", 0)
     with ledger.record(plain(), run) as loader:
         batches = take(loader)
         assert any(list(run.glob("batches/*.arrow")) for _ in polls(60))

@@ -14,7 +14,8 @@ import pytest
 import torch.utils.data
 
 import ledger
-from ledger.recording import coordinator, journal, messages, sender, startup
+from ledger.recording import coordinator, startup
+from ledger.recording.options import OPTIONS
 from ledger.recording.sealing import recover
 from tests.helpers.fault_jobs import (
     Job,
@@ -47,9 +48,9 @@ def tell(job, name):
 def outlast_rank_0(rank, job, comes_back):
     """Rank 1 journals 1 MB while nothing takes it."""
     patch = pytest.MonkeyPatch()
-    patch.setattr(sender, "_INTERVAL", 0.005)
-    patch.setattr(journal, "SEGMENT_BYTES", 1 << 14)
-    patch.setattr(messages, "MESSAGE_BYTES", 1 << 16)
+    patch.setattr(OPTIONS, "send_seconds", 0.005)
+    patch.setattr(OPTIONS, "segment_bytes", 1 << 14)
+    patch.setattr(OPTIONS, "message_bytes", 1 << 16)
     loader, held = job.record(rank), []
     together()
     if rank == 0:

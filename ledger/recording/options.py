@@ -1,0 +1,30 @@
+"""The sizes and intervals by which journals are cut, sent and sealed."""
+
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class RecordingOptions:
+    """They decide when rows move and which file holds them, never what is recorded. Users do not set them."""
+
+    segment_bytes: int = 1 << 20
+    """A journal starts a new file at this size. Only whole files are removed, so small ones free the disk sooner."""
+
+    message_bytes: int = 4 << 20
+    """The most journal bytes in one message to rank 0. A value over 8 MiB breaks a store's client for good."""
+
+    send_seconds: float = 1.0
+    """The time between a process's messages. A shorter one costs rank 0 more work, and a longer one leaves more
+    batches on that process's node alone."""
+
+    file_bytes: int = 16 << 20
+    """The journal bytes that go into one finished file, which bounds the memory of the writer and the reader.
+    Rank 0 seals at three quarters of this, so that what arrives meanwhile fits the same file."""
+
+    tiny_epoch_seconds: float = 10.0
+    tiny_epoch_bytes: int = 1 << 20
+    """An epoch under both of these shares a file with the next, so that short epochs do not make a file each."""
+
+
+OPTIONS = RecordingOptions()
+"""This process's options. They are read at each use, so a test can lower them to make a short run act as a long one."""
