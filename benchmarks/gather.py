@@ -78,7 +78,7 @@ class _SteppedSender(Sender):
     """A sender whose turns its caller takes, in place of its own thread."""
 
     def leave(self) -> None:
-        self._leaving = True
+        self._closing = True
 
     @property
     def gone(self) -> bool:
@@ -87,7 +87,7 @@ class _SteppedSender(Sender):
     @property
     def unconfirmed(self) -> float:
         """The share of the journal for which rank 0's receipt has not come."""
-        return sum(piece.size - self._safe.get(piece, 0) for piece in self._journal.pieces) / self._journal.written
+        return sum(file.size - self._confirmed.get(file, 0) for file in self._journal.files) / self._journal.written
 
 
 def figures(workspace: Workspace) -> Iterator[Figure]:
@@ -179,7 +179,7 @@ def _other_ranks(job: _Job) -> tuple[float, float]:
         while turns and max(turns[0][0], time.monotonic()) < until:
             due, number = heapq.heappop(turns)
             _sleep_until(due)
-            pause = senders[number].turn()
+            pause = senders[number].run_once()
             if not senders[number].gone:
                 heapq.heappush(turns, (time.monotonic() + pause, number))
         if turns:

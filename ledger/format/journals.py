@@ -70,7 +70,7 @@ class Spans:
         self.by_process[process] = sorted([*apart, (start, end)])
 
 
-class Content(NamedTuple):
+class SegmentContent(NamedTuple):
     frames: list[frames.Frame]
     end: int
     problem: str | None
@@ -90,7 +90,7 @@ class JournalReader:
                 self._attempt_ids[attempt] = None
         return self._attempt_ids[attempt]
 
-    def read(self, segment: Segment, path: Path, offset: int) -> Content:
+    def read(self, segment: Segment, path: Path, offset: int) -> SegmentContent:
         """The whole frames from the stream's `offset` on. A segment that is gone was sealed meanwhile."""
         run_id = self._directory.run_id
         size = len(segment.header(run_id, "0" * _ID_DIGITS))
@@ -107,7 +107,7 @@ class JournalReader:
         if found != header:
             unwritten = len(found) < size or not any(found + data)
             problem = f"{path} is damaged, or is a journal of another run, or of a copy that went its own way."
-            return Content([], segment.start, None if unwritten else problem)
+            return SegmentContent([], segment.start, None if unwritten else problem)
         parsed = frames.parse(data, offset)
         problem = f"{path} is damaged from byte {parsed.end - segment.start} on."
-        return Content(parsed.frames, parsed.end, problem if parsed.damaged else None)
+        return SegmentContent(parsed.frames, parsed.end, problem if parsed.damaged else None)

@@ -15,7 +15,7 @@ from ledger.reading.history import History
 from ledger.reading.index_set import IndexSet
 from ledger.reading.samples import Flat
 
-PART_COLUMNS = ("attempt", "pass", "epoch", "step", "rank", "batch", "indices", "padding", "ends_pass")
+PASS_COLUMNS = ("attempt", "pass", "epoch", "step", "rank", "batch", "indices", "padding", "ends_pass")
 _COUNTS = ("seen", "missed", "repeated", "padded", "skipped", "excluded")
 SCHEMA = pa.schema(
     [
@@ -35,11 +35,11 @@ class PassPiece(NamedTuple):
     """Without padding."""
 
 
-def parts(table: Table, pieces: Iterable[pa.Table]) -> Iterator[PassPiece]:
+def pass_pieces(table: Table, pieces: Iterable[pa.Table]) -> Iterator[PassPiece]:
     for rows in pieces:
         if (np.diff(rows["pass"].to_numpy()) < 0).any():
             rows = rows.sort_by("pass")
-        columns = {name: rows[name].to_numpy() for name in PART_COLUMNS if name != "indices"}
+        columns = {name: rows[name].to_numpy() for name in PASS_COLUMNS if name != "indices"}
         flat, padding = Flat.of(rows["indices"]), columns["padding"]
         values = flat.values[~flat.is_padding(padding)] if padding.any() else flat.values
         offsets = flat.offsets - np.concatenate([[0], np.cumsum(padding)])
@@ -57,7 +57,7 @@ def coverage(history: History) -> pa.Table:
     """One row per pass. Seen, skipped, excluded and missed add up to the dataset's length."""
     key = attrgetter("pass_and_epoch")
     # The merge is stable, so a pass's skips come after all that it received.
-    streams = (parts(table, history.scan(table, columns=PART_COLUMNS)) for table in (BATCHES, SKIPS))
+    streams = (pass_pieces(table, history.scan(table, columns=PASS_COLUMNS)) for table in (BATCHES, SKIPS))
     passes = itertools.groupby(heapq.merge(*streams, key=key), key)
     rows = [_cover(history, number, epoch, group) for (number, epoch), group in passes]
     return pa.Table.from_pylist(rows, SCHEMA)

@@ -35,10 +35,10 @@ class IndexSet:
         if len(new := ordered[~again]):
             self.count += len(new)
             self._runs.append(new)
-            self._settle()
+            self._compact()
         return np.asarray(ordered[again])
 
-    def _settle(self) -> None:
+    def _compact(self) -> None:
         runs = self._runs
         if self._bits is None and self.count * 64 >= self.length:
             self._bits = np.zeros((self.length + 7) // 8, np.uint8)

@@ -7,7 +7,7 @@ from operator import attrgetter
 import numpy as np
 
 from ledger.format.tables import BATCHES
-from ledger.reading.coverage import PART_COLUMNS, parts
+from ledger.reading.coverage import PASS_COLUMNS, pass_pieces
 from ledger.reading.history import History
 from ledger.reading.index_set import IndexSet
 
@@ -42,7 +42,7 @@ def repeated_samples(history: History) -> Iterator[str]:
     promised = [ancestor.attempt.number for ancestor in history.ancestors if ancestor.attempt.each_once]
     if not promised:
         return
-    stream = parts(BATCHES, history.scan(BATCHES, columns=PART_COLUMNS))
+    stream = pass_pieces(BATCHES, history.scan(BATCHES, columns=PASS_COLUMNS))
     for (_, epoch), group in itertools.groupby(stream, attrgetter("pass_and_epoch")):
         samples, batches = IndexSet(history.dataset_length), IndexSet(2**63 - 1)
         count, first = 0, ""

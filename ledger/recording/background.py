@@ -15,8 +15,8 @@ class Background(ABC):
         self._thread = threading.Thread(target=self._run, name="ledger-gather", daemon=True)
 
     @abstractmethod
-    def turn(self) -> float:
-        """Do what is due, and return the seconds until the next turn."""
+    def run_once(self) -> float:
+        """Do what is due, and return the seconds until the next call."""
 
     @abstractmethod
     def flush(self, seconds: float) -> bool:
@@ -42,7 +42,7 @@ class Background(ABC):
     def _run(self) -> None:
         while not self._stopped:
             try:
-                pause = self.turn()
+                pause = self.run_once()
             except LedgerError as error:
                 self.error, pause = error, 1.0
             except Exception as error:

@@ -17,33 +17,34 @@ from ledger.recording.journal import Journal, write_copy
 from ledger.recording.options import OPTIONS
 from ledger.recording.sealing import Sealer
 
-_BOXES_AT_ONCE = 32
+_MAILBOXES_PER_CALL = 32
 
 
 class Collector(Background):
     def __init__(self, store: Any, size: int, directory: RunDirectory, journal: Journal, progress: Progress) -> None:
         super().__init__()
         self._store, self._directory, self._journal, self._progress = store, directory, journal, progress
-        self._present = list(range(1, size))
+        self._active = list(range(1, size))
+        """The other processes that have not closed their loader yet."""
         self._sealer, self._drift = Sealer(directory), Drift()
         self._copies: dict[Segment, bool] = {}
         """The segments in `gathered/`, and whether each is complete."""
         self._passes_ended = [0] * size
         self._gathered = self._sealed_bytes = self._sealed_passes = 0
         self._sealed_at = time.monotonic()
-        self._hurry_until = 0.0
+        self._closing_until = 0.0
         self._problems: list[str] = []
         # pyarrow imports pandas, if it is there, on first use. On the gather's thread that could be just as
         # the loader forks a worker, which would inherit the import's lock and hang.
         pa.array([0])
-        for process in self._present:
+        for process in self._active:
             store.multi_set([messages.mailbox(process), messages.receipt(process)], ["", "0"])
-        if self._present:
+        if self._active:
             store.set(messages.ERROR, "")
             store.get(messages.ERROR)  # `set` does not wait for the store, and the senders need these keys
 
-    def turn(self) -> float:
-        self._hear(0, self._progress.take())
+    def run_once(self) -> float:
+        self._update_status(0, self._progress.take())
         self._collect()
         unsealed = self._gathered + self._journal.written - self._sealed_bytes
         epoch_ended = min(self._passes_ended) > self._sealed_passes
@@ -51,36 +52,36 @@ class Collector(Background):
         tiny = unsealed < OPTIONS.tiny_epoch_bytes and elapsed < OPTIONS.tiny_epoch_seconds
         if unsealed >= OPTIONS.file_bytes * 3 // 4 or (epoch_ended and not tiny):
             self._seal(everything=False)
-        if not self._present:
+        if not self._active:
             return 0.5
-        return 0.01 if time.monotonic() < self._hurry_until else 0.1
+        return 0.01 if time.monotonic() < self._closing_until else 0.1
 
-    def _hear(self, process: int, status: Status) -> None:
+    def _update_status(self, process: int, status: Status) -> None:
         self._passes_ended[process] = status.passes_ended
         if len(self._passes_ended) > 1:
             known = self._drift.finding
-            self._drift.hear(process, status)
+            self._drift.update(process, status)
             if finding := self._drift.finding:
                 self.error = LedgerError(finding)
                 if not known:
                     self._store.set(messages.ERROR, finding)
 
     def _collect(self) -> None:
-        present = self._present.copy()
-        for at in range(0, len(present), _BOXES_AT_ONCE):
-            group = present[at : at + _BOXES_AT_ONCE]
-            answers: dict[str, str] = {}
+        active = self._active.copy()
+        for at in range(0, len(active), _MAILBOXES_PER_CALL):
+            group = active[at : at + _MAILBOXES_PER_CALL]
+            receipts: dict[str, str] = {}
             try:
-                boxes = self._store.multi_get([messages.mailbox(process) for process in group])
-                for process, message in zip(group, boxes, strict=True):
-                    if message == messages.GOODBYE:
-                        self._present.remove(process)
+                mailboxes = self._store.multi_get([messages.mailbox(process) for process in group])
+                for process, message in zip(group, mailboxes, strict=True):
+                    if message == messages.CLOSED:
+                        self._active.remove(process)
                     elif message:
                         number = self._receive(process, message)
-                        answers |= {messages.mailbox(process): "", messages.receipt(process): str(number)}
+                        receipts |= {messages.mailbox(process): "", messages.receipt(process): str(number)}
             finally:
-                if answers:
-                    self._store.multi_set(list(answers), list(answers.values()))
+                if receipts:
+                    self._store.multi_set(list(receipts), list(receipts.values()))
 
     def _receive(self, process: int, message: bytes) -> int:
         try:
@@ -93,19 +94,19 @@ class Collector(Background):
             self._copies[segment] = part.final
             self._gathered += part.length
             body = body[part.length :]
-        self._hear(process, head.status)
+        self._update_status(process, head.status)
         return head.number
 
     def _seal(self, everything: bool) -> None:
         written, passes = self._gathered + self._journal.written, min(self._passes_ended)
-        own = [(piece, piece.complete) for piece in self._journal.pieces.copy()]
-        found = [(piece.segment, piece.path, complete) for piece, complete in own]
+        own = [(file, file.complete) for file in self._journal.files.copy()]
+        found = [(file.segment, file.path, complete) for file, complete in own]
         found += [(one, self._directory.gathered / one.name, done) for one, done in self._copies.items()]
         complete = {path for _, path, done in found if done or everything}
         report = self._sealer.seal([(segment, path) for segment, path, _ in found], complete)
-        for piece, done in own:
-            if done and piece in self._journal.pieces:
-                self._journal.pieces.remove(piece)
+        for file, done in own:
+            if done and file in self._journal.files:
+                self._journal.files.remove(file)
         self._copies = {segment: done for segment, done in self._copies.items() if not done}
         self._sealed_bytes, self._sealed_passes, self._sealed_at = written, passes, time.monotonic()
         self._problems = list(dict.fromkeys(self._problems + report.problems))
@@ -114,17 +115,17 @@ class Collector(Background):
         return True
 
     def finish(self, seconds: float) -> str | None:
-        self._hurry_until = time.monotonic() + seconds
+        self._closing_until = time.monotonic() + seconds
         self.wake()
-        any(not self._present for _ in polls(seconds))
+        any(not self._active for _ in polls(seconds))
         self.stop(None)
         self._store = None
         self._seal(everything=True)
         for problem in self._problems:
             warn(problem)
-        if self._present:
+        if self._active:
             return (
-                f"Rank 0 has sealed what it was sent, and {name_ranks(self._present)} did not close the loader "
+                f"Rank 0 has sealed what it was sent, and {name_ranks(self._active)} did not close the loader "
                 f"within {seconds:g} s, so later batches may be in their journals only."
             )
         self._passes_ended[0] = self._progress.passes_ended

@@ -66,19 +66,19 @@ class Coordinator:
         self.seconds = deadline_seconds()
         self._round = 0
         self._store: Any = None
-        self._lobby: Any = None
+        self._default_store: Any = None
         if self.size > 1:
-            with self._reachable("start-up"):
-                self._lobby = dist.PrefixStore("ledger", _default_store())
-                self._host() if self.process == 0 else self._in_time("start-up", self._arrive)
+            with self._store_errors("start-up"):
+                self._default_store = dist.PrefixStore("ledger", _get_default_store())
+                self._serve() if self.process == 0 else self._with_deadline("start-up", self._join)
 
-    def _host(self) -> None:
+    def _serve(self) -> None:
         one_node = os.environ.get("LOCAL_WORLD_SIZE") == str(self.size)
         listener = _listen(one_node, int(_setting("LEDGER_PORT", 0, 65535)))
         self._address = _LOOPBACK, listener.getsockname()[1]
         self._prefix = uuid.uuid4().hex
         names = [os.environ.get("MASTER_ADDR"), socket.gethostname()]
-        self._invitation = {
+        self._endpoint = {
             "hosts": [_LOOPBACK] if one_node else list(filter(None, [os.environ.get("LEDGER_ADDR"), *names])),
             "node": socket.gethostname(),
             "port": self._address[1],
@@ -90,27 +90,27 @@ class Coordinator:
         )
         self._store = dist.PrefixStore(self._prefix, server)
 
-    def _invite(self, processes: Sequence[int]) -> None:
+    def _send_address(self, processes: Sequence[int]) -> None:
         # An answer repeats its question, because torchrun's store keeps the keys of a job that it restarted.
         for process in processes:
-            if self._lobby.check([f"ask/{process}"]):
-                question = self._lobby.get(f"ask/{process}").decode()
-                self._lobby.set(f"answer/{process}/{question}", msgspec.json.encode(self._invitation))
+            if self._default_store.check([f"ask/{process}"]):
+                question = self._default_store.get(f"ask/{process}").decode()
+                self._default_store.set(f"answer/{process}/{question}", msgspec.json.encode(self._endpoint))
 
-    def _arrive(self) -> None:
+    def _join(self) -> None:
         question = uuid.uuid4().hex
-        self._lobby.set(f"ask/{self.process}", question)
+        self._default_store.set(f"ask/{self.process}", question)
         key = f"answer/{self.process}/{question}"
-        if not any(self._lobby.check([key]) for _ in polls(self.seconds)):
-            raise self._absent([0], "start-up")
-        invitation = msgspec.json.decode(self._lobby.get(key))
-        hosts = [_LOOPBACK] * (invitation["node"] == socket.gethostname()) + invitation["hosts"]
-        self._address, self._prefix = _reach(hosts, invitation["port"]), invitation["prefix"]
+        if not any(self._default_store.check([key]) for _ in polls(self.seconds)):
+            raise self._timeout_error([0], "start-up")
+        endpoint = msgspec.json.decode(self._default_store.get(key))
+        hosts = [_LOOPBACK] * (endpoint["node"] == socket.gethostname()) + endpoint["hosts"]
+        self._address, self._prefix = _reach(hosts, endpoint["port"]), endpoint["prefix"]
         self._store = self.connect(self.seconds + _GRACE)
 
     def connect(self, seconds: float = 7 * 86400) -> Any:
         """A client for one thread: a call that blocks holds up all others on the same client."""
-        with self._reachable("start-up"):
+        with self._store_errors("start-up"):
             client = dist.TCPStore(*self._address, timeout=timedelta(seconds=min(seconds, 60)))
             client.set_timeout(timedelta(seconds=seconds))
         return dist.PrefixStore(self._prefix, client)
@@ -121,15 +121,15 @@ class Coordinator:
             return decide([offer()])
         self._round += 1
         mine, cause = _outcome(offer)
-        with self._reachable(occasion):
+        with self._store_errors(occasion):
             if self.process == 0:
                 self._offer(mine)
-                verdict, failure = _outcome(lambda: decide(self._offers(occasion)))
+                verdict, failure = _outcome(lambda: decide(self._collect_offers(occasion)))
                 cause = cause or failure
                 self._announce(verdict)
             else:
-                verdict = self._in_time(occasion, lambda: self._ask(mine, occasion))
-        self._lobby = None
+                verdict = self._with_deadline(occasion, lambda: self._offer_and_wait(mine, occasion))
+        self._default_store = None
         if "error" in verdict:
             raise LedgerError(verdict["error"]) from cause
         return verdict["value"]
@@ -137,17 +137,17 @@ class Coordinator:
     def _offer(self, outcome: dict[str, Any]) -> None:
         self._store.set(f"offer/{self._round}/{self.process}", msgspec.json.encode(outcome))
 
-    def _offers(self, occasion: str) -> list[Any]:
+    def _collect_offers(self, occasion: str) -> list[Any]:
         keys = [f"offer/{self._round}/{process}" for process in range(self.size)]
         missing = list(range(self.size))
         for _ in polls(self.seconds):
             missing = [process for process in missing if not self._store.check([keys[process]])]
             if not missing:
                 break
-            if self._lobby is not None:
-                self._invite(missing)
+            if self._default_store is not None:
+                self._send_address(missing)
         else:
-            raise self._absent(missing, occasion)
+            raise self._timeout_error(missing, occasion)
         offers = [msgspec.json.decode(value) for value in self._store.multi_get(keys)]
         failed = [process for process, offer in enumerate(offers) if "error" in offer]
         if failed:
@@ -158,7 +158,7 @@ class Coordinator:
 
     def _announce(self, verdict: dict[str, Any]) -> None:
         self._store.set(f"verdict/{self._round}", msgspec.json.encode(verdict))
-        if "error" in verdict:  # the store ends with this process, so the others must hear first
+        if "error" in verdict:  # the store ends with this process, so the others must read the error first
             came = [process for process in range(1, self.size) if self._has("offer", process)]
             any(all(self._has("heard", process) for process in came) for _ in polls(_GRACE))
         for process in range(self.size):
@@ -167,7 +167,7 @@ class Coordinator:
     def _has(self, what: str, process: int) -> bool:
         return bool(self._store.check([f"{what}/{self._round}/{process}"]))
 
-    def _in_time(self, occasion: str, call: Callable[[], T]) -> T:
+    def _with_deadline(self, occasion: str, call: Callable[[], T]) -> T:
         """A client waits for good for a store that has stopped, whatever its timeout, so a thread does the waiting."""
         answer: Future[T] = Future()
 
@@ -179,20 +179,20 @@ class Coordinator:
 
         threading.Thread(target=run, name="ledger-coordinator", daemon=True).start()
         if not wait([answer], self.seconds + 2 * _GRACE).done:
-            raise self._absent([0], occasion)
+            raise self._timeout_error([0], occasion)
         return answer.result()
 
-    def _ask(self, outcome: dict[str, Any], occasion: str) -> dict[str, Any]:
+    def _offer_and_wait(self, outcome: dict[str, Any], occasion: str) -> dict[str, Any]:
         self._offer(outcome)
         key = f"verdict/{self._round}"
         if not any(self._store.check([key]) for _ in polls(self.seconds + _GRACE)):
-            raise self._absent([0], occasion)
+            raise self._timeout_error([0], occasion)
         verdict: dict[str, Any] = msgspec.json.decode(self._store.get(key))
         if "error" in verdict:
             self._store.set(f"heard/{self._round}/{self.process}", "")
         return verdict
 
-    def _absent(self, processes: Sequence[int], occasion: str) -> LedgerError:
+    def _timeout_error(self, processes: Sequence[int], occasion: str) -> LedgerError:
         return LedgerError(
             f"{name_ranks(processes).capitalize()} of {self.size} did not come to the ledger's {occasion} "
             f"within {self.seconds:g} s. Every rank must make the same calls of record and load_state_dict; "
@@ -200,7 +200,7 @@ class Coordinator:
         )
 
     @contextmanager
-    def _reachable(self, occasion: str) -> Iterator[None]:
+    def _store_errors(self, occasion: str) -> Iterator[None]:
         try:
             yield
         except dist.DistError as error:
@@ -208,10 +208,10 @@ class Coordinator:
             raise LedgerError(f"Rank 0 was lost during the ledger's {occasion}: {cause}") from error
 
     def close(self) -> None:
-        self._store = self._lobby = None
+        self._store = self._default_store = None
 
 
-def _default_store() -> Any:
+def _get_default_store() -> Any:
     if getter := getattr(dist.group.WORLD, "get_group_store", None):
         return getter()
     return dist.distributed_c10d._get_default_store()  # older versions of torch have no public way

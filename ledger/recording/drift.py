@@ -68,7 +68,7 @@ class Progress:
 
 
 @dataclass
-class _Follower:
+class _Peer:
     waiting: deque[Note] = field(default_factory=lambda: deque(maxlen=_KEPT))
     steps: tuple[int, int] = (0, 0)
     passes_ahead: int = 0
@@ -82,60 +82,60 @@ class Drift:
     def __init__(self) -> None:
         self.finding: str | None = None
         self._marks: dict[tuple[int, int, int], tuple[int, Mark]] = {}
-        self._first: dict[int, Note] = {}
+        self._rank_0_steps: dict[int, Note] = {}
         """Rank 0's step at each recent tick."""
         self._newest_tick = 0
-        self._followers: dict[int, _Follower] = defaultdict(_Follower)
+        self._peers: dict[int, _Peer] = defaultdict(_Peer)
         self._steps_per_pass = 0
 
-    def hear(self, process: int, status: Status) -> None:
+    def update(self, process: int, status: Status) -> None:
         self._steps_per_pass = status.steps_per_pass or self._steps_per_pass
         for mark in status.marks:
             other, first = self._marks.setdefault(mark[:3], (process, mark))
             if first != mark:
-                self._found(f"rank {other} {_stood(first)}, and rank {process} {_stood(mark)}")
+                self._report(f"rank {other} {_describe(first)}, and rank {process} {_describe(mark)}")
         if process == 0:
-            self._keep(status.notes)
+            self._keep_rank_0_steps(status.notes)
         else:
-            follower = self._followers[process]
-            follower.waiting.extend(status.notes)
-            while follower.waiting and follower.waiting[0].tick <= self._newest_tick:
-                self._compare(process, follower, follower.waiting.popleft())
-        for recent in self._marks, self._first:
+            peer = self._peers[process]
+            peer.waiting.extend(status.notes)
+            while peer.waiting and peer.waiting[0].tick <= self._newest_tick:
+                self._compare(process, peer, peer.waiting.popleft())
+        for recent in self._marks, self._rank_0_steps:
             while len(recent) > 4 * _KEPT:
                 del recent[next(iter(recent))]  # type: ignore[arg-type]
 
-    def _keep(self, notes: Sequence[Note]) -> None:
+    def _keep_rank_0_steps(self, notes: Sequence[Note]) -> None:
         for note in notes:
             ticks = range(max(self._newest_tick + 1, note.tick - _KEPT), note.tick + 1)
-            self._first.update(dict.fromkeys(ticks, note))
+            self._rank_0_steps.update(dict.fromkeys(ticks, note))
             self._newest_tick = note.tick
 
-    def _compare(self, process: int, follower: _Follower, note: Note) -> None:
-        first = self._first.get(note.tick)
+    def _compare(self, process: int, peer: _Peer, note: Note) -> None:
+        first = self._rank_0_steps.get(note.tick)
         if first is None or first.attempt != note.attempt or not self._steps_per_pass:
             return
-        moved = min(first.step - follower.steps[0], note.step - follower.steps[1])
+        moved = min(first.step - peer.steps[0], note.step - peer.steps[1])
         if moved == 0:
             return
         lead = first.step - note.step
         passes = round(lead / self._steps_per_pass)
         # Ranks in lockstep are a step apart at most, plus what they do in the time by which clocks differ.
         slack = 1 + min(moved // 8, self._steps_per_pass // 20)
-        locked = passes != 0 and abs(lead) > 2 * slack >= 2 * abs(lead - passes * self._steps_per_pass)
-        follower.in_a_row = follower.in_a_row + 1 if locked and passes == follower.passes_ahead else 0
-        follower.steps, follower.passes_ahead = (first.step, note.step), passes
-        if follower.in_a_row >= _IN_A_ROW:
-            self._found(
+        in_lockstep = passes != 0 and abs(lead) > 2 * slack >= 2 * abs(lead - passes * self._steps_per_pass)
+        peer.in_a_row = peer.in_a_row + 1 if in_lockstep and passes == peer.passes_ahead else 0
+        peer.steps, peer.passes_ahead = (first.step, note.step), passes
+        if peer.in_a_row >= _IN_A_ROW:
+            self._report(
                 f"rank 0 is at step {first.step} while rank {process} is at step {note.step}, and they move "
                 f"together, so rank {0 if passes > 0 else process} has made {abs(passes)} more pass(es)"
             )
 
-    def _found(self, how: str) -> None:
+    def _report(self, how: str) -> None:
         self.finding = self.finding or f"The ranks' epochs have drifted apart: {how}. {_REMEDY}"
 
 
-def _stood(mark: Mark) -> str:
+def _describe(mark: Mark) -> str:
     where = f"in epoch {mark.epoch} at step {mark.step}"
     if mark.serial:
         return f"was at position {mark.order} {where}"

@@ -14,7 +14,7 @@ from ledger.recording.options import OPTIONS
 
 
 @dataclass(eq=False)
-class Piece:
+class SegmentFile:
     """A segment, as far as it is written. The gather's thread reads `complete`, then `size`."""
 
     segment: Segment
@@ -33,25 +33,25 @@ class Piece:
 
 class Journal:
     def __init__(self, directory: RunDirectory, process: int, attempt: int, attempt_id: str) -> None:
-        self.pieces: deque[Piece] = deque()
+        self.files: deque[SegmentFile] = deque()
         """The segments that are not safe on rank 0 yet. The gather takes them out."""
         self.written = 0
         self._directory = directory
         self._next, self._attempt_id = Segment(attempt, process, 0), attempt_id
-        self._piece: Piece | None = None
+        self._file: SegmentFile | None = None
         self._descriptor = -1
 
     def append(self, frames: bytes) -> None:
-        piece = self._piece
+        file = self._file
         try:
-            if piece is None or piece.size >= OPTIONS.segment_bytes:
-                piece = self._rotate()
-            if not piece.size:
-                frames = piece.segment.header(self._directory.run_id, self._attempt_id) + frames
+            if file is None or file.size >= OPTIONS.segment_bytes:
+                file = self._rotate()
+            if not file.size:
+                frames = file.segment.header(self._directory.run_id, self._attempt_id) + frames
             done = os.write(self._descriptor, frames)
             while done < len(frames):
                 done += os.write(self._descriptor, frames[done:])
-            piece.size += done
+            file.size += done
         except BaseException as error:
             self._truncate()
             if isinstance(error, OSError):
@@ -59,41 +59,41 @@ class Journal:
             raise
         self.written += done
 
-    def _rotate(self) -> Piece:
+    def _rotate(self) -> SegmentFile:
         self.close()
         self._directory.journal.mkdir(exist_ok=True)
         path = self._directory.journal / self._next.name
         self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o666)
-        self._piece = Piece(self._next, path)
-        self.pieces.append(self._piece)
-        return self._piece
+        self._file = SegmentFile(self._next, path)
+        self.files.append(self._file)
+        return self._file
 
     def _truncate(self) -> None:
         """Drop what a failed write left, so that the next frame does not follow half of one."""
-        if self._piece is None:
+        if self._file is None:
             return
         try:
-            os.ftruncate(self._descriptor, self._piece.size)
+            os.ftruncate(self._descriptor, self._file.size)
         except OSError:
-            if not self._piece.size:  # its name comes again, so the gather must not take it for complete
-                self.pieces.remove(self._piece)
-                self._piece = replace(self._piece)
+            if not self._file.size:  # its name comes again, so the gather must not take it for complete
+                self.files.remove(self._file)
+                self._file = replace(self._file)
             self.close()  # half a frame at a segment's end is harmless
 
     def adopt_leftovers(self) -> None:
         """Take on the segments that a dead job left in this directory, so that they are sent to rank 0 too."""
         for segment, path in segments_in(self._directory.journal):
-            self.pieces.append(Piece(segment, path, path.stat().st_size, complete=True))
+            self.files.append(SegmentFile(segment, path, path.stat().st_size, complete=True))
 
     def begin(self, attempt: int, attempt_id: str) -> None:
         self.close()
         self._next, self._attempt_id = Segment(attempt, self._next.process, 0), attempt_id
 
     def close(self) -> None:
-        if (piece := self._piece) is not None:
-            self._piece = None
-            self._next = piece.segment._replace(start=piece.segment.start + piece.size)
-            piece.complete = True
+        if (file := self._file) is not None:
+            self._file = None
+            self._next = file.segment._replace(start=file.segment.start + file.size)
+            file.complete = True
             os.close(self._descriptor)
 
 

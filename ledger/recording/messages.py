@@ -13,7 +13,9 @@ from ledger.format.documents import Count
 from ledger.recording.drift import Status
 
 ERROR = "error"
-GOODBYE = b"goodbye"
+"""The key under which rank 0 leaves an error for all processes to raise."""
+CLOSED = b"goodbye"
+"""A process's last message."""
 
 
 def mailbox(process: int) -> str:

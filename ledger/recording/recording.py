@@ -63,18 +63,18 @@ class Recording:
             raise
 
     def _start(self, make_info: Callable[[], StartupInfo]) -> None:
-        def introduce() -> dict[str, Any]:
+        def describe() -> dict[str, Any]:
             self._info = info = make_info()
-            return startup.introduce(self._path, info.shard, {**info.settings, "seed": info.seed})
+            return startup.describe_process(self._path, info.shard, {**info.settings, "seed": info.seed})
 
-        def welcome(offers: list[dict[str, Any]]) -> tuple[int, list[int]]:
+        def check_and_choose_seed(offers: list[dict[str, Any]]) -> tuple[int, list[int]]:
             startup.check_settings(offers)
             self._offers, seed = offers, self._info.seed
             return self._info.default_seed if seed is None else seed, [offer["rank"] for offer in offers]
 
         gather_and_decide, process = self.coordinator.gather_and_decide, self.coordinator.process
         self.seed: int
-        self.seed, ranks = gather_and_decide("start-up", introduce, welcome)
+        self.seed, ranks = gather_and_decide("start-up", describe, check_and_choose_seed)
         self.shard = self._info.shard
         self.owns_shard = ranks.index(self.shard.rank) == process
         found = gather_and_decide("start-up", lambda: self._info.probe(self.seed), self._open_run)
@@ -117,7 +117,9 @@ class Recording:
             **info.facts,
         }
         number = max(snapshot.numbers, default=-1) + 1
-        self._facts = Attempt(number=number, processes=tuple(processes), versions=_versions(), **_new(), **facts)
+        self._facts = Attempt(
+            number=number, processes=tuple(processes), versions=_versions(), **_new_identity(), **facts
+        )
         write_attempt(directory, self._facts)
         return {
             "run_id": directory.run_id,
@@ -168,7 +170,7 @@ class Recording:
         """On rank 0: a state was loaded. An attempt that has delivered nothing yet just takes on that parent."""
         attempt = replace(self._facts, parent=parent, **facts)
         if used:
-            attempt = replace(attempt, number=attempt.number + 1, **_new())
+            attempt = replace(attempt, number=attempt.number + 1, **_new_identity())
         write_attempt(self.directory, attempt)
         self._facts = attempt
         return attempt.number, attempt.id
@@ -209,7 +211,7 @@ def refuse_together(error: LedgerError) -> None:
     Coordinator(alone=False).gather_and_decide("start-up", offer, lambda _: None)
 
 
-def _new() -> dict[str, Any]:
+def _new_identity() -> dict[str, Any]:
     return {"id": uuid.uuid4().hex[:16], "started": datetime.now(UTC).isoformat(timespec="seconds")}
 
 

@@ -38,7 +38,7 @@ class Sealer:
         self._spans: dict[int, dict[Table, Spans]] = {}
         self._next_number: dict[Table, int] = {}
 
-    def _take_stock(self, attempt: int) -> dict[Table, Spans]:
+    def _load_tables(self, attempt: int) -> dict[Table, Spans]:
         """Learn from the files where each table stands, and mend what a crash left half done."""
         directory, manifest = self._directory, finished.read_manifest(self._directory)
         listed, spans = set(manifest), {}
@@ -58,7 +58,7 @@ class Sealer:
             # Taken out while it changes: after a failure, the files say again what is sealed.
             spans = self._spans.pop(attempt, None)
             try:
-                spans = spans or self._take_stock(attempt)
+                spans = spans or self._load_tables(attempt)
             except LedgerError as error:
                 if error.__cause__ is not None:
                     raise

@@ -10,7 +10,7 @@ from ledger.recording import messages
 from ledger.recording.background import Background
 from ledger.recording.coordinator import polls
 from ledger.recording.drift import Progress
-from ledger.recording.journal import Journal, Piece, remove_segment
+from ledger.recording.journal import Journal, SegmentFile, remove_segment
 from ledger.recording.messages import Head, Part
 from ledger.recording.options import OPTIONS
 
@@ -20,17 +20,19 @@ class Sender(Background):
         super().__init__()
         self._store, self._process, self._journal, self._progress = store, process, journal, progress
         self._number = 0
-        self._on_the_way: list[tuple[Piece, Part]] | None = None
-        self._safe: dict[Piece, int] = {}
+        self._in_flight: list[tuple[SegmentFile, Part]] | None = None
+        """The parts of the message whose receipt has not come."""
+        self._confirmed: dict[SegmentFile, int] = {}
+        """How many bytes of each file are on rank 0's disk."""
         self._passes_ended = 0
         self._due = 0.0
-        self._leaving = self._lost = False
+        self._closing = self._lost = False
 
     def wake(self) -> None:
         self._due = 0.0
         super().wake()
 
-    def turn(self) -> float:
+    def run_once(self) -> float:
         try:
             return self._exchange()
         except dist.DistError:
@@ -43,58 +45,57 @@ class Sender(Background):
         if error:
             self.error = LedgerError(error.decode())
         if int(receipt) != self._number:
-            return 0.02 if self._leaving else 0.1
-        if self._on_the_way is not None:
-            self._confirm(self._on_the_way)
-            self._on_the_way = None
-        leaving = self._leaving
-        if (wait := self._due - time.monotonic()) > 0 and not leaving:
+            return 0.02 if self._closing else 0.1
+        if self._in_flight is not None:
+            self._confirm(self._in_flight)
+            self._in_flight = None
+        closing = self._closing
+        if (wait := self._due - time.monotonic()) > 0 and not closing:
             return min(wait, OPTIONS.send_seconds)
         if self._send():
-            return 0.02 if leaving else 0.1
-        if leaving:
-            self._store.set(messages.mailbox(self._process), messages.GOODBYE)
-            self._store.check(
-                [messages.ERROR]
-            )  # `set` does not wait, and a store may drop a closed client's last words
+            return 0.02 if closing else 0.1
+        if closing:
+            self._store.set(messages.mailbox(self._process), messages.CLOSED)
+            # `set` does not wait, and a store may drop the last request of a client that has closed.
+            self._store.check([messages.ERROR])
             self._stopped = True
         return OPTIONS.send_seconds
 
     def _send(self) -> bool:
         self._due = time.monotonic() + OPTIONS.send_seconds
         status = self._progress.take()
-        sending: list[tuple[Piece, Part]] = []
+        sending: list[tuple[SegmentFile, Part]] = []
         chunks: list[bytes] = []
         room = OPTIONS.message_bytes
-        for piece in self._journal.pieces.copy():
-            complete, at = piece.complete, self._safe.get(piece, 0)
-            size = piece.size
+        for file in self._journal.files.copy():
+            complete, at = file.complete, self._confirmed.get(file, 0)
+            size = file.size
             if length := min(size - at, room):
-                chunks.append(piece.read(at, length))
+                chunks.append(file.read(at, length))
             if length or complete:
-                sending.append((piece, Part(piece.segment, at, length, complete and at + length == size)))
+                sending.append((file, Part(file.segment, at, length, complete and at + length == size)))
             room -= length
             if not room or len(sending) == 1024:
                 self._due, status.passes_ended = 0.0, self._passes_ended
                 break
         if not (sending or status.marks or status.notes or status.passes_ended != self._passes_ended):
             return False
-        self._number, self._on_the_way, self._passes_ended = self._number + 1, sending, status.passes_ended
+        self._number, self._in_flight, self._passes_ended = self._number + 1, sending, status.passes_ended
         head = Head(self._number, status, [part for _, part in sending])
         self._store.set(messages.mailbox(self._process), messages.pack(head, chunks))
         return True
 
-    def _confirm(self, received: list[tuple[Piece, Part]]) -> None:
-        for piece, part in received:
-            self._safe[piece] = part.at + part.length
+    def _confirm(self, received: list[tuple[SegmentFile, Part]]) -> None:
+        for file, part in received:
+            self._confirmed[file] = part.at + part.length
             if part.final:
-                remove_segment(piece.path)
-                if piece in self._journal.pieces:
-                    self._journal.pieces.remove(piece)
-                del self._safe[piece]
+                remove_segment(file.path)
+                if file in self._journal.files:
+                    self._journal.files.remove(file)
+                del self._confirmed[file]
 
     def _behind(self) -> bool:
-        return any(self._safe.get(piece, 0) < piece.size for piece in self._journal.pieces.copy())
+        return any(self._confirmed.get(file, 0) < file.size for file in self._journal.files.copy())
 
     def flush(self, seconds: float) -> bool:
         for _ in polls(seconds):
@@ -104,7 +105,7 @@ class Sender(Background):
         return not self._behind()
 
     def finish(self, seconds: float) -> str | None:
-        self._leaving = True
+        self._closing = True
         self.wake()
         self._thread.join(seconds)
         self.stop(1.0)

@@ -31,7 +31,7 @@ _WHY = {
 }
 
 
-def introduce(path: Path, shard: Shard, settings: dict[str, Any]) -> dict[str, Any]:
+def describe_process(path: Path, shard: Shard, settings: dict[str, Any]) -> dict[str, Any]:
     directory = RunDirectory.find(path)
     journaled = [segment.attempt for segment, _ in segments_in(directory.journal)] if directory else []
     device = f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_initialized() else "cpu"  # type: ignore[no-untyped-call]

@@ -127,12 +127,12 @@ def shrink(patch=None, segment_bytes=600, file_bytes=2400):
     patch.setattr(OPTIONS, "tiny_epoch_seconds", 0.0)
     patch.setattr(OPTIONS, "send_seconds", 0.005)
     for kind in collector.Collector, sender.Sender:
-        patch.setattr(kind, "turn", lambda self, turn=kind.turn: min(turn(self), 0.005))
+        patch.setattr(kind, "run_once", lambda self, run_once=kind.run_once: min(run_once(self), 0.005))
 
 
 def hold_back_the_gather():
     """Nothing leaves this rank, as in the moments between two of its messages."""
-    pytest.MonkeyPatch().setattr(sender.Sender, "turn", lambda self: 0.05)
+    pytest.MonkeyPatch().setattr(sender.Sender, "run_once", lambda self: 0.05)
 
 
 def note(job, loader, batch):

@@ -174,8 +174,8 @@ def test_an_extra_pass_on_one_rank_is_an_error_on_all(run, sets_epochs):
 def test_a_rank_that_is_merely_faster_has_not_drifted(first, second, drifted):
     drift = Drift()
     for tick in range(1, 200):
-        drift.hear(1, Status([], [Note(tick, 0, second(tick))], 0, 12))
-        drift.hear(0, Status([], [Note(tick, 0, first(tick))], 0, 12))
+        drift.update(1, Status([], [Note(tick, 0, second(tick))], 0, 12))
+        drift.update(0, Status([], [Note(tick, 0, first(tick))], 0, 12))
     assert (drift.finding is not None) == drifted
 
 
