@@ -1,4 +1,8 @@
-"""The facts of an attempt, one JSON file each."""
+"""The JSON file that describes each attempt: its settings, its processes and the state that it started from.
+
+An attempt is one stretch of recording. A new one begins whenever a job starts, or loads a state after it has
+delivered batches. The fields of these classes are the file's keys, so renaming one changes the format.
+"""
 
 import re
 from dataclasses import dataclass
@@ -38,7 +42,7 @@ class Process:
 
 @dataclass(frozen=True)
 class Replayed:
-    """What a run that `replay(..., into=)` recorded is a replay of."""
+    """The run, attempt and ranks that were replayed, in an attempt that `replay(..., into=)` recorded."""
 
     run_id: str
     attempt: Count
@@ -47,6 +51,8 @@ class Replayed:
 
 @dataclass(frozen=True, kw_only=True)
 class Attempt:
+    """All that stays the same during one attempt, and that a reader or a replay needs besides the rows."""
+
     number: Count
     id: str
     started: str

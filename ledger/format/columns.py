@@ -1,4 +1,7 @@
-"""Files of one column that attempts share: a dataset's keys, and excluded indices."""
+"""Arrow files of a single column, which hold a dataset's keys or the excluded indices.
+
+A file is named by its checksum, so attempts with the same keys or exclusions share one.
+"""
 
 import re
 

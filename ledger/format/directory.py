@@ -1,4 +1,4 @@
-"""A run's directory: its identity, and how a file gets there whole or not at all."""
+"""Finding, opening and creating a run, which is marked by its `ledger.json`."""
 
 import json
 import os
@@ -18,6 +18,12 @@ MARKER = "ledger.json"
 
 @dataclass(frozen=True)
 class RunDirectory:
+    """A run that exists: its id, and where its files are.
+
+    `storage` holds the lasting files. `path` is the local directory, for the journals and the lock. With a
+    `LocalStorage` the two are the same place.
+    """
+
     path: Path
     run_id: str
     storage: Storage
@@ -62,6 +68,7 @@ class RunDirectory:
 
     @classmethod
     def open(cls, path: PathLike) -> "RunDirectory":
+        """The run at a path that a user gave. It is an error if there is none."""
         where = absolute(path)
         found = cls.find(where)
         if found is None:

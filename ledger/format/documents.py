@@ -1,4 +1,7 @@
-"""JSON documents that carry a format version and a checksum: attempts and states."""
+"""Encoding and checking the JSON of attempts and saved states.
+
+Each document carries a format version and a checksum, so that a newer or damaged one is refused, not misread.
+"""
 
 from typing import Annotated, Any, TypeVar
 

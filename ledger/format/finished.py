@@ -1,4 +1,8 @@
-"""Finished Arrow files. A name says what the file holds and carries the checksum of all its bytes."""
+"""Finished files: the compressed Arrow files that hold a table's rows for good, and the manifest that lists them.
+
+A finished file is written once and never changed. Its name gives its attempt, epochs and steps, so a query opens only
+the files that it needs. The name ends in the checksum of all its bytes.
+"""
 
 import itertools
 import re
@@ -46,6 +50,8 @@ def checked_bytes(storage: Storage, name: str) -> pa.Buffer:
 
 @dataclass(frozen=True)
 class _Contents:
+    """What a finished file says about itself, as JSON in its schema's metadata."""
+
     run_id: str
     steps: list[tuple[int, int]]
     """The first and last step of each record batch."""
@@ -54,6 +60,8 @@ class _Contents:
 
 
 class FinishedFile(NamedTuple):
+    """What a finished file's name says about it. `number` counts the files of its table from 0."""
+
     number: int
     attempt: int
     first_epoch: int
@@ -73,7 +81,7 @@ def _parse_name(name: str) -> FinishedFile | None:
 
 
 class OpenFile:
-    """A finished file whose checksum is right."""
+    """A finished file in memory, ready to be read. Opening checks its checksum, and that it belongs to this run."""
 
     def __init__(self, directory: RunDirectory, table: Table, file: FinishedFile) -> None:
         name = file.name_in(table)

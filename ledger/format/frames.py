@@ -1,4 +1,7 @@
-"""A journal's frames: the bytes that a rank appends for each batch, metric, skip and peek."""
+"""Encoding and parsing frames, the records of a journal: one for each batch, metric, skip and peek.
+
+A frame has a length and a checksum, so the parser can tell a frame that a crash cut short from a damaged one.
+"""
 
 import struct
 from collections.abc import Sequence
@@ -35,11 +38,15 @@ FIXED_SIZE = {kind: layout.size for kind, layout in _FIXED.items()}
 
 
 class Frame(NamedTuple):
+    """A frame that passed its checks: where it starts in the journal's stream, and its bytes without the envelope."""
+
     offset: int
     payload: bytes
 
 
 class Parsed(NamedTuple):
+    """The frames that `parse` found, and why it stopped."""
+
     frames: list[Frame]
     end: int
     """The offset after the last whole frame."""

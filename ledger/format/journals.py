@@ -1,4 +1,9 @@
-"""Journal files. A process's journal is one stream of frames per attempt, cut into segments."""
+"""Naming, listing and reading journal files. `ledger/recording/journal.py` writes them.
+
+A journal is where a process puts its rows first. It is one stream of frames for each attempt, cut into files called
+segments. A frame is known by its offset in the stream, which is the same in every copy. Journals are always on a
+local disk, never in the run's `Storage`.
+"""
 
 import re
 from dataclasses import dataclass, field
@@ -17,6 +22,8 @@ DAMAGED = ".damaged"
 
 
 class Segment(NamedTuple):
+    """Identifies one file of a journal: whose stream it belongs to, and where in the stream it starts."""
+
     attempt: int
     process: int
     start: int
@@ -49,7 +56,7 @@ def journal_folder(folder: Path) -> Path | None:
 
 @dataclass
 class Spans:
-    """The stretches of each process's stream that finished files hold."""
+    """The byte ranges of each process's stream that are in finished files already, so that no frame counts twice."""
 
     by_process: dict[int, list[tuple[int, int]]] = field(default_factory=dict)
 
@@ -71,18 +78,22 @@ class Spans:
 
 
 class SegmentContent(NamedTuple):
+    """The sound frames of a segment, the offset in the stream after the last, and a message if damage follows."""
+
     frames: list[frames.Frame]
     end: int
     problem: str | None
 
 
 class JournalReader:
+    """Reads the frames of segments, after checking that each segment belongs to this run and to its attempt."""
+
     def __init__(self, directory: RunDirectory) -> None:
         self._directory = directory
         self._attempt_ids: dict[int, str | None] = {}
 
     def _attempt_id(self, attempt: int) -> str | None:
-        """It tells this run's journals from those of a copy that went its own way."""
+        """The attempt's random id. A copy of the run that was trained on has the same numbers, but other ids."""
         if attempt not in self._attempt_ids:
             try:
                 self._attempt_ids[attempt] = read_attempt(self._directory, attempt).id

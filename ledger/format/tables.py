@@ -1,4 +1,4 @@
-"""The four tables of a run, and how frames become their rows."""
+"""The schemas of a run's four tables (batches, metrics, skips and peeks), and decoding frames into their rows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +19,8 @@ def _ints(*names: str) -> list[tuple[str, pa.DataType]]:
 
 @dataclass(frozen=True, eq=False)
 class Table:
+    """One table's description: the kind of frame that feeds it, its columns, and the columns that it is sorted by."""
+
     name: str
     """Also the folder of its finished files."""
     kind: int

@@ -1,4 +1,4 @@
-"""The attempts of a run, as users see them."""
+"""Describing each attempt of a run to users, for `Run.attempts` and the summary."""
 
 from dataclasses import dataclass
 
@@ -9,6 +9,8 @@ from ledger.reading.history import History
 
 @dataclass(frozen=True, kw_only=True)
 class AttemptFacts:
+    """One attempt's settings, the steps that it recorded, and which of them are still in the history."""
+
     number: int
     started: str
     parent: int | None

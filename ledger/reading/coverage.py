@@ -1,4 +1,4 @@
-"""How each pass covered the dataset."""
+"""Counting the samples that each pass saw, missed, repeated, padded, skipped and excluded."""
 
 import heapq
 import itertools

@@ -1,4 +1,4 @@
-"""Damaged and missing files of a run."""
+"""The checks of `verify` that find damaged, missing and stray files. Each yields one message for each problem."""
 
 import itertools
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""The first step where two histories part."""
+"""Comparing two histories, to find the first step where they differ and to say how."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -21,6 +21,8 @@ _COLUMNS = [*_LAYOUT, "digest"]
 
 @dataclass(frozen=True)
 class Difference:
+    """The first step where two histories differ, the kind of difference, and a sentence that explains it."""
+
     step: int
     kind: Kind
     message: str

@@ -1,4 +1,4 @@
-"""A history as one Parquet, Arrow or CSV file, written piece by piece."""
+"""Writing a history's rows to one Parquet, Arrow or CSV file, piece by piece so that memory stays bounded."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -18,6 +18,8 @@ from ledger.reading.output_files import output_file
 
 
 class Rows(StrEnum):
+    """What one row of the exported file stands for."""
+
     BATCHES = "batches"
     SAMPLES = "samples"
     METRICS = "metrics"

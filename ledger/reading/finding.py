@@ -1,4 +1,4 @@
-"""Where given samples were received."""
+"""Finding the steps and ranks at which given samples were delivered, by their indices or keys."""
 
 import os
 from collections.abc import Iterable

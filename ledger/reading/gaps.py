@@ -1,4 +1,7 @@
-"""Whether every rank has every batch: what `verify` reports and a replay refuses to cross."""
+"""Finding batches that a history should have and lacks, such as those in a lost node's journal.
+
+`verify` reports these gaps, and a replay refuses to cross one.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,9 @@
-"""The history of an attempt: which of a run's rows stand behind its weights."""
+"""Selecting the rows that led to an attempt's weights, which are called its history.
+
+A run keeps all that it recorded, including steps that were rolled back. An attempt's history is its own rows, and
+those of its parent's history up to the state that it loaded, without the batches that were only peeked at. All other
+rows are superseded.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, cached_property, partial
@@ -30,7 +35,7 @@ class Ancestor(NamedTuple):
 
 
 class Selection(NamedTuple):
-    """The rows that a user asked for."""
+    """The filters of a query. With `superseded`, it includes the rows that are not in the history."""
 
     epoch: Filter = None
     step: Filter = None
@@ -39,6 +44,11 @@ class Selection(NamedTuple):
 
 
 class History:
+    """Reads a snapshot's tables as one attempt's history, filtered by epoch, step and rank.
+
+    `read` gives one table, `scan` gives the same rows in pieces of bounded size, and `tasks` gives them file by file.
+    """
+
     def __init__(self, snapshot: Snapshot, attempt: int | None = None) -> None:
         self.snapshot = snapshot
         self._asked = None if attempt is None else check_int("attempt", attempt)
@@ -57,7 +67,11 @@ class History:
 
     @cached_property
     def attempt(self) -> int | None:
-        """The attempt asked for, or else the newest with batches, a lone peek aside."""
+        """The number of the attempt whose history this is, or None if the run has no attempt.
+
+        Unless one was asked for, it is the newest that has batches. An attempt that only peeked at one batch is
+        passed over, so that a quick look at the loader does not hide the training before it.
+        """
         if self._asked is not None:
             return self._asked
         snapshot = self.snapshot
@@ -66,7 +80,7 @@ class History:
 
     @cached_property
     def ancestors(self) -> list[Ancestor]:
-        """Oldest first."""
+        """The attempts that make up the history, oldest first. The last is `attempt` itself."""
         found: list[Ancestor] = []
         number, cut = self.attempt, None
         while number is not None:
@@ -77,6 +91,7 @@ class History:
 
     @cached_property
     def cuts(self) -> dict[int, Parent | None]:
+        """For each ancestor's number, the state at which its child left it; None for the last."""
         return {ancestor.attempt.number: ancestor.cut for ancestor in self.ancestors}
 
     @property

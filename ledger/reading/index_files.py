@@ -1,4 +1,4 @@
-"""Files of indices or keys, as people save them."""
+"""Reading a list of indices or keys from a text file: plain lines, a CSV table, or a printed list or tensor."""
 
 import csv
 import io
@@ -25,12 +25,16 @@ _GUARD = re.compile(r"^'(?='*\s*[=+\-@])")
 
 
 class _Line(NamedTuple):
+    """One line of the file, with its number for messages and its cells."""
+
     number: int
     text: str
     cells: list[str]
 
 
 class _Wrong(Exception):
+    """A line that cannot be understood. `read_indices` turns it into an error that names the file."""
+
     def __init__(self, line: int, why: str) -> None:
         super().__init__(f"line {line}: {why}")
 

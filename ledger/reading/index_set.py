@@ -1,4 +1,4 @@
-"""A set of indices that costs eight bytes a member or one bit an index, whichever is less."""
+"""A compact set of dataset indices, for counting the samples that were seen or repeated in a large dataset."""
 
 from collections.abc import Iterator
 
@@ -12,6 +12,11 @@ _WINDOW = 1 << 20
 
 
 class IndexSet:
+    """A set of indices below `length`, which are added and looked up an array at a time.
+
+    It keeps sorted arrays, at eight bytes a member, until a bitmap of one bit an index is smaller.
+    """
+
     def __init__(self, length: int) -> None:
         self.length = length
         self.count = 0

@@ -1,4 +1,4 @@
-"""Logged values, by batch and by sample."""
+"""Reading the values that `log` was given, with one row for each batch or for each sample."""
 
 from collections.abc import Iterator, Sequence
 

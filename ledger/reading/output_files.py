@@ -1,4 +1,4 @@
-"""Files that a command writes for its user: whole or not at all, and never among a run's own."""
+"""Writing the files that a user asks for, such as an export or a report."""
 
 import os
 import uuid
@@ -18,6 +18,7 @@ _OWN = {MARKER, MANIFEST, "attempts", "journal", "keys", "excluded", *(table.nam
 
 @contextmanager
 def output_file(path: Path) -> Iterator[BinaryIO]:
+    """Open a file that appears whole or not at all. Its folder must exist, and it may not be among a run's own."""
     target = Path(os.path.realpath(os.path.expanduser(path)))
     try:
         for place in target, *target.parents:

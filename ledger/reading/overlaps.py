@@ -1,4 +1,4 @@
-"""Batches and samples that a history has more often than it should."""
+"""The checks of `verify` that find batches recorded twice, ranks in different epochs, and repeated samples."""
 
 import itertools
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Batches as users see them, and as one row per sample."""
+"""Reading batches and skips with the columns that users see, and expanding batches into one row per sample."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -19,7 +19,7 @@ SAMPLE_SOURCE = ("attempt", *PLACE, "indices", "padding")
 
 
 class Flat(NamedTuple):
-    """A column of lists, end to end."""
+    """A column of lists as two numpy arrays, so that all the values can be worked on at once."""
 
     values: Ints
     offsets: Ints

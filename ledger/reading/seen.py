@@ -1,4 +1,4 @@
-"""What had been received before a step."""
+"""Counting how often each sample was delivered before a given step."""
 
 import tempfile
 from collections.abc import Iterator
@@ -22,6 +22,8 @@ _IN_MEMORY = 1 << 30
 
 @dataclass(frozen=True)
 class Totals:
+    """The counts before step `stop`. `received` counts deliveries, and the fields after it count distinct samples."""
+
     stop: int
     dataset_length: int
     received: int

@@ -1,4 +1,4 @@
-"""All that a run holds at one moment, finished or still in a journal, each row once."""
+"""Finding all the rows that a run holds at one moment, whether in finished files or still in journals."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -23,7 +23,7 @@ ANY: Bounds = (0, 2**63 - 1)
 
 
 class ScanTask(NamedTuple):
-    """A finished file or an attempt's journals. `read` gives its rows in pieces, sorted by step."""
+    """One unit of reading: a finished file, or an attempt's journals. `read` gives its rows in pieces, by step."""
 
     attempt: int
     first_step: int
@@ -32,8 +32,11 @@ class ScanTask(NamedTuple):
 
 
 class Snapshot:
-    """Rows move from a rank's journal to rank 0's copy to a finished file, and leave a place only once
-    they are in the next. Reading the places in that order misses nothing while a job is running."""
+    """A fixed view of a run's rows, of all attempts, with each row once. Finished files are opened on demand.
+
+    It is safe to take while a job is running. Rows move from a rank's journal to rank 0's copy to a finished file,
+    and leave a place only once they are in the next, so reading the places in that order misses nothing.
+    """
 
     def __init__(self, directory: RunDirectory) -> None:
         self.directory = directory

@@ -1,4 +1,4 @@
-"""The steps where a logged value jumped or was not finite.
+"""Finding the steps where a logged value jumped or was not finite.
 
 A step's value is that of its worst batch. It is compared with the median of the steps just before it, which
 follows a falling loss, in units of how much such comparisons scatter nearby. Positive values are compared as
@@ -72,7 +72,7 @@ def _spike_rows(rows: pa.Table, last_step: npt.ArrayLike, baseline: Floats | Non
 
 
 class _Jumps:
-    """Finite values, judged in blocks of a fixed size so that the answer does not depend on the files."""
+    """Finds spikes among finite values. It judges blocks of a fixed size, so the files' sizes do not matter."""
 
     def __init__(self, threshold: float) -> None:
         self._threshold = threshold
@@ -132,7 +132,7 @@ def _recent_medians(before: Floats, values: Floats) -> Floats:
 
 
 class _Failures:
-    """Values that are not finite. Once the weights are spoilt, every later value is: that is one spike."""
+    """Finds values that are not finite. Steps in a row without any finite value count as one spike."""
 
     def __init__(self) -> None:
         self._failing = False

@@ -1,4 +1,4 @@
-"""All that is known about one step."""
+"""Collecting all that a run recorded about one step, for `ledger step`."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ from ledger.reading.samples import PLACE, SKIP_COLUMNS
 
 @dataclass(frozen=True)
 class StepBatch:
+    """One batch of a step: its samples, where it was delivered, and what was logged for it."""
+
     attempt: int
     epoch: int
     batch: int
@@ -29,6 +31,8 @@ class StepBatch:
 
 @dataclass(frozen=True)
 class Step:
+    """A step's batches on all ranks, with the batches that were skipped just before it or failed to load at it."""
+
     step: int
     batches: list[StepBatch]
     skips: list[dict[str, object]]

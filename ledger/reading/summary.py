@@ -1,4 +1,4 @@
-"""A run at a glance."""
+"""Collecting the overview of a run that the command line and the report show."""
 
 import itertools
 from collections.abc import Iterator
@@ -27,6 +27,8 @@ class Skipped:
 
 @dataclass(frozen=True)
 class Summary:
+    """A history's steps, attempts, logged names and skips, with the coverage of each pass in `epochs`."""
+
     path: str
     run_id: str
     attempt: int | None

@@ -1,4 +1,4 @@
-"""All that can be wrong with a run."""
+"""Checking a run for damaged files, gaps and overlaps, for `Run.verify` and `ledger verify`."""
 
 from collections.abc import Iterator
 

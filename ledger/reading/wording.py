@@ -1,4 +1,4 @@
-"""Values as short text, alike in a terminal and in the report."""
+"""Formatting values as short text, so that the terminal and the report show them alike."""
 
 import unicodedata
 

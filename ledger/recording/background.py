@@ -1,4 +1,4 @@
-"""The gather's thread, which is the sender on most processes and the collector on rank 0."""
+"""The thread that gathers journals on rank 0, so that training does not wait for the network or for sealing."""
 
 import threading
 from abc import ABC, abstractmethod
@@ -7,6 +7,11 @@ from ledger.errors import LedgerError
 
 
 class Background(ABC):
+    """Calls `run_once` on a thread until it is stopped. It is the `Collector` on rank 0, and a `Sender` elsewhere.
+
+    An exception does not end the thread. It is kept in `error`, and the work is tried again a second later.
+    """
+
     def __init__(self) -> None:
         self.error: LedgerError | None = None
         """For the training thread to raise."""

@@ -1,4 +1,4 @@
-"""Rank 0's side of the gather: it copies the journals to its disk, and seals them with its own."""
+"""Rank 0's side of the gather: it copies the other processes' journals to its disk, and seals them with its own."""
 
 import time
 from typing import Any
@@ -21,6 +21,11 @@ _MAILBOXES_PER_CALL = 32
 
 
 class Collector(Background):
+    """Empties the processes' mailboxes, checks that the ranks stay together, and decides when to seal.
+
+    It seals when all ranks have ended an epoch, when enough journal has built up, and at `finish`.
+    """
+
     def __init__(self, store: Any, size: int, directory: RunDirectory, journal: Journal, progress: Progress) -> None:
         super().__init__()
         self._store, self._directory, self._journal, self._progress = store, directory, journal, progress

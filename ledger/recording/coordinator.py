@@ -1,7 +1,8 @@
-"""A store of the ledger's own on rank 0, and decisions that all processes take through it.
+"""Lets the processes of a job take decisions together, at start-up and when a state is loaded.
 
-The default process group only passes on the store's address, through its own store: no collective, so
-no GPU is touched and a rank that does not come can be named. Ours outlives `destroy_process_group()`.
+They talk through a key-value store that rank 0 serves for the ledger alone, and that outlives
+`destroy_process_group()`. The default process group's store only passes on its address. No collective is used, so no
+GPU is touched, and a rank that does not come can be named.
 """
 
 import os
@@ -59,7 +60,11 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 class Coordinator:
-    """All processes of the default group, or this one alone."""
+    """This process's connection to the others of the default group. With `alone`, there are none and no store is made.
+
+    Every process must make the same calls of `gather_and_decide`, in the same order. In each, a process sends a value
+    (its offer) and gets rank 0's answer (the verdict).
+    """
 
     def __init__(self, alone: bool) -> None:
         self.process, self.size = (0, 1) if alone else (dist.get_rank(), dist.get_world_size())
@@ -73,6 +78,7 @@ class Coordinator:
                 self._serve() if self.process == 0 else self._with_deadline("start-up", self._join)
 
     def _serve(self) -> None:
+        """On rank 0: start the store."""
         one_node = os.environ.get("LOCAL_WORLD_SIZE") == str(self.size)
         listener = _listen(one_node, int(_setting("LEDGER_PORT", 0, 65535)))
         self._address = _LOOPBACK, listener.getsockname()[1]
@@ -98,6 +104,7 @@ class Coordinator:
                 self._default_store.set(f"answer/{process}/{question}", msgspec.json.encode(self._endpoint))
 
     def _join(self) -> None:
+        """On the other processes: ask rank 0 for the store's address, and connect to it."""
         question = uuid.uuid4().hex
         self._default_store.set(f"ask/{self.process}", question)
         key = f"answer/{self.process}/{question}"

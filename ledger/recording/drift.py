@@ -1,4 +1,8 @@
-"""Noticing that ranks are no longer in the same epoch, without making any of them wait."""
+"""Noticing that ranks are no longer in the same epoch, without making any of them wait.
+
+Each process keeps its `Progress`, and sends it to rank 0 as a `Status` along with its journal. There, `Drift`
+compares them.
+"""
 
 import time
 from collections import defaultdict, deque
@@ -17,7 +21,7 @@ _REMEDY = (
 
 
 class Mark(NamedTuple):
-    """Where a rank stood as it began a pass, with `serial` 0, or after that many batches of the history."""
+    """A point that must be the same on all ranks: a pass's start if `serial` is 0, else after that many batches."""
 
     attempt: int
     number: int
@@ -29,7 +33,7 @@ class Mark(NamedTuple):
 
 
 class Note(NamedTuple):
-    """The step of a rank's first batch after a tick of the wall clock."""
+    """A rank's step at a tick of the wall clock, taken at its first batch after the tick, to compare ranks in time."""
 
     tick: int
     attempt: int
@@ -47,7 +51,7 @@ class Status:
 
 
 class Progress:
-    """Written by the training thread, and taken by the gather's."""
+    """The marks and notes that wait to go to rank 0. The training thread adds them; the gather's thread takes them."""
 
     def __init__(self) -> None:
         self.marks: deque[Mark] = deque(maxlen=_KEPT)
@@ -69,6 +73,8 @@ class Progress:
 
 @dataclass
 class _Peer:
+    """How one other process has compared with rank 0 so far."""
+
     waiting: deque[Note] = field(default_factory=lambda: deque(maxlen=_KEPT))
     steps: tuple[int, int] = (0, 0)
     passes_ahead: int = 0
@@ -76,8 +82,11 @@ class _Peer:
 
 
 class Drift:
-    """A pass that begins differently on two ranks is proof. A rank that made one whole pass more looks
-    like a rank that is merely faster, except that it then stays ahead by exactly that, step for step."""
+    """Compares the ranks' statuses on rank 0, and sets `finding` to a message once they have drifted apart.
+
+    Marks that differ between two ranks prove it. A rank that made one whole pass more is harder to tell from one that
+    is merely faster: it is reported once it has stayed ahead by exactly that, step for step, several times in a row.
+    """
 
     def __init__(self) -> None:
         self.finding: str | None = None

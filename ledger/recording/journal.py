@@ -1,4 +1,4 @@
-"""A process's journal. A frame is the kernel's before `append` returns, so it outlives `kill -9`."""
+"""Writing, copying and removing journal files. `ledger/format/journals.py` names, lists and reads them."""
 
 import os
 from collections import deque
@@ -15,7 +15,11 @@ from ledger.recording.options import OPTIONS
 
 @dataclass(eq=False)
 class SegmentFile:
-    """A segment, as far as it is written. The gather's thread reads `complete`, then `size`."""
+    """A segment on this process's disk, and how much of it is written.
+
+    The training thread changes it while the gather's thread reads it. A reader takes `complete` first and `size`
+    second, so that the size of a complete segment is final.
+    """
 
     segment: Segment
     path: Path
@@ -32,6 +36,12 @@ class SegmentFile:
 
 
 class Journal:
+    """Appends one process's frames to its segment files, and starts a new file when one is full.
+
+    Nothing is buffered: the kernel has a frame before `append` returns, so it survives `kill -9`. It is not synced,
+    so a power loss can take the last frames.
+    """
+
     def __init__(self, directory: RunDirectory, process: int, attempt: int, attempt_id: str) -> None:
         self.files: deque[SegmentFile] = deque()
         """The segments that are not safe on rank 0 yet. The gather takes them out."""
@@ -86,6 +96,7 @@ class Journal:
             self.files.append(SegmentFile(segment, path, path.stat().st_size, complete=True))
 
     def begin(self, attempt: int, attempt_id: str) -> None:
+        """Start the stream of another attempt."""
         self.close()
         self._next, self._attempt_id = Segment(attempt, self._next.process, 0), attempt_id
 

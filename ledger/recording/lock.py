@@ -1,4 +1,4 @@
-"""One job to a directory."""
+"""The lock file that keeps two jobs from recording to the same directory at once."""
 
 import os
 from pathlib import Path
@@ -24,6 +24,7 @@ def try_lock(path: Path, wait: float = 0.0) -> FileLock | None:
 
 def take_lock(path: Path) -> FileLock:
     # The wait covers a job that is just dying, and ranks that look at the lock at the same moment.
+    """The directory's lock. It is an error if another job has it."""
     lock = try_lock(path, wait=2.0)
     if lock is None:
         raise LedgerError(
@@ -34,5 +35,6 @@ def take_lock(path: Path) -> FileLock:
 
 
 def check_free(path: Path) -> None:
+    """Raise if another job has the directory's lock. Unlike `take_lock`, it creates no directory."""
     if os.path.exists(path / LOCK):
         take_lock(path).release()

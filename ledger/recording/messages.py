@@ -1,4 +1,4 @@
-"""What a process sends to rank 0: a JSON head, then journal bytes.
+"""The messages that carry a process's journal to rank 0: a JSON head, then journal bytes.
 
 Each process has a mailbox in the store, with one message in it at most. Rank 0 empties the box and
 sets the process's receipt to the message's number once the bytes are on its disk.
@@ -27,7 +27,7 @@ def receipt(process: int) -> str:
 
 
 class Part(NamedTuple):
-    """Bytes of a segment."""
+    """Says where some of a message's bytes belong: at offset `at` of a segment. `final` marks the segment's last."""
 
     segment: tuple[Count, Count, Count]
     at: Count
@@ -37,6 +37,8 @@ class Part(NamedTuple):
 
 @dataclass
 class Head:
+    """The start of a message: its number, the sender's status, and the parts whose bytes follow in this order."""
+
     number: int
     status: Status
     parts: list[Part]

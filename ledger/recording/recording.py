@@ -1,4 +1,4 @@
-"""One process's part in recording to one directory, from start-up to `close`."""
+"""Starting and ending a recording. This is the loader's way into the package."""
 
 import platform
 import uuid
@@ -34,7 +34,7 @@ from ledger.recording.sender import Sender
 
 @dataclass
 class StartupInfo:
-    """What a loader brings to start-up."""
+    """What a loader tells `Recording` about itself, to be compared among the processes and written to the attempt."""
 
     shard: Shard
     settings: dict[str, Any]
@@ -49,6 +49,12 @@ class StartupInfo:
 
 
 class Recording:
+    """One process's part in recording to one directory, from start-up to `close`.
+
+    All processes of the job create one together. Rank 0 checks that they agree, takes the lock, seals what a dead job
+    left and writes the new attempt. Each process then has a `journal` to append to, and a `gather` thread.
+    """
+
     def __init__(self, path: Path, alone: bool, info: Callable[[], StartupInfo]) -> None:
         """Start up. What fails on one process, `info` included, is raised on all."""
         self.progress = Progress()
@@ -151,6 +157,7 @@ class Recording:
         return self._gather
 
     def raise_error(self) -> None:
+        """Raise, once, an error that the gather's thread has met."""
         gather = self.gather
         if (error := gather.error) is not None:
             gather.error = None
@@ -176,6 +183,7 @@ class Recording:
         return attempt.number, attempt.id
 
     def enter(self, attempt: int, attempt_id: str) -> None:
+        """On every process: record to the attempt that `write_branch` returned on rank 0."""
         if attempt != self.attempt:
             self.journal.begin(attempt, attempt_id)
         self.attempt, self.attempt_id = attempt, attempt_id

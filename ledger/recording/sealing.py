@@ -1,4 +1,7 @@
-"""Journals become finished files: on rank 0 while a job runs, at the next start-up, and in `recover`."""
+"""Sealing, which turns the frames of journals into finished files and then removes the journals.
+
+Rank 0 does it while a job runs. What a dead job left is sealed at the next start-up, or by `recover`.
+"""
 
 import itertools
 import posixpath
@@ -22,7 +25,7 @@ from ledger.recording.options import OPTIONS
 
 @dataclass
 class Sealed:
-    """What a sealing did."""
+    """What a sealing did: how many batches it added, the files that it wrote, and a message for each problem."""
 
     batches: int = 0
     files: list[str] = field(default_factory=list)
@@ -30,8 +33,11 @@ class Sealed:
 
 
 class Sealer:
-    """Needs the directory's lock. Each file says what it holds of the journals, so that sealing the
-    same journal again, after a crash or from a copy, adds no row twice."""
+    """Writes the frames of segments into a run's finished files. The caller must hold the directory's lock.
+
+    Each file says what it holds of the journals, so sealing the same journal again, after a crash or from a copy,
+    adds no row twice.
+    """
 
     def __init__(self, directory: RunDirectory) -> None:
         self._directory, self._reader = directory, JournalReader(directory)
@@ -39,7 +45,7 @@ class Sealer:
         self._next_number: dict[Table, int] = {}
 
     def _load_tables(self, attempt: int) -> dict[Table, Spans]:
-        """Learn from the files where each table stands, and mend what a crash left half done."""
+        """Read each table's next file number and sealed spans, and add files that a crash left out of the manifest."""
         directory, manifest = self._directory, finished.read_manifest(self._directory)
         listed, spans = set(manifest), {}
         for table in TABLES:

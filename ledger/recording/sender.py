@@ -1,4 +1,4 @@
-"""Sending a process's journal to rank 0. The backlog waits on disk, so memory stays bounded."""
+"""The other processes' side of the gather: sending a journal to rank 0."""
 
 import time
 from typing import Any
@@ -16,6 +16,11 @@ from ledger.recording.options import OPTIONS
 
 
 class Sender(Background):
+    """Sends the journal's new bytes to rank 0, and removes each segment once rank 0 has confirmed all of it.
+
+    One message is in flight at a time. The backlog waits on disk, so memory stays bounded if rank 0 is slow or gone.
+    """
+
     def __init__(self, store: Any, process: int, journal: Journal, progress: Progress) -> None:
         super().__init__()
         self._store, self._process, self._journal, self._progress = store, process, journal, progress

@@ -1,4 +1,7 @@
-"""What the processes of a job tell rank 0 at start-up, and what must hold among them."""
+"""The checks at start-up that a job's processes agree on their settings, their shards and their run.
+
+Each process describes itself with `describe_process`. Rank 0 runs the checks on those offers before it writes.
+"""
 
 import socket
 from collections import defaultdict
@@ -47,6 +50,7 @@ def describe_process(path: Path, shard: Shard, settings: dict[str, Any]) -> dict
 
 
 def require_same(name: str, values: Sequence[Any]) -> None:
+    """Raise unless all processes have the same value. The error says which ranks have which, and what to do."""
     holders = defaultdict(list)
     for process, value in enumerate(values):
         holders[repr(value)].append(process)

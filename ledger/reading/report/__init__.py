@@ -1,4 +1,4 @@
-"""A run as one HTML page that needs no network."""
+"""Writing a run's report: one HTML page that needs no network. It needs the `report` extra."""
 
 from importlib.util import find_spec
 from pathlib import Path

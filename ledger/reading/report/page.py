@@ -1,4 +1,4 @@
-"""What the report says, put into its template."""
+"""Collecting the report's content from a history, and filling the HTML template with it."""
 
 from importlib.resources import files
 from typing import Any
