@@ -73,7 +73,7 @@ def _first_batch(path: Path, size: int, batch: int, state: dict[str, str] | None
 
     cost, (loader, indices) = measure(begin)
     loader.close()
-    positions = Feistel(size, 0, 0).positions_of(np.array(indices))
+    positions = Feistel(size, 0, 0).offsets_of(np.array(indices))
     expect("the positions of the first batch", positions, batch * BATCH_SIZE + np.arange(BATCH_SIZE))
     return cost
 

@@ -98,4 +98,4 @@ def wrap(plain: DataLoader[T], session: Session, sampler: Any, fetcher: Fetcher)
 
 def plain_of(loader: LedgerLoader[T]) -> DataLoader[T]:
     """The user's own loader, which `loader` was made from."""
-    return loader._plain
+    return loader._plain  # noqa: SLF001

@@ -106,7 +106,7 @@ class Run:
     def diff(self, other: "Run | PathLike", *, step: Filter = None, samples_only: bool = False) -> Difference | None:
         """The first step where two histories differ, and how. `samples_only` overlooks order and split."""
         there = other if isinstance(other, Run) else Run(other)
-        return diff(self._history, there._history, step=step, samples_only=samples_only)
+        return diff(self._history, there._history, step=step, samples_only=samples_only)  # noqa: SLF001
 
     def verify(self) -> list[str]:
         """The problems found, a sentence or two each. A sound run has none."""

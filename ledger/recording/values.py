@@ -13,6 +13,8 @@ _LONGEST_NAME = 1024
 
 
 class Value(NamedTuple):
+    """One logged number, or one for each sample."""
+
     name: bytes
     per_sample: bool
     data: bytes | torch.Tensor

@@ -16,6 +16,8 @@ from ledger.train.config import CONFIG_FILE, Config
 
 
 class Checkpoint(TypedDict):
+    """What one checkpoint file holds."""
+
     step: int
     """The next step to train."""
     model: dict[str, Any]
@@ -26,6 +28,8 @@ class Checkpoint(TypedDict):
 
 
 class Checkpoints:
+    """The checkpoint files of one run."""
+
     def __init__(self, run_dir: str) -> None:
         self.run_dir = Path(run_dir).expanduser().resolve()
         self.folder = self.run_dir / "checkpoints"

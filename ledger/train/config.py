@@ -22,11 +22,15 @@ CONFIG_FILE = "config.yaml"
 
 
 class Checkpointing(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """How often to save, and how many checkpoints to keep."""
+
     every: Positive
     keep: Positive | None
 
 
 class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The trainer's settings, as `docs/config.md` lists them."""
+
     run_dir: Location | None
     data: Recipe
     model: Recipe

@@ -12,6 +12,8 @@ from ledger.train.config import Config, build
 
 
 class Learner:
+    """The model and its optimizer."""
+
     def __init__(self, config: Config, device: torch.device) -> None:
         torch.manual_seed(config.seed)
         self.model: torch.nn.Module = build("model", config.model).to(device)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import ledger
 from ledger.train.config import Config
-from ledger.train.plan import Plan
+from ledger.train.launch import Launch
 
 SECONDS_BETWEEN_LINES = 2.0
 
@@ -41,17 +41,17 @@ class ProgressLog:
             say(f"{where}  loss {losses.mean().item():.4f}", every_rank=True)
 
 
-def say_origin(config: Config, plan: Plan) -> None:
+def say_origin(config: Config, launch: Launch) -> None:
     """Where this launch begins, and which of the settings that shape the weights are new there."""
-    doing = f"replaying {config.replay}" if config.replay else "resuming" if plan.checkpoint else "training"
-    say(f"{doing} from step {plan.step}")
+    doing = f"replaying {config.replay}" if config.replay else "resuming" if launch.checkpoint else "training"
+    say(f"{doing} from step {launch.step}")
     keys = ["data", "model", "optimizer", "loss"]
     if not config.replay:
         keys += ["batch_size", "accumulate", "exclude"]
-    before = plan.checkpoint["settings"] if plan.checkpoint else plan.settings
+    before = launch.checkpoint["settings"] if launch.checkpoint else launch.settings
     for key in keys:
-        if before[key] != plan.settings[key]:
-            say(f"{key} was {before[key]}, and is now {plan.settings[key]}")
+        if before[key] != launch.settings[key]:
+            say(f"{key} was {before[key]}, and is now {launch.settings[key]}")
 
 
 def weights_hash(model: torch.nn.Module) -> str:

@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 import ledger
 from ledger.train.checkpoints import Checkpoint, Checkpoints
 from ledger.train.config import Config, build
+from ledger.train.launch import Launch, plan_launch
 from ledger.train.learner import Learner
-from ledger.train.plan import Plan, make_plan
 from ledger.train.progress import ProgressLog, say, say_origin, weights_hash
 from ledger.train.ranks import from_rank_0
 from ledger.train.signals import StopRequest
@@ -23,12 +23,12 @@ from ledger.train.signals import StopRequest
 def train(config: Config, device: torch.device) -> int:
     """Train, resume or replay, as `config` says. Returns the exit status."""
     say(f"rank {dist.get_rank()}: pid {os.getpid()} on {socket.gethostname()}, {device}", every_rank=True)
-    plan = from_rank_0(lambda: make_plan(config))
+    launch = from_rank_0(lambda: plan_launch(config))
     learner = Learner(config, device)
     files = Checkpoints(config.run_dir) if config.run_dir and dist.get_rank() == 0 else None
     progress = ProgressLog(each_batch_from=config.start if config.replay else None)
-    step, stopped_by = plan.step, 0
-    saved = step if plan.checkpoint and not config.replay else None
+    step, stopped_by = launch.step, 0
+    saved = step if launch.checkpoint and not config.replay else None
 
     def save() -> None:
         nonlocal saved
@@ -37,7 +37,7 @@ def train(config: Config, device: torch.device) -> int:
             data = loader.state_dict()
             if files:
                 model, optimizer = learner.model.state_dict(), learner.optimizer.state_dict()
-                state = Checkpoint(step=step, model=model, optimizer=optimizer, data=data, settings=plan.settings)
+                state = Checkpoint(step=step, model=model, optimizer=optimizer, data=data, settings=launch.settings)
                 files.save(state, config.checkpoint.keep)
             saved = step
 
@@ -47,13 +47,13 @@ def train(config: Config, device: torch.device) -> int:
             loader.skip(config.skip)
             say(f"skipped the data of {config.skip} steps at step {step}")
 
-    if plan.checkpoint:
-        learner.restore(plan.checkpoint)
-    with StopRequest() as request, make_loader(config, plan, device, request) as loader:
-        if plan.checkpoint and not config.replay:
-            loader.load_state_dict(plan.checkpoint["data"])
-        say_origin(config, plan)
-        plan = plan._replace(checkpoint=None)  # frees a second copy of the weights
+    if launch.checkpoint:
+        learner.restore(launch.checkpoint)
+    with StopRequest() as request, make_loader(config, launch, device, request) as loader:
+        if launch.checkpoint and not config.replay:
+            loader.load_state_dict(launch.checkpoint["data"])
+        say_origin(config, launch)
+        launch = launch._replace(checkpoint=None)  # frees a second copy of the weights
         if files:
             files.supersede_after(step)
             files.save_config(config)
@@ -82,7 +82,7 @@ def train(config: Config, device: torch.device) -> int:
     return 128 + stopped_by if stopped_by else 0
 
 
-def make_loader(config: Config, plan: Plan, device: torch.device, request: StopRequest) -> ledger.LedgerLoader[Any]:
+def make_loader(config: Config, launch: Launch, device: torch.device, request: StopRequest) -> ledger.LedgerLoader[Any]:
     data = build("data", config.data)
     plain = DataLoader(
         data,
@@ -94,7 +94,7 @@ def make_loader(config: Config, plan: Plan, device: torch.device, request: StopR
         pin_memory=device.type == "cuda",
     )
     if config.replay:
-        return ledger.replay(plain, config.replay, start=plan.step, stop=config.stop, into=config.run_dir)
+        return ledger.replay(plain, config.replay, start=launch.step, stop=config.stop, into=config.run_dir)
     assert config.run_dir is not None
     return ledger.record(
         plain,
@@ -102,7 +102,7 @@ def make_loader(config: Config, plan: Plan, device: torch.device, request: StopR
         accumulate=config.accumulate,
         seed=config.seed,
         seeding=config.seeding,
-        exclude=plan.exclude,
+        exclude=launch.exclude,
     )
 
 

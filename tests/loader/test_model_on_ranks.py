@@ -1,6 +1,7 @@
-"""Any sequence of training, breaks, peeks, saves, loads and new shapes, on real ranks, against a simple model."""
+"""Any sequence of training, reading ahead, steering, peeks, saves and loads, on real ranks, against a simple model."""
 
 import copy
+from collections import deque
 from dataclasses import dataclass, field
 
 from hypothesis import settings
@@ -12,6 +13,8 @@ from tests.helpers.loops import got, new_step_count_expected, oracle, plain
 
 SIZE = 23
 shapes = st.tuples(st.integers(1, 3), st.integers(2, 5), st.integers(1, 3))
+# How a launch takes its batches. Once it has called `advance`, it has to go on counting them.
+styles = st.sampled_from([("plain",), ("plain", "track"), ("advance",), ("advance", "track")])
 
 
 class Rank:
@@ -26,26 +29,36 @@ def start(rank, path, shape):
     assert Rank.loader.sampler.num_replicas == world_size
 
 
-def act(rank, action, argument=None):
+def two_ahead(batches):
+    ahead = deque()
+    for batch in batches:
+        ahead.append(batch)
+        if len(ahead) > 2:
+            yield ahead.popleft()
+    yield from ahead
+
+
+def act(rank, action, *arguments):
     loader = Rank.loader
     if action == "next":
-        Rank.batches = Rank.batches or iter(loader)
+        (style,) = arguments
+        Rank.batches = Rank.batches or (loader.track(two_ahead(loader)) if style == "track" else iter(loader))
         batch = next(Rank.batches, None)
         if batch is None:
             Rank.batches = None
             return None
+        if style == "advance":
+            loader.advance()
         loader.log(loss=0.0)
         return got(loader, batch)
-    if action == "save":
-        return loader.state_dict()
+    if action in ("state_dict", "skip", "set_order"):  # the pass goes on
+        return getattr(loader, action)(*arguments)
     Rank.batches = None
-    if action == "load":
+    if action == "peek":
+        return next(iter(loader)).tolist() if rank in arguments else None
+    if action != "break":
         with new_step_count_expected():
-            loader.load_state_dict(argument)
-    elif action == "peek" and rank in argument:
-        return next(iter(loader)).tolist()
-    elif action == "close":
-        loader.close()
+            getattr(loader, action)(*arguments)
 
 
 @dataclass
@@ -57,19 +70,27 @@ class Model:
     left: list | None = None
     step: int = 0
     micro: int = 0
+    to_skip: int = 0
+    next_order: list | None = None
+    reordered: bool = False
     history: list = field(default_factory=list)
 
     def next_epoch(self):
         if self.left is not None:
             self.epoch, self.left, self.step, self.micro = self.epoch + 1, None, self.step + (self.micro > 0), 0
+            self.reordered = False
 
     def draw(self):
         world_size, batch_size, accumulate = self.shape
-        (order,) = oracle([self.epoch], SIZE, SIZE)
-        left = order if self.left is None else self.left
-        if not left:
+        size, (order,) = world_size * batch_size, oracle([self.epoch], SIZE, SIZE)
+        if self.left is None:
+            self.reordered, numbers, self.next_order = bool(self.next_order), self.next_order or (), None
+            self.left = [index for number in numbers for index in order[number * size :][:size]] or order
+        while self.to_skip and self.left and not self.micro:
+            self.left, self.to_skip = self.left[size * accumulate :], self.to_skip - 1
+        if not self.left:
             return self.next_epoch()
-        taken, self.left = left[: world_size * batch_size], left[world_size * batch_size :]
+        taken, self.left = self.left[:size], self.left[size:]
         taken = taken + order[: -len(taken) % world_size]
         rows = [(self.epoch, self.step, rank, taken[rank::world_size]) for rank in range(world_size)]
         self.history += rows
@@ -85,26 +106,27 @@ def test_the_loader_follows_the_model(crews, tmp_path_factory):
         def call(self, *args):
             return crews(self.model.shape[0], act, *args)
 
-        @initialize(shape=shapes)
-        def launch(self, shape):
+        @initialize(shape=shapes, styles=styles)
+        def launch(self, shape, styles):
             self.path, self.saves, self.peeks = tmp_path_factory.mktemp("model"), [], 0
-            self.model, self.running, self.goes_on = Model(shape), False, True
+            self.model, self.running, self.goes_on, self.styles = Model(shape), None, True, styles
             crews(shape[0], start, self.path, shape)
-            self.train(1)
+            self.train(1, 0)
 
-        @rule(count=st.integers(1, 6))
-        def train(self, count):
+        @rule(count=st.integers(1, 6), choice=st.integers(0, 1))
+        def train(self, count, choice):
             for _ in range(count):
                 if not (self.running or self.goes_on):
                     self.model.next_epoch()
-                expected, batches = self.model.draw(), self.call("next")
+                style = self.running or self.styles[choice % len(self.styles)]
+                expected, batches = self.model.draw(), self.call("next", style)
                 assert expected == (batches[0] and [(one.epoch, one.step, one.rank, one.content) for one in batches])
-                self.running, self.goes_on, self.peeks, self.peeked = expected is not None, False, 0, False
+                self.running, self.goes_on, self.peeks, self.peeked = expected and style, False, 0, False
 
         @rule()
         def leave(self):
             self.call("break")
-            self.running = False
+            self.running = None
 
         def peek_result(self):
             model = copy.deepcopy(self.model)
@@ -117,37 +139,63 @@ def test_the_loader_follows_the_model(crews, tmp_path_factory):
         @rule(ranks=st.sampled_from([(0,), (0, 1, 2)]))
         def peek(self, ranks):
             expected = [row[3] if row[2] in ranks else None for row in self.peek_result()]
-            assert self.call("peek", ranks) == expected
+            assert self.call("peek", *ranks) == expected
             self.peeks, self.peeked = self.peeks + 1, True
+
+        @precondition(lambda self: not self.peeked and self.running != "track")
+        @rule(steps=st.integers(1, 3))
+        def skip(self, steps):
+            self.call("skip", steps)
+            self.model.to_skip += steps
+
+        @precondition(lambda self: not (self.peeked or self.goes_on))
+        @rule(later=st.integers(1, 3))
+        def set_epoch(self, later):
+            epoch, self.running = self.model.epoch + later, None
+            self.call("set_epoch", epoch)
+            self.model.next_epoch()
+            self.model.epoch = epoch
+
+        @precondition(lambda self: not self.peeked)
+        @rule(data=st.data())
+        def set_order(self, data):
+            full_batches = SIZE // (self.model.shape[0] * self.model.shape[1])
+            self.model.next_order = data.draw(st.lists(st.integers(0, full_batches - 1), min_size=1, max_size=4))
+            self.call("set_order", self.model.next_order)
 
         @precondition(lambda self: not self.peeked)
         @rule()
         def save(self):
-            states = self.call("save")
+            states = self.call("state_dict")
             assert states == states[:1] * len(states)
             self.saves.append((states[0], copy.deepcopy(self.model)))
 
         @precondition(lambda self: self.saves)
-        @rule(data=st.data(), shape=st.none() | shapes)
-        def load(self, data, shape):
+        @rule(data=st.data(), shape=st.none() | shapes, styles=styles)
+        def load(self, data, shape, styles):
             state, saved = data.draw(st.sampled_from(self.saves))
+            if saved.next_order or saved.reordered:  # its batch numbers are those of that shape
+                shape = saved.shape
             if shape:
                 self.call("close")
                 crews(shape[0], start, self.path, shape)
+                self.styles = styles
             shape, self.model = shape or self.model.shape, copy.deepcopy(saved)
             if shape != saved.shape:
                 self.model.shape, self.model.step, self.model.micro = shape, saved.step + (saved.micro > 0), 0
-            self.call("load", state)
-            self.running, self.goes_on, self.peeks, self.peeked = False, True, 0, False
+            self.call("load_state_dict", state)
+            self.running, self.goes_on, self.peeks, self.peeked = None, True, 0, False
 
         def teardown(self):
             if self.model is None:
                 return
-            self.train(2)  # so that the model's history is the newest, and no peek is left open
+            rows = len(self.model.history)
+            while len(self.model.history) == rows:  # so that the model's history is the newest, with no open peek
+                self.train(1, 0)
             self.call("close")
             run = ledger.open(self.path)
             rows = [(row["epoch"], row["step"], row["rank"], row["indices"]) for row in run.batches().to_pylist()]
             assert rows == sorted(self.model.history, key=lambda row: row[1:3])
             assert run.verify() == []
 
-    run_state_machine_as_test(Machine, settings=settings(max_examples=30, stateful_step_count=25))
+    run_state_machine_as_test(Machine, settings=settings(max_examples=60, stateful_step_count=30))

@@ -139,7 +139,7 @@ def test_seeds_are_not_sums():
 def test_borrowed_generators_come_back_as_they_were(normals, bit_generator):
     original = np.random.get_bit_generator()
 
-    def batch(save_rng):
+    def draw(save_rng):
         torch.manual_seed(1), random.seed(1), np.random.set_bit_generator(bit_generator(1))
         for _ in range(normals):
             np.random.randn(), random.gauss(), torch.randn(())
@@ -151,6 +151,6 @@ def test_borrowed_generators_come_back_as_they_were(normals, bit_generator):
         return np.random.randn(3).tolist(), random.gauss(), torch.randn(()).item()
 
     try:
-        assert batch(save_rng=True) == batch(save_rng=False)
+        assert draw(save_rng=True) == draw(save_rng=False)
     finally:
         np.random.set_bit_generator(original)

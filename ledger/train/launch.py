@@ -11,7 +11,9 @@ from ledger.train.checkpoints import Checkpoint, Checkpoints
 from ledger.train.config import Config
 
 
-class Plan(NamedTuple):
+class Launch(NamedTuple):
+    """What a launch starts from."""
+
     step: int
     checkpoint: Checkpoint | None
     exclude: list[Any]
@@ -19,7 +21,7 @@ class Plan(NamedTuple):
     """The config as checkpoints hold it, to tell a restart from a launch that asks for something new."""
 
 
-def make_plan(config: Config) -> Plan:
+def plan_launch(config: Config) -> Launch:
     exclude = ledger.read_indices(config.exclude) if isinstance(config.exclude, str) else config.exclude
     settings = msgspec.to_builtins(config)
     # Neither moving the run nor renaming the file of indices changes what is trained. Editing that file does.
@@ -34,7 +36,7 @@ def make_plan(config: Config) -> Plan:
                 f"{config.replay or config.run_dir} was trained with {was}, but the optimizer is now {now}. "
                 "Launch with the run's optimizer, or start another run."
             )
-    return Plan(checkpoint["step"] if checkpoint else 0, checkpoint, list(exclude), settings)
+    return Launch(checkpoint["step"] if checkpoint else 0, checkpoint, list(exclude), settings)
 
 
 def _for_resume(config: Config, settings: dict[str, Any]) -> Checkpoint | None:
