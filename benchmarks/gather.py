@@ -75,7 +75,7 @@ def _frame(job: _Job, rank: int, step: int, indices: Ints) -> bytes:
 
 
 class _SteppedSender(Sender):
-    """A sender whose turns its caller takes, in place of its own thread."""
+    """A sender that its caller runs, in place of its own thread."""
 
     def leave(self) -> None:
         self._closing = True

@@ -26,7 +26,7 @@ class BatchQueue:
         self.trailing: list[BatchInfo] = []
         """The skipped batches after the last request. The next request takes them along, if there is one."""
         self.fingerprint: int | None = None
-        """That of the pass's first batch."""
+        """The fingerprint of the order, as the pass's first batch had it."""
         self.error: Exception | None = None
         """What the sampler raised. It is due once the batches before it have left."""
         self._planned, self._accumulate = planned, accumulate
@@ -66,13 +66,10 @@ class BatchQueue:
             return batch
         return None
 
-    def take(self) -> BatchInfo:
-        """The oldest request, which now leaves the loader."""
-        return self.requested.popleft()
-
-    def put_back(self, batch: BatchInfo) -> None:
-        """Undo `take`."""
-        self.requested.appendleft(batch)
+    def move_oldest(self, to: deque[BatchInfo]) -> None:
+        """The oldest request leaves the loader."""
+        to += (self.requested[0],)  # not `append`: an interrupt can follow a call, and would leave it in both
+        del self.requested[0]
 
     def amend(self, **facts: object) -> None:
         """Add what loading has shown to the oldest request."""
@@ -86,9 +83,9 @@ class BatchQueue:
 
     def fail_oldest(self) -> BatchInfo:
         """The oldest request could not be loaded. It stays, marked as failed, and the others are put back."""
-        failed = replace(self.take(), failed=True)
+        failed = replace(self.requested.popleft(), failed=True)
         self.requeue()
-        self.put_back(failed)
+        self.requested.appendleft(failed)
         return failed
 
     def skip_anew(self, position: Position) -> None:

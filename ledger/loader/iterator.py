@@ -27,10 +27,10 @@ class LoaderIterator(Iterator[Any]):
         self._in_workers = loader.num_workers > 0
         seeds_this_process = session.plan.seeds_loading and not self._in_workers
         self._model_threads = (owner, threading.main_thread().ident) if seeds_this_process else None
-        """Those that are taken to run the model, where it matters."""
+        """The threads on which seeded loading cannot race with the model. None if no loading is seeded here."""
         self._loaded: Loaded | None = None
         self._generation = -1
-        """That of the queue when `_loaded` was opened."""
+        """The queue's generation when `_loaded` was opened."""
         self._finished = False
 
     def __len__(self) -> int:

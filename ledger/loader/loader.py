@@ -41,7 +41,7 @@ class LedgerLoader(LoaderMixin, DataLoader[T]):
         return LoaderIterator(self, self._session, self._fetcher, self._thread, after)
 
     def forever(self) -> Iterator[Any]:
-        """Batches through epoch after epoch, for loops that count steps. A replay's end with its steps."""
+        """Batches through epoch after epoch, for loops that count steps. In a replay, they end with its steps."""
         session, ended = self._session, None
         while session.has_pass_after(ended):
             batches, loads = self._new_iterator(ended), session.loads

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 class LoaderMixin:
-    """The members that both have. Each checks its arguments and passes the call on to the session."""
+    """The members that both have. Each passes the call on to the session."""
 
     _session: Session
 

@@ -90,7 +90,7 @@ class Commit(Enum):
     UNSTARTED = auto()
     """Nothing is counted, and the position is not in this pass yet."""
     TENTATIVE = auto()
-    """One batch is counted, which may be a peek."""
+    """The position is in this pass, and at most one batch is counted. That may be a peek."""
     CONFIRMED = auto()
     """It is no peek. A late `track` or `advance` can still show that a prefetcher took the batches."""
     SAVED = auto()

@@ -7,13 +7,13 @@ batch, or on another thread than the loop's, is part of the prefetcher.
 import threading
 from dataclasses import dataclass, field
 
-_local = threading.local()
+_per_thread = threading.local()
 
 
 def _this_thread() -> object:
     """A token that, unlike an id, no later thread has. `current_thread` would register one of TensorFlow's
     threads as a dummy, and a worker forked from that fails as it exits."""
-    return vars(_local).setdefault("token", object())
+    return vars(_per_thread).setdefault("token", object())
 
 
 @dataclass(eq=False)

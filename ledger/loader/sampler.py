@@ -17,7 +17,7 @@ from ledger.samples.keys import KeysArgument
 
 
 class LedgerSampler(LoaderMixin, Sampler[list[int]]):
-    """The recorder as `batch_sampler=` of a plain `DataLoader`. It seeds nothing.
+    """Records as the `batch_sampler=` of a plain `DataLoader`. It seeds nothing.
 
     It cannot see what the loop received, so the loop goes through `track` or calls `advance`.
     `batch_size=None` says that `sampler` gives batches. `dataset` defaults to the sampler's.
@@ -55,7 +55,7 @@ class LedgerSampler(LoaderMixin, Sampler[list[int]]):
             )
 
         self._session, checked = start_recording(options, local)
-        self._session.tracker.change_mode(ModeEvent.ADVANCE)
+        self._session.change_mode(ModeEvent.ADVANCE)
         self.sampler = SamplerView(self._session, checked.adapter.sampler, checked.dataset)
         self.batch_size, self.drop_last = checked.adapter.batch_size, checked.adapter.drop_last
 

@@ -107,7 +107,7 @@ class Session:
             registry.release(self.plan.path, self)
         was_open, self._closed = not self._closed, True
         never_counted = self.apply(self.tracker.close)
-        self.apply(self.writer.close, seconds, failing)
+        self.writer.close(seconds, failing)  # outside the lock, since it waits for other ranks
         if never_counted and not failing:
             raise refusals.never_counted()
         if was_open and not failing:
@@ -177,14 +177,17 @@ class Session:
 
     def advance(self) -> None:
         self._count_oldest()
-        self.tracker.change_mode(ModeEvent.ADVANCE)
+        self.change_mode(ModeEvent.ADVANCE)
+
+    def change_mode(self, event: ModeEvent) -> None:
+        self.apply(self.tracker.change_mode, event)
 
     def _count_oldest(self) -> None:
         self._require_open()
         self.apply(self.tracker.count_oldest)
 
     def attach_framework(self, any_thread: bool) -> None:
-        self.tracker.change_mode(ModeEvent.ATTACH)
+        self.change_mode(ModeEvent.ATTACH)
         self._diagnostics.trust_steps()
         self.any_thread = any_thread
 

@@ -44,7 +44,8 @@ class PassTracker:
     """Knows where a loader stands. It is the only code that moves the position or changes a `Pass`.
 
     Each method is one thing that can happen to a loader. A row is written before the position moves, so a write
-    that fails moves nothing. The tracker has no lock: `Session` makes one call at a time.
+    that fails moves nothing. The tracker has no lock: `Session` makes one call at a time. Python runs a signal
+    handler, which may raise, only at a call or in a loop. So what changes together is assigned with no call between.
     """
 
     def __init__(
@@ -232,8 +233,8 @@ class PassTracker:
             )
         one.start = replace(start, next_order=None if before.next_order is start.order else before.next_order)
         self._epochs.note_reached(start.epoch)
+        one.commit = COMMIT[one.commit][CommitEvent.BEGIN]
         self.position, self._live, self._resuming = one.start, one, False
-        self._commit(one, CommitEvent.BEGIN)
 
     def _undo(self, one: Pass) -> None:
         """Take back the pass's rows, and move the position to its start."""
@@ -245,42 +246,37 @@ class PassTracker:
     # Counting batches.
 
     def deliver(self, one: Pass) -> None:
-        """The oldest requested batch leaves the loader."""
+        """The oldest requested batch leaves the loader. It is counted now, or else waits in `pending`."""
         if one.deferred:
             if len(one.pending) >= _MOST_PENDING:
                 raise refusals.never_counted()
-            one.pending.append(one.queue.take())
-            return
-        if one.flow is not Flow.OPEN:  # another thread or a signal handler came between, while the batch was loading
+            one.queue.move_oldest(one.pending)
+        elif one.flow is Flow.OPEN:
+            self._count(one, one.queue.requested)
+        else:  # another thread or a signal handler came between, while the batch was loading
             raise refusals.out_of_date()
-        one.pending.append(one.queue.take())
-        try:
-            self._count(one)
-        finally:
-            if one.pending:
-                one.queue.put_back(one.pending.pop())
 
-    def _count(self, one: Pass) -> None:
-        """The loop receives the pass's oldest pending batch, or goes on without it if it failed to load."""
+    def _count(self, one: Pass, waiting: deque[BatchInfo]) -> None:
+        """The loop receives the oldest of the waiting batches, or goes on without it if it failed to load."""
         if one.commit is Commit.UNSTARTED:
             self._begin(one)
-        batch, before = one.pending[0], self.position
-        if batch.skipped:
-            self._count_skipped(batch.skipped)
-            one.pending[0] = replace(batch, skipped=())  # they stay counted if the batch's own row fails
+        batch, before = waiting[0], self.position
+        if batch.skipped:  # they stay counted if the batch's own row fails
+            batch, skipped = replace(batch, skipped=()), batch.skipped
+            self.position, waiting[0] = self._write_skipped(skipped), batch
         position, writer = self.position, self._writer
         self._diagnostics.before_batch(position)
         row = self._plan.row(batch, position)
+        after = position.after(batch, row)
+        current = None if batch.failed else Current(batch, row, self._diagnostics.ends_step_use)
         if not writer.used:
             writer.copy_skips(self._plan.inherited_skips(position))
         if batch.failed:
             writer.skips([(batch, row, position.batches_skipped)])
-            self.current = None
         else:
             row_id = writer.batch(batch, row)
-            self.current, self._last = Current(batch, row, self._diagnostics.ends_step_use), (batch, row)
-        self.position = position.after(batch, row)
-        one.pending.popleft()
+        self.position, self.current, self._last = after, current, (batch, row)
+        del waiting[0]
         one.counted += 1
         if not before.microbatch:
             self.step_start = before
@@ -296,15 +292,16 @@ class PassTracker:
         if one.commit is Commit.TENTATIVE and _is_no_peek(one, batch):
             self._commit(one, CommitEvent.CONFIRM)
 
-    def _count_skipped(self, batches: Sequence[BatchInfo]) -> None:
+    def _write_skipped(self, batches: Sequence[BatchInfo]) -> Position:
+        """Returns the position after them."""
         position = self.position
         numbered = enumerate(batches, position.batches_skipped)
         self._writer.skips((batch, self._plan.row(batch, position), seq) for seq, batch in numbered)
-        self.position = position.after_skipping(batches, self._plan.accumulate)
+        return position.after_skipping(batches, self._plan.accumulate)
 
     def _count_failed(self, one: Pass) -> None:
         while one.pending and one.pending[0].failed:
-            self._count(one)
+            self._count(one, one.pending)
 
     def count_oldest(self) -> None:
         """A batch comes out of `track`, or `advance` is called: the loop has the oldest pending batch."""
@@ -317,7 +314,7 @@ class PassTracker:
             self._readahead.hand_to_track(head.reader)
             self._count_failed(head)
             if head.pending:
-                self._count(head)
+                self._count(head, head.pending)
                 return
             if len(self._open) == 1:
                 break
@@ -370,7 +367,7 @@ class PassTracker:
             self._begin(one)
         self._epochs.note_reached(self.position.epoch)
         if one.queue.trailing:
-            self._count_skipped(one.queue.trailing)
+            self.position = self._write_skipped(one.queue.trailing)
         self._open.popleft()
         self._flow(one, FlowEvent.END)
         self._writer.end_pass(0 if one.start.offset else self.position.step - one.start.step)

@@ -87,6 +87,7 @@ class Checkpoints:
                     self.path(later).rename(aside / self.path(later).name)
 
 
+# The trainer shows how to use the public API, so it does not borrow the package's own atomic writer.
 def _write_atomic(path: Path, write: Callable[[BinaryIO], object]) -> None:
     # One name for all drafts, so that the next save replaces what a killed job left.
     draft = path.with_name(".draft")

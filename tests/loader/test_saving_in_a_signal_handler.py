@@ -56,3 +56,35 @@ def test_a_state_saved_at_any_line_is_one_that_the_loop_could_have_saved(tracked
         with ledger.record(plain(SIZE, BATCH_SIZE), tmp_path / str(number), accumulate=2) as loader:
             loader.load_state_dict(state)
             assert indices(take(loader, 3)) == unbroken[place(state)["serial"] :][:3]
+
+
+def test_after_an_interrupt_at_any_call_a_state_can_be_saved_and_the_loop_can_go_on(tmp_path):
+    def interrupt_at(calls_left):
+        def profile(frame, event, _):
+            nonlocal calls_left
+            if event in ("call", "c_return") and frame.f_code.co_filename.endswith(("tracker.py", "position.py")):
+                calls_left -= 1
+                if calls_left < 0:
+                    raise KeyboardInterrupt
+
+        sys.setprofile(profile)
+
+    unbroken = oracle(2, SIZE, BATCH_SIZE)
+    for calls in itertools.count():
+        with ledger.record(plain(SIZE, BATCH_SIZE), tmp_path / str(calls)) as loader:
+            batches, received = iter(loader), []
+            try:
+                interrupt_at(calls)
+                received += [next(batches).tolist()]
+                received += [next(batches).tolist()]
+                break
+            except KeyboardInterrupt:
+                loader.state_dict()
+            finally:
+                sys.setprofile(None)
+            done = loader.step
+            assert done - len(received) in (0, 1)
+            rest = [(batch.tolist(), loader.current.indices) for batch in batches]
+            assert rest == [(batch, batch) for batch in unbroken[done:4]]
+            assert indices(take(loader)) == unbroken[4:]
+    assert calls > 20
