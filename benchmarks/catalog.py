@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator
 
-from benchmarks import disk, find, first_batch, gather, growth, histories, keys, loop, shuffle, step, training
+from benchmarks import disk, find, first_batch, gather, growth, histories, keys, loop, shuffle, step, training, witness
 from benchmarks.figures import Figure
 from benchmarks.workspace import Workspace
 
 BENCHMARKS: dict[str, Callable[[Workspace], Iterator[Figure]]] = {
     "loop": loop.usual,
     "worst-case": loop.worst_case,
+    "witness": witness.figures,
     "training": training.figures,
     "first-batch": first_batch.usual,
     "first-batch-large": first_batch.large,

@@ -6,13 +6,16 @@ from typing import TYPE_CHECKING, Any
 from ledger.errors import LedgerError, LedgerWarning
 
 if TYPE_CHECKING:
+    from ledger.checking import check
     from ledger.loader.api import record, replay
     from ledger.loader.loader import LedgerLoader
     from ledger.loader.sampler import LedgerSampler
+    from ledger.loader.zipping import zip as zip
     from ledger.order.shuffle import ShuffleSampler
     from ledger.reading.index_files import read_indices
     from ledger.reading.run import Run, open
 
+# Without `zip`, so that `from ledger import *` leaves the built-in one alone.
 __all__ = [
     "LedgerError",
     "LedgerLoader",
@@ -20,6 +23,7 @@ __all__ = [
     "LedgerWarning",
     "Run",
     "ShuffleSampler",
+    "check",
     "open",
     "read_indices",
     "record",
@@ -32,15 +36,17 @@ _HOMES = {
     "LedgerSampler": "ledger.loader.sampler",
     "Run": "ledger.reading.run",
     "ShuffleSampler": "ledger.order.shuffle",
+    "check": "ledger.checking",
     "open": "ledger.reading.run",
     "read_indices": "ledger.reading.index_files",
     "record": "ledger.loader.api",
     "replay": "ledger.loader.api",
+    "zip": "ledger.loader.zipping",
 }
 
 
 def __dir__() -> list[str]:
-    return list(__all__)
+    return [*__all__, "zip"]
 
 
 if not TYPE_CHECKING:

@@ -78,6 +78,7 @@ def step(found: Step, each_sample: bool, limit: int) -> None:
             **{_heading(name): batch.metrics.get(name) for name in names},
             "padding": batch.padding or None,
             "indices": batch.indices,
+            "dropped as None": batch.dropped or None,
         }
         for batch in found.batches
     ]

@@ -81,6 +81,12 @@ class Attempt:
     replay_of: Replayed | None
     processes: tuple[Process, ...]
     versions: dict[str, str]
+    rows: tuple[str, str] | None = None
+    """The fingerprints of a `datasets.Dataset`."""
+    seeds_held: bool = False
+    """Whether seeding covered the generators that the dataset holds."""
+    notes_loading: bool = False
+    """Whether a batch has details if the dataset had been given an epoch, or samples were dropped."""
 
 
 def _file_name(number: int) -> str:

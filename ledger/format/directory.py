@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ledger.errors import LedgerError
-from ledger.format.documents import VERSION, check_version
-from ledger.format.storage import Storage, storage_at
+from ledger.format.documents import check_version
+from ledger.format.storage import Storage, read_required, storage_at
 
 PathLike = str | os.PathLike[str]
 
@@ -79,10 +79,18 @@ class RunDirectory:
     @classmethod
     def create(cls, path: Path, run_id: str | None = None) -> "RunDirectory":
         run_id = run_id or uuid.uuid4().hex
-        marker = json.dumps({"version": VERSION, "run_id": run_id}) + "\n"
         storage = storage_at(path)
-        storage.put(MARKER, marker.encode())
+        storage.put(MARKER, _marker(run_id, 1))
         return cls(path, run_id, storage)
+
+    def require_version(self, version: int) -> None:
+        """Call this before writing what an older reader would misread. It then refuses the run instead."""
+        if json.loads(read_required(self.storage, MARKER))["version"] < version:
+            self.storage.put(MARKER, _marker(self.run_id, version))
+
+
+def _marker(run_id: str, version: int) -> bytes:
+    return (json.dumps({"version": version, "run_id": run_id}) + "\n").encode()
 
 
 def absolute(path: PathLike) -> Path:

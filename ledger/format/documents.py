@@ -10,7 +10,8 @@ import xxhash
 
 from ledger.errors import LedgerError
 
-VERSION = 1
+VERSION = 2
+"""The newest that can be read. A run or a state carries the lowest version that it needs."""
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Positive = Annotated[int, msgspec.Meta(ge=1, le=2**63 - 1)]
@@ -23,8 +24,8 @@ def _checksum(fields: dict[str, Any]) -> str:
     return xxhash.xxh3_64_hexdigest(msgspec.json.encode(fields, order="sorted"))
 
 
-def encode(document: object) -> bytes:
-    fields = {"version": VERSION, **msgspec.to_builtins(document)}
+def encode(document: object, version: int = 1) -> bytes:
+    fields = {"version": version, **msgspec.to_builtins(document)}
     return msgspec.json.encode({**fields, "checksum": _checksum(fields)})
 
 

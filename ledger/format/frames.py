@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
-HEADER, BATCH, METRIC, SKIP, PEEK = range(5)
+HEADER, BATCH, METRIC, SKIP, PEEK, DETAILS = range(6)
 
 _BATCH_FIELDS = (
     *("epoch", "step", "batch", "rank", "padding", "seed", "pass"),
@@ -21,10 +21,11 @@ FIELDS: dict[int, tuple[str, ...]] = {
     METRIC: ("epoch", "step", "batch", "rank", "serial"),
     SKIP: _BATCH_FIELDS,
     PEEK: ("epoch", "step", "rank", "seq"),
+    DETAILS: ("epoch", "step", "rank", "serial", "seq"),
 }
 
 # Flags of a batch or a skip.
-ENDS_STEP, ENDS_PASS, SEEDED, HAS_POSITIONS, HAS_DIGEST, FAILED = 1, 2, 4, 8, 16, 32
+ENDS_STEP, ENDS_PASS, SEEDED, HAS_POSITIONS, HAS_DIGEST, FAILED, HAS_DROPPED = 1, 2, 4, 8, 16, 32, 64
 # The flag of a metric, and that of a peek.
 PER_SAMPLE = KEPT = 1
 
@@ -34,6 +35,7 @@ _LENGTH_MASK = 0xA5A5A5A5
 # Kind, flags, bytes of text, number of 8-byte values; then the fields, the text and the values.
 _SHAPE = struct.Struct("<BBHI")
 _FIXED = {kind: struct.Struct(f"{_SHAPE.format}{len(names)}q") for kind, names in FIELDS.items()}
+BATCH_LAYOUT = _FIXED[BATCH]
 FIXED_SIZE = {kind: layout.size for kind, layout in _FIXED.items()}
 
 
@@ -55,7 +57,10 @@ class Parsed(NamedTuple):
 
 
 def encode(kind: int, flags: int, fields: Sequence[int], values: bytes = b"", text: bytes = b"") -> bytes:
-    payload = _FIXED[kind].pack(kind, flags, len(text), len(values) >> 3, *fields) + text + values
+    return enclose(_FIXED[kind].pack(kind, flags, len(text), len(values) >> 3, *fields) + text + values)
+
+
+def enclose(payload: bytes) -> bytes:
     length = len(payload)
     return _ENVELOPE.pack(length, length ^ _LENGTH_MASK, xxh3_64_intdigest(payload)) + payload
 
@@ -90,5 +95,5 @@ def _well_formed(payload: bytes) -> bool:
     if not payload[_SHAPE.size + 7 : fixed : 8].isascii():  # the sign bit of each field
         return False
     if kind in (BATCH, SKIP):
-        return bool(count and not text and not (flags & HAS_POSITIONS and count & 1))
-    return bool(count if kind == METRIC else not count)
+        return bool((count or flags & HAS_DROPPED) and not text and not (flags & HAS_POSITIONS and count & 1))
+    return bool(count if kind in (METRIC, DETAILS) else not count)

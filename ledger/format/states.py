@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from msgspec import UNSET, UnsetType
+
 from ledger.format.documents import Count, Positive
 
 
@@ -59,6 +61,20 @@ class BatchLayout:
         return f"{self.world_size} rank(s), {size}, drop_last={self.drop_last}"
 
 
+@dataclass(frozen=True)
+class SamplerProgress:
+    """How far a sampler with a memory has been run. `ledger.order.memory.SavedSampler` explains the fields."""
+
+    number: Count
+    epoch: Count
+    blocks: Count
+    finished: bool
+    fingerprint: int | None
+    before: str | None
+    now: str | None
+    earlier: tuple[tuple[Count, Count, Count | None], ...]
+
+
 @dataclass(frozen=True, kw_only=True)
 class State:
     """A position, and enough about the loader to tell whether another one can go on from there."""
@@ -74,3 +90,10 @@ class State:
     steps_per_epoch: Count | None = None
     replay: str | None = None
     """What was being replayed, if this is a replay's state."""
+    rows: tuple[str, str] | UnsetType = UNSET
+    """The fingerprints of a `datasets.Dataset`, from `ledger.samples.selection.rows_of`."""
+    sampler_progress: SamplerProgress | UnsetType = UNSET
+
+    @property
+    def version(self) -> int:
+        return 1 if self.sampler_progress is UNSET else 2

@@ -1,4 +1,4 @@
-"""The schemas of a run's four tables (batches, metrics, skips and peeks), and decoding frames into their rows."""
+"""The schemas of a run's tables, and decoding frames into their rows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,6 +26,8 @@ class Table:
     kind: int
     schema: pa.Schema
     order: tuple[str, ...]
+    version: int = 1
+    """The format version that a run needs to have it."""
 
 
 _WHERE = _ints("attempt", "epoch", "step", "batch", "rank")
@@ -46,14 +48,16 @@ _METRIC = [
     ("values", pa.list_(pa.float64())),
 ]
 _PEEK = [*_ints("attempt", "epoch", "step", "rank", "seq"), ("kept", _BOOL)]
+_DETAILS = [*_ints("attempt", "epoch", "step", "rank", "serial", "seq"), ("details", pa.string())]
 
 BATCHES = Table("batches", frames.BATCH, pa.schema(_BATCH), ("step", "rank", "serial"))
 METRICS = Table("metrics", frames.METRIC, pa.schema(_METRIC), ("step", "rank", "serial", "name"))
 SKIPS = Table("skips", frames.SKIP, pa.schema([*_BATCH, ("failed", _BOOL)]), ("step", "rank", "seq"))
 PEEKS = Table("peeks", frames.PEEK, pa.schema(_PEEK), ("step", "rank", "seq"))
+DETAILS = Table("details", frames.DETAILS, pa.schema(_DETAILS), ("step", "rank", "seq"), version=2)
 
 # The order of sealing. With batches last, a batch in a finished file has all that qualifies it in one too.
-TABLES = (PEEKS, SKIPS, METRICS, BATCHES)
+TABLES = (DETAILS, PEEKS, SKIPS, METRICS, BATCHES)
 
 
 def in_order(table: Table, rows: pa.Table) -> pa.Table:
@@ -76,6 +80,8 @@ def decode(table: Table, attempt: int, payloads: Sequence[bytes]) -> pa.Table:
     found["attempt"] = np.full(len(payloads), attempt)
     if table is PEEKS:
         found["kept"] = flags & frames.KEPT != 0
+    elif table is DETAILS:
+        found["details"] = pa.array([payload[fixed:].decode(errors="replace").rstrip() for payload in payloads])
     elif table is METRICS:
         found |= _metric_columns(payloads, flags, text + fixed, counts)
     else:

@@ -39,7 +39,12 @@ class BatchQueue:
         """The batches to load. Each one is in `requested` from here on."""
         while True:
             try:
-                batch = self._requeued.popleft() if self._requeued else self._next_unskipped()
+                if self._requeued:
+                    batch: BatchInfo | None = self._requeued.popleft()
+                elif self._to_skip or self._unfiltered or self.trailing or self.fingerprint is None:
+                    batch = self._next_unskipped()
+                else:
+                    batch = next(self._planned, None)
             except Exception as error:
                 self.error = error
                 return

@@ -1,5 +1,6 @@
 """Making and reading what `state_dict` returns, and the checks that need nothing but the state."""
 
+import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from ledger.order.position import Position
 
 KEY = "ledger"
 _REMEDY = "Load the state from a sound checkpoint."
+_SAME_DATASET = "Use the dataset that was recorded (exclude= leaves samples out), or start a new run."
 _SAVED_NAMES = {"offset": "position", "microbatch": "micro", "batches_skipped": "skips", "steps_to_skip": "skip"}
 """The fields of a `Position` that have another name in a state."""
 
@@ -31,7 +33,7 @@ def position_of(state: State) -> Position:
 
 def encode(state: State) -> dict[str, str]:
     # torch.distributed.checkpoint loads by the keys and lengths of a fresh state. One string always fits.
-    return {KEY: documents.encode(state).decode()}
+    return {KEY: documents.encode(state, state.version).decode()}
 
 
 def decode(mapping: Any) -> State:
@@ -58,7 +60,9 @@ def check(saved: State, present: State) -> None:
     if saved.replay != present.replay:
         was, now = (f"a replay of {one.replay}" if one.replay else "a recording" for one in (saved, present))
         raise LedgerError(f"The state is that of {was}, and this loader is {now}. Load it where it came from.")
-    check_dataset(*(DatasetFingerprint(one.dataset_length, one.keys, one.subset) for one in (saved, present)))
+    check_dataset(
+        *(DatasetFingerprint(one.dataset_length, one.keys, one.subset, one.rows or None) for one in (saved, present))
+    )
     _check_layout(position_of(saved), saved.shape, present.shape)
 
 
@@ -68,12 +72,17 @@ class DatasetFingerprint(NamedTuple):
     length: int
     keys: str | None
     subset: str | None
+    rows: tuple[str, str] | None
+
+
+def check_length(recorded: int, present: int) -> None:
+    if recorded != present:
+        raise LedgerError(f"The dataset had {recorded} samples, and now has {present}. {_SAME_DATASET}")
 
 
 def check_dataset(recorded: DatasetFingerprint, present: DatasetFingerprint) -> None:
-    remedy = "Use the dataset that was recorded (exclude= leaves samples out), or start a new run."
-    if recorded.length != present.length:
-        raise LedgerError(f"The dataset had {recorded.length} samples, and now has {present.length}. {remedy}")
+    remedy = _SAME_DATASET
+    check_length(recorded.length, present.length)
     if recorded.keys and present.keys and recorded.keys != present.keys:
         raise LedgerError(
             f"The dataset's keys had the fingerprint {recorded.keys}, and now have {present.keys}: it has other "
@@ -84,6 +93,11 @@ def check_dataset(recorded: DatasetFingerprint, present: DatasetFingerprint) -> 
         raise LedgerError(
             f"The dataset is a Subset whose indices had the fingerprint {recorded.subset}, and now have "
             f"{present.subset}. Give random_split a seeded generator. {remedy}"
+        )
+    if recorded.rows and present.rows and all(map(operator.ne, recorded.rows, present.rows)) and not keys_vouch:
+        raise LedgerError(
+            f"The dataset's rows were picked in an order with the fingerprint {recorded.rows[0]}, and now in one with "
+            f"{present.rows[0]}. Give shuffle and train_test_split the seed that they had. {remedy}"
         )
 
 
@@ -115,5 +129,11 @@ def changes(saved: State, present: State) -> Iterator[str]:
         yield f"An epoch had {steps[0]} steps, and now has {steps[1]}. Check any schedule that counts on it."
     if saved.sampler != present.sampler and saved.place.phase != "under way":
         yield f"The sampler was {saved.sampler}, and now is {present.sampler}. The coming epochs follow the new one."
+    if saved.rows and present.rows and saved.rows[1] != present.rows[1] and not (saved.keys and present.keys):
+        yield (
+            "The dataset's rows are not stored as they were when the state was saved. If they are in another order, "
+            "as after shuffle() with another seed and then map(), the rest of this epoch loses and repeats samples. "
+            "Use the seed that it had, or pass keys= with an id for each row, to have that checked."
+        )
     if saved.keys and not present.keys:
         yield "The state was saved with keys, and this loader has none, so a reordered dataset would go unnoticed."

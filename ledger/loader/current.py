@@ -28,13 +28,13 @@ class Current:
 
     @property
     def indices(self) -> list[int]:
-        indices: list[int] = self._info.indices.tolist()
+        indices: list[int] = self._info.received().indices.tolist()
         return indices
 
     @property
     def padding(self) -> int:
         """How many of the last indices are padding."""
-        return self._info.padding
+        return self._info.received().padding
 
     @property
     def ends_step(self) -> bool:

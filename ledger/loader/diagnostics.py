@@ -4,6 +4,8 @@ from ledger.errors import LedgerError, warn
 from ledger.loader.current import EndsStepUse
 from ledger.loader.passes import Commit, Pass
 from ledger.loader.plan import Plan
+from ledger.loader.witness import Witness
+from ledger.order.batches import BatchInfo, BatchRow
 from ledger.order.position import Position
 from ledger.recording.writer import RowWriter
 
@@ -23,13 +25,27 @@ class Diagnostics:
         self._short_step = False
         """Whether the last batch ended a step that had fewer than `accumulate` batches."""
         self._checks_short_steps = plan.steerable
+        self._witness = Witness()
+        self._watches = plan.steerable
+        self._witnessed = -1
+        """The serial of the batch that the witness last heard of. A batch whose row failed comes again."""
 
     def trust_steps(self) -> None:
         """A framework drives the loader, and its integration checks the optimizer's steps itself."""
-        self._checks_short_steps = False
+        self._checks_short_steps = self._watches = False
+        self.pass_undone()
+
+    def pass_undone(self) -> None:
+        """The pass was taken back, or ended by someone who knows what was trained."""
+        self._witnessed = -1
+        self._witness.forget_pass()
+
+    def state_saved(self, is_iterating: bool) -> None:
+        self._witness.saved(is_iterating)
 
     def state_loaded(self) -> None:
         self._loaded_state, self._short_step = True, False
+        self.pass_undone()
 
     def check_start(self, start: Position) -> None:
         if start.epoch and not start.serial and self._supersedes_history():
@@ -39,7 +55,11 @@ class Diagnostics:
                 "the checkpoint and load it, or record to a new directory."
             )
 
-    def before_batch(self, position: Position) -> None:
+    def before_batch(self, position: Position, batch: BatchInfo, row: BatchRow, by_advance: bool) -> None:
+        if self._watches and position.serial != self._witnessed:
+            self._witnessed = position.serial
+            is_empty = batch.failed or (batch.dropped != () and len(batch.dropped) == len(batch.indices))
+            self._witness.batch(row.epoch, row.ends_step, is_empty, by_advance)
         if position.serial == 1:  # so the first batch was no peek
             self._warn_of_restart()
 
@@ -62,17 +82,27 @@ class Diagnostics:
                 "is no peek: it counts as a step, and as that epoch. To look at data, use loader.fetch(indices)."
             )
 
+    def new_pass(self) -> None:
+        """The loop starts a pass, whether or not it has finished the last."""
+        self._witness.pass_left()
+
     def pass_ended(self) -> None:
         self._warn_of_restart()
-        short, self._short_step = self._short_step, False
+        self._witness.pass_ended()
+        short, self._short_step = self._short_step and not self._witness.stepped_last, False
         if short and self._checks_short_steps and not self.ends_step_use.seen:
             self._checks_short_steps = False  # once is enough
+            self._witness.note_steps_warning()
             warn(
                 f"The epoch's last step had fewer than accumulate={self._plan.accumulate} batches, and the loop "
                 "never read current.ends_step, so its optimizer steps may not be the ledger's. Step on ends_step."
             )
 
+    def stop(self) -> None:
+        self._witness.close()
+
     def closed(self, position: Position) -> None:
+        self._witness.settle()
         count = self._plan.pass_count
         if count is not None and (left := count - position.passes - (position.phase == "done")) > 0:
             warn(

@@ -1,16 +1,20 @@
 """Loading the batches that a pass requests, in order, with the settings of the user's loader."""
 
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
-from ledger.loader.batch_queue import BatchQueue
-from ledger.samples.loading import BatchDataset, Lookup, Request, WorkerStart, as_it_is
-
-Loaded = Iterator[tuple[Any, int | None]]
-"""Collated batches, each with its digest if one was asked for."""
+from ledger.errors import LedgerError, warn
+from ledger.loader.subclass_fetch import Relay
+from ledger.loader.users_loader import UsersLoader
+from ledger.order.batches import BatchInfo
+from ledger.order.epochs import has_set_epoch
+from ledger.samples.dataset_epoch import DatasetEpoch
+from ledger.samples.loading import BatchDataset, Loaded, Lookup, Request, WorkerStart, as_it_is, request_for
 
 _WORKER_SETTINGS = "num_workers", "timeout", "multiprocessing_context", "prefetch_factor", "persistent_workers"
 SETTINGS = *_WORKER_SETTINGS, "pin_memory", "collate_fn", "worker_init_fn", "generator"
@@ -20,14 +24,10 @@ SETTINGS = *_WORKER_SETTINGS, "pin_memory", "collate_fn", "worker_init_fn", "gen
 class _Requests:
     """The sampler of the inner loader: whatever the pass under way requests."""
 
-    def __init__(self, hashed: bool) -> None:
-        self.hashed = hashed
-        self.queue: BatchQueue | None = None
+    current: Iterable[Request] = ()
 
     def __iter__(self) -> Iterator[Request]:
-        for batch in self.queue.requests() if self.queue else ():
-            offsets = batch.offsets.tolist() if batch.per_sample else None
-            yield batch.indices.tolist(), batch.load_seed, offsets, self.hashed or batch.digest is not None
+        return iter(self.current)
 
 
 class Fetcher:
@@ -37,54 +37,112 @@ class Fetcher:
     applies from the next pass on.
     """
 
-    def __init__(self, lookup: Lookup, hashed: bool) -> None:
-        self.lookup = lookup
-        self._requests = _Requests(hashed)
+    def __init__(self, users: UsersLoader, lookup: Lookup, hashed: bool) -> None:
+        self.users, self.lookup, self._hashed = users, lookup, hashed
+        dataset = users.plain.dataset
+        self._epoch = DatasetEpoch(dataset) if has_set_epoch(dataset) else None
+        self._users_settings = {name: getattr(users.plain, name) for name in SETTINGS}
+        self._requests = _Requests()
         self._inner: tuple[list[Any], DataLoader[Any]] | None = None
         """The inner loader and the settings that it was made with. It is kept for its persistent workers."""
+        self._warned_of_thread = False
 
-    def open(self, loader: DataLoader[Any], queue: BatchQueue, worker_seed: int) -> Loaded:
-        """Start loading the queue's batches."""
-        self._requests.queue = queue
+    def follow_settings(self, loader: DataLoader[Any]) -> None:
+        """Give `loader` what the user has changed in their own."""
+        for name, was in self._users_settings.items():
+            if (now := getattr(self.users.plain, name)) != was:
+                self._users_settings[name] = now
+                setattr(loader, name, now)
+
+    def open(self, loader: DataLoader[Any], batches: Iterator[BatchInfo], worker_seed: int) -> Iterator[Loaded]:
+        """Start loading those batches."""
+        requests = map(partial(request_for, self._hashed), batches)
+        if self._epoch is not None:
+            self._epoch.note_effect()
+        if not self.users.iterates_itself:
+            return self._load(loader, worker_seed, requests, False)
+        return Relay(self.users, requests, partial(self._load, loader, worker_seed)).outputs()
+
+    def _load(
+        self, loader: DataLoader[Any], worker_seed: int, requests: Iterator[Request], beside_model: bool
+    ) -> Iterator[Loaded]:
+        """`beside_model` says that this is a thread which runs while the model does."""
+        seeds_globals = not (_has_thread_workers(loader) or (beside_model and not loader.num_workers))
+        if not seeds_globals:
+            requests = map(self._warn_of_thread, requests)
         if not (loader.num_workers or loader.pin_memory):
             # All that torch's iterator would add here is its profiler label, at a tenth of a small batch's cost.
-            return map(self._batches_of(loader).__getitem__, self._requests)
-        settings = [getattr(loader, name) for name in SETTINGS]
+            return map(self._batches_of(loader, seeds_globals).__getitem__, requests)
+        settings = [seeds_globals, *(getattr(loader, name) for name in SETTINGS)]
         if self._inner is None or self._inner[0] != settings:
-            self._inner = settings, self._inner_loader(loader)
-        inner = self._inner[1]
+            self._inner = settings, self._inner_loader(loader, seeds_globals)
+        inner, self._requests.current = self._inner[1], requests
         if loader.generator is None and inner.generator is not None:
             # Its own generator keeps `iter` from drawing on the global one. It gives the workers' seeds.
             inner.generator.manual_seed(worker_seed)
-        return iter(inner)
+        try:
+            return iter(inner)
+        finally:
+            self._requests.current = ()  # torch has its iterator, and the pass need not outlive that
+
+    def _warn_of_thread(self, request: Request) -> Request:
+        if request.seed is not None and not self._warned_of_thread:
+            self._warned_of_thread = True
+            warn(
+                f"{type(self.users.outer).__name__} loads on a thread of the training process, so the ledger seeds "
+                "only the generators that the dataset holds. What draws from the global ones of torch, random or "
+                "numpy will not repeat in a resume or a replay. For that, load in worker processes."
+            )
+        return request
 
     def load_one(self, loader: DataLoader[Any], request: Request) -> Any:
         """One batch, loaded in this process and apart from any pass."""
-        single: DataLoader[Any] = DataLoader(
-            self._batches_of(loader),
-            batch_size=None,
-            sampler=[request],
-            collate_fn=as_it_is,
-            pin_memory=loader.pin_memory,
-            generator=torch.Generator(),
-        )
-        return next(iter(single))[0]
 
-    def close(self) -> None:
+        def load(requests: Iterator[Request], beside_model: bool = False) -> Iterator[Loaded]:
+            options = {"collate_fn": as_it_is, "pin_memory": loader.pin_memory, "generator": torch.Generator()}
+            return iter(DataLoader(self._batches_of(loader, True), None, sampler=requests, **options))  # type: ignore[arg-type]
+
+        if not self.users.iterates_itself:
+            return next(load(iter([request])))[0]
+        return next(Relay(self.users, iter([request]), load).outputs())[0]
+
+    def drop_workers(self) -> None:
         """Let the persistent workers go. The next `open` starts new ones."""
         self._inner = None
 
-    def _batches_of(self, loader: DataLoader[Any]) -> BatchDataset:
-        return BatchDataset(loader.dataset, loader.collate_fn, self.lookup)
+    def close(self) -> None:
+        self.drop_workers()
+        if self._epoch is not None:
+            self._epoch.stop()
 
-    def _inner_loader(self, loader: DataLoader[Any]) -> DataLoader[Any]:
+    def _batches_of(self, loader: DataLoader[Any], seeds_globals: bool) -> BatchDataset:
+        return BatchDataset(loader.dataset, loader.collate_fn, self.lookup, self._epoch, seeds_globals)
+
+    def _inner_loader(self, loader: DataLoader[Any], seeds_globals: bool) -> DataLoader[Any]:
+        settings = {name: getattr(loader, name) for name in _WORKER_SETTINGS if loader.num_workers}
+        if loader.num_workers and self.users.keeps_workers:
+            settings["persistent_workers"] = True
         return DataLoader(
-            self._batches_of(loader),
+            self._batches_of(loader, seeds_globals),
             batch_size=None,
             sampler=self._requests,
             collate_fn=as_it_is,
             pin_memory=loader.pin_memory,
             worker_init_fn=WorkerStart(loader.dataset, loader.worker_init_fn),
             generator=loader.generator or torch.Generator(),
-            **{name: getattr(loader, name) for name in _WORKER_SETTINGS if loader.num_workers},
+            **settings,
+        )
+
+
+def _has_thread_workers(loader: DataLoader[Any]) -> bool:
+    """MONAI can run its workers as threads."""
+    process = getattr(loader.multiprocessing_context, "Process", object)
+    return bool(loader.num_workers) and issubclass(process, threading.Thread)
+
+
+def check_seeding(loader: DataLoader[Any], seeding: str) -> None:
+    if seeding != "off" and _has_thread_workers(loader) and loader.num_workers > 1:
+        raise LedgerError(
+            "This loader's workers are threads, which share the generators that each batch is seeded through. "
+            'Use worker processes (use_thread_workers=False), or pass seeding="off".'
         )

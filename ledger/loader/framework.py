@@ -8,8 +8,8 @@ from ledger.loader import checkpoint
 from ledger.loader.loader import LedgerLoader
 from ledger.loader.mixin import session_of
 from ledger.loader.passes import Mode
-from ledger.order.adapters import named_shard
 from ledger.order.position import Phase
+from ledger.order.wrapping import named_shard
 
 
 class SavedAt(NamedTuple):

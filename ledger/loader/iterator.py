@@ -9,10 +9,13 @@ from msgspec.structs import replace
 from torch.utils.data import DataLoader
 
 from ledger.errors import LedgerError
-from ledger.loader.fetch import Fetcher, Loaded
+from ledger.loader.fetch import Fetcher
+from ledger.loader.load_errors import of_both_kinds
 from ledger.loader.passes import Pass
 from ledger.loader.session import Session
+from ledger.loader.subclass_fetch import Unpaired
 from ledger.order import seeds
+from ledger.samples.loading import Loaded, LoadFacts
 
 
 class LoaderIterator(Iterator[Any]):
@@ -24,11 +27,12 @@ class LoaderIterator(Iterator[Any]):
         """`owner` is the thread that made the loader, and `after` the pass before this one in `forever`."""
         self.pass_: Pass | None = None
         self._loader, self._session, self._fetcher, self._after = loader, session, fetcher, after
+        fetcher.follow_settings(loader)
         self._in_workers = loader.num_workers > 0
         seeds_this_process = session.plan.seeds_loading and not self._in_workers
         self._model_threads = (owner, threading.main_thread().ident) if seeds_this_process else None
         """The threads on which seeded loading cannot race with the model. None if no loading is seeded here."""
-        self._loaded: Loaded | None = None
+        self._loaded: Iterator[Loaded] | None = None
         self._generation = -1
         """The queue's generation when `_loaded` was opened."""
         self._finished = False
@@ -46,27 +50,27 @@ class LoaderIterator(Iterator[Any]):
         if self._finished:
             raise StopIteration
         if (one := self.pass_) is None:
-            one = self.pass_ = session.open(self._after)
+            one = self.pass_ = session.open(self, self._after)
             self._after = None
         session.poll(one)
-        payload, digest = self._load(one)
+        payload, facts = self._load(one)
         try:
-            if digest is not None:
-                _note_digest(one, digest)
-            session.deliver(one)
+            if facts is not None:
+                _note_facts(one, facts)
+            session.apply(session.tracker.deliver, one)
         except BaseException:
             one.queue.requeue()
             raise
         return payload
 
-    def _load(self, one: Pass) -> tuple[Any, int | None]:
+    def _load(self, one: Pass) -> Loaded:
         """The batch for the oldest request. At the pass's end it raises `StopIteration`."""
-        queue = one.queue
+        queue, session = one.queue, self._session
         if self._loaded is None or self._generation != queue.generation:
             if queue.requested:  # the loop goes on after this batch failed, as torch lets it
-                self._session.deliver(one)
+                session.apply(session.tracker.deliver, one)
             self._loaded = None  # its workers end before the next ones start
-            self._loaded = self._fetcher.open(self._loader, queue, self._worker_seed(one))
+            self._loaded = self._fetcher.open(self._loader, queue.requests(), self._worker_seed(one))
             self._generation = queue.generation
         try:
             return next(self._loaded)
@@ -78,8 +82,12 @@ class LoaderIterator(Iterator[Any]):
             if queue.error is not None:
                 raise queue.error from queue.error.__cause__
             self._finished = True
-            self._session.exhaust(one)
+            session.apply(session.tracker.exhaust, one)
             raise
+        except Unpaired as error:
+            queue.requeue()
+            self._drop_workers()
+            raise LedgerError(str(error)) from None
         except Exception as error:
             if not queue.requested:
                 raise
@@ -96,7 +104,7 @@ class LoaderIterator(Iterator[Any]):
     def _drop_workers(self) -> None:
         """After an error, it is no longer certain which batch torch's iterator gives next."""
         self._loaded = None
-        self._fetcher.close()
+        self._fetcher.drop_workers()
 
     def _failed(self, one: Pass, error: Exception) -> LedgerError:
         """The batch counts as failed only if the loop asks for another. A state saved before that resumes with it."""
@@ -107,7 +115,7 @@ class LoaderIterator(Iterator[Any]):
         plan, position = self._session.plan, self._session.tracker.position_in(one)
         step = position.step + (position.microbatch + len(one.pending)) // plan.accumulate
         row = plan.row(batch, replace(position, step=step))
-        return _of_both_kinds(
+        return of_both_kinds(
             error,
             f"Loading failed at step {row.step} (epoch {one.start.epoch}, batch {batch.number}), which has the "
             f"indices {batch.indices.tolist()}. The batch is not recorded; exclude= leaves a bad sample out. "
@@ -118,34 +126,23 @@ class LoaderIterator(Iterator[Any]):
 def length_of(session: Session) -> int:
     length = session.length()
     if length is None:
-        raise _of_both_kinds(TypeError(), "The sampler has no length, so the loader has none.")
+        raise of_both_kinds(TypeError(), "The sampler has no length, so the loader has none.")
     return length
 
 
-def _note_digest(one: Pass, digest: int) -> None:
+def _note_facts(one: Pass, facts: LoadFacts) -> None:
+    """Add what loading has shown to the oldest request. In a replay, hold it against the record."""
     batch = one.queue.requested[0]
-    if (row := batch.recorded) is not None and batch.digest != digest:
-        raise LedgerError(
-            f"Step {row.step} of rank {row.rank} was recorded with the digest {batch.digest:016x}, and its "
-            f"batch now has {digest:016x}. One of the samples {batch.indices.tolist()} has changed, or a transform, "
-            "or it draws from a generator that the ledger does not seed. Replay with the data as it was."
-        )
-    one.queue.amend(digest=digest)
-
-
-def _of_both_kinds(error: Exception, message: str) -> LedgerError:
-    """A `LedgerError` that the `except` clause written for the plain loader's error still catches."""
-    if isinstance(error, LedgerError):
-        return LedgerError(message)
-    members = {
-        "__module__": LedgerError.__module__,
-        "__init__": Exception.__init__,
-        "__str__": lambda _: message,
-        "__reduce__": lambda _: (LedgerError, (message,)),
-    }
-    try:
-        both: LedgerError = type("LedgerError", (LedgerError, type(error)), members)(message)
-    except Exception:
-        return LedgerError(message)
-    vars(both).update(vars(error))
-    return both
+    if (row := batch.recorded) is not None:
+        if batch.repeats_loading and (lost := sorted(set(facts.dropped) - set(batch.dropped))):
+            raise LedgerError(
+                f"Step {row.step} of rank {row.rank} had the sample {batch.indices[lost[0]]}, which is now None. "
+                "Replay with the data as it was."
+            )
+        if batch.digest != facts.digest:
+            raise LedgerError(
+                f"Step {row.step} of rank {row.rank} was recorded with the digest {batch.digest:016x}, and its batch "
+                f"now has {facts.digest:016x}. One of the samples {batch.indices.tolist()} has changed, or a "
+                "transform, or it draws from a generator that the ledger does not seed. Replay with the data as it was."
+            )
+    one.queue.amend(digest=facts.digest, dropped=facts.dropped, dataset_epoch=facts.dataset_epoch)

@@ -1,7 +1,7 @@
 """`LedgerLoader`, which `ledger.record` and `ledger.replay` return."""
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader
@@ -12,8 +12,9 @@ from ledger.loader.fetch import SETTINGS, Fetcher
 from ledger.loader.iterator import LoaderIterator
 from ledger.loader.mixin import LoaderMixin
 from ledger.loader.passes import Pass
-from ledger.loader.registry import CLOSE_SECONDS
 from ledger.loader.session import Session
+from ledger.loader.unrecorded import Unrecorded
+from ledger.loader.users_loader import UsersLoader
 from ledger.loader.views import TAKEN_APART, BatchSamplerView, SamplerView
 from ledger.order import generators, seeds
 from ledger.samples.explain import Explanation, compare
@@ -26,13 +27,39 @@ T = TypeVar("T")
 class LedgerLoader(LoaderMixin, DataLoader[T]):
     """A `DataLoader` that knows which batch the loop has. `ledger.record` and `ledger.replay` make it."""
 
-    _plain: DataLoader[T]
     _fetcher: Fetcher
+    _index_of: Callable[[Any], int] | None
     _thread: int
     """The one that made the loader."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise LedgerError(f"A LedgerLoader is made by ledger.record or ledger.replay. {TAKEN_APART}")
+
+    def __getattr__(self, name: str) -> Any:
+        """The members of the user's subclass or wrapper stay within reach."""
+        if name.startswith("_") or hasattr(type(self), name):  # the second is a property of ours that has failed
+            raise AttributeError(f"'LedgerLoader' object has no attribute {name!r}")
+        return getattr(self._fetcher.users.outer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_ours = (
+            name.startswith("_") or name in vars(self) or hasattr(type(self), name) or "_fetcher" not in vars(self)
+        )
+        if is_ours or not hasattr(self._fetcher.users.outer, name):
+            super().__setattr__(name, value)
+        else:
+            setattr(self._fetcher.users.outer, name, value)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass's epoch. Without this call, epochs advance by themselves."""
+        super().set_epoch(epoch)
+        if callable(users := getattr(self._fetcher.users.outer, "set_epoch", None)):
+            users(epoch)
+
+    def unrecorded(self) -> Unrecorded:
+        """This rank's batches of one epoch, for evaluation or statistics. Nothing is recorded and no position moves,
+        and one rank may use it alone."""
+        return Unrecorded(self, self._session, self._fetcher)
 
     def __iter__(self) -> LoaderIterator:  # type: ignore[override]
         return self._new_iterator(None)
@@ -55,47 +82,58 @@ class LedgerLoader(LoaderMixin, DataLoader[T]):
 
     def fetch(self, indices: Iterable[Any]) -> Any:
         """Those samples, by index or key, as one collated batch. Nothing is recorded and no position moves."""
-        return self._fetcher.load_one(self, self._request("fetch", indices))
+        return self._fetcher.load_one(self, self._request("fetch", indices)[1])
 
     def explain(self, index: int | str) -> Explanation:
         """`dataset[index]` beside the batch made from it, and what `collate_fn` dropped or added."""
-        indices, seed, _, _ = self._request("explain", [index], first_only=True)
+        indices, request = self._request("explain", [index], first_only=True)
+        items, seed = request.items, request.seed
         saved = generators.save_rng()
         try:
             generators.seed_all(seed or 0)
             # Loaded on its own, since a collate_fn may take fields out of the samples that it is given.
-            sample = self.dataset[indices if self._fetcher.lookup == "list" else indices[0]]
+            sample = self.dataset[items if self._fetcher.lookup == "list" else items[0]]
         finally:
             generators.restore_rng(saved)
-        return compare(indices[0], sample, self.fetch(indices))
+        return compare(indices[0], sample, self.fetch(items))
 
-    def close(self, timeout: float = CLOSE_SECONDS) -> None:
-        """Gather and seal what is left, waiting up to `timeout` seconds for the other ranks."""
-        super().close(timeout)
-        self._fetcher.close()
-
-    def _request(self, caller: str, samples: Iterable[Any], first_only: bool = False) -> Request:
-        plan = self._session.plan
+    def _request(self, caller: str, samples: Iterable[Any], first_only: bool = False) -> tuple[list[int], Request]:
+        """The samples' indices, and the request for them. With `index_of`, samples are what the sampler gives."""
+        plan, items = self._session.plan, None
+        if self._index_of is not None:
+            items = list(samples)
+            try:
+                samples = [self._index_of(item) for item in items]
+            except (TypeError, LookupError, AttributeError) as error:
+                raise LedgerError(
+                    f"With index_of, {caller} takes what the sampler gives, and not {items!r:.60}: {error}."
+                ) from error
         indices = to_indices(caller, samples, len(self.dataset), plan.keys)[: 1 if first_only else None]  # type: ignore[arg-type]
         if not indices.size or (self._fetcher.lookup == "one" and indices.size > 1):
             wanted = "one index, as the loader has batch_size=None" if indices.size else "at least one index"
             raise LedgerError(f"{caller} needs {wanted}, and got {indices.size}.")
         seed = seeds.derive(xxh3_64_intdigest(indices.tobytes()), seeds.FETCH)
-        return indices.tolist(), seed if plan.seeds_loading else None, None, False
+        return indices.tolist(), Request(items or indices.tolist(), seed if plan.seeds_loading else None)
 
 
-def wrap(plain: DataLoader[T], session: Session, sampler: Any, fetcher: Fetcher) -> LedgerLoader[T]:
-    """A `LedgerLoader` with the dataset and the settings of `plain`."""
-    loader: LedgerLoader[T] = LedgerLoader.__new__(LedgerLoader)
+def wrap(
+    session: Session, sampler: Any, fetcher: Fetcher, index_of: Callable[[Any], int] | None = None
+) -> LedgerLoader[Any]:
+    """A `LedgerLoader` with the dataset and the settings of the user's loader."""
+    loader: LedgerLoader[Any] = LedgerLoader.__new__(LedgerLoader)
+    plain = fetcher.users.plain
     view = SamplerView(session, sampler, plain.dataset)
-    settings = {name: getattr(plain, name) for name in SETTINGS}
-    DataLoader.__init__(loader, plain.dataset, batch_sampler=BatchSamplerView(view, plain.batch_sampler), **settings)
+    batches = BatchSamplerView(view, None if plain.batch_sampler is None else fetcher.users.sampler)
+    DataLoader.__init__(
+        loader, plain.dataset, batch_sampler=batches, **{name: getattr(plain, name) for name in SETTINGS}
+    )
     # DataLoader takes either a batch sampler or these, and frameworks read all of them.
     vars(loader).update(sampler=view, batch_size=plain.batch_size, drop_last=plain.drop_last)
-    vars(loader).update(_plain=plain, _session=session, _fetcher=fetcher, _thread=threading.get_ident())
+    vars(loader).update(_session=session, _fetcher=fetcher, _index_of=index_of, _thread=threading.get_ident())
+    session.on_close.append(fetcher.close)
     return loader
 
 
-def plain_of(loader: LedgerLoader[T]) -> DataLoader[T]:
+def users_of(loader: LedgerLoader[T]) -> UsersLoader:
     """The user's own loader, which `loader` was made from."""
-    return loader._plain  # noqa: SLF001
+    return loader._fetcher.users  # noqa: SLF001

@@ -33,6 +33,11 @@ class LoaderMixin:
         """The step of the next batch."""
         return self._session.standing().position.step
 
+    @property
+    def batch(self) -> int:
+        """The number of the next batch in its epoch, for `enumerate(loader, loader.batch)`."""
+        return self._session.next_batch_number()
+
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. Without this call, epochs advance by themselves."""
         self._session.set_epoch(epoch)

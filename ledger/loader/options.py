@@ -1,7 +1,7 @@
 """The arguments of `record` and `LedgerSampler`, checked."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,11 @@ from xxhash import xxh3_64_hexdigest
 from ledger.errors import LedgerError, check_int
 from ledger.format.directory import PathLike, absolute
 from ledger.loader.shards import grouped, locate
-from ledger.order.adapters import SamplerAdapter, adapt_sampler, named_shard
-from ledger.samples.keys import Keys, KeysArgument, keys_of, subset_of, to_indices
+from ledger.order.adapters import SamplerAdapter, ShardArgument
+from ledger.order.choosing import adapt_sampler
+from ledger.order.wrapping import named_shard
+from ledger.samples.keys import Keys, KeysArgument, keys_of, to_indices
+from ledger.samples.selection import rows_of, subset_of
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class Options:
 
     path: Path
     dataset: Any
+    sampler: Any
+    """As the user has it, with any batch sampler around it."""
     adapter: SamplerAdapter
     accumulate: int
     seed: int | None
@@ -31,8 +36,11 @@ class Options:
     local: bool
     keys: Keys | None
     subset: str | None
+    rows: tuple[str, str] | None
     digest: bool
     excluded_hash: str | None
+    trial: bool = False
+    """Whether this process records its shard alone, as `ledger.check` does."""
 
 
 def dataset_length(dataset: Any) -> int:
@@ -60,14 +68,19 @@ def make_options(
     accumulate: int,
     seed: int | None,
     seeding: str,
-    shard: bool | None,
+    shard: ShardArgument,
     group: Any,
     local: bool,
     keys: KeysArgument,
     digest: bool,
     exclude: Iterable[Any] | None,
+    index_of: Callable[[Any], int] | None,
+    own_batch_sampler: Any = None,
 ) -> Options:
+    """`own_batch_sampler` is the one that a `DataLoader` has made around `sampler`."""
     length = dataset_length(dataset)
+    if index_of is not None and not callable(index_of):
+        raise LedgerError(f"index_of must be a function, such as lambda item: item[0], not {index_of!r:.60}.")
     if seeding not in ("batch", "sample", "off"):
         raise LedgerError(f'seeding must be "batch", "sample" or "off", not {seeding!r}.')
     if seed is not None:
@@ -80,12 +93,13 @@ def make_options(
     excluded = np.unique(to_indices("exclude", () if exclude is None else exclude, length, found))
     if length and excluded.size == length:
         raise LedgerError(f"exclude leaves out all {length} samples. Leave some in.")
-    adapter = adapt_sampler(sampler, length, batch_size, bool(drop_last), shard, excluded)
+    adapter = adapt_sampler(sampler, length, batch_size, bool(drop_last), shard, excluded, index_of)
     if local or group is not None or grouped():
         adapter.check_shard(locate(named_shard(adapter.sampler), group, local))
     return Options(
         path=absolute(path),
         dataset=dataset,
+        sampler=sampler if own_batch_sampler is None else own_batch_sampler,
         adapter=adapter,
         accumulate=check_int("accumulate", accumulate, 1),
         seed=seed,
@@ -94,6 +108,7 @@ def make_options(
         local=bool(local),
         keys=found,
         subset=subset_of(dataset),
+        rows=rows_of(dataset),
         digest=bool(digest),
         excluded_hash=xxh3_64_hexdigest(excluded.tobytes()) if excluded.size else None,
     )

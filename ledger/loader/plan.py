@@ -1,6 +1,6 @@
 """Where a loader's batches come from. It is the only part in which recording and replaying differ."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -22,6 +22,8 @@ class Resumption(NamedTuple):
     recent: Sequence[tuple[int, list[int]]] = ()
     """The last batches before the state, by number, where only the record can show that the order is the same."""
     warnings: Sequence[str] = ()
+    adopt: Callable[[], None] = lambda: None
+    """Puts the plan where the state needs it, once all ranks have agreed."""
 
 
 class Plan(Protocol):
@@ -34,8 +36,6 @@ class Plan(Protocol):
     """Where the loader records, if it does."""
     shard_spec: ShardSpec
     keys: Keys | None
-    seed: int
-    """The run's seed. Start-up and a loaded state can change it."""
     accumulate: int
     seeds_loading: bool
     first_position: Position
@@ -47,12 +47,26 @@ class Plan(Protocol):
     """Whether `set_epoch`, `skip` and `set_order` apply. A record has their effects already."""
 
     @property
+    def seed(self) -> int:
+        """The run's seed. Start-up and a loaded state can change it."""
+
+    @property
     def shard(self) -> Shard: ...
+
+    @property
+    def alone(self) -> bool:
+        """Whether it starts up without the other processes."""
 
     # Passes and batches.
 
     def batches(self, start: Position) -> Iterator[BatchInfo]:
         """The rest of the pass that `start` is in."""
+
+    def preview(self, position: Position) -> Iterator[BatchInfo]:
+        """All the batches of that epoch, for a look that changes nothing."""
+
+    def batch_number(self, position: Position) -> int:
+        """That of the batch that comes next at `position`."""
 
     def row(self, batch: BatchInfo, position: Position) -> BatchRow:
         """Where the batch stands, if it is the next one at `position`."""
@@ -85,8 +99,10 @@ class Plan(Protocol):
     def join(self, recording: Recording) -> None:
         """Take on what the ranks agreed at start-up."""
 
-    def check_dataset(self) -> None:
-        """Before each pass, raise if the dataset is no longer the one that the indices refer to."""
+    def check_unchanged(self) -> None:
+        """Before each pass, raise if the user has changed the dataset or the sampler in a way that is not followed."""
+
+    def close(self) -> None: ...
 
     # States.
 
@@ -97,5 +113,3 @@ class Plan(Protocol):
 
     def resumption(self, saved: State, present: State) -> Resumption:
         """Work out how to go on from a state that was checked. It changes nothing."""
-
-    def use_seed(self, seed: int) -> None: ...

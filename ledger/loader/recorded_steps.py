@@ -11,7 +11,9 @@ from ledger.errors import LedgerError, check_int, warn
 from ledger.format.attempts import Attempt
 from ledger.format.directory import PathLike, RunDirectory
 from ledger.format.tables import BATCHES, SKIPS, Table
+from ledger.order import plain_data
 from ledger.order.batches import BatchInfo, BatchRow, Shard
+from ledger.reading.details import details_of
 from ledger.reading.gaps import find_gaps
 from ledger.reading.history import History
 from ledger.reading.snapshot import Snapshot
@@ -110,6 +112,12 @@ class RecordedSteps:
                 f"recorded on {' and '.join(map(str, sizes))} rank(s), numbered from 0."
             )
 
+    @property
+    def has_items(self) -> bool:
+        """Whether the sampler gave more than indices."""
+        first = self.history.read(BATCHES, step=self.passes[0].first_step)
+        return any(more.items is not None for more in details_of(self.history, first))
+
     def check_world(self, world_size: int) -> None:
         if self.ranks is None and (odd := [size for size in self.world_sizes if size % world_size]):
             raise LedgerError(
@@ -128,12 +136,27 @@ class RecordedSteps:
 
     def batches(self, steps: range, shard: Shard) -> Iterator[BatchInfo]:
         """This process's batches of those steps, which are of one pass."""
-        found = (one for rows in self._rows(BATCHES, steps, shard) for one in _read(rows))
+        found = (one for rows in self._rows(BATCHES, steps, shard) for one in self._with_details(rows))
         held = next(found, None)
         while held is not None:
             (batch, row, _), held = held, next(found, None)
             last_in_step = held is None or held[1].step != row.step
             yield replace(batch, last=held is None, recorded=replace(row, last_in_step=last_in_step))
+
+    def _with_details(self, rows: pa.Table) -> Iterator[Skip]:
+        attempts = (self.attempts[number] for number in rows["attempt"].to_pylist())
+        for (batch, row, seq), more, attempt in zip(_read(rows), details_of(self.history, rows), attempts, strict=True):
+            if more.items == []:
+                raise LedgerError(
+                    f"What the sampler gave at step {row.step} was not plain data, so the run has only its indices "
+                    "and cannot be replayed. Record with a sampler that gives numbers, text, tuples, lists or dicts."
+                )
+            if more.dropped:
+                asked, offsets = np.array(more.asked, np.int64), np.array(more.positions, np.int64)
+                batch = replace(batch, indices=asked, offsets=offsets, padding=more.padding, dropped=more.dropped)
+            items = None if more.items is None else np.fromiter(plain_data.from_json(more.items), object)
+            loading = {"seeds_held": attempt.seeds_held, "repeats_loading": attempt.notes_loading}
+            yield replace(batch, items=items, dataset_epoch=more.dataset_epoch, **loading), row, seq
 
     def skips(self, shard: Shard) -> Iterator[Skip]:
         """What this process's ranks skipped, or failed to load."""

@@ -14,15 +14,18 @@ from ledger.loader import checkpoint, shards
 from ledger.loader.checkpoint import DatasetFingerprint
 from ledger.loader.plan import Resumption
 from ledger.loader.recorded_steps import RecordedSteps
+from ledger.order.adapters import Probe
 from ledger.order.batches import BatchInfo, BatchRow, Shard
 from ledger.order.position import Position
 from ledger.recording.recording import Recording, StartupInfo
 from ledger.recording.writer import Skip
-from ledger.samples.keys import Keys, subset_of
+from ledger.samples.keys import Keys
+from ledger.samples.selection import rows_of, subset_of
 
 _COPIED_FACTS = (
     *("world_size", "batch_size", "drop_last", "accumulate", "batches_per_epoch", "sampler", "each_once"),
     *("seed", "seeding", "digest", "dataset_length", "keys_fingerprint", "keys_given", "subset", "excluded"),
+    *("rows", "seeds_held", "notes_loading"),
 )
 
 
@@ -38,12 +41,12 @@ class ReplayPlan:
     def __init__(
         self, recorded: RecordedSteps, dataset: Any, keys: Keys | None, into: Path | None, shard_spec: shards.ShardSpec
     ) -> None:
-        subset = subset_of(dataset)
+        subset, rows = subset_of(dataset), rows_of(dataset)
         for attempt in recorded.attempts.values():
             # Keys that were given to `record` say nothing about the paths found in a dataset.
             comparable = keys is not None and (keys.given or not attempt.keys_given)
-            present = DatasetFingerprint(len(dataset), keys.fingerprint if keys and comparable else None, subset)
-            then = DatasetFingerprint(attempt.dataset_length, attempt.keys_fingerprint, attempt.subset)
+            present = DatasetFingerprint(len(dataset), keys.fingerprint if keys and comparable else None, subset, rows)
+            then = DatasetFingerprint(attempt.dataset_length, attempt.keys_fingerprint, attempt.subset, attempt.rows)
             checkpoint.check_dataset(then, present)
         if into == recorded.path:
             raise LedgerError(f"into= is the run that is replayed, {into}. Give the replay a directory of its own.")
@@ -53,7 +56,7 @@ class ReplayPlan:
         self.seeds_loading = any(attempt.seeding != "off" for attempt in recorded.attempts.values())
         self.first_position = Position(first.epoch, step=first.first_step, serial=recorded.first_serial)
         self.pass_count: int | None = len(recorded.passes)
-        self._recorded, self._first = recorded, first.attempt
+        self._recorded, self._first, self._dataset = recorded, first.attempt, dataset
         self._recording: Recording | None = None
         recorded.check_world(self.shard.world_size)
 
@@ -65,6 +68,10 @@ class ReplayPlan:
         named, group, local = self.shard_spec
         fits = named and shards.grouped() and shards.launched_size() % named.world_size == 0
         return shards.locate(named if fits and group is None and not local else None, group, local)
+
+    @property
+    def alone(self) -> bool:
+        return self.shard_spec.local or not shards.grouped()
 
     # Passes and batches.
 
@@ -79,6 +86,15 @@ class ReplayPlan:
         if start.phase == "done" or not steps:
             return iter(())
         return itertools.islice(self._recorded.batches(steps, self.shard), start.microbatch, None)
+
+    def preview(self, position: Position) -> Iterator[BatchInfo]:
+        passes = self._recorded.passes
+        playing = passes[min(position.passes, len(passes) - 1)]
+        return self._recorded.batches(range(playing.first_step, playing.last_step + 1), self.shard)
+
+    def batch_number(self, position: Position) -> int:
+        coming = next(self.batches(position), None) if position.passes < len(self._recorded.passes) else None
+        return position.batch if coming is None else coming.number
 
     def row(self, batch: BatchInfo, position: Position) -> BatchRow:
         assert batch.recorded is not None
@@ -139,7 +155,7 @@ class ReplayPlan:
             facts=facts,
             seed=None,
             default_seed=first.seed,
-            probe=lambda _: (None, None),
+            probe=lambda _: Probe(None),
             columns=columns,
         )
 
@@ -159,8 +175,11 @@ class ReplayPlan:
         played = Replayed(history.snapshot.directory.run_id, history.attempt or 0, tuple(ranks) or None)
         recording.write_branch(False, None, replay_of=played)
 
-    def check_dataset(self) -> None:
-        """It was checked against the record when the replay was made."""
+    def check_unchanged(self) -> None:
+        checkpoint.check_length(self._first.dataset_length, len(self._dataset))
+
+    def close(self) -> None:
+        """It holds nothing open."""
 
     # States.
 
@@ -192,6 +211,3 @@ class ReplayPlan:
 
     def resumption(self, saved: State, present: State) -> Resumption:
         return Resumption(saved, checkpoint.position_of(saved), self.seed)
-
-    def use_seed(self, seed: int) -> None:
-        """The record has the seeds."""

@@ -1,8 +1,10 @@
 """`load_state_dict` on several ranks: each checks the state, and only then does rank 0 write the new attempt."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+from msgspec import UNSET
 from xxhash import xxh3_64_hexdigest
 
 from ledger.format.attempts import Parent
@@ -40,7 +42,7 @@ def agree(
         checked.append(mine := check())
         if mine.recent:  # rank 0 compares them with the record, so it needs this rank's journal
             recording.gather.flush(min(_FLUSH_SECONDS, recording.coordinator.seconds / 2))
-        fingerprint = xxh3_64_hexdigest(repr(checkpoint.encode(mine.state)).encode())
+        fingerprint = xxh3_64_hexdigest(repr(checkpoint.encode(_common_part(mine.state))).encode())
         return {"state": fingerprint, "used": used, "rank": recording.shard.rank, "recent": mine.recent}
 
     (number, attempt_id), unchecked = recording.coordinator.gather_and_decide(
@@ -48,6 +50,11 @@ def agree(
     )
     warnings = [*checked[0].warnings, *[_UNCHECKED] * unchecked]
     return checked[0]._replace(warnings=warnings), (number, attempt_id)
+
+
+def _common_part(state: State) -> State:
+    """Without what the user's own sampler or dataset may make differ from rank to rank."""
+    return replace(state, rows=UNSET, sampler_progress=UNSET)
 
 
 def _start_attempt(

@@ -1,6 +1,6 @@
 """`LedgerSampler`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch.utils.data import Sampler
@@ -12,6 +12,7 @@ from ledger.loader.options import Options, make_options
 from ledger.loader.passes import ModeEvent
 from ledger.loader.startup import start_recording
 from ledger.loader.views import SamplerView
+from ledger.order.adapters import ShardArgument
 from ledger.order.wrapping import layers
 from ledger.samples.keys import KeysArgument
 
@@ -34,11 +35,12 @@ class LedgerSampler(LoaderMixin, Sampler[list[int]]):
         dataset: Any = None,
         accumulate: int = 1,
         seed: int | None = None,
-        shard: bool | None = None,
+        shard: ShardArgument = None,
         group: Any = None,
         local: bool = False,
         keys: KeysArgument = None,
         exclude: Iterable[Any] = (),
+        index_of: Callable[[Any], int] | None = None,
     ) -> None:
         def options() -> Options:
             return make_options(
@@ -52,9 +54,11 @@ class LedgerSampler(LoaderMixin, Sampler[list[int]]):
                 keys=keys,
                 digest=False,
                 exclude=exclude,
+                index_of=index_of,
             )
 
-        self._session, checked = start_recording(options, local)
+        self._session, plan, checked = start_recording(options, local)
+        plan.default_seed.hold(self)
         self._session.change_mode(ModeEvent.ADVANCE)
         self.sampler = SamplerView(self._session, checked.adapter.sampler, checked.dataset)
         self.batch_size, self.drop_last = checked.adapter.batch_size, checked.adapter.drop_last
@@ -62,14 +66,19 @@ class LedgerSampler(LoaderMixin, Sampler[list[int]]):
     def __iter__(self) -> Iterator[list[int]]:
         # A generator, since a DataLoader with workers makes an iterator that it never advances.
         session = self._session
-        opened = session.open()
+        alive = _Alive()
+        opened = session.open(alive)
         for batch in opened.queue.requests():
-            session.deliver(opened)
-            yield batch.indices.tolist()
+            session.apply(session.tracker.deliver, opened)
+            yield (batch.indices if batch.items is None else batch.items).tolist()
             session.poll(opened)
         if opened.queue.error is not None:
             raise opened.queue.error
-        session.exhaust(opened)
+        session.apply(session.tracker.exhaust, opened)
+
+
+class _Alive:
+    """Lives as long as the generator that holds it, which cannot refer to itself."""
 
 
 def _dataset_of(sampler: Any) -> Any:

@@ -1,22 +1,30 @@
 """The plan of a loader that records: its batches come from the user's sampler."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import pyarrow as pa
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from ledger.errors import LedgerError, warn
-from ledger.format.states import BatchLayout, Origin, State
+from ledger.format.states import BatchLayout, Origin, SamplerProgress, State
 from ledger.loader import checkpoint, self_split, shards
+from ledger.loader.default_seeds import DefaultSeed
 from ledger.loader.options import Options
 from ledger.loader.plan import Resumption
 from ledger.order import seeds
-from ledger.order.adapters import named_shard
-from ledger.order.batches import BatchInfo, BatchRow, Order, Shard, order_changed
+from ledger.order.adapters import PassKey, SamplerAdapter
+from ledger.order.batches import BatchInfo, BatchRow, Shard, order_changed
+from ledger.order.choosing import is_torch_batch_sampler
+from ledger.order.memory import SavedSampler
 from ledger.order.position import Position, reordered
 from ledger.order.sequential import SelfSplitOrder, SequentialOrder
+from ledger.order.wrapping import named_shard
 from ledger.recording.recording import Recording, StartupInfo
 from ledger.recording.writer import Skip
 
@@ -33,32 +41,46 @@ class SamplerPlan:
         self.path: Path | None = options.path
         self.shard_spec = shards.ShardSpec(named_shard(adapter.sampler), options.group, options.local)
         self.keys, self.accumulate, self.sampler = options.keys, options.accumulate, adapter.sampler
-        self.seed = adapter.default_seed() if options.seed is None else options.seed
+        self.default_seed = DefaultSeed(adapter.generator, options.path)
+        self._seed = options.seed
+        self._fixed_settings = _fixed_settings(options.sampler)
         self.seeds_loading = options.seeding != "off"
         self._options, self._adapter = options, adapter
         self._recording: Recording | None = None
 
     @property
+    def seed(self) -> int:
+        return self.default_seed.value() if self._seed is None else self._seed
+
+    def _use_seed(self, seed: int) -> None:
+        self._seed = seed
+        self.default_seed.take(seed)
+
+    @property
     def shard(self) -> Shard:
         return shards.locate(*self.shard_spec) if self._recording is None else self._recording.shard
+
+    @property
+    def alone(self) -> bool:
+        return self._options.local or self._options.trial or not shards.grouped()
 
     # Passes and batches.
 
     def batches(self, start: Position) -> Iterator[BatchInfo]:
         if start.phase == "done":
             return iter(())
-        order = self._order(start, self.seed)
+        order = self._adapter.order(self._key(start, self.seed))
         if start.order is not None:
             batches = reordered(order, start.order)[start.offset :]
             return self._seeded(((batch.number, batch) for batch in batches), start.epoch)
         fingerprint = start.fingerprint if start.phase == "under way" else None
         return self._seeded(enumerate(order.batches(start.offset, fingerprint), start.batch), start.epoch)
 
-    def _order(self, position: Position, seed: int) -> Order:
-        """The order that the pass at `position` takes its batches from. `set_order` can name another epoch's."""
+    def _key(self, position: Position, seed: int) -> PassKey:
+        """For the order that the pass at `position` takes its batches from. `set_order` can name another epoch's."""
         wanted = position.order
         epoch = position.epoch if wanted is None or wanted.epoch is None else wanted.epoch
-        return self._adapter.order(epoch, self.shard, seed)
+        return PassKey(epoch, self.shard, seed, position.passes)
 
     def _seeded(self, numbered: Iterable[tuple[int, BatchInfo]], epoch: int) -> Iterator[BatchInfo]:
         seed, seeding = self.seed, self._options.seeding
@@ -68,21 +90,21 @@ class SamplerPlan:
                 load_seed = seeds.derive(seed, seeds.BATCH, epoch, batch.offsets.item(0))
             yield replace(batch, number=number, load_seed=load_seed, per_sample=seeding == "sample")
 
+    def preview(self, position: Position) -> Iterator[BatchInfo]:
+        self.check_unchanged()
+        order = self._adapter.preview(PassKey(position.epoch, self.shard, self.seed, position.passes))
+        return self._seeded(enumerate(order.batches()), position.epoch)
+
+    def batch_number(self, position: Position) -> int:
+        at = position.batch + (0 if position.microbatch else position.steps_to_skip * self.accumulate)
+        return position.order.batches[at] if position.order and at < len(position.order.batches) else at
+
     def row(self, batch: BatchInfo, position: Position) -> BatchRow:
         rank, world_size = self.shard
         ends_step = batch.last or position.microbatch + 1 >= self.accumulate
-        return BatchRow(
-            epoch=position.epoch,
-            step=position.step,
-            rank=rank,
-            seed=seeds.derive(self.seed, seeds.MODEL, position.serial, rank) & 0xFFFFFFFF,
-            serial=position.serial,
-            pass_number=position.passes,
-            world_size=world_size,
-            ends_step=ends_step,
-            ends_pass=batch.last,
-            last_in_step=ends_step,
-        )
+        epoch, step, serial, passes = position.epoch, position.step, position.serial, position.passes
+        seed = seeds.derive(self.seed, seeds.MODEL, serial, rank) & 0xFFFFFFFF
+        return BatchRow(epoch, step, rank, seed, serial, passes, world_size, ends_step, batch.last, ends_step)
 
     def next_pass(self, position: Position) -> Position:
         return position.starting(position.epoch + 1)
@@ -91,7 +113,7 @@ class SamplerPlan:
         return ()
 
     def length(self, position: Position) -> int | None:
-        return self._adapter.length(position.epoch, self.shard, self.seed)
+        return self._adapter.length(PassKey(position.epoch, self.shard, self.seed, position.passes))
 
     def batches_left(self, start: Position) -> int:
         adapter, shard = self._adapter, self.shard
@@ -99,7 +121,7 @@ class SamplerPlan:
             each = 1 if adapter.splits_itself(shard) else (adapter.batch_size or 1) * shard.world_size
             if start.offset == start.batch * each and not adapter.excluded.size:  # one shape all through the epoch
                 return max(0, (self.length(start) or 0) - start.batch)
-            if isinstance(order := self._order(start, self.seed), SequentialOrder):
+            if isinstance(order := adapter.order(self._key(start, self.seed)), SequentialOrder):
                 return sum(1 for _ in order.batches(start.offset, trial=True))
         return sum(1 for _ in self.batches(start))
 
@@ -115,7 +137,7 @@ class SamplerPlan:
     # Start-up.
 
     def check_job(self, recording: Recording | None) -> None:
-        if self._options.local:
+        if self._options.local or self._options.trial:
             return
         if recording is None:
             shards.require_group()
@@ -129,7 +151,7 @@ class SamplerPlan:
         options, adapter, shard = self._options, self._adapter, self.shard
         adapter.check_shard(shard)
         splits_itself = adapter.splits_itself(shard)
-        facts = {
+        facts: dict[str, Any] = {
             "dataset_length": adapter.dataset_length,
             "batch_size": adapter.batch_size,
             "drop_last": adapter.drop_last,
@@ -142,7 +164,10 @@ class SamplerPlan:
         settings = {name.replace("_", " "): value for name, value in facts.items()} | adapter.settings()
         settings |= {"exclude": options.excluded_hash, "shard=": splits_itself}
         facts |= {
-            "sampler": str(adapter),
+            "sampler": adapter.describe(0),
+            "rows": self._rows,
+            "seeds_held": True,
+            "notes_loading": True,
             "each_once": adapter.each_once,
             "keys_given": bool(options.keys and options.keys.given),
             "excluded": adapter.excluded.size,
@@ -155,23 +180,27 @@ class SamplerPlan:
             settings=settings,
             facts=facts,
             seed=options.seed,
-            default_seed=adapter.default_seed(),
-            probe=lambda seed: adapter.probe(shard, seed),
+            default_seed=self.default_seed.value(),
+            probe=lambda seed: adapter.probe(PassKey(0, shard, seed)),
+            names_shard=self.shard_spec.named is not None,
+            trial=options.trial,
             splits_itself=splits_itself,
             columns=columns,
         )
 
     def join(self, recording: Recording) -> None:
-        self._recording, self.seed = recording, recording.seed
-        if not self._adapter.repeats(recording.shard, recording.seed):
+        self._recording = recording
+        self._use_seed(recording.seed)
+        key = PassKey(0, recording.shard, recording.seed)
+        self._adapter.start(key, lambda mine: recording.coordinator.gather_and_decide("start-up", lambda: mine, _alike))
+        if not self._adapter.is_repeatable(key):
             warn(
-                f"{type(self.sampler).__name__} gives another order when it is run again for the same "
-                "epoch. The record will be true, but a peek changes the order, and a resume is refused within "
-                "an epoch and starts the orders anew between epochs. Let __iter__ leave the sampler unchanged, "
-                "and draw from set_epoch's number or from the global generators."
+                f"{type(self.sampler).__name__} gives another order each time that it is run from the same state. The "
+                "record will be true, but a resume is refused within an epoch and starts the orders anew between "
+                "epochs. Let it draw from a seed, from set_epoch's number or from the global generators."
             )
 
-    def check_dataset(self) -> None:
+    def check_unchanged(self) -> None:
         if (length := len(self._options.dataset)) != self._adapter.dataset_length:
             raise LedgerError(
                 f"The dataset had {self._adapter.dataset_length} samples when recording began, and now has "
@@ -179,14 +208,35 @@ class SamplerPlan:
             )
         if self.keys is not None:
             self.keys.check_unmoved()
+        now = _fixed_settings(self._options.sampler)
+        changes = (
+            f"{name} was {was!r:.60}, and now is {now[name]!r:.60}"
+            for name, was in self._fixed_settings.items()
+            if now[name] != was
+        )
+        if change := next(changes, self._adapter.change()):
+            raise LedgerError(
+                f"{change}, which a loader cannot follow while it records. Take state = loader.state_dict(), call "
+                "ledger.record again on a DataLoader with the new settings, and load the state into that."
+            )
+
+    def close(self) -> None:
+        self.default_seed.release()
 
     # States.
+
+    @property
+    def _rows(self) -> tuple[str, str] | None:
+        """Where the sampler splits itself, each rank may have a dataset of its own."""
+        return None if self._adapter.splits_itself(self.shard) else self._options.rows
 
     def describe(self, position: Position, origin: Origin | None, seed: int) -> State:
         options, adapter, shard, recording = self._options, self._adapter, self.shard, self._recording
         # Before start-up, each rank may have a default seed of its own, and a state must be the same on all.
         seed_is_agreed = recording is not None or options.seed is not None or shards.launched_size() == 1
         batches = self.length(position) if adapter.each_once else recording and recording.batches_per_epoch
+        key = self._key(position, seed)
+        progress = adapter.save(key)
         return State(
             origin=origin,
             place=checkpoint.saved_position(position),
@@ -202,7 +252,9 @@ class SamplerPlan:
             keys=options.keys.fingerprint if options.keys else None,
             subset=options.subset,
             seed=seed if seed_is_agreed else None,
-            sampler=str(adapter)[:120],
+            sampler=adapter.describe(key.epoch)[:120],
+            rows=self._rows or UNSET,
+            sampler_progress=UNSET if progress is None else SamplerProgress(**asdict(progress)),
             steps_per_epoch=-(-batches // self.accumulate) if batches else None,
         )
 
@@ -215,24 +267,56 @@ class SamplerPlan:
         was, now = ((one.shape.batching(), one.shape.accumulate) for one in (saved, present))
         if position.microbatch and was != now:  # a step is not made of two shapes
             position = replace(position, step=position.step + 1, microbatch=0)
-        recent = self._check_epoch_so_far(position, seed) if position.phase == "under way" else []
-        warnings = list(checkpoint.changes(saved, present))
+        key = self._key(position, seed)
+        progress = SavedSampler(**asdict(saved.sampler_progress)) if saved.sampler_progress else None
+        resumed = self._adapter.resumed(saved.sampler, progress, position, key)
+        recent = _check_epoch_so_far(resumed.trial, position, key) if position.phase == "under way" else []
+        present = dataclasses.replace(present, sampler=resumed.trial.describe(key.epoch)[:120])
+        warnings = [*checkpoint.changes(saved, present), *resumed.warnings]
         if self._options.seed not in (None, seed):
             warnings.append(f"The state brings the seed {seed}, which takes the place of seed={self._options.seed}.")
-        return Resumption(saved, position, seed, recent, warnings)
 
-    def _check_epoch_so_far(self, position: Position, seed: int) -> list[tuple[int, list[int]]]:
-        """Raise if the order is not the saved one. Returns the batches that only the record can vouch for."""
-        wanted, order = position.order, self._order(position, seed)
-        if wanted is None:
-            order.check(position.offset, position.fingerprint)
-        elif (made := reordered(order, wanted)[0].fingerprint) != position.fingerprint:
-            raise order_changed(position.fingerprint, made)
-        if not isinstance(order, SelfSplitOrder):
-            return []
-        numbers = range(position.offset) if wanted is None else set(wanted.batches[: position.offset])
-        batches = itertools.islice(order.unfiltered(0, trial=True), max(numbers, default=0) + 1)
-        return self_split.recent((number, batch) for number, batch in enumerate(batches) if number in numbers)
+        def adopt() -> None:
+            self._use_seed(seed)
+            resumed.adopt()
 
-    def use_seed(self, seed: int) -> None:
-        self.seed = seed
+        return Resumption(saved, position, seed, recent, warnings, adopt)
+
+
+def _check_epoch_so_far(adapter: SamplerAdapter, position: Position, key: PassKey) -> list[tuple[int, list[int]]]:
+    """Raise if the order is not the saved one. Returns the batches that only the record can vouch for."""
+    wanted, order = position.order, adapter.order(key)
+    if wanted is None:
+        order.check(position.offset, position.fingerprint)
+    elif (made := reordered(order, wanted)[0].fingerprint) != position.fingerprint:
+        raise order_changed(position.fingerprint, made)
+    if not isinstance(order, SelfSplitOrder):
+        return []
+    numbers = range(position.offset) if wanted is None else set(wanted.batches[: position.offset])
+    batches = itertools.islice(order.unfiltered(0, trial=True), max(numbers, default=0) + 1)
+    return self_split.recent((number, batch) for number, batch in enumerate(batches) if number in numbers)
+
+
+def _fixed_settings(sampler: Any) -> dict[str, Any]:
+    """What the ledger reads from a sampler once, and what a state depends on."""
+    found: dict[str, Any] = {"The sampler's rank and num_replicas": tuple(named_shard(sampler) or ())}
+    if is_torch_batch_sampler(sampler):
+        found |= {name: getattr(sampler, name) for name in ("batch_size", "drop_last")}
+        found["The batch sampler's sampler"] = _Itself(sampler.sampler)
+    return found
+
+
+class _Itself(NamedTuple):
+    """Compares by identity, since a sampler may be a long list."""
+
+    value: Any
+
+    def __ne__(self, other: object) -> bool:
+        return not isinstance(other, _Itself) or self.value is not other.value
+
+    def __repr__(self) -> str:
+        return f"a {type(self.value).__name__}"
+
+
+def _alike(offers: list[Any]) -> bool:
+    return len(set(offers)) == 1

@@ -15,6 +15,7 @@ from ledger.format.directory import RunDirectory
 from ledger.format.tables import BATCHES
 from ledger.order.batches import BatchInfo
 from ledger.order.position import Position
+from ledger.reading.details import details_of
 from ledger.reading.history import History
 from ledger.reading.snapshot import Snapshot
 
@@ -31,7 +32,10 @@ def compare(directory: RunDirectory, attempt: int, position: Position, offers: S
     excluded = {one.attempt.number: history.excluded(one.attempt) for one in history.ancestors}
     made = {(offer["rank"], number): indices for offer in offers for number, indices in offer["recent"]}
     compared = False
-    for row in history.read(BATCHES, step=range(max(0, position.step - _RECENT), position.step + 1)).to_pylist():
+    rows = history.read(BATCHES, step=range(max(0, position.step - _RECENT), position.step + 1))
+    for row, more in zip(rows.to_pylist(), details_of(history, rows), strict=True):
+        if more.dropped:
+            row |= {"indices": list(more.asked), "padding": more.padding}
         again = made.get((row["rank"], row["batch"]))
         if again is None or row["pass"] != position.passes or row["serial"] >= position.serial or row["padding"]:
             continue

@@ -1,6 +1,7 @@
 """The life of one loader, from start-up to `close`. It joins the parts, and holds the one lock."""
 
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
@@ -11,9 +12,9 @@ from ledger.loader.diagnostics import Diagnostics
 from ledger.loader.epochs import EpochRequests
 from ledger.loader.passes import Flow, Mode, ModeEvent, Pass
 from ledger.loader.plan import Plan
-from ledger.loader.readahead import ReadAhead
+from ledger.loader.readahead import ReadAhead, Track
 from ledger.loader.tracker import PassTracker
-from ledger.order import epochs
+from ledger.order.epochs import SamplerEpochs
 from ledger.order.position import BatchOrder, Position
 from ledger.recording.recording import Recording
 from ledger.recording.writer import RowWriter
@@ -28,7 +29,6 @@ class Standing(NamedTuple):
     position: Position
     step_start: Position | None
     origin: Origin | None
-    seed: int
 
 
 class Session:
@@ -41,14 +41,21 @@ class Session:
         """Lets seeded loading run on another thread, for a model that draws from no global generator."""
         self.loads = 0
         """How many states were loaded."""
-        self._readahead = ReadAhead()
+        self.readahead = ReadAhead()
+        self.on_close: list[Callable[[], None]] = []
         self._diagnostics = Diagnostics(plan, self.writer)
-        requests = EpochRequests(epochs.listen(plan.sampler, self))
-        self.tracker = PassTracker(plan, self.writer, requests, self._readahead, self._diagnostics)
+        requests = EpochRequests(None)
+        if plan.sampler is not None:
+            sampler_epochs = SamplerEpochs(plan.sampler, self)
+            requests = EpochRequests(sampler_epochs.chosen)
+            self.on_close.append(sampler_epochs.stop)
+        self.tracker = PassTracker(plan, self.writer, requests, self.readahead, self._diagnostics)
         self._lock = threading.RLock()
-        self._before_change: Standing | None = None
-        """Set while a change is being applied."""
+        self._before_change: tuple[Position, Position | None, Origin | None] | None = None
+        """Set while a change is being applied. It is a plain tuple, since it is made for every batch."""
         self._saved_meanwhile = self._closed = False
+        self._iterator: weakref.ref[Any] | None = None
+        """That of the latest pass. A loop that ends by `break` lets go of it."""
 
     def __getstate__(self) -> dict[str, Any]:
         if self.writer.recording is not None or self.tracker.has_passes:
@@ -59,7 +66,6 @@ class Session:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.RLock())
-        epochs.listen(self.plan.sampler, self)
 
     def apply(self, change: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         """Make one change, so that nobody sees it half done.
@@ -68,20 +74,18 @@ class Session:
         saving in one is the usual answer to preemption. It is shown the loader as it was before the change.
         """
         with self._lock:
-            outer = self._before_change
+            outer, tracker = self._before_change, self.tracker
             try:
-                self._before_change = before = outer or self.standing()
+                self._before_change = before = outer or (tracker.standing(), tracker.step_start, self.writer.origin)
                 return change(*arguments)
             finally:
                 self._before_change = outer
                 if self._saved_meanwhile and outer is None:
-                    self._finish_save(before)
+                    self._finish_save(before[0])
 
     def standing(self) -> Standing:
         tracker = self.tracker
-        return self._before_change or Standing(
-            tracker.standing(), tracker.step_start, self.writer.origin, self.plan.seed
-        )
+        return Standing(*self._before_change or (tracker.standing(), tracker.step_start, self.writer.origin))
 
     def _require_open(self) -> None:
         if self._closed:
@@ -95,35 +99,47 @@ class Session:
         plan.check_job(self.writer.recording)
         if plan.path is not None and self.writer.recording is None:
             registry.claim(plan.path, self)
-            recording = Recording(plan.path, plan.shard_spec.local or not shards.grouped(), plan.startup_info)
+            recording = Recording(plan.path, plan.alone, plan.startup_info)
             self.writer.start(recording)
             plan.join(recording)
         return self.writer.recording
 
     def close(self, seconds: float, failing: bool = False) -> None:
         """`failing` says that an error is on its way up already, so nothing else is reported."""
-        epochs.stop_listening(self.plan.sampler, self)
+        for stop in *self.on_close, self.plan.close:
+            stop()
         if self.plan.path is not None:
             registry.release(self.plan.path, self)
         was_open, self._closed = not self._closed, True
         never_counted = self.apply(self.tracker.close)
         self.writer.close(seconds, failing)  # outside the lock, since it waits for other ranks
-        if never_counted and not failing:
-            raise refusals.never_counted()
-        if was_open and not failing:
-            self._diagnostics.closed(self.tracker.position)
+        try:
+            if never_counted and not failing:
+                raise refusals.never_counted()
+            if was_open and not failing:
+                self._diagnostics.closed(self.tracker.position)
+        finally:
+            self._diagnostics.stop()
 
     # A pass, as an iterator drives it.
 
-    def open(self, after: Pass | None = None) -> Pass:
+    def open(self, iterator: object, after: Pass | None = None) -> Pass:
         """The first batch of a pass is asked for. `after` is the pass before it in `forever`."""
-        return self.apply(self._open, after)
+        opened = self.apply(self._open, after)
+        self._iterator = weakref.ref(iterator)
+        return opened
+
+    def _is_iterating(self) -> bool:
+        return self._iterator is not None and self._iterator() is not None
+
+    def next_batch_number(self) -> int:
+        return self.plan.batch_number(self.tracker.running_position(self._is_iterating()) or self.coming_start())
 
     def _open(self, after: Pass | None) -> Pass:
         self._require_open()
         if (recording := self.start()) is not None:
             recording.raise_error()
-        self.plan.check_dataset()
+        self.plan.check_unchanged()
         return self.tracker.open(after)
 
     def poll(self, one: Pass) -> None:
@@ -132,15 +148,10 @@ class Session:
             self._require_open()
             raise refusals.out_of_date()
         if (recording := self.writer.recording) is not None:
-            recording.raise_error()
+            if recording.gather.error is not None:
+                recording.raise_error()
             if self.writer.waiting:
                 self.apply(self.writer.write_values, False)
-
-    def deliver(self, one: Pass) -> None:
-        self.apply(self.tracker.deliver, one)
-
-    def exhaust(self, one: Pass) -> None:
-        self.apply(self.tracker.exhaust, one)
 
     def coming_start(self) -> Position:
         """Where a pass would start if it were opened now."""
@@ -156,24 +167,29 @@ class Session:
         return True
 
     def length(self) -> int | None:
+        self.plan.check_unchanged()
         return self.plan.length(self.tracker.position)
 
     # Counting behind something that reads ahead.
 
     def track(self, batches: Iterable[T]) -> Iterator[T]:
-        readahead = self._readahead
+        readahead = self.readahead
         track = readahead.start_track()
         try:
             for batch in batches:
-                if track.out_of_date:
-                    raise refusals.track_out_of_date()
-                self._count_oldest()
-                readahead.run_body(track)
+                self.count_for(track)
                 yield batch
                 readahead.wait_for_batch(track)
             self.apply(self.tracker.end_track)
         finally:
             readahead.leave_track(track)
+
+    def count_for(self, track: Track) -> None:
+        """A batch comes out of that track, and the loop's body runs."""
+        if track.out_of_date:
+            raise refusals.track_out_of_date()
+        self._count_oldest()
+        self.readahead.run_body(track)
 
     def advance(self) -> None:
         self._count_oldest()
@@ -232,16 +248,17 @@ class Session:
     def _note_save(self) -> None:
         self.tracker.save()
         self.writer.flush_soon()
+        self._diagnostics.state_saved(self._is_iterating())
 
-    def _finish_save(self, saved: Standing) -> None:
+    def _finish_save(self, saved: Position) -> None:
         """Do what a signal handler's save had to put off, unless the change has moved on from the saved batch."""
         self._saved_meanwhile = False
         self.apply(self.writer.flush_soon)
-        if saved.position.serial == self.tracker.position.serial:
+        if saved.serial == self.tracker.position.serial:
             self.apply(self.tracker.keep_saved)
 
     def describe(self, standing: Standing) -> State:
-        return self.plan.describe(standing.position, standing.origin, standing.seed)
+        return self.plan.describe(standing.position, standing.origin, self.plan.seed)
 
     def state_dict(self) -> dict[str, str]:
         return checkpoint.encode(self.describe(self.save()))
@@ -253,13 +270,13 @@ class Session:
     def _load(self, mapping: Mapping[str, Any]) -> Iterable[str]:
         self._require_open()
         plan, writer = self.plan, self.writer
-        if writer.recording is None and (plan.path is None or not shards.grouped()):
+        if writer.recording is None and (plan.path is None or not shards.grouped() or plan.alone):
             # Checked ahead of start-up, since a state that is refused must not leave a new run behind.
             plan.check_state(checkpoint.decode(mapping), self.describe(self.standing()))
         recording = self.start()
         resumption, attempt = resume.agree(plan, recording, mapping, self.describe(self.standing()), writer.used)
         writer.enter(attempt, resumption.state.origin)
-        plan.use_seed(resumption.seed)
+        resumption.adopt()
         self.tracker.restore(resumption.position)
         self.loads += 1
         return resumption.warnings

@@ -13,15 +13,16 @@ from ledger.recording.lock import check_free
 from ledger.recording.recording import refuse_together
 
 
-def start_recording(make_options: Callable[[], Options], local: bool) -> tuple[Session, Options]:
-    """What `make_options` refuses on one rank is raised on all."""
+def start_recording(make_options: Callable[[], Options], local: bool) -> tuple[Session, SamplerPlan, Options]:
+    """What `make_options` refuses on one rank is raised on all. `local` says that the others take no part."""
     try:
         options = make_options()
     except LedgerError as error:
         if not local and shards.grouped():
             refuse_together(error)
         raise
-    session = Session(SamplerPlan(options))
+    plan = SamplerPlan(options)
+    session = Session(plan)
     registry.claim(options.path, session)
     try:
         if local or shards.grouped():
@@ -32,7 +33,7 @@ def start_recording(make_options: Callable[[], Options], local: bool) -> tuple[S
     except BaseException:
         session.close(0.0)
         raise
-    return session, options
+    return session, plan, options
 
 
 def start_replay(plan: ReplayPlan) -> Session:

@@ -2,12 +2,10 @@
 
 from collections import deque
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from ledger.errors import LedgerError
 from ledger.loader import refusals
 from ledger.loader.batch_queue import BatchQueue
 from ledger.loader.current import Current
@@ -59,7 +57,6 @@ class PassTracker:
         self.position = plan.first_position
         self.step_start: Position | None = None
         """The position before the first batch of the latest step."""
-        self.current: Current | None = None
         self.mode = Mode.DIRECT
         self._plan, self._writer, self._epochs = plan, writer, epochs
         self._readahead, self._diagnostics = readahead, diagnostics
@@ -67,17 +64,21 @@ class PassTracker:
         """The passes that are open or drained. There are several if something reads ahead past an epoch's end."""
         self._live: Pass | None = None
         """The pass that the position is in, or was in last."""
-        self._last: tuple[BatchInfo, BatchRow] | None = None
-        """What `current` was made from."""
+        self._received: tuple[BatchInfo, BatchRow] | None = None
+        """The batch that the loop has now."""
         self._resuming = False
         """Whether the next pass goes on from the position, instead of starting an epoch."""
         self._peeks_in_a_row = 0
 
     # Questions.
 
+    @property
+    def current(self) -> Current | None:
+        return self._received and Current(*self._received, self._diagnostics.ends_step_use)
+
     def standing(self) -> Position:
         """The position that the user sees, and that a state holds."""
-        return self._epochs.standing(self.position)
+        return self.position if self._epochs.epoch is None else self._epochs.standing(self.position)
 
     def next_start(self) -> Position:
         """Where the next pass starts, if nothing is taken back."""
@@ -101,6 +102,13 @@ class PassTracker:
     def has_trained(self) -> bool:
         """Whether batches were counted since the start or the last load, a peek aside."""
         return self._live is not None and self.peek() is None
+
+    def running_position(self, is_iterating: bool) -> Position | None:
+        """Where the pass under way stands. None if there is none, or if the loop has left it."""
+        head = self._open[0] if self._open else None
+        waits = self._readahead.track is not None or (head is not None and head.pending and head.counted)
+        left = head is None or not (is_iterating or waits) or self._readahead.was_left(head.reader)
+        return None if head is None or left else self.position_in(head)
 
     def position_in(self, one: Pass) -> Position:
         return one.start if one.commit is Commit.UNSTARTED else self.position
@@ -186,6 +194,7 @@ class PassTracker:
             raise refusals.never_counted()
         if in_doubt:
             raise refusals.left_uncounted(in_doubt)
+        self._diagnostics.new_pass()
         if self._live is not None and self.mode is not Mode.FRAMEWORK and self._epochs.epoch is None:
             self._diagnostics.pass_left(self._live, self.position)
         self._peeks_in_a_row = self._peeks_in_a_row + 1 if peek or never_counted else 0
@@ -217,7 +226,7 @@ class PassTracker:
             one.queue.release()
             if one.pending:
                 self._readahead.lose_batches(one.reader)
-        self.current = None
+        self._received = None
 
     def _begin(self, one: Pass) -> None:
         """Move the position into the pass."""
@@ -239,9 +248,10 @@ class PassTracker:
     def _undo(self, one: Pass) -> None:
         """Take back the pass's rows, and move the position to its start."""
         self._epochs.note_retracted(one.start.epoch)
+        self._diagnostics.pass_undone()
         self._writer.retract([row for _, row in one.undo])
         self.position = replace(one.start, next_order=self.position.next_order)
-        self._resuming, self._live, self.current = one.origin is PassOrigin.RESUMED, None, None
+        self._resuming, self._live, self._received = one.origin is PassOrigin.RESUMED, None, None
 
     # Counting batches.
 
@@ -262,20 +272,18 @@ class PassTracker:
             self._begin(one)
         batch, before = waiting[0], self.position
         if batch.skipped:  # they stay counted if the batch's own row fails
-            batch, skipped = replace(batch, skipped=()), batch.skipped
-            self.position, waiting[0] = self._write_skipped(skipped), batch
+            waiting[0], self.position = replace(batch, skipped=()), self._write_skipped(batch.skipped)
         position, writer = self.position, self._writer
-        self._diagnostics.before_batch(position)
         row = self._plan.row(batch, position)
+        self._diagnostics.before_batch(position, batch, row, one.deferred and one.reader.track is None)
         after = position.after(batch, row)
-        current = None if batch.failed else Current(batch, row, self._diagnostics.ends_step_use)
         if not writer.used:
             writer.copy_skips(self._plan.inherited_skips(position))
         if batch.failed:
             writer.skips([(batch, row, position.batches_skipped)])
         else:
             row_id = writer.batch(batch, row)
-        self.position, self.current, self._last = after, current, (batch, row)
+        self.position, self._received = after, None if batch.failed else (batch, row)
         del waiting[0]
         one.counted += 1
         if not before.microbatch:
@@ -371,13 +379,13 @@ class PassTracker:
         self._open.popleft()
         self._flow(one, FlowEvent.END)
         self._writer.end_pass(0 if one.start.offset else self.position.step - one.start.step)
-        self.position, self.current = self._plan.next_pass(replace(self.position, phase="done")), None
+        self.position, self._received = self._plan.next_pass(replace(self.position, phase="done")), None
         self._commit(one, CommitEvent.CONFIRM)
         self._epochs.note_pass_ended()
         self._diagnostics.pass_ended()
 
     def end_epoch(self) -> None:
-        """A framework's epoch is over. Batches that it did not count are given up."""
+        """The epoch of a framework or of `ledger.zip` is over. Batches that it did not count are given up."""
         head = self._open[0] if self._open else None
         if head is not None and not head.pending and (head.flow is Flow.DRAINED or self.position.phase == "done"):
             self._end()
@@ -386,10 +394,11 @@ class PassTracker:
                 self._commit(self._live, CommitEvent.CONFIRM)
             self.position, self._resuming = self._plan.next_pass(self.position), False
             self._writer.end_pass(0)
+            self._diagnostics.pass_undone()
         self._abandon()
 
     def cut_epoch(self) -> None:
-        """A framework's epoch is shorter than the pass: the oldest pending batch ends it, and its step."""
+        """Such an epoch is shorter than the pass: the oldest pending batch ends it, and its step."""
         one = next(one for one in self._open if one.undelivered)
         at = next(at for at, batch in enumerate(one.pending) if not batch.failed)
         one.pending[at] = replace(one.pending[at], last=True)
@@ -397,9 +406,9 @@ class PassTracker:
     # The user's other calls.
 
     def log(self, values: Mapping[str, Any]) -> None:
-        if self.current is None or self._last is None:
+        if self._received is None:
             raise refusals.nothing_to_log_for()
-        self._writer.log(*self._last, values)
+        self._writer.log(*self._received, values)
         self._keep(CommitEvent.LOG)
 
     def save(self) -> None:
@@ -418,9 +427,7 @@ class PassTracker:
         """The loop has worked with what it received, so none of it can be taken back."""
         if (live := self._live) is None:
             return
-        if live.commit is Commit.TENTATIVE:
-            with suppress(LedgerError):  # a full disk must not cost a checkpoint
-                self._writer.keep([row for _, row in live.undo])
+        self._writer.keep()
         self._commit(live, event)
 
     def set_epoch(self, epoch: int) -> None:

@@ -1,28 +1,52 @@
-"""What kind of sampler the user has, and the order that it gives in each epoch."""
+"""What the loader needs from any sampler. `builtin_samplers.py` and `custom_samplers.py` provide it."""
 
-import copy
-import inspect
-import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sized
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 import torch
-from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
 from ledger.arrays import Ints
 from ledger.errors import LedgerError
-from ledger.order.batches import NO_INDICES, Order, Shard
-from ledger.order.permutations import Feistel, Identity, Permutation, Randperm
-from ledger.order.sampler_reader import SamplerReader, detached, own_generators
-from ledger.order.sequential import SelfSplitOrder, SequentialOrder, SharedOrder
-from ledger.order.shuffle import ShuffleSampler
-from ledger.order.strided import Split, StridedOrder
-from ledger.order.wrapping import layers
+from ledger.order.batches import Order, Shard
+from ledger.order.memory import SavedSampler
+from ledger.order.position import Position
+from ledger.order.sampler_reader import own_generators
+from ledger.order.sequential import Batching
+from ledger.order.wrapping import named_shard
 
-# Start-up reads no more than this many indices of a sampler, which may be endless.
-_PROBE = 1 << 18
+ShardArgument = bool | Literal["batches"] | None
+
+
+class PassKey(NamedTuple):
+    """All that decides a pass's order, besides the sampler."""
+
+    epoch: int
+    shard: Shard
+    seed: int
+    number: int = 0
+    """Of the pass. It matters to a sampler that remembers what it has given."""
+
+
+class Probe(NamedTuple):
+    """What the ranks compare at start-up."""
+
+    batches: int | None
+    start: int | None = None
+    """A hash of the order's start."""
+    follows_seed: bool = False
+    """Whether that depends on the generators that the ledger seeds."""
+
+
+class Resumed(NamedTuple):
+    """How an adapter would go on from a state."""
+
+    trial: "SamplerAdapter"
+    """Gives the orders that it would give."""
+    adopt: Callable[[], None] = lambda: None
+    """Makes it so."""
+    warnings: Sequence[str] = ()
 
 
 @dataclass(eq=False)
@@ -34,217 +58,77 @@ class SamplerAdapter(ABC):
     batch_size: int | None
     """None if the sampler gives batches."""
     drop_last: bool
-    split: bool | None
+    split: ShardArgument
     """The user's `shard=`."""
     excluded: Ints
+    index_of: Callable[[Any], int] | None = None
 
     each_once = False
 
     @abstractmethod
-    def order(self, epoch: int, shard: Shard, seed: int) -> Order: ...
+    def order(self, key: PassKey) -> Order: ...
 
     @abstractmethod
-    def length(self, epoch: int, shard: Shard, seed: int) -> int | None:
+    def length(self, key: PassKey) -> int | None:
         """The batches of a whole epoch, if the sampler has a length."""
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:
         """What decides the order, by name."""
 
-    def probe(self, shard: Shard, seed: int) -> tuple[int | None, int | None]:
-        """What ranks compare at start-up: their number of batches, and a hash of their order's start."""
-        return self.length(0, shard, seed), None
+    @abstractmethod
+    def resumed(self, description: str, saved: SavedSampler | None, position: Position, key: PassKey) -> Resumed:
+        """`description` and `saved` are what `describe` and `save` gave for the state. It changes nothing."""
+
+    def preview(self, key: PassKey) -> Order:
+        """An order to look at, which leaves the sampler and the coming passes as they are."""
+        return self.order(key)
+
+    def save(self, key: PassKey) -> SavedSampler | None:
+        """What a state needs besides its position."""
+        return None
+
+    def probe(self, key: PassKey) -> Probe:
+        return Probe(self.length(key))
+
+    def start(self, key: PassKey, is_alike: Callable[[str], bool]) -> None:
+        """At start-up, on every rank. `is_alike` tells whether all ranks pass it the same value."""
+        return
 
     def splits_itself(self, shard: Shard) -> bool:
         return False
 
-    def repeats(self, shard: Shard, seed: int) -> bool:
-        """Whether running the sampler leaves its order for that epoch as it was."""
+    def is_repeatable(self, key: PassKey) -> bool:
+        """Whether a sampler in the same state gives the same order."""
         return True
 
-    def default_seed(self) -> int:
-        own = own_generators(self.sampler)
-        return own[0].initial_seed() if own else torch.initial_seed()
+    def change(self) -> str | None:
+        """What the user has changed in the sampler since, if that cannot be followed."""
+        return None
+
+    @property
+    def batching(self) -> Batching:
+        return Batching(self.batch_size, self.drop_last, self.split == "batches", self.excluded)
+
+    @property
+    def generator(self) -> torch.Generator:
+        """The one that the plain loader would shuffle with."""
+        return next(iter(own_generators(self.sampler)), torch.default_generator)
 
     def check_shard(self, shard: Shard) -> None:
         if shard.world_size > 1 and self.split is None and named_shard(self.sampler) is None:
             raise LedgerError(
                 f"{type(self.sampler).__name__} has no num_replicas, and this job has {shard.world_size} ranks. "
-                "Pass shard=True to run it alike on every rank and have it split, or shard=False if it gives "
-                "each rank other samples by itself."
+                'Pass shard=True to run it alike on every rank and deal out its samples one by one, shard="batches" '
+                "to deal out whole batches if neighbouring samples belong together, as in a class-balanced sampler, "
+                "or shard=False if it gives each rank other samples by itself."
             )
 
-    def __str__(self) -> str:
-        settings = self.settings()
-        name = settings.pop("sampler")
-        return f"{name}({', '.join(f'{key.split()[-1]}={value}' for key, value in settings.items())})"
+    def describe(self, epoch: int) -> str:
+        return describe(self.settings())
 
 
-class BuiltinSampler(SamplerAdapter):
-    """`DistributedSampler`, `ShuffleSampler` and plain `shuffle=`: orders that we can make ourselves."""
-
-    each_once = True
-    _made: tuple[tuple[int, int, Shard], StridedOrder] | None = None
-
-    @property
-    def _distributed(self) -> bool:
-        return isinstance(self.sampler, DistributedSampler)
-
-    @property
-    def _shuffles(self) -> bool:
-        return bool(self.sampler.shuffle) if self._distributed else isinstance(self.sampler, RandomSampler)
-
-    def _split(self, shard: Shard) -> Split:
-        drop_samples = self._distributed and self.sampler.drop_last
-        return Split(shard, self.batch_size or 1, drop_samples, self.drop_last)
-
-    def order(self, epoch: int, shard: Shard, seed: int) -> Order:
-        seed = int(self.sampler.seed) if self._distributed else seed
-        if self._made is None or self._made[0] != (epoch, seed, shard):
-            self._made = None  # one epoch's table at a time
-            order = StridedOrder(self._permutation(epoch, seed), self._split(shard), self.excluded)
-            self._made = (epoch, seed, shard), order
-        return self._made[1]
-
-    def _permutation(self, epoch: int, seed: int) -> Permutation:
-        if isinstance(self.sampler, ShuffleSampler):
-            return Feistel(self.dataset_length, seed, epoch)
-        return Randperm(self.dataset_length, seed + epoch) if self._shuffles else Identity(self.dataset_length)
-
-    def length(self, epoch: int, shard: Shard, seed: int) -> int:
-        return self._split(shard).batches(self.dataset_length - self.excluded.size)
-
-    def settings(self) -> dict[str, Any]:
-        name = "ShuffleSampler" if isinstance(self.sampler, ShuffleSampler) else "DistributedSampler"
-        seed = int(self.sampler.seed) if self._distributed and self._shuffles else None
-        drop_last = bool(self._distributed and self.sampler.drop_last)
-        return {
-            "sampler": name,
-            "shuffle": self._shuffles,
-            "sampler seed": seed,
-            "sampler drop_last": drop_last,
-        }
-
-    def check_shard(self, shard: Shard) -> None:
-        if shard.world_size > 1 and self.split is False and not self._distributed:
-            raise LedgerError(
-                "shard=False says that the sampler splits itself, and a plain shuffle= loader gives every rank "
-                "the whole dataset. Leave shard= out to have it split."
-            )
-
-
-class CustomSampler(SamplerAdapter):
-    """Any other sampler or batch sampler."""
-
-    _counted: tuple[tuple[int, Shard, int], int] | None = None
-
-    def splits_itself(self, shard: Shard) -> bool:
-        return shard.world_size > 1 and not self.split
-
-    def _reader(self, epoch: int, shard: Shard, seed: int) -> SamplerReader:
-        # A sampler that splits itself may rely on a generator that its user seeded for each rank.
-        own = own_generators(self.sampler) if self.splits_itself(shard) else []
-        own_seed = own[0].initial_seed() if own else seed
-        return SamplerReader(self.sampler, self.batch_size is None, self.dataset_length, epoch, seed, own_seed)
-
-    def order(self, epoch: int, shard: Shard, seed: int) -> SequentialOrder:
-        kind = SelfSplitOrder if self.splits_itself(shard) else SharedOrder
-        return kind(self._reader(epoch, shard, seed), shard, self.batch_size, self.drop_last, self.excluded)
-
-    def length(self, epoch: int, shard: Shard, seed: int) -> int | None:
-        try:
-            count = len(self.sampler)
-        except (TypeError, NotImplementedError):
-            return None
-        if self.splits_itself(shard):
-            shard = Shard(0, 1)
-        elif self.excluded.size and count < 2**31:
-            if self._counted is None or self._counted[0] != (epoch, shard, seed):
-                batches = self.order(epoch, shard, seed).batches(trial=True)
-                self._counted = (epoch, shard, seed), sum(1 for _ in batches)
-            return self._counted[1]
-        return Split(shard, self.batch_size or 1, False, self.drop_last).batches(count)
-
-    def probe(self, shard: Shard, seed: int) -> tuple[int | None, int | None]:
-        length = self.length(0, shard, seed)
-        if shard.world_size == 1:
-            return length, None
-        first, items = None, 0
-        for block in self._reader(0, shard, seed).blocks(trial=True):
-            first = block.fingerprint if first is None else first
-            items += len(block.sizes or block.indices)
-            if block.start >= _PROBE or not self.splits_itself(shard):
-                return length, first
-        # Counted, since a ragged sampler's length is often an estimate.
-        return Split(Shard(0, 1), self.batch_size or 1, False, self.drop_last).batches(items), first
-
-    def repeats(self, shard: Shard, seed: int) -> bool:
-        reader = replace(self._reader(0, shard, seed), sampler=detached(self.sampler))
-        blocks = itertools.takewhile(lambda block: block.start < _PROBE, reader.blocks())
-        try:
-            first = [block.fingerprint for block in blocks][:1]
-            return first == [block.fingerprint for block in itertools.islice(reader.blocks(), 1)]
-        except Exception:  # the pass raises it, at the batch where it belongs
-            return True
-
-    def settings(self) -> dict[str, Any]:
-        seed = getattr(self.sampler, "seed", None) if isinstance(self.sampler, DistributedSampler) else None
-        return {
-            "sampler": type(self.sampler).__name__,
-            **({"sampler seed": seed} if type(seed) is int else {}),
-        }
-
-
-def named_shard(sampler: Any) -> Shard | None:
-    """The shard that a sampler, or the one inside a batch sampler, was built for."""
-    for one in layers(sampler):
-        if isinstance(size := getattr(one, "num_replicas", None), int):
-            rank = getattr(one, "rank", None)
-            return Shard(rank if isinstance(rank, int) else -1, size)
-    return None
-
-
-def _is_permutation(sampler: Any, size: int) -> bool:
-    """Whether the sampler is one of those whose order `BuiltinSampler` makes, unchanged and over the whole dataset."""
-    kind = type(sampler)
-    if kind is SequentialSampler:
-        return len(sampler) == size
-    if kind is RandomSampler:
-        return not sampler.replacement and len(sampler) == len(sampler.data_source) == size
-    base = ShuffleSampler if isinstance(sampler, ShuffleSampler) else DistributedSampler
-    if not isinstance(sampler, base) or not isinstance(dataset := getattr(sampler, "dataset", None), Sized):
-        return False
-    unchanged = all(getattr(kind, name) is getattr(base, name) for name in ("__iter__", "__len__", "set_epoch"))
-    each = Split(Shard(0, sampler.num_replicas), 1, sampler.drop_last, False).samples(size)
-    return unchanged and len(dataset) == size and sampler.total_size == each * sampler.num_replicas
-
-
-def adapt_sampler(
-    sampler: Any,
-    dataset_length: int,
-    batch_size: int | None,
-    drop_last: bool,
-    split: bool | None = None,
-    excluded: Ints = NO_INDICES,
-) -> SamplerAdapter:
-    if batch_size is None and type(sampler) is BatchSampler:
-        sampler, batch_size, drop_last = sampler.sampler, sampler.batch_size, sampler.drop_last
-    if split not in (None, True, False):
-        raise LedgerError(f"shard must be True, False or None, not {split!r}.")
-    if split and (named := named_shard(sampler)) and named.world_size > 1:
-        raise LedgerError(
-            f"shard=True would split a sampler that has num_replicas={named.world_size} and splits itself. "
-            "Leave shard= out."
-        )
-    if batch_size is not None and _is_permutation(sampler, dataset_length):
-        return BuiltinSampler(sampler, dataset_length, batch_size, drop_last, split, excluded)
-    try:
-        repeatable = isinstance(copy.copy(sampler), Iterable) and not inspect.isgenerator(sampler)
-    except TypeError:
-        repeatable = False
-    if not repeatable or (hasattr(sampler, "__next__") and type(sampler).__module__ in ("builtins", "itertools")):
-        raise LedgerError(
-            f"The sampler, a {type(sampler).__name__}, cannot be run again, so it could not be resumed. "
-            "Pass an object whose __iter__ starts the order anew."
-        )
-    return CustomSampler(sampler, dataset_length, batch_size, drop_last, split, excluded)
+def describe(settings: dict[str, Any]) -> str:
+    """A sampler's settings as attempts and states hold them."""
+    listed = (f"{key.split()[-1]}={value}" for key, value in settings.items() if key != "sampler")
+    return f"{settings['sampler']}({', '.join(listed)})"

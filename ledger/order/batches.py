@@ -10,11 +10,13 @@ from typing import NamedTuple
 
 import msgspec
 import numpy as np
+import numpy.typing as npt
 
 from ledger.arrays import Ints
 from ledger.errors import LedgerError
 
 NO_INDICES: Ints = np.empty(0, np.int64)
+Items = npt.NDArray[np.object_]
 
 
 class Shard(NamedTuple):
@@ -24,7 +26,7 @@ class Shard(NamedTuple):
     world_size: int
 
 
-class BatchRow(msgspec.Struct, frozen=True):
+class BatchRow(msgspec.Struct, frozen=True, gc=False):
     """Where a batch stands in its run. With the batch's `BatchInfo`, this is all that its row in the record holds."""
 
     epoch: int
@@ -47,7 +49,7 @@ class BatchRow(msgspec.Struct, frozen=True):
         return self.ends_step and self.last_in_step
 
 
-class BatchInfo(msgspec.Struct, frozen=True, eq=False):
+class BatchInfo(msgspec.Struct, frozen=True, eq=False, gc=False):
     """A batch that is planned. It is not loaded yet, and the loop may never receive it."""
 
     indices: Ints
@@ -65,13 +67,31 @@ class BatchInfo(msgspec.Struct, frozen=True, eq=False):
     load_seed: int | None = None
     per_sample: bool = False
     """Whether `load_seed` and the offsets seed each sample on its own."""
+    seeds_held: bool = True
+    """Whether `load_seed` also seeds the generators that the dataset holds. In release 0.1.0 it did not."""
+    items: Items | None = None
+    """With `index_of`, what the sampler gave for each index. The dataset gets these."""
     digest: int | None = None
+    dropped: tuple[int, ...] = ()
+    """The places of the samples that were None, and that `collate_fn` left out."""
+    dataset_epoch: int | None = None
+    """What the dataset's `set_epoch` had been given when the batch was loaded."""
+    repeats_loading: bool = False
+    """Whether the two above are known beforehand, from a record, and loading is to make them so."""
     skipped: tuple["BatchInfo", ...] = ()
     """The batches just before it that `skip` passes over."""
     failed: bool = False
     """Whether it could not be loaded."""
     recorded: BatchRow | None = None
     """In a replay, the row that it repeats."""
+
+    def received(self) -> "BatchInfo":
+        """The batch without its dropped samples."""
+        if not self.dropped:
+            return self
+        padding = self.padding - sum(at >= len(self.indices) - self.padding for at in self.dropped)
+        indices, offsets = np.delete(self.indices, self.dropped), np.delete(self.offsets, self.dropped)
+        return msgspec.structs.replace(self, indices=indices, offsets=offsets, padding=padding, dropped=())
 
 
 class Order(ABC):

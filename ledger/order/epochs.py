@@ -1,22 +1,27 @@
-"""Hearing `set_epoch` on the user's own sampler, and calling it without being heard."""
+"""Hearing `set_epoch` on the user's own sampler or dataset, and calling it without being heard.
 
+The method is tapped on the object's class, and only while a loader listens. Nothing is put on the object itself, so
+its copies and pickles are as they would be. Watching its `epoch` would miss a call with the same number.
+"""
+
+import functools
 import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 from ledger.order.wrapping import layers
 
 
 class Listener(Protocol):
-    """A loader that wants to know when the user sets the sampler's epoch."""
+    """What wants to know when the user sets an object's epoch. It must keep that object alive."""
 
     def set_epoch(self, epoch: int) -> None: ...
 
 
 class _Quiet(threading.local):
-    """Whether this thread's calls of `set_epoch` are the ledger's own, and not the user's."""
+    """Whether this thread's calls of `set_epoch` are kept from the listeners."""
 
     on = False
 
@@ -25,7 +30,7 @@ _quiet = _Quiet()
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     before, _quiet.on = _quiet.on, True
     try:
         yield
@@ -33,55 +38,113 @@ def _quietly() -> Iterator[None]:
         _quiet.on = before
 
 
-class _Hook:
-    """Stands in for one sampler's `set_epoch`. Watching its `epoch` would miss a call with the same number.
+class _Tap:
+    """Stands in for one class's `set_epoch`. For an object that nobody listens to, it is that method."""
 
-    Samplers that release 0.1.0 touched pickle this class by its module and name, so both stay.
-    """
+    def __init__(self, kind: type, own: Any) -> None:
+        """`own` is the method if the class defines it, and None if it inherits it."""
+        self.kind, self.own = kind, own
+        self.listeners: dict[int, weakref.WeakSet[Listener]] = {}
+        """By the id of the object."""
 
-    def __init__(self, sampler: Any, unheard: int | None = None) -> None:
-        self.sampler, self.unheard = sampler, unheard
-        self.listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
+    def __get__(self, instance: Any, owner: type) -> Any:
+        if self.own is None:
+            method = super(self.kind, owner if instance is None else instance).set_epoch  # type: ignore[arg-type]
+        else:
+            method = self.own.__get__(instance, owner)
+        listeners = self.listeners.get(id(instance))
+        return _heard(method, listeners) if listeners else method
 
-    def __call__(self, epoch: int, *args: Any, **kwargs: Any) -> Any:
-        if not _quiet.on:
-            for listener in list(self.listeners):
+    def __reduce__(self) -> tuple[Any, ...]:  # cloudpickle takes a script's classes along, member by member
+        return _Tap, (self.kind, self.own)
+
+
+def _heard(method: Callable[..., Any], listeners: "weakref.WeakSet[Listener]") -> Callable[..., Any]:
+    @functools.wraps(method)
+    def set_epoch(*args: Any, **kwargs: Any) -> Any:
+        if not _quiet.on and (args or kwargs):
+            epoch = args[0] if args else kwargs.get("epoch", next(iter(kwargs.values())))
+            for listener in list(listeners):
                 listener.set_epoch(epoch)
-            self.unheard = None if self.listeners else epoch
-        with _quietly():
-            return type(self.sampler).set_epoch(self.sampler, epoch, *args, **kwargs)
+        return method(*args, **kwargs)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Hook, (self.sampler, self.unheard)
+    return set_epoch
+
+
+def has_set_epoch(one: Any) -> bool:
+    return callable(getattr(type(one), "set_epoch", None))
+
+
+def listen(one: Any, listener: Listener) -> None:
+    """Pass the calls of `one.set_epoch` on to `listener`, before they take effect."""
+    if isinstance(getattr(one, "__dict__", {}).get("set_epoch"), _Hook):
+        del one.set_epoch
+    kind = type(one)
+    tap = vars(kind).get("set_epoch")
+    if not isinstance(tap, _Tap):
+        kind.set_epoch = tap = _Tap(kind, tap)
+    tap.listeners.setdefault(id(one), weakref.WeakSet()).add(listener)
+
+
+def stop_listening(one: Any, listener: Listener) -> None:
+    kind = type(one)
+    if isinstance(tap := vars(kind).get("set_epoch"), _Tap):
+        tap.listeners.get(id(one), weakref.WeakSet()).discard(listener)
+        tap.listeners = {key: left for key, left in tap.listeners.items() if left}
+        if not tap.listeners:
+            delattr(kind, "set_epoch") if tap.own is None else setattr(kind, "set_epoch", tap.own)
+
+
+class SamplerEpochs:
+    """Passes the user's calls on a sampler, or on the one inside a batch sampler, on to a loader."""
+
+    def __init__(self, sampler: Any, loader: Listener) -> None:
+        self._sampler, self._loader = sampler, loader
+        shown = (getattr(one, "epoch", None) for one in _with_epochs(sampler))
+        self.chosen: int | None = next((epoch for epoch in shown if type(epoch) is int and epoch > 0), None)
+        """The epoch that the user set last, also before the loader was made."""
+        self._listening = False
+        self.start()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self._listening:
+            self.start()
+
+    def start(self) -> None:
+        self._listening = True
+        for one in _with_epochs(self._sampler):
+            listen(one, self)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._loader.set_epoch(epoch)
+        self.chosen = epoch
+
+    def stop(self) -> None:
+        """Leave the sampler in the user's epoch, where the ledger has moved it on."""
+        was_listening, self._listening = self._listening, False
+        for one in _with_epochs(self._sampler) if was_listening else ():
+            stop_listening(one, self)
+            if type(shown := getattr(one, "epoch", None)) is int and shown > 0 and shown != self.chosen:
+                tell_epoch(one, self.chosen or 0)
 
 
 def _with_epochs(sampler: Any) -> list[Any]:
     """The sampler and the one inside a batch sampler, outermost first, as far as they have `set_epoch`."""
-    return [one for one in layers(sampler) if hasattr(type(one), "set_epoch")]
-
-
-def listen(sampler: Any, listener: Listener) -> int | None:
-    """Pass the user's calls on to `listener`. Returns an epoch that they set before, if any."""
-    earlier = None
-    for one in _with_epochs(sampler):
-        hook = one.set_epoch
-        if not isinstance(hook, _Hook) or hook.sampler is not one:
-            epoch = getattr(one, "epoch", None)
-            hook = _Hook(one, epoch if type(epoch) is int and epoch > 0 else None)
-            with suppress(AttributeError):  # a sampler with slots cannot be heard
-                one.set_epoch = hook
-        hook.listeners.add(listener)
-        earlier, hook.unheard = earlier or hook.unheard, None
-    return earlier
-
-
-def stop_listening(sampler: Any, listener: Listener) -> None:
-    for one in _with_epochs(sampler):
-        if isinstance(one.set_epoch, _Hook):
-            one.set_epoch.listeners.discard(listener)
+    return [one for one in layers(sampler) if has_set_epoch(one)]
 
 
 def tell_epoch(sampler: Any, epoch: int) -> None:
-    with _quietly():
+    with quietly():
         for one in _with_epochs(sampler)[:1]:
             type(one).set_epoch(one, epoch)
+
+
+class _Hook:
+    """Samplers that release 0.1.0 touched have this as their `set_epoch`, and pickle it by its module and name."""
+
+    def __init__(self, sampler: Any, unheard: int | None = None) -> None:
+        self.sampler = sampler
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return type(self.sampler).set_epoch(self.sampler, *args, **kwargs)

@@ -45,9 +45,9 @@ def save_rng() -> Saved:
         # get_state and set_state take 180 µs, more than loading a small batch; a copy of the bytes takes 1.
         # The bytes lack the normal deviate that numpy keeps after an odd number of draws (which swapping
         # the bit generator would lose too). A draw that leaves them unchanged is that deviate.
-        numpy_state = bytes(memory)
+        numpy_state = memory.tobytes()
         deviate = np.random.standard_normal()
-        if bytes(memory) == numpy_state:
+        if memory.tobytes() == numpy_state:
             words = np.frombuffer(numpy_state, np.uint32).tolist()
             numpy_state = ("MT19937", words[:-1], words[-1], 1, deviate)
     return torch.default_generator.get_state(), random.getstate(), bit_generator, numpy_state

@@ -22,7 +22,7 @@ class BatchOrder:
     epoch: int | None
 
 
-class Position(msgspec.Struct, frozen=True):
+class Position(msgspec.Struct, frozen=True, gc=False):
     """A point between two batches. Each move makes a new one, so nobody can see a position half moved."""
 
     epoch: int = 0

@@ -1,12 +1,9 @@
 """Running a sampler of the user's so that it gives the same order again."""
 
-import copy
 import itertools
-import random
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -15,6 +12,8 @@ from xxhash import xxh3_64
 from ledger.arrays import Ints
 from ledger.errors import LedgerError
 from ledger.order import generators, seeds
+from ledger.order.batches import Items
+from ledger.order.copies import detached
 from ledger.order.epochs import tell_epoch
 from ledger.order.wrapping import layers
 
@@ -31,34 +30,19 @@ class Block(NamedTuple):
     """Those of its batches, if the sampler gives batches."""
     fingerprint: int
     """Of the order from its start to the end of this block."""
+    items: Items | None = None
+    """With `index_of`, what the sampler gave for each index."""
+
+
+class Blocks(Protocol):
+    """An order that can be read from its start."""
+
+    def blocks(self, trial: bool = False) -> Iterator[Block]: ...
 
 
 def own_generators(sampler: Any) -> list[torch.Generator]:
     found = (getattr(one, "generator", None) for one in layers(sampler))
     return [generator for generator in found if isinstance(generator, torch.Generator)]
-
-
-def detached(sampler: Any) -> Any:
-    """A copy that can be run without moving the original's generators or shuffling its lists. It shares the dataset."""
-    clone = copy.copy(sampler)
-    for name, value in getattr(clone, "__dict__", {}).items():
-        if name not in ("dataset", "data_source"):
-            vars(clone)[name] = detached(value) if name == "sampler" else _copied(value)
-    return clone
-
-
-def _copied(value: Any, depth: int = 2) -> Any:
-    if isinstance(value, random.Random | np.random.Generator | np.random.RandomState):
-        return value if isinstance(value, random.SystemRandom) else copy.deepcopy(value)
-    if type(value) is np.ndarray:
-        return value.copy()
-    if isinstance(value, dict) and depth:
-        clone = copy.copy(value)
-        clone.update({key: _copied(inner, depth - 1) for key, inner in value.items()})
-        return clone
-    if type(value) is list and value and depth and isinstance(value[0], list | dict | np.ndarray):
-        return [_copied(inner, depth - 1) for inner in value]
-    return copy.copy(value) if isinstance(value, list | set | deque) else value
 
 
 @dataclass
@@ -72,6 +56,7 @@ class SamplerReader:
     seed: int
     own_seed: int
     """For a generator that the sampler holds itself."""
+    index_of: Callable[[Any], int] | None = None
 
     def blocks(self, trial: bool = False) -> Iterator[Block]:
         """A `trial` runs a copy, so that a sampler which counts its iterations does not count this one."""
@@ -79,9 +64,11 @@ class SamplerReader:
         hasher, start = xxh3_64(), 0
         for items in self._seeded(sampler):
             sizes = [len(item) for item in items] if self.gives_batches else []
-            indices = self._checked(list(itertools.chain.from_iterable(items)) if sizes else items)
+            items = list(itertools.chain.from_iterable(items)) if sizes else items
+            indices = self._checked(items if self.index_of is None else [self.index_of(item) for item in items])
             hasher.update(indices.tobytes() + np.array(sizes, np.int64).tobytes())
-            yield Block(start, indices, sizes, hasher.intdigest() >> 1)
+            kept = None if self.index_of is None else np.fromiter(items, object, len(items))
+            yield Block(start, indices, sizes, hasher.intdigest() >> 1, kept)
             start += len(indices)
 
     def _seeded(self, sampler: Any) -> Iterator[list[Any]]:
@@ -134,8 +121,9 @@ class SamplerReader:
         if indices.ndim != 1 or indices.dtype.kind not in "iu":
             odd = next((item for item in items if not isinstance(item, int | np.integer)), items[0])
             raise LedgerError(
-                f"{self._name} gave {odd!r:.60}, and a ledger records whole numbers only. "
-                "Let the dataset turn an index into whatever it needs."
+                f"{'index_of' if self.index_of else self._name} gave {odd!r:.60}, and a ledger records whole numbers. "
+                "Pass index_of=, a function that returns the sample's number from what the sampler gives, such as "
+                "index_of=lambda item: item[0]."
             )
         outside = indices[(indices < 0) | (indices >= self.dataset_length)]
         if outside.size:

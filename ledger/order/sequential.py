@@ -3,6 +3,7 @@
 import itertools
 from abc import abstractmethod
 from collections.abc import Collection, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -10,22 +11,66 @@ from msgspec.structs import replace
 from ledger.arrays import Ints
 from ledger.errors import LedgerError
 from ledger.order.batches import NO_INDICES, BatchInfo, Order, Shard, order_changed
-from ledger.order.sampler_reader import Block, SamplerReader
+from ledger.order.sampler_reader import Block, Blocks
+
+
+class Batching(NamedTuple):
+    """How the samples of an order become batches."""
+
+    size: int | None
+    """None if the sampler gives batches."""
+    drop_last: bool
+    whole: bool
+    """Whether batches of `size` are made first and then dealt out, as those of a batch sampler always are."""
+    excluded: Ints
+
+    def per_rank(self, items: int, world_size: int) -> int:
+        """Each rank's batches, if the sampler gives that many samples or batches."""
+        size = self.size or 1
+        items = items if self.whole else -(-items // world_size)
+        batches = items // size if self.drop_last else -(-items // size)
+        return -(-batches // world_size) if self.whole else batches
+
+
+def _part(batch: BatchInfo, which: Any) -> BatchInfo:
+    """The samples that a slice or a mask picks."""
+    items = None if batch.items is None else batch.items[which]
+    return replace(batch, indices=batch.indices[which], offsets=batch.offsets[which], items=items)
+
+
+def _joined(first: BatchInfo, second: BatchInfo) -> BatchInfo:
+    indices, offsets = np.append(first.indices, second.indices), np.append(first.offsets, second.offsets)
+    items = second.items if first.items is None or second.items is None else np.append(first.items, second.items)
+    return replace(second, indices=indices, offsets=offsets, items=items)
+
+
+def _groups(blocks: Iterable[Block], size: int | None, start: int, leave_out: Ints) -> Iterator[BatchInfo]:
+    """The order from `start` on, in groups of `size` or else in its own batches."""
+    rest = BatchInfo(NO_INDICES, NO_INDICES, 0, 0, 0)
+    for block in blocks:
+        offsets = block.start + np.arange(len(block.indices))
+        keep = (offsets >= start) & ~np.isin(block.indices, leave_out)
+        rest = _joined(rest, _part(BatchInfo(block.indices, offsets, 0, 0, block.fingerprint, items=block.items), keep))
+        if size is None:
+            edges = np.cumsum(keep)[np.cumsum(block.sizes) - 1].tolist()
+        else:
+            edges = list(range(size, len(rest.indices) + 1, size))
+        indices, offsets, items = rest.indices, rest.offsets, rest.items
+        for low, high in itertools.pairwise([0, *edges]):
+            if high > low:
+                end, some = int(offsets[high - 1]) + 1, None if items is None else items[low:high]
+                yield BatchInfo(indices[low:high], offsets[low:high], 0, end, block.fingerprint, items=some)
+        if edges:
+            rest = _part(rest, slice(edges[-1], None))
+    if rest.indices.size:
+        yield replace(rest, end=int(rest.offsets[-1]) + 1)
 
 
 class SequentialOrder(Order):
-    """Gets to an offset by running the sampler from the epoch's start. A `trial` runs a copy of the sampler."""
+    """Gets to an offset by running the sampler from the epoch's start. A `trial` leaves the sampler as it is."""
 
-    def __init__(
-        self,
-        reader: SamplerReader,
-        shard: Shard,
-        batch_size: int | None,
-        drop_last: bool,
-        excluded: Ints,
-    ) -> None:
-        self._reader, self._shard, self._excluded = reader, shard, excluded
-        self._batch_size, self._drop_last = batch_size, drop_last
+    def __init__(self, source: Blocks, shard: Shard, batching: Batching) -> None:
+        self._source, self._shard, self._batching = source, shard, batching
 
     @abstractmethod
     def _rounds(self, start: int, fingerprint: int | None, trial: bool) -> Iterator[BatchInfo]: ...
@@ -42,33 +87,22 @@ class SequentialOrder(Order):
         batches = itertools.islice(self.batches(trial=True), max(numbers) + 1)
         return {number: batch for number, batch in enumerate(batches) if number in numbers}
 
-    def _groups(self, blocks: Iterable[Block], size: int | None, start: int, leave_out: Ints) -> Iterator[BatchInfo]:
-        """The order from `start` on, in groups of `size` or else in its own batches."""
-        indices = offsets = NO_INDICES
-        for block in blocks:
-            block_offsets = block.start + np.arange(len(block.indices))
-            keep = (block_offsets >= start) & ~np.isin(block.indices, leave_out)
-            indices = np.concatenate([indices, block.indices[keep]])
-            offsets = np.concatenate([offsets, block_offsets[keep]])
-            if size is None:
-                edges = np.cumsum(keep)[np.cumsum(block.sizes) - 1].tolist()
-            else:
-                edges = list(range(size, len(indices) + 1, size))
-            for low, high in itertools.pairwise([0, *edges]):
-                if high > low:
-                    end = int(offsets[high - 1]) + 1
-                    yield BatchInfo(indices[low:high], offsets[low:high], 0, end, block.fingerprint)
-            if edges:
-                indices, offsets = indices[edges[-1] :], offsets[edges[-1] :]
-        if indices.size:
-            yield BatchInfo(indices, offsets, 0, int(offsets[-1]) + 1, block.fingerprint)
+    def _own_batches(self, blocks: Iterable[Block], start: int) -> Iterator[BatchInfo]:
+        """The batches that the plain loader would make, with no sample left out."""
+        size, drop_last, _, _ = self._batching
+        groups = _groups(blocks, size, start, NO_INDICES)
+        return (group for group in groups if not drop_last or len(group.indices) == size)
+
+    def _without_excluded(self, batch: BatchInfo) -> BatchInfo:
+        excluded = self._batching.excluded
+        return _part(batch, ~np.isin(batch.indices, excluded)) if excluded.size else batch
 
 
 class SharedOrder(SequentialOrder):
     """Every rank runs the sampler alike and takes its share. What does not go round is padded."""
 
     def check(self, offset: int, fingerprint: int) -> None:
-        for block in self._checked(self._reader.blocks(trial=True), offset, fingerprint):
+        for block in self._checked(self._source.blocks(trial=True), offset, fingerprint):
             if block.start + len(block.indices) >= offset:
                 break
 
@@ -85,44 +119,53 @@ class SharedOrder(SequentialOrder):
 
     def _rounds(self, start: int, fingerprint: int | None, trial: bool) -> Iterator[BatchInfo]:
         rank, world_size = self._shard
+        size, drop_last, whole, excluded = self._batching
         opening: list[Block] = []
 
+        def first_units() -> list[BatchInfo]:
+            return list(itertools.islice(self._units(opening, 0), world_size + 1))
+
         def blocks() -> Iterator[Block]:
-            kept = 0  # padding comes from the order's start, so enough of that is held on to
-            for block in self._checked(self._reader.blocks(trial), start, fingerprint):
-                if kept < world_size:
+            enough = False  # padding comes from the order's start, so enough of that is held on to
+            for block in self._checked(self._source.blocks(trial), start, fingerprint):
+                if not enough:
                     opening.append(block)
-                    kept += sum(1 for _ in itertools.islice(self._units([block]), world_size))
+                    enough = len(first_units()) > world_size
                 yield block
 
-        def padding(number: int) -> Ints:
-            units = list(itertools.islice(self._units(opening), world_size))
-            return units[number % len(units)].indices
+        def padding(number: int) -> BatchInfo:
+            units = first_units()[:world_size]
+            return units[number % len(units)]
 
-        if self._batch_size is None:
-            batches = self._groups(blocks(), None, start, self._excluded)
+        if size is None or whole:
+            batches = self._units(blocks(), start)
             while dealt := list(itertools.islice(batches, world_size)):
                 end, seen = dealt[-1].end, dealt[-1].fingerprint
                 if rank < len(dealt):
-                    yield BatchInfo(dealt[rank].indices, dealt[rank].offsets, 0, end, seen)
+                    yield replace(dealt[rank], end=end, fingerprint=seen)
                 else:
-                    again = padding(rank - len(dealt))
-                    yield BatchInfo(again, end + rank + world_size * np.arange(len(again)), len(again), end, seen)
+                    count = len((again := padding(rank - len(dealt))).indices)
+                    offsets = end + rank + world_size * np.arange(count)
+                    yield replace(again, offsets=offsets, padding=count, end=end, fingerprint=seen)
             return
-        for group in self._groups(blocks(), self._batch_size * world_size, start, self._excluded):
+        for group in _groups(blocks(), size * world_size, start, excluded):
             count = len(group.indices)
             each = -(-count // world_size)
-            if self._drop_last and each < self._batch_size:
+            if drop_last and each < size:
                 return
-            indices, offsets = group.indices[rank::world_size], group.offsets[rank::world_size]
-            if short := each - len(indices):
+            mine = _part(group, slice(rank, None, world_size))
+            if len(mine.indices) < each:
                 number = (rank - count) % world_size
-                indices, offsets = np.append(indices, padding(number)), np.append(offsets, group.end + number)
-            yield replace(group, indices=indices, offsets=offsets, padding=short)
+                filled = _joined(mine, replace(padding(number), offsets=np.array([group.end + number])))
+                mine = replace(filled, padding=1, end=group.end, fingerprint=group.fingerprint)
+            yield mine
 
-    def _units(self, blocks: list[Block]) -> Iterator[BatchInfo]:
+    def _units(self, blocks: Iterable[Block], start: int) -> Iterator[BatchInfo]:
         """What is dealt out: single samples, or whole batches."""
-        return self._groups(blocks, None if self._batch_size is None else 1, 0, self._excluded)
+        size, _, whole, excluded = self._batching
+        if size is None or not whole:
+            return _groups(blocks, size and 1, start, excluded)
+        return (one for one in map(self._without_excluded, self._own_batches(blocks, start)) if one.indices.size)
 
 
 class SelfSplitOrder(SequentialOrder):
@@ -138,19 +181,25 @@ class SelfSplitOrder(SequentialOrder):
 
     def unfiltered(self, start: int, trial: bool) -> Iterator[BatchInfo]:
         rank, world_size = self._shard
-        groups = self._groups(self._reader.blocks(trial), self._batch_size, 0, NO_INDICES)
-        for count, group in itertools.islice(enumerate(groups, 1), start, None):
-            if self._drop_last and len(group.indices) != self._batch_size:
-                return
-            yield BatchInfo(group.indices, group.offsets * world_size + rank, 0, count, 0)
+        for count, group in itertools.islice(
+            enumerate(self._own_batches(self._source.blocks(trial), 0), 1), start, None
+        ):
+            yield replace(group, offsets=group.offsets * world_size + rank, end=count, fingerprint=0)
 
     def _rounds(self, start: int, fingerprint: int | None, trial: bool) -> Iterator[BatchInfo]:
         for batch in self.unfiltered(start, trial):
             # Excluded samples leave their batches shorter. Fewer batches on one rank would hang the job.
-            if self._excluded.size and not (keep := ~np.isin(batch.indices, self._excluded)).all():
-                if keep.any():
-                    batch = replace(batch, indices=batch.indices[keep], offsets=batch.offsets[keep])
-                else:
-                    spare = np.setdiff1d(np.arange(self._excluded.size + 1), self._excluded)[:1]
-                    batch = replace(batch, indices=spare, offsets=batch.offsets[:1], padding=1)
-            yield batch
+            if not (left := self._without_excluded(batch)).indices.size:
+                spare = self._spare(batch)
+                left = replace(batch, indices=spare.indices, items=spare.items, offsets=batch.offsets[:1], padding=1)
+            yield left
+
+    def _spare(self, batch: BatchInfo) -> BatchInfo:
+        """One sample that is not excluded."""
+        excluded = self._batching.excluded
+        if batch.items is None:
+            return replace(batch, indices=np.setdiff1d(np.arange(excluded.size + 1), excluded)[:1])
+        # The dataset takes only what the sampler gives.
+        if (spare := next(_groups(self._source.blocks(trial=True), 1, 0, excluded), None)) is None:
+            raise LedgerError("exclude leaves out all the samples of this rank. Leave some in.")
+        return spare

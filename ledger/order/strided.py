@@ -10,6 +10,7 @@ from xxhash import xxh3_64_intdigest
 from ledger.arrays import Ints
 from ledger.order.batches import NO_INDICES, BatchInfo, Order, Shard, order_changed
 from ledger.order.permutations import Permutation
+from ledger.order.sampler_reader import Block
 
 _CHUNK = 8192
 _PROBES = 1024
@@ -35,6 +36,23 @@ class Split(NamedTuple):
         return -(-self.samples(left) // self.batch_size)
 
 
+def _fingerprint(permutation: Permutation) -> int:
+    probes = np.arange(0, permutation.size, max(1, permutation.size // _PROBES))
+    return xxh3_64_intdigest(permutation.at(probes).tobytes(), permutation.size) >> 1
+
+
+class PermutationBlocks:
+    """A permutation read from its start, for a `SharedOrder` that deals out whole batches."""
+
+    def __init__(self, permutation: Permutation) -> None:
+        self._permutation, self._fingerprint = permutation, _fingerprint(permutation)
+
+    def blocks(self, trial: bool = False) -> Iterator[Block]:
+        size = self._permutation.size
+        for start in range(0, size, _CHUNK):
+            yield Block(start, self._permutation.at(np.arange(start, min(size, start + _CHUNK))), [], self._fingerprint)
+
+
 class StridedOrder(Order):
     """Rank `r` of `n` takes every `n`th sample, from the `r`th on.
 
@@ -47,8 +65,7 @@ class StridedOrder(Order):
         self._holes = permutation.offsets_of(excluded) if excluded.size and size else NO_INDICES
         self._slots_before_holes = self._holes - np.arange(self._holes.size)
         self._slots = size - self._holes.size
-        probes = np.arange(0, size, max(1, size // _PROBES))
-        self._fingerprint = xxh3_64_intdigest(permutation.at(probes).tobytes(), size) >> 1
+        self._fingerprint = _fingerprint(permutation)
 
     def check(self, offset: int, fingerprint: int) -> None:
         if fingerprint != self._fingerprint:

@@ -13,6 +13,7 @@ from ledger.arrays import Ints
 from ledger.errors import LedgerError, check_int
 from ledger.format.tables import BATCHES
 from ledger.reading.history import Filter, History, empty
+from ledger.reading.key_lookup import indices_by_key
 from ledger.reading.samples import PLACE, SAMPLE_SOURCE, Flat, sample_rows
 from ledger.reading.snapshot import ScanTask
 
@@ -49,16 +50,15 @@ def _indices_of(history: History, keys: list[str]) -> Ints:
         raise LedgerError(
             f"{history.path} has no keys, so {keys[0]!r} names no sample. Give an index, or record with keys=."
         )
-    wanted = pa.array([key.encode(errors="backslashreplace").decode() for key in keys], history.keys.type)
-    indices = np.flatnonzero(pc.is_in(history.keys, wanted).to_numpy())
-    known = set(history.keys_of(indices).to_pylist())
-    if unknown := [key for key in wanted.to_pylist() if key not in known]:
+    wanted = [key.encode(errors="backslashreplace").decode() for key in keys]
+    found = indices_by_key(history.keys, wanted)
+    if unknown := [key for key in wanted if key not in found]:
         near = history.keys.filter(pc.match_substring(history.keys, os.path.basename(unknown[0])))
         example = (near if len(near) else history.keys.drop_null())[:1].to_pylist()
         more = f" (nor {len(unknown) - 1} more of those given)" if len(unknown) > 1 else ""
         hint = f" Its keys look like {example[0]!r}." if example else ""
         raise LedgerError(f"{history.path} has no key {unknown[0]!r}{more}.{hint}")
-    return indices
+    return np.array([index for key in wanted for index in found[key]], np.int64)
 
 
 def find(history: History, wanted: Ints, *, step: Filter = None, superseded: bool = False) -> pa.Table:

@@ -8,7 +8,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
 
-from ledger.errors import LedgerError
+from ledger.errors import LedgerError, warn
 from ledger.format.directory import PathLike
 
 _INDEX_HEADERS = ("index", "indices", "idx", "sample_index")
@@ -116,8 +116,21 @@ def _values(lines: list[_Line]) -> list[int] | list[str]:
     if not numeric[0] and lines[0].text.lstrip('"')[0].isalpha():
         if sum(map(bool, lines[0].cells)) > 1:
             raise _Wrong(lines[0].number, "no column is named index or key. Rename the one that is meant.")
-        lines = lines[1:]
+        if not _has_typo(lines[0]):
+            lines = lines[1:]
     return [_index(*cell) for cell in _all_cells(lines)]
+
+
+def _has_typo(first: _Line) -> bool:
+    """Whether a first line that is no number is more like a mistyped index or a stray key than like a heading."""
+    text = first.text.strip('"')
+    if not re.search("[0-9]", text) and not re.search(r"/|\.\w{1,8}$", text):
+        return False
+    if " " not in text and (sum(map(str.isalpha, text)) <= 2 or re.search(r"/|\.\w{1,8}$", text)):
+        return True
+    if not _is_title(first):
+        warn(f"The first line, {text[:80]!r}, is taken for a heading and left out. Write `index` there if it is one.")
+    return False
 
 
 def _is_title(line: _Line) -> bool:

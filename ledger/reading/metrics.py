@@ -43,6 +43,10 @@ def scan_sample_metrics(history: History, selection: Selection, name: str | None
         per_sample += len(rows)
         values = Flat.of(rows["values"])
         samples = sample_rows(history, batches_behind(history, rows, selection.superseded))
+        if len(samples) != len(values.values):
+            raise LedgerError(
+                f"{history.path} is damaged: its values do not fit their batches. Restore it from a copy."
+            )
         samples = samples.append_column("name", rows["name"].take(values.rows()))
         yield samples.append_column("value", pa.array(values.values, pa.float64()))
     if scalars and not per_sample:

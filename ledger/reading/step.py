@@ -7,6 +7,7 @@ import numpy as np
 
 from ledger.errors import LedgerError, check_int
 from ledger.format.tables import BATCHES, METRICS, SKIPS
+from ledger.reading.details import details_of
 from ledger.reading.history import History
 from ledger.reading.samples import PLACE, SKIP_COLUMNS
 
@@ -27,6 +28,8 @@ class StepBatch:
     seed: int
     metrics: dict[str, float]
     sample_metrics: dict[str, list[float]]
+    dropped: list[int]
+    """The samples that were None, and that `collate_fn` left out."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class Step:
 
 def describe_step(history: History, step: int, rank: int | None = None) -> Step:
     step = check_int("step", step)
-    columns = ["attempt", *PLACE, "indices", "padding", "seed", "serial"]
+    columns = ["attempt", *PLACE, "indices", "padding", "seed", "serial", "seq"]
     rows = history.read(BATCHES, step=step, rank=rank, columns=columns)
     skips = history.read(SKIPS, step=step, rank=rank, columns=SKIP_COLUMNS)
     if not len(rows) and not len(skips):
@@ -54,16 +57,17 @@ def describe_step(history: History, step: int, rank: int | None = None) -> Step:
     # Of the processes that share a shard, the first is the one that records.
     places = {(n, at.rank): at for n in numbers for at in reversed(history.snapshot.attempt(n).processes)}
     batches = []
-    for row in rows.to_pylist():
+    for row, more in zip(rows.to_pylist(), details_of(history, rows), strict=True):
         place, metrics = places.get((row["attempt"], row["rank"])), logged[row["rank"], row["serial"]]
         batches.append(
             StepBatch(
-                **{name: row[name] for name in columns if name not in ("step", "serial")},
+                **{name: row[name] for name in columns if name not in ("step", "serial", "seq")},
                 host=place.host if place else None,
                 device=place.device if place else None,
-                keys=None if history.keys is None else history.keys_of(np.array(row["indices"])).to_pylist(),
+                keys=None if history.keys is None else history.keys_of(np.array(row["indices"], int)).to_pylist(),
                 metrics={metric["name"]: metric["value"] for metric in metrics},
                 sample_metrics={metric["name"]: metric["values"] for metric in metrics if metric["values"]},
+                dropped=[more.asked[at] for at in more.dropped],
             )
         )
     return Step(step, batches, skips.to_pylist(), history.snapshot.attempt(max(numbers)).excluded)

@@ -16,7 +16,7 @@ _KEPT = 1024
 _REMEDY = (
     "Their shards no longer add up to one epoch. Every rank must make the same passes and the same calls of "
     "set_epoch, set_order and skip. For a pass that one rank makes alone, such as an evaluation, "
-    "use another loader."
+    "use loader.unrecorded()."
 )
 
 

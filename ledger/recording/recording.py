@@ -18,6 +18,7 @@ from ledger.format.columns import write_column
 from ledger.format.directory import RunDirectory
 from ledger.format.journals import segments_in
 from ledger.format.storage import storage_at
+from ledger.order.adapters import Probe
 from ledger.order.batches import Shard
 from ledger.reading.history import History
 from ledger.reading.snapshot import Snapshot
@@ -43,8 +44,12 @@ class StartupInfo:
     """The fields of `Attempt` that the loader knows."""
     seed: int | None
     default_seed: int
-    probe: Callable[[int], tuple[int | None, int | None]]
+    probe: Callable[[int], Probe]
     splits_itself: bool = False
+    names_shard: bool = False
+    """Whether the sampler says which rank it is for."""
+    trial: bool = False
+    """Whether the other ranks' shards are left out on purpose."""
     columns: dict[str, pa.Array] = field(default_factory=dict)
 
 
@@ -75,6 +80,8 @@ class Recording:
 
         def check_and_choose_seed(offers: list[dict[str, Any]]) -> tuple[int, list[int]]:
             startup.check_settings(offers)
+            if not self._info.trial:
+                startup.check_shards(offers)
             self._offers, seed = offers, self._info.seed
             return self._info.default_seed if seed is None else seed, [offer["rank"] for offer in offers]
 
@@ -98,7 +105,9 @@ class Recording:
     def _open_run(self, probes: list[Any]) -> dict[str, Any]:
         """On rank 0: the last checks, and only then the first writes."""
         info, path = self._info, self._path
-        startup.check_probes(self._offers, probes, info.splits_itself)
+        doubts = startup.check_probes(
+            self._offers, [Probe(*one) for one in probes], info.splits_itself, info.names_shard
+        )
         self._lock = take_lock(path)
         directory = RunDirectory.find(path)
         attempts = attempt_numbers(storage_at(path))
@@ -106,7 +115,7 @@ class Recording:
         if directory is None and (attempts or segments_in(path / "journal")):
             raise LedgerError(f"{path} holds a run whose ledger.json is missing. Restore it, or use a new path.")
         directory = directory or RunDirectory.create(path)
-        problems = seal_leftovers(directory).problems
+        problems = doubts + seal_leftovers(directory).problems
         snapshot = Snapshot(directory)
         files = {name: write_column(directory, name, values) for name, values in info.columns.items()}
         processes = (Process(one["rank"], at, one["host"], one["device"]) for at, one in enumerate(self._offers))

@@ -15,6 +15,7 @@ from ledger.errors import LedgerError
 from ledger.format.attempts import attempt_numbers
 from ledger.format.directory import RunDirectory
 from ledger.format.journals import segments_in
+from ledger.order.adapters import Probe
 from ledger.order.batches import Shard
 from ledger.recording.coordinator import name_ranks
 
@@ -62,6 +63,9 @@ def require_same(name: str, values: Sequence[Any]) -> None:
 def check_settings(offers: Offers) -> None:
     for name in offers[0]["settings"]:
         require_same(name, [offer["settings"].get(name) for offer in offers])
+
+
+def check_shards(offers: Offers) -> None:
     world_size = offers[0]["settings"]["world size"]
     if unowned := sorted(set(range(world_size)) - {offer["rank"] for offer in offers}):
         raise LedgerError(
@@ -71,23 +75,34 @@ def check_settings(offers: Offers) -> None:
         )
 
 
-def check_probes(offers: Offers, probes: Sequence[Sequence[Any]], splits_itself: bool) -> None:
-    require_same("number of batches", [count for count, _ in probes])
+def check_probes(offers: Offers, probes: Sequence[Probe], splits_itself: bool, names_shard: bool) -> list[str]:
+    """Returns warnings."""
+    require_same("number of batches", [probe.batches for probe in probes])
     if not splits_itself:
-        require_same("order from the sampler", [start for _, start in probes])
-        return
-    starts: dict[int, int] = {}
-    for offer, (_, start) in zip(offers, probes, strict=True):
-        if starts.setdefault(offer["rank"], start) != start:
+        require_same("order from the sampler", [probe.start for probe in probes])
+        return []
+    starts: dict[int, int | None] = {}
+    for offer, probe in zip(offers, probes, strict=True):
+        if starts.setdefault(offer["rank"], probe.start) != probe.start:
             raise LedgerError(
                 f"The processes that share the shard of rank {offer['rank']} get different orders from their "
                 "samplers. Seed them alike."
             )
-    if len(set(starts.values())) == 1 and None not in starts.values():
-        raise LedgerError(
-            "The sampler is taken to split itself, and it gives every rank the same samples. "
-            "Pass shard=True to have it split."
-        )
+    if len(starts) == 1 or len(set(starts.values())) > 1 or None in starts.values():
+        return []
+    # Repeated augmentation gives all ranks the same samples on purpose. But if the sampler draws from the global
+    # generators, it may be the ledger that makes them the same, by seeding those alike on all ranks.
+    alike = "The sampler is taken to split itself, and it gives every rank the same samples."
+    if not names_shard:
+        if probes[0].follows_seed:
+            raise LedgerError(f'{alike} Pass shard=True or shard="batches" to have it split.')
+        return [f'{alike} Unless that is meant, pass shard=True or shard="batches" to have it split.']
+    if probes[0].follows_seed:
+        return [
+            f"{alike} It draws from the global generators, which the ledger seeds alike on all ranks. If it counts on "
+            "a seed for each rank, give it a `generator` of its own, seeded with the rank."
+        ]
+    return []
 
 
 def check_directories(offers: Offers, run_id: str | None, attempts: Sequence[int]) -> None:

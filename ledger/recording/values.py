@@ -21,6 +21,11 @@ class Value(NamedTuple):
     """A tensor is a copy that is still on its way from the device, until `event` has happened."""
     event: Any = None
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether it is one value for each sample of a batch that has none left."""
+        return not (len(self.data) if isinstance(self.data, bytes) else self.data.numel())
+
     def ready(self) -> bool:
         return self.event is None or bool(self.event.query())
 

@@ -2,10 +2,15 @@
 
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-from ledger.format import frames
+from ledger.errors import LedgerError
+from ledger.format import details, frames
+from ledger.format.details import Details
 from ledger.format.states import Origin
+from ledger.format.tables import DETAILS
+from ledger.order import plain_data
 from ledger.order.batches import BatchInfo, BatchRow
 from ledger.recording.drift import Mark, Progress
 from ledger.recording.recording import Recording
@@ -31,7 +36,9 @@ class RowWriter:
         """Whether this attempt has delivered or skipped anything."""
         self._progress = Progress()
         self._seq = 0
-        self._writes_batches = self._kept = False
+        self._writes_batches = self._has_details = False
+        self._lone: tuple[int, RowId] | None = None
+        """The serial and the row of the attempt's only batch so far, until `keep` has vouched for it."""
         self.waiting: deque[tuple[tuple[int, ...], Value]] = deque()
         """Logged values that are still on their way from a GPU, and those behind them."""
 
@@ -44,20 +51,33 @@ class RowWriter:
         if self.recording is not None and attempt is not None:
             self.write_values(wait=True)
             self.recording.enter(*attempt)
-        self.origin, self.used, self._kept, self._seq = origin, False, False, 0
+        self.origin, self.used, self._lone, self._seq = origin, False, None, 0
 
     # Batches.
 
     def batch(self, batch: BatchInfo, row: BatchRow) -> RowId:
         seq = self._seq
+        row_id = row.epoch, row.step, row.rank, seq
         if (recording := self.recording) is not None:
             if self._writes_batches:
-                recording.journal.append(_encode(frames.BATCH, batch, row, seq))
+                encoded = _encode(frames.BATCH, batch, row, seq)
+                if batch.dropped or batch.items is not None or batch.dataset_epoch is not None:
+                    encoded = self._details(recording, batch, row, seq) + encoded
+                recording.journal.append(encoded)
             self._progress.note(recording.attempt, row.step)
         self._seq = seq + 1
+        if not seq or self._lone is not None:
+            self._lone = (row.serial, row_id) if self._lone is None or self._lone[0] == row.serial else None
         if not self.used:
             self._use()
-        return row.epoch, row.step, row.rank, seq
+        return row_id
+
+    def _details(self, recording: Recording, batch: BatchInfo, row: BatchRow, seq: int) -> bytes:
+        if not self._has_details:
+            recording.directory.require_version(DETAILS.version)
+            self._has_details = True
+        fields = row.epoch, row.step, row.rank, row.serial, seq
+        return frames.encode(frames.DETAILS, 0, fields, details.encode(_details_of(batch)))
 
     def skips(self, skips: Iterable[Skip]) -> None:
         self._append([_encode(frames.SKIP, *skip) for skip in skips])
@@ -71,11 +91,12 @@ class RowWriter:
     def retract(self, rows: Sequence[RowId]) -> None:
         self._append([frames.encode(frames.PEEK, 0, row) for row in rows])
 
-    def keep(self, rows: Sequence[RowId]) -> None:
-        """Tell readers that the attempt is no lone peek, should it end with this batch."""
-        if not self._kept:
-            self._append([frames.encode(frames.PEEK, frames.KEPT, row) for row in rows])
-            self._kept = True
+    def keep(self) -> None:
+        """Tell readers that the attempt is no lone peek, should it end with its first batch."""
+        if self._lone is not None:
+            with suppress(LedgerError):  # a full disk must not cost a checkpoint
+                self._append([frames.encode(frames.PEEK, frames.KEPT, self._lone[1])])
+                self._lone = None
 
     def _use(self) -> None:
         if (recording := self.recording) is not None:
@@ -89,10 +110,10 @@ class RowWriter:
     # Logged values.
 
     def log(self, batch: BatchInfo, row: BatchRow, values: Mapping[str, Any]) -> None:
-        captured = [capture(name, value, len(batch.indices)) for name, value in values.items()]
+        captured = [capture(name, value, len(batch.indices) - len(batch.dropped)) for name, value in values.items()]
         if self.recording is not None:
             fields = row.epoch, row.step, batch.number, row.rank, row.serial
-            self.waiting.extend([(fields, value) for value in captured])
+            self.waiting.extend([(fields, value) for value in captured if not value.is_empty])
             self.write_values(wait=False)
 
     def write_values(self, wait: bool) -> None:
@@ -134,10 +155,23 @@ class RowWriter:
                 recording.close(seconds, failing)
 
 
+def _details_of(batch: BatchInfo) -> Details:
+    try:
+        items = None if batch.items is None else plain_data.to_json(batch.items.tolist())
+    except TypeError:
+        items = []
+    if not batch.dropped:
+        return Details(batch.dataset_epoch, items=items)
+    asked, positions = tuple(batch.indices.tolist()), tuple(batch.offsets.tolist())
+    return Details(batch.dataset_epoch, batch.dropped, asked, positions, batch.padding, items)
+
+
 def _encode(kind: int, batch: BatchInfo, row: BatchRow, seq: int) -> bytes:
     """The frame of a batch or of a skip."""
+    flags, position = frames.ENDS_PASS * row.ends_pass | frames.FAILED * batch.failed, batch.offsets.item(0)
+    if batch.dropped and kind == frames.BATCH:
+        flags, batch = flags | frames.HAS_DROPPED, batch.received()
     values, load_seed, digest = batch.indices.tobytes(), batch.load_seed, batch.digest
-    flags = frames.ENDS_PASS * row.ends_pass | frames.FAILED * batch.failed
     if row.ends_step and (kind == frames.BATCH or batch.failed):  # a skipped batch is part of no step
         flags |= frames.ENDS_STEP
     if load_seed is not None:
@@ -147,8 +181,10 @@ def _encode(kind: int, batch: BatchInfo, row: BatchRow, seq: int) -> bytes:
     if batch.per_sample:
         flags |= frames.HAS_POSITIONS
         values += batch.offsets.tobytes()
-    fields = (
-        *(row.epoch, row.step, batch.number, row.rank, batch.padding, row.seed, row.pass_number),
-        *(batch.offsets.item(0), row.serial, seq, row.world_size, load_seed or 0, digest or 0),
-    )
-    return frames.encode(kind, flags, fields, values)
+    # The layout's `pack` is called with each field spelled out, since this runs for every batch.
+    fixed = frames.BATCH_LAYOUT.pack(
+        kind, flags, 0, len(values) >> 3,
+        row.epoch, row.step, batch.number, row.rank, batch.padding, row.seed, row.pass_number,
+        position, row.serial, seq, row.world_size, load_seed or 0, digest or 0,
+    )  # fmt: skip
+    return frames.enclose(fixed + values)

@@ -38,6 +38,8 @@ def _pieces(value: Any, depth: int) -> Iterator[Any]:
         yield from _pieces(value.tolist(), depth + 1) if value.dtype.hasobject else [value.tobytes()]
     elif value is None or isinstance(value, str | bytes | numbers.Number | enum.Enum | datetime.date):
         yield ascii(value)
+    elif isinstance(value, type):  # a graph batch holds the classes of its parts
+        yield value.__qualname__
     elif isinstance(value, os.PathLike | torch.dtype | torch.device):
         yield str(value)
     elif isinstance(value, set | frozenset):

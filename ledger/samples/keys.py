@@ -16,6 +16,7 @@ from xxhash import xxh3_64
 from ledger.arrays import Ints
 from ledger.errors import LedgerError
 from ledger.order.batches import NO_INDICES
+from ledger.reading.key_lookup import indices_by_key, root_of
 
 KeysArgument = Iterable[Any] | Callable[[int], Any] | Literal[False] | None
 _FILE_NAME = re.compile(r"[^\n]{1,1024}\.\w{1,8}")
@@ -93,20 +94,20 @@ def _found(dataset: Any, spot_checks: list[tuple[Any, int, Any]]) -> tuple[pa.Ar
         sizes = np.diff(dataset.cumulative_sizes, prepend=0).tolist()
         filled = [part or (pa.nulls(size, _TEXT),) * 2 for part, size in zip(parts, sizes, strict=True)]
         return pa.concat_arrays([part[0] for part in filled]), pa.concat_arrays([part[1] for part in filled])
-    samples = getattr(dataset, "samples", None)
+    owner = dataset if hasattr(dataset, "samples") else getattr(dataset, "reader", None)  # timm's has a reader
+    samples = getattr(owner, "samples", None)
     if not isinstance(samples, list | tuple) or not samples or len(samples) != len(dataset):
         return None
     paths = list(map(_path, samples))
     if not all(issubclass(kind, str | os.PathLike) for kind in set(map(type, paths))):
         return None
-    some = [(dataset, at, paths[at]) for at in range(0, len(paths), -(-len(paths) // _SPOT_CHECKS))]
+    some = [(owner, at, paths[at]) for at in range(0, len(paths), -(-len(paths) // _SPOT_CHECKS))]
     # A list of texts has the same shape, and must not be copied into the run.
     if not all(not isinstance(path, str) or _FILE_NAME.fullmatch(path) or os.path.exists(path) for *_, path in some):
         return None
     spot_checks += some
     values = _text(paths)
-    common = os.path.commonprefix(list(pc.min_max(values).as_py().values()))  # noqa: RUF071 (cut below)
-    return values, pc.utf8_slice_codeunits(values, common.rfind("/") + 1)
+    return values, pc.utf8_slice_codeunits(values, len(root_of(values)))
 
 
 def _text(names: Iterable[Any]) -> pa.Array:
@@ -129,19 +130,6 @@ def _fingerprint(values: pa.Array) -> str:
     hasher = xxh3_64(np.diff(edges).data)
     hasher.update(memoryview(data or b"")[edges[0] : edges[-1]])
     return hasher.hexdigest()
-
-
-def subset_of(dataset: Any) -> str | None:
-    """A hash of the indices that the dataset's `Subset`s pick. A `random_split` made anew changes it."""
-    if isinstance(dataset, ConcatDataset):
-        parts = [subset_of(part) for part in dataset.datasets]
-        return xxh3_64(repr(parts).encode()).hexdigest() if any(parts) else None
-    if not isinstance(dataset, Subset):
-        return None
-    picked = dataset.indices
-    if isinstance(picked, range) and len(picked) > 1 << 24:  # too long to write out
-        picked = [picked.start, picked.stop, picked.step]
-    return xxh3_64(np.asarray(picked, np.int64).tobytes() + repr(subset_of(dataset.dataset)).encode()).hexdigest()
 
 
 def to_indices(name: str, samples: Iterable[Any], length: int, keys: Keys | None) -> Ints:
@@ -174,10 +162,7 @@ def _is_index(item: Any, length: int) -> bool:
 def _by_key(name: str, wanted: pa.Array, keys: Keys | None) -> Ints:
     if keys is None:
         raise LedgerError(f"{name} has the key {wanted[0].as_py()!r}, and the dataset has no keys. Pass keys=.")
-    matches = np.flatnonzero(pc.is_in(keys.values, wanted).to_numpy(zero_copy_only=False))
-    by_key: dict[str, list[int]] = {}
-    for index, key in zip(matches.tolist(), keys.values.take(matches).to_pylist(), strict=True):
-        by_key.setdefault(key, []).append(index)
+    by_key = indices_by_key(keys.values, wanted.to_pylist())
     try:
         return np.array([index for key in wanted.to_pylist() for index in by_key[key]], np.int64)
     except KeyError as error:

@@ -1,62 +1,140 @@
 """Loading one batch under its seeds. This is all of the ledger that runs in a worker."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import msgspec
 from torch.utils.data import Dataset, get_worker_info
 
 from ledger.errors import LedgerError
 from ledger.order import generators, seeds
+from ledger.order.batches import BatchInfo
+from ledger.samples.dataset_epoch import DatasetEpoch
 from ledger.samples.digest import digest_of
+from ledger.samples.dropping import dropped
+from ledger.samples.held_generators import HeldGenerators
 
-Request = tuple[list[int], int | None, list[int] | None, bool]
-"""Indices, their seed, their offsets if each sample is seeded, and whether to hash the batch."""
 Lookup = Literal["each", "one", "list"]
 """How a batch's indices reach the dataset. The last two are for a loader with `batch_size=None`."""
 
 
+class Request(msgspec.Struct, frozen=True, gc=False):
+    """What to load. It is the part of a `BatchInfo` that a worker needs."""
+
+    items: list[Any]
+    """The indices, or whatever else the sampler gave."""
+    seed: int | None
+    offsets: list[int] | None = None
+    """If each sample is seeded on its own."""
+    hashed: bool = False
+    seeds_held: bool = True
+    repeats: tuple[int | None, Sequence[int]] | None = None
+    """In a replay: the dataset's epoch, and the places of the samples that were dropped."""
+
+
+def request_for(hashed: bool, batch: BatchInfo) -> Request:
+    return Request(
+        (batch.indices if batch.items is None else batch.items).tolist(),
+        batch.load_seed,
+        batch.offsets.tolist() if batch.per_sample else None,
+        hashed or batch.digest is not None,
+        batch.seeds_held,
+        (batch.dataset_epoch, batch.dropped) if batch.repeats_loading else None,
+    )
+
+
+@dataclass(frozen=True)
+class LoadFacts:
+    """What loading has shown about a batch. It is a dataclass, since `pin_memory` rebuilds tuples."""
+
+    digest: int | None
+    dropped: tuple[int, ...]
+    dataset_epoch: int | None
+
+
+Loaded = tuple[Any, LoadFacts | None]
+"""A collated batch, and its facts unless there are none."""
+
+
 @dataclass
-class BatchDataset(Dataset[tuple[Any, int | None]]):
-    """A dataset whose items are whole batches: it answers a request with the collated batch and its digest."""
+class BatchDataset(Dataset[Loaded]):
+    """A dataset whose items are whole batches: it answers a request with the collated batch."""
 
     dataset: Any
     collate: Callable[[Any], Any]
     lookup: Lookup
+    epoch: DatasetEpoch | None
+    seeds_globals: bool = True
+    """False where the model draws from the global generators on another thread."""
+    _held: HeldGenerators | None = None
 
-    def __getitem__(self, request: Request) -> tuple[Any, int | None]:
-        indices, seed, offsets, hashed = request
-        if seed is None:
-            batch = self.collate(self.samples(indices))
+    def __getitem__(self, request: Request) -> Loaded:
+        if request.repeats is not None and self.epoch is not None:
+            self.epoch.put_in(request.repeats[0])
+        epoch = None if self.epoch is None else self.epoch.now()
+        if request.seed is None:
+            batch, left_out = self._collated(self.samples(request.items), request)
         else:
-            # A worker's generators are nobody else's.
-            saved = generators.save_rng() if get_worker_info() is None else None
-            try:
-                if offsets is None:
-                    generators.seed_all(seed)
-                    samples = self.samples(indices)
-                else:
-                    samples = self._seeded_samples(indices, offsets, seed)
-                    generators.seed_all(seeds.derive(seed, seeds.COLLATE, offsets[0]))
-                batch = self.collate(samples)
-            finally:
-                if saved is not None:
-                    generators.restore_rng(saved)
-        return batch, digest_of(batch) if hashed else None
+            batch, left_out = self._seeded(request, request.seed)
+        if request.hashed or left_out or epoch is not None:
+            return batch, LoadFacts(digest_of(batch) if request.hashed else None, left_out, epoch)
+        return batch, None
 
-    def samples(self, indices: list[int]) -> Any:
+    def samples(self, items: list[Any]) -> Any:
         dataset = self.dataset
         if self.lookup != "each":
-            return dataset[indices[0] if self.lookup == "one" else indices]
+            return dataset[items[0] if self.lookup == "one" else items]
         if together := getattr(dataset, "__getitems__", None):
-            return together(indices)
-        return [dataset[index] for index in indices]
+            return together(items)
+        return [dataset[item] for item in items]
 
-    def _seeded_samples(self, indices: list[int], offsets: list[int], seed: int) -> Any:
+    def _collated(self, samples: Any, request: Request) -> tuple[Any, tuple[int, ...]]:
+        count, before = len(request.items), None
+        if self.lookup == "each" and type(samples) is list and len(samples) == count:
+            if request.repeats is not None:
+                for at in request.repeats[1]:  # also if it can be read now
+                    samples[at] = None
+            for sample in samples:
+                if sample is None:
+                    before = samples.copy()  # `collate_fn` may change the list
+                    break
+        batch = self.collate(samples)
+        if batch is None:
+            return None, tuple(range(count))
+        return batch, () if before is None else dropped(before, batch)
+
+    def _seeded(self, request: Request, seed: int) -> tuple[Any, tuple[int, ...]]:
+        if self._held is None:  # not earlier, since a `worker_init_fn` may replace them
+            self._held = HeldGenerators(dataset=self.dataset, collate=self.collate)
+        held = self._held if request.seeds_held and self._held.found else None
+        shared = get_worker_info() is None  # a worker's generators are nobody else's
+        saved = generators.save_rng() if shared and self.seeds_globals else None
+        saved_held = held.save() if shared and held is not None else None
+        try:
+            if request.offsets is None:
+                self._seed(seed, held)
+                return self._collated(self.samples(request.items), request)
+            samples = self._one_by_one(request.items, request.offsets, seed, held)
+            self._seed(seeds.derive(seed, seeds.COLLATE, request.offsets[0]), held)
+            return self._collated(samples, request)
+        finally:
+            if held is not None and saved_held is not None:
+                held.restore(saved_held)
+            if saved is not None:
+                generators.restore_rng(saved)
+
+    def _seed(self, seed: int, held: HeldGenerators | None) -> None:
+        if self.seeds_globals:
+            generators.seed_all(seed)
+        if held is not None:
+            held.seed(seed)
+
+    def _one_by_one(self, items: list[Any], offsets: list[int], seed: int, held: HeldGenerators | None) -> Any:
         samples = []
-        for index, offset in zip(indices, offsets, strict=True):
-            generators.seed_all(seeds.derive(seed, seeds.SAMPLE, offset))
-            loaded = self.samples([index])
+        for item, offset in zip(items, offsets, strict=True):
+            self._seed(seeds.derive(seed, seeds.SAMPLE, offset), held)
+            loaded = self.samples([item])
             if self.lookup == "one":
                 return loaded
             if self.lookup == "list" or not isinstance(loaded, list) or len(loaded) != 1:

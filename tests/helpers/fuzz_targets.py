@@ -33,9 +33,9 @@ def bound_memory(spare=1 << 30):
 
 
 def plain(weighted=False):
-    data = range(SIZE)
+    data = [None if index % 7 == 0 else index for index in range(SIZE)]
     sampler = WeightedRandomSampler([1.0] * SIZE, SIZE) if weighted else DistributedSampler(data, 1, 0)
-    return DataLoader(data, 4, sampler=sampler, collate_fn=list)
+    return DataLoader(data, 4, sampler=sampler, collate_fn=lambda samples: [one for one in samples if one is not None])
 
 
 @contextmanager

@@ -212,45 +212,24 @@ def test_what_is_no_index_is_refused(run, options, cause):
         assert cause in refusal(take, loader)
 
 
-class Remembers:
-    """Its order depends on how often it has been run."""
+class Wanders:
+    """Its order is the same on all ranks at start-up, and then follows the rank."""
 
-    def __init__(self, in_place):
-        self.in_place, self.order, self.generator = in_place, DATA.copy(), np.random.default_rng(0)
+    def set_epoch(self, epoch):
+        self.epoch = epoch
 
     def __iter__(self):
-        if self.in_place:
-            random.shuffle(self.order)
-        return iter(self.order if self.in_place else self.generator.permutation(96))
+        return iter(random.Random(self.epoch * seat()[1]).sample(DATA, 96))
 
 
-def remembering(in_place=False):
-    return DataLoader(DATA, 4, sampler=Remembers(in_place))
-
-
-@pytest.mark.filterwarnings("ignore:Remembers gives another order")
-@pytest.mark.parametrize("in_place", [False, True])
-def test_a_sampler_with_a_memory_warns_and_resumes_exactly_or_not_at_all(run, in_place):
-    options = {"make": remembering, "loader": {"in_place": in_place}}
-    with pytest.warns(ledger.LedgerWarning, match="another order when it is run again"):
-        whole, late = train(0, run / "whole", 30, **options)
-    if not in_place:
-        assert indices(whole[:24]) == [batch.tolist() for batch in remembering()]
-    _, early = train(0, run, 5, **options)
-    assert train(0, run, 25, early, **options)[0] == whole[5:]
-    assert "not the one that was saved" in refusal(train, 0, run, None, late, **options)
-
-
-def peek_alone_and_train(rank, path):
+def train_until_stopped(rank, path):
     warnings.simplefilter("ignore")
-    with ledger.record(remembering(), path, shard=True) as loader:
-        if rank == 0:
-            next(iter(loader))
+    with ledger.record(DataLoader(DATA, 4, sampler=Wanders()), path, shard=True) as loader:
         return refusal(lambda: [time.sleep(0.01) for _ in loader.forever()])
 
 
 def test_ranks_that_split_different_orders_are_stopped(run):
-    assert all("with the order" in message for message in run_ranks(2, peek_alone_and_train, run))
+    assert all("drifted apart" in message for message in run_ranks(2, train_until_stopped, run))
 
 
 def test_the_users_generator_gives_the_runs_seed(run):

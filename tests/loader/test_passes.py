@@ -80,6 +80,7 @@ def test_a_peek_changes_nothing(loader, run, tmp_path):
     for _ in range(2):
         next(iter(loader)), next(iter(loader))
         batches += take(loader)
+    loader.close()
     with ledger.record(plain(20), tmp_path / "undisturbed") as undisturbed:
         assert batches == take(undisturbed, 10)
     assert recorded(run) == as_rows(batches)

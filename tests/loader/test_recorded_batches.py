@@ -309,7 +309,7 @@ def test_a_notebook_cell_can_be_run_again(run):
 
 def test_a_loader_can_be_pickled_until_it_starts(run):
     with ledger.record(plain(), run) as loader, pickle.loads(pickle.dumps(loader)) as clone:
-        clone._plain.sampler.set_epoch(2)
+        clone._fetcher.users.plain.sampler.set_epoch(2)
         assert indices(take(clone)) == oracle([2])
         assert "state_dict" in refusal(copy.deepcopy, clone)
 
@@ -326,17 +326,12 @@ class Endless(IterableDataset):
         yield 0
 
 
-class OwnIterator(DataLoader):
-    def __iter__(self):
-        yield 0
-
-
 @pytest.mark.parametrize(
     ("loader", "options", "cause"),
     [
         (DataLoader(Endless()), {}, "IterableDataset"),
         (plain(num_workers=1, in_order=False), {}, "in_order"),
-        (OwnIterator([1]), {}, "__iter__ of its own"),
+        (plain(), {"index_of": 0}, "must be a function"),
         ([1, 2], {}, "not a list"),
         (DataLoader([1], sampler=iter([0])), {}, "cannot be run again"),
         (plain(), {"accumulate": 0}, "accumulate"),
@@ -366,7 +361,7 @@ def test_bad_paths_are_refused(run):
     assert "None" in refusal(ledger.record, plain(), None)
     run.unlink()
     run.mkdir()
-    (run / "ledger.json").write_text('{"version": 2}')
+    (run / "ledger.json").write_text('{"version": 99}')
     assert "Upgrade" in refusal(ledger.record, plain(), run)
     assert [path.name for path in run.iterdir()] == ["ledger.json"]
 

@@ -248,7 +248,7 @@ def test_a_state_that_does_not_fit_is_refused_and_changes_nothing(run):
         (plain(120), state, ["had 96", "now has 120"]),
         (plain(Folder("/data", range(96)[::-1])), state, ["fingerprint", "another order"]),
         (plain(data), changed(state, '"step":5', '"step":6'), ["damaged", "checksum"]),
-        (plain(data), changed(state, '"version":1', '"version":2'), ["version 2", "Upgrade"]),
+        (plain(data), changed(state, '"version":1', '"version":99'), ["version 99", "Upgrade"]),
         (plain(data), {"ledger": state["ledger"][:100]}, ["damaged"]),
         (plain(data), {"model": 1, "data": state}, ["'model', 'data'", "state_dict()"]),
         (plain(data), None, ["not a ledger's state"]),

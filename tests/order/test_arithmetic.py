@@ -13,8 +13,9 @@ from torch.utils.data import DistributedSampler
 
 import ledger
 from ledger.order import generators, seeds
-from ledger.order.adapters import adapt_sampler
+from ledger.order.adapters import PassKey
 from ledger.order.batches import Shard
+from ledger.order.choosing import adapt_sampler
 from ledger.order.permutations import Feistel, Randperm
 from tests.helpers.loops import oracle, plain, refusal
 
@@ -23,8 +24,8 @@ sizes, worlds, batch_sizes = st.integers(1, 300), st.integers(1, 9), st.integers
 
 def batches(sampler, size, batch_size, shard, start=0, drop_last=False, excluded=(), split=None):
     source = adapt_sampler(sampler, size, batch_size, drop_last, split, np.array(sorted(excluded), np.int64))
-    found = list(source.order(3, shard, 0).batches(start))
-    assert start or source.length(3, shard, 0) == len(found)
+    found = list(source.order(PassKey(3, shard, 0)).batches(start))
+    assert start or source.length(PassKey(3, shard, 0)) == len(found)
     assert [batch.last for batch in found] == [at == len(found) - 1 for at in range(len(found))]
     return found
 

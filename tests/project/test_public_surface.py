@@ -46,7 +46,7 @@ def own_members(name, kind):
 
 
 def exported(module):
-    for name in module.__all__:
+    for name in dir(module) if module is ledger else module.__all__:
         value, name = getattr(module, name), f"{module.__name__}.{name}"
         if not inspect.isclass(value):
             yield from arguments(name, value)

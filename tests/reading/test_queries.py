@@ -95,7 +95,7 @@ def test_what_a_checkpoint_had_seen(story, stop):
         (lambda run: run.find(-1), "not -1"),
         (lambda run: run.find(1.5), "not 1.5"),
         (lambda run: run.find([True]), "not True"),
-        (lambda run: run.find("042.png"), "no key '042.png'.*'img/042.png'"),
+        (lambda run: run.find("42.png"), "no key '42.png'.*'img/042.png'"),
         (lambda run: run.seen(35), "never reached step 35.*0 to 33"),
         (lambda run: run.batches(step="3"), "step must be"),
         (lambda run: run.metrics("los"), "no logged value named 'los'.*'loss', 'lr'"),

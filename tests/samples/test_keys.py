@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 import ledger
@@ -38,7 +40,7 @@ def test_exclude_and_fetch_take_keys(run):
     with ledger.record(DataLoader(Folder("/a", "xyz"), 3), run, exclude=["/a/y.png"]) as loader:
         assert indices(take(loader)) == [[0, 2]]
         assert loader.fetch(["/a/z.png", Path("/a/y.png")]).tolist() == [2, 1]
-        assert "look like '/a/x.png'" in refusal(loader.fetch, ["y.png"])
+        assert "look like '/a/x.png'" in refusal(loader.fetch, ["w.png"])
 
 
 def test_only_paths_become_keys_unasked(run):
@@ -56,3 +58,20 @@ def test_samples_that_are_shuffled_in_place_are_noticed(run):
         list(loader)
         data.samples.reverse()
         assert "was '/a/x.png' when recording began, and now is '/a/z.png'" in refusal(list, loader)
+
+
+@given(st.lists(st.sampled_from(["cat", "dog", "big/cat", "0"]), min_size=2, unique=True), st.integers(1, 4), st.data())
+def test_a_path_names_its_sample_under_any_root_or_none(tmp_path_factory, folders, count, data):
+    run, names = tmp_path_factory.mktemp("run"), [f"{folder}/{at}" for folder in folders for at in range(count)]
+    index = data.draw(st.integers(0, len(names) - 1))
+    key = data.draw(st.sampled_from(["", "/old/train/", "./train/", "/new/train/"])) + f"{names[index]}.png"
+    with ledger.record(DataLoader(Folder("/new/train", names), 64), run) as loader:
+        take(loader)
+        assert loader.fetch([key]).tolist() == [index]
+    assert ledger.open(run).find(key)["index"].to_pylist() == [index]
+
+
+def test_a_path_that_fits_two_samples_or_another_folder_is_refused(run):
+    with ledger.record(DataLoader(Folder("/a", ["cat/1", "dog/1"])), run) as loader:
+        assert "Give more of its path" in refusal(loader.fetch, ["1.png"])
+        assert "no sample has" in refusal(loader.fetch, ["/a/bird/1.png"])

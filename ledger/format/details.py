@@ -1,0 +1,36 @@
+"""What some batches need besides their row to be loaded again. It is JSON in the `details` table."""
+
+from typing import Any
+
+import msgspec
+
+from ledger.errors import LedgerError
+from ledger.format.documents import Count
+
+
+class Details(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The names of these fields are the JSON's keys."""
+
+    dataset_epoch: int | None = None
+    """What the dataset's `set_epoch` had been given."""
+    dropped: tuple[Count, ...] = ()
+    """The places in `asked` of the samples that the loop did not receive."""
+    asked: tuple[Count, ...] = ()
+    """If some were dropped: all the indices that the dataset was asked for, with their positions and padding."""
+    positions: tuple[Count, ...] = ()
+    padding: Count = 0
+    items: list[Any] | None = None
+    """With `index_of`: what the sampler gave, as `ledger/order/plain_data.py` writes it. Empty if it cannot."""
+
+
+def encode(details: Details) -> bytes:
+    """The JSON, filled up with spaces to whole values of a frame."""
+    text = msgspec.json.encode(details)
+    return text + b" " * (-len(text) % 8)
+
+
+def decode(text: str) -> Details:
+    try:
+        return msgspec.json.decode(text, type=Details)
+    except msgspec.MsgspecError as error:
+        raise LedgerError(f"The details of a batch are damaged: {error}. Restore the run from a copy.") from None

@@ -1,0 +1,88 @@
+"""What the user has passed to `record` or `replay`: a `DataLoader`, a subclass, or a wrapper around one."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import DataLoader, DistributedSampler
+
+from ledger.errors import LedgerError
+from ledger.order import generators
+from ledger.order.choosing import is_torch_batch_sampler
+from ledger.order.copies import CannotCopy, detached
+from ledger.order.wrapping import torch_twin
+from ledger.samples.loading import Lookup
+
+
+@dataclass(frozen=True)
+class UsersLoader:
+    """The user's object, and the `DataLoader` at its heart."""
+
+    outer: Any
+    """The object itself. It is `plain`, unless it is a wrapper."""
+    plain: DataLoader[Any]
+    attribute: str | None = None
+    """The wrapper's name for `plain`."""
+
+    @property
+    def _index_sampler(self) -> Any:
+        return self.plain.sampler if self.plain.batch_sampler is None else self.plain.batch_sampler
+
+    @property
+    def keeps_workers(self) -> bool:
+        """Whether it is timm's `MultiEpochsDataLoader` or one of its many copies. Those repeat their sampler for ever
+        only to keep their workers from one epoch to the next, as `persistent_workers` does."""
+        return type(self._index_sampler).__name__ == "_RepeatSampler" and hasattr(self._index_sampler, "sampler")
+
+    @property
+    def sampler(self) -> Any:
+        """What gives the batches' indices: the batch sampler, or with `batch_size=None` the sampler."""
+        return self._index_sampler.sampler if self.keeps_workers else self._index_sampler
+
+    @property
+    def subclass_iterates(self) -> bool:
+        """Whether the `DataLoader` is of a subclass that has a part in making the batches."""
+        kind = torch_twin(type(self.plain))
+        own = any(getattr(kind, name) is not getattr(DataLoader, name) for name in ("__iter__", "_get_iterator"))
+        return own and not self.keeps_workers
+
+    @property
+    def iterates_itself(self) -> bool:
+        return self.attribute is not None or self.subclass_iterates
+
+    def lookup(self, has_index_of: bool) -> Lookup:
+        sampler = self.sampler
+        if self.plain.batch_sampler is not None:
+            return "each"
+        if is_torch_batch_sampler(sampler):
+            return "list"
+        if isinstance(sampler, DistributedSampler):
+            return "one"
+        # With batch_size=None, only what the sampler gives tells whether the dataset takes lists.
+        saved = generators.save_rng()
+        try:
+            generators.seed_all(0)
+            first = next(iter(detached(sampler)), 0)
+        except (TypeError, CannotCopy):  # the pass says so, if it gives anything but single indices
+            first = 0
+        finally:
+            generators.restore_rng(saved)
+        is_many = isinstance(first, list if has_index_of else Iterable) and getattr(first, "ndim", None) != 0
+        return "list" if is_many else "one"
+
+
+def examine(given: Any) -> UsersLoader:
+    inside = [name for name, value in getattr(given, "__dict__", {}).items() if isinstance(value, DataLoader)]
+    if issubclass(type(given), DataLoader) and not (inside and UsersLoader(given, given).subclass_iterates):
+        return UsersLoader(given, given)
+    if issubclass(type(given), DataLoader) or isinstance(given, DataLoader):  # Accelerate's only claims to be one
+        raise LedgerError(
+            f"{type(given).__name__} iterates over another loader inside it. Record that loader before it is wrapped, "
+            "and for a framework use its module in ledger.integrations."
+        )
+    if len(inside) == 1 and hasattr(type(given), "__iter__"):
+        return UsersLoader(given, getattr(given, inside[0]), inside[0])
+    raise LedgerError(
+        f"A torch DataLoader, or a wrapper around one, is needed here, not a {type(given).__name__}. "
+        "Wrap the dataset in a DataLoader."
+    )

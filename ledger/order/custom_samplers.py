@@ -1,0 +1,171 @@
+"""Any sampler or batch sampler whose order we can learn only by running it."""
+
+import copy
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from torch.utils.data import DistributedSampler
+from xxhash import xxh3_64_hexdigest
+
+from ledger.errors import LedgerError
+from ledger.order.adapters import PassKey, Probe, Resumed, SamplerAdapter
+from ledger.order.batches import Shard
+from ledger.order.copies import can_copy, detached
+from ledger.order.memory import SamplerMemory, SavedSampler, state_of, stateful_layer
+from ledger.order.position import Position
+from ledger.order.sampler_reader import Block, Blocks, SamplerReader, own_generators
+from ledger.order.sequential import SelfSplitOrder, SequentialOrder, SharedOrder
+
+# Start-up reads no more than this many indices of a sampler, which may be endless.
+_PROBE = 1 << 18
+
+
+class CustomSampler(SamplerAdapter):
+    """Runs the sampler under generators that are seeded for the epoch, and tries things out on copies of it."""
+
+    _carries_state = True
+    """False where the ranks' samplers have different states, since one rank's checkpoint resumes them all."""
+    _counted: tuple[PassKey, int] | None = None
+    _memory: SamplerMemory | None = None
+    _examined = False
+
+    def splits_itself(self, shard: Shard) -> bool:
+        return shard.world_size > 1 and not self.split
+
+    def _reader(self, key: PassKey) -> SamplerReader:
+        # A sampler that splits itself may rely on a generator that its user seeded for each rank.
+        own = own_generators(self.sampler) if self.splits_itself(key.shard) else []
+        own_seed = own[0].initial_seed() if own else key.seed
+        gives_batches = self.batch_size is None
+        return SamplerReader(
+            self.sampler, gives_batches, self.dataset_length, key.epoch, key.seed, own_seed, self.index_of
+        )
+
+    def memory(self, key: PassKey) -> SamplerMemory | None:
+        """None for a sampler whose order depends on the epoch alone."""
+        if not self._examined:
+            self._examined = True
+            if stateful_layer(self.sampler) is not None or not can_copy(self.sampler) or self._changes_itself(key):
+                self._memory = SamplerMemory(self.sampler)
+        return self._memory
+
+    def _changes_itself(self, key: PassKey) -> bool:
+        reader = replace(self._reader(key), sampler=detached(self.sampler))
+        blocks = itertools.takewhile(lambda block: block.start < _PROBE, reader.blocks())
+        try:
+            first = [block.fingerprint for block in blocks][:1]
+            return first != [block.fingerprint for block in itertools.islice(reader.blocks(), 1)]
+        except Exception:  # the pass raises it, at the batch where it belongs
+            return False
+
+    def _can_try(self, key: PassKey) -> bool:
+        return (memory := self.memory(key)) is None or memory.can_copy
+
+    def _order(self, blocks: Blocks, shard: Shard) -> SequentialOrder:
+        return (SelfSplitOrder if self.splits_itself(shard) else SharedOrder)(blocks, shard, self.batching)
+
+    def order(self, key: PassKey) -> SequentialOrder:
+        reader, memory = self._reader(key), self.memory(key)
+        return self._order(reader if memory is None else _Remembered(memory, key.number, reader), key.shard)
+
+    def preview(self, key: PassKey) -> SequentialOrder:
+        if not self._can_try(key):
+            raise LedgerError(
+                f"{type(self.sampler).__name__} keeps one running iterator, so a pass beside training would take its "
+                "samples away from training. Use a DataLoader of its own over loader.dataset."
+            )
+        return self._order(replace(self._reader(key), sampler=detached(self.sampler)), key.shard)
+
+    def length(self, key: PassKey) -> int | None:
+        try:
+            count = len(self.sampler)
+        except (TypeError, NotImplementedError):
+            return None
+        if self.splits_itself(key.shard):
+            return self.batching.per_rank(count, 1)
+        if self.excluded.size and count < 2**31 and self._can_try(key):
+            if self._counted is None or self._counted[0] != key:
+                batches = itertools.islice(self.order(key).batches(trial=True), count + 1)  # it may be endless
+                self._counted = key, sum(1 for _ in batches)
+            if self._counted[1] <= count:
+                return self._counted[1]
+        return self.batching.per_rank(count, key.shard.world_size)
+
+    def probe(self, key: PassKey) -> Probe:
+        length = self.length(key)
+        if key.shard.world_size == 1 or not self._can_try(key):
+            return Probe(length)
+        if not self.splits_itself(key.shard):
+            return Probe(length, self._start(key))
+        items = 0
+        for block in self._reader(key).blocks(trial=True):
+            items += len(block.sizes or block.indices)
+            if block.start >= _PROBE:
+                break
+        else:  # counted, since a ragged sampler's length is often an estimate
+            length = self.batching.per_rank(items, 1)
+        start = self._start(key)
+        return Probe(length, start, start != self._start(key._replace(seed=key.seed + 1)))
+
+    def start(self, key: PassKey, is_alike: Callable[[str], bool]) -> None:
+        if stateful_layer(self.sampler) is not None:
+            self._carries_state = is_alike(xxh3_64_hexdigest((state_of(self.sampler) or "").encode()))
+
+    def _start(self, key: PassKey) -> int | None:
+        return next((block.fingerprint for block in self._reader(key).blocks(trial=True)), None)
+
+    def is_repeatable(self, key: PassKey) -> bool:
+        return self.memory(key) is None or not self._can_try(key) or self._start(key) == self._start(key)
+
+    def save(self, key: PassKey) -> SavedSampler | None:
+        if (memory := self.memory(key)) is None:
+            return None
+        saved = memory.save(key.number)
+        if self.splits_itself(key.shard):
+            saved = replace(saved, fingerprint=None)
+        return saved if self._carries_state else replace(saved, before=None, now=None)
+
+    def resumed(self, description: str, saved: SavedSampler | None, position: Position, key: PassKey) -> Resumed:
+        if saved is None or description != self.describe(key.epoch)[: len(description)]:
+            return Resumed(self)
+        memory = self.memory(key) or SamplerMemory(self.sampler)
+        if (found := memory.restored(saved, self._reader(key))) is None:
+            message = (
+                f"{type(self.sampler).__name__} remembers what it has given, and cannot be brought to where it was "
+                f"in epoch {saved.epoch}. Build it as at the job's first launch, with the same seed and any count of "
+                "samples at 0, and load the state into a new loader: the ledger passes over what was trained on. "
+                "Or give it a state_dict and a load_state_dict that hold what it remembers."
+            )
+            if position.phase == "under way":
+                raise LedgerError(f"This epoch's order is not the one that was saved. {message}")
+            return Resumed(self, warnings=[f"The coming epochs' orders are not those of an unbroken run. {message}"])
+        trial, (trial_memory, go) = copy.copy(self), found
+        vars(trial).update(sampler=trial_memory.sampler, _memory=trial_memory)
+
+        def adopt() -> None:
+            go()
+            self._memory = memory
+
+        return Resumed(trial, adopt)
+
+    def settings(self) -> dict[str, Any]:
+        seed = getattr(self.sampler, "seed", None) if isinstance(self.sampler, DistributedSampler) else None
+        return {
+            "sampler": type(self.sampler).__name__,
+            **({"sampler seed": seed} if type(seed) is int else {}),
+        }
+
+
+class _Remembered:
+    """The blocks of one pass of a sampler with a memory. A trial starts no tape, if a copy will do."""
+
+    def __init__(self, memory: SamplerMemory, number: int, reader: SamplerReader) -> None:
+        self._memory, self._number, self._reader = memory, number, reader
+
+    def blocks(self, trial: bool = False) -> Iterator[Block]:
+        memory, reader = self._memory, self._reader
+        if trial and memory.can_copy and memory.find(self._number, reader.epoch) is None:
+            return reader.blocks(trial=True)
+        return memory.tape(self._number, reader).blocks()

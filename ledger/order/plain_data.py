@@ -1,0 +1,48 @@
+"""Plain data as JSON, with its types: a sampler's state, or what it yields. Reading it runs no code."""
+
+import base64
+from typing import Any
+
+import numpy as np
+import torch
+
+_COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+
+
+def to_json(value: Any) -> Any:
+    """Lists, numbers and text stay as they are, and all else becomes `{tag: content}`. Raises `TypeError`."""
+    kind = type(value)
+    if value is None or kind in (bool, str) or (kind is int and abs(value) < 2**63):
+        return value
+    if kind is float and np.isfinite(value):
+        return value
+    if kind in (int, float):
+        return {kind.__name__: repr(value)}
+    if kind is list:
+        return [to_json(one) for one in value]
+    if kind in _COLLECTIONS.values():
+        return {kind.__name__: [to_json(one) for one in (value if kind is tuple else sorted(value, key=repr))]}
+    if isinstance(value, dict):
+        return {"dict": [[to_json(key), to_json(one)] for key, one in value.items()]}
+    if kind is bytes:
+        return {"bytes": base64.b64encode(value).decode()}
+    if isinstance(value, torch.Tensor):
+        return {"tensor": to_json(value.numpy(force=True))}
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSU":
+        content = [value.dtype.str, list(value.shape), to_json(value.tobytes())]
+        return {"array" if isinstance(value, np.ndarray) else "scalar": content}
+    raise TypeError(f"a {kind.__name__} is not plain data")
+
+
+def from_json(value: Any) -> Any:
+    if isinstance(value, list):
+        return [from_json(one) for one in value]
+    if not isinstance(value, dict):
+        return value
+    ((tag, content),) = value.items()
+    content = from_json(content)
+    if tag in ("array", "scalar"):
+        array = np.frombuffer(content[2], content[0]).reshape(content[1]).copy()
+        return array if tag == "array" else array[()]
+    makers: dict[str, Any] = {"int": int, "float": float, "dict": dict, "bytes": base64.b64decode, **_COLLECTIONS}
+    return torch.from_numpy(content) if tag == "tensor" else makers[tag](content)

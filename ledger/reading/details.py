@@ -1,0 +1,26 @@
+"""Finding the details that belong to rows of batches."""
+
+import pyarrow as pa
+
+from ledger.format import details
+from ledger.format.details import Details
+from ledger.format.tables import DETAILS
+from ledger.reading.history import History
+
+_NONE = Details()
+_ROW = "attempt", "rank", "seq"
+
+
+def details_of(history: History, batches: pa.Table) -> list[Details]:
+    """One for each row. The rows are in the order of their steps, and have `attempt`, `step`, `rank` and `seq`."""
+    if not len(batches):
+        return []
+    rows = history.read(DETAILS, step=range(batches["step"][0].as_py(), batches["step"][-1].as_py() + 1))
+    if not len(rows):
+        return [_NONE] * len(batches)
+    texts = dict(zip(_names(rows), rows["details"].to_pylist(), strict=True))
+    return [details.decode(texts[name]) if name in texts else _NONE for name in _names(batches)]
+
+
+def _names(rows: pa.Table) -> list[tuple[int, ...]]:
+    return list(zip(*(rows[name].to_pylist() for name in _ROW), strict=True))

@@ -1,0 +1,147 @@
+"""The random generators that a dataset and its transforms hold, as those of albumentations and MONAI do."""
+
+import functools
+import itertools
+import logging
+import random
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+from xxhash import xxh3_64_intdigest
+
+from ledger.order import seeds
+
+_DEEPEST = 12
+_WIDEST = 64
+_MOST_OBJECTS = 20_000
+_GENERATORS = random.Random, np.random.Generator, np.random.RandomState, torch.Generator
+_NOT_ENTERED = (
+    str,
+    bytes,
+    int,
+    float,
+    np.ndarray,
+    np.generic,
+    torch.Tensor,
+    DataLoader,
+    types.ModuleType,
+    logging.Logger,
+)
+
+
+class HeldGenerators:
+    """Finds them by a walk through attributes and containers, and seeds them in place.
+
+    Each is seeded by the path at which it was found, which is the same in every process. Released runs depend on it.
+    """
+
+    def __init__(self, **roots: Any) -> None:
+        self.found = [(xxh3_64_intdigest(ascii(path).encode()) >> 1, one) for path, one in _walk(roots)]
+
+    def seed(self, seed: int) -> None:
+        for path, one in self.found:
+            own = seeds.derive(seed, seeds.HELD, path)
+            if isinstance(one, np.random.Generator):
+                one.bit_generator.state = type(one.bit_generator)(own).state
+            elif isinstance(one, torch.Generator):
+                one.manual_seed(own)
+            else:
+                one.seed(own & 0xFFFFFFFF if isinstance(one, np.random.RandomState) else own)
+
+    def save(self) -> list[Any]:
+        return [_state(one) for _, one in self.found]
+
+    def restore(self, states: list[Any]) -> None:
+        for (_, one), state in zip(self.found, states, strict=True):
+            if isinstance(one, np.random.Generator):
+                one.bit_generator.state = state
+            elif isinstance(one, random.Random):
+                one.setstate(state)
+            else:
+                one.set_state(state)
+
+
+def _state(one: Any) -> Any:
+    if isinstance(one, np.random.Generator):
+        return one.bit_generator.state
+    return one.getstate() if isinstance(one, random.Random) else one.get_state()
+
+
+def _can_seed(one: Any) -> bool:
+    if isinstance(one, np.random.RandomState):
+        return "MT19937" in str(one)
+    is_global = one is torch.default_generator or one is random.seed.__self__  # type: ignore[attr-defined]
+    return not is_global and not isinstance(one, random.SystemRandom)
+
+
+def _walk(roots: dict[str, Any]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Breadth first, so that the limits cut off what is furthest away."""
+    waiting: deque[tuple[tuple[Any, ...], Any]] = deque(((name,), root) for name, root in roots.items())
+    visited: dict[int, Any] = {}
+    while waiting and len(visited) < _MOST_OBJECTS:
+        path, one = waiting.popleft()
+        if id(one) in visited:
+            continue
+        visited[id(one)] = one
+        if issubclass(type(one), _GENERATORS):
+            if _can_seed(one):
+                yield path, one
+        elif len(path) <= _DEEPEST:
+            inner = ((name, value) for name, value in _members(one) if not issubclass(type(value), _NOT_ENTERED))
+            waiting.extend(((*path, name), value) for name, value in inner if value is not None)
+
+
+def _members(one: Any) -> Iterable[tuple[Any, Any]]:
+    """What an object holds. None of the user's code runs, since a dataset may load a sample when it is indexed."""
+    kind = type(one)
+    if kind is types.MethodType:
+        return [("self", one.__self__)]
+    if kind is types.FunctionType:
+        return _used_by(one)
+    if issubclass(kind, type):
+        return ()
+    found: list[tuple[Any, Any]] = []
+    if issubclass(kind, functools.partial):
+        found += [("func", one.func), ("args", one.args), ("keywords", one.keywords)]
+    for base in list, tuple:
+        if issubclass(kind, base):
+            items = base.__iter__(one)
+            first = list(itertools.islice(items, _WIDEST))
+            # A long list holds samples, unless it holds the parts of a ConcatDataset.
+            found += enumerate([*first, *items] if first and issubclass(type(first[0]), Dataset) else first)
+    if issubclass(kind, dict):
+        entries = enumerate(itertools.islice(dict.items(one), _WIDEST))
+        found += ((key if type(key) is str else at, value) for at, (key, value) in entries)
+    return [*found, *_attributes(one).items()]
+
+
+def _attributes(one: Any) -> dict[str, Any]:
+    found = {}
+    for owner in reversed(type(one).__mro__):
+        for name, value in vars(owner).items() if owner.__module__ != "builtins" else ():
+            if issubclass(type(value), _GENERATORS):  # MONAI's default generator is a class attribute
+                found[name] = value
+            elif type(value) is types.MemberDescriptorType and not name.startswith("__"):  # a slot
+                found[name] = getattr(one, name, None)
+            elif name in ("__getitem__", "__call__") and type(value) is types.FunctionType:
+                found[name] = value
+    return found | (object.__getattribute__(one, "__dict__") if type(one).__dictoffset__ else {})
+
+
+def _used_by(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+    """What a function has closed over, and the global generators and transforms that it names."""
+    code = function.__code__
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            yield name, cell.cell_contents
+        except ValueError:  # the variable is not assigned yet
+            continue
+    for name in code.co_names:
+        value = function.__globals__.get(name)
+        if issubclass(type(value), _GENERATORS) or (callable(value) and type(value) is not types.FunctionType):
+            yield name, value

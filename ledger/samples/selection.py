@@ -1,0 +1,56 @@
+"""Fingerprints that tell a dataset without keys from the same one in another order."""
+
+import sys
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from torch.utils.data import ConcatDataset, Subset
+from xxhash import xxh3_64
+
+_ROWS_PROBED = 16
+
+
+def _is_arrow_dataset(dataset: Any) -> bool:
+    """Whether it is a `Dataset` of Hugging Face's `datasets`."""
+    return isinstance(dataset, getattr(sys.modules.get("datasets"), "Dataset", ()))
+
+
+def subset_of(dataset: Any) -> str | None:
+    """A hash of the rows that the dataset picks from what is under it. A `random_split` or a `shuffle` changes it."""
+    if isinstance(dataset, ConcatDataset):
+        parts = [subset_of(part) for part in dataset.datasets]
+        return xxh3_64(repr(parts).encode()).hexdigest() if any(parts) else None
+    if not isinstance(dataset, Subset):
+        return None
+    picked = dataset.indices
+    if isinstance(picked, range) and len(picked) > 1 << 24:  # too long to write out
+        picked = [picked.start, picked.stop, picked.step]
+    return xxh3_64(np.asarray(picked, np.int64).tobytes() + repr(subset_of(dataset.dataset)).encode()).hexdigest()
+
+
+def _arrow_datasets(dataset: Any) -> list[Any]:
+    """The `datasets.Dataset` that this is, or those that it holds, as a thin wrapper or a `Subset` does."""
+    if _is_arrow_dataset(dataset):
+        return [dataset]
+    if isinstance(dataset, ConcatDataset | Subset):
+        parts = dataset.datasets if isinstance(dataset, ConcatDataset) else [dataset.dataset]
+        return [one for part in parts for one in _arrow_datasets(part)]
+    return list(filter(_is_arrow_dataset, getattr(dataset, "__dict__", {}).values()))
+
+
+def rows_of(dataset: Any) -> tuple[str, str] | None:
+    """For `datasets.Dataset`s: a hash of the rows that `shuffle`, `select` and the like have picked, and a hash of
+    a few rows as they are stored. The first is certain. The second also changes with the preprocessing."""
+    if not (found := _arrow_datasets(dataset)):
+        return None
+    picked, stored = xxh3_64(), xxh3_64()
+    for one in found:
+        # The public `info` and `cache_files` say nothing about it, and its fingerprint changes with any transform.
+        for chunk in () if one._indices is None else one._indices.column(0).chunks:
+            picked.update(chunk.to_numpy().astype(np.int64).tobytes())
+        rows = one.with_format("arrow")[np.linspace(0, len(one) - 1, min(len(one), _ROWS_PROBED), dtype=int).tolist()]
+        # A struct is an image or a sound, with a path that differs from node to node.
+        columns = [column for column in rows.columns if not pa.types.is_struct(column.type)]
+        stored.update(ascii(sorted(ascii(column.to_pylist()) for column in columns)).encode())
+    return picked.hexdigest(), stored.hexdigest()

@@ -1,0 +1,270 @@
+"""Samplers whose order depends on what they have given before. The oracle is the plain loader, or an unbroken run."""
+
+import itertools
+import json
+import random
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader
+
+import ledger
+from tests.helpers.loops import indices, launch, refusal, seat, take, train
+
+
+class OwnGenerator:
+    def __init__(self, size, seed=0):
+        self.size, self.random = size, np.random.default_rng(seed)
+
+    def __len__(self):
+        return self.size
+
+    def __iter__(self):
+        return iter(self.random.permutation(self.size).tolist())
+
+
+class InnerSampler:
+    def __init__(self, size):
+        self.parts = [OwnGenerator(size)]
+
+    def __iter__(self):
+        yield from self.parts[0]
+
+
+class InPlace(OwnGenerator):
+    def __init__(self, size):
+        self.size, self.order = size, torch.arange(size)
+
+    def __iter__(self):
+        self.order[:] = self.order.roll(3)
+        return iter(self.order.tolist())
+
+
+class Counting(OwnGenerator):
+    """Like Megatron's: the count of samples that it has given decides the epoch and the place in it."""
+
+    def __init__(self, size, consumed=0):
+        self.size, self.consumed = size, consumed
+
+    def __iter__(self):
+        epoch, at = divmod(self.consumed, self.size)
+        for index in random.Random(epoch).sample(range(self.size), self.size)[at:]:
+            self.consumed += 1
+            yield index
+
+
+class CountingWithState(Counting):
+    def state_dict(self):
+        return {"consumed": self.consumed}
+
+    def load_state_dict(self, state):
+        self.consumed = state["consumed"]
+
+
+class SkipsAfterLoad(OwnGenerator):
+    """Like torchdata's: a state from an epoch's end makes the next epoch empty."""
+
+    def __init__(self, size):
+        self.size, self.given, self.skip, self.epoch = size, 0, 0, 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        self.given, self.skip = self.skip, 0
+        for index in random.Random(self.epoch).sample(range(self.size), self.size)[self.given :]:
+            self.given += 1
+            yield index
+
+    def state_dict(self):
+        return {"given": self.given}
+
+    def load_state_dict(self, state):
+        self.skip = state["given"]
+
+
+class GeneratorInState(OwnGenerator):
+    def state_dict(self):
+        return self.random.bit_generator.state
+
+    def load_state_dict(self, state):
+        self.random.bit_generator.state = state
+
+
+class Running(OwnGenerator):
+    """Each epoch is the next stretch of one generator."""
+
+    def __init__(self, size):
+        self.size, self.stream = size, (index * index % size for index in itertools.count())
+
+    def __iter__(self):
+        return itertools.islice(self.stream, self.size - 1)
+
+    def __len__(self):
+        return self.size - 1
+
+
+class Endless(OwnGenerator):
+    """Like mmengine's InfiniteSampler."""
+
+    def __init__(self, size):
+        self.size, self.stream = size, (index * 7 % size for index in itertools.count())
+
+    def __iter__(self):
+        yield from self.stream
+
+
+KINDS = [OwnGenerator, InnerSampler, InPlace, Counting, CountingWithState, SkipsAfterLoad, GeneratorInState, Running]
+
+
+def loader_of(kind, size=40, batch_size=4, **options):
+    return DataLoader(range(size), batch_size, sampler=kind(size, **options))
+
+
+def plain_batches(loader):
+    for epoch in itertools.count():
+        getattr(loader.sampler, "set_epoch", lambda _: None)(epoch)
+        yield from (batch.tolist() for batch in loader)
+
+
+@pytest.mark.parametrize("kind", [*KINDS, Endless])
+@settings(max_examples=8)
+@given(size=st.integers(5, 40) | st.just(9000), data=st.data())
+def test_it_gives_the_plain_batches_through_peeks_and_launches(tmp_path_factory, kind, size, data):
+    run, batch_size = tmp_path_factory.mktemp("run"), data.draw(st.integers(size // 6 + 1, size // 2))
+    received, state = [], None
+    for count in data.draw(st.lists(st.integers(1, 9), min_size=2, max_size=4)):
+        with ledger.record(loader_of(kind, size, batch_size), run) as loader:
+            if state is None:
+                next(iter(loader))
+            else:
+                loader.load_state_dict(state)
+            received += indices(take(loader, count))
+            state = loader.state_dict()
+    assert received == list(itertools.islice(plain_batches(loader_of(kind, size, batch_size)), len(received)))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_state_between_epochs_goes_on_with_the_plain_order(run, kind):
+    received, state = [], None
+    for _ in range(3):
+        batches, state = train(0, run, None, state, make=loader_of, loader={"kind": kind})
+        received += indices(batches)
+    assert received == list(itertools.islice(plain_batches(loader_of(kind)), 30))
+    assert json.loads(state["ledger"])["version"] == 2
+
+
+@pytest.mark.parametrize("kind", [CountingWithState, GeneratorInState, Endless])
+def test_a_rollback_in_one_process_repeats_the_batches(run, kind):
+    with ledger.record(loader_of(kind), run) as loader:
+        take(loader, 3 if kind is not Endless else 0)
+        batches = loader.forever()
+        list(itertools.islice(batches, 12))
+        state, first = loader.state_dict(), [batch.tolist() for batch in itertools.islice(batches, 35)]
+        loader.load_state_dict(state)
+        assert indices(take(loader, 35)) == first
+
+
+def test_a_sampler_resumes_through_its_state_although_it_is_built_with_another_seed(run):
+    options = {"make": loader_of, "loader": {"kind": GeneratorInState}}
+    whole, _ = train(0, run / "whole", 35, **options)
+    _, state = train(0, run, 13, **options)
+    assert train(0, run, 22, state, make=loader_of, loader={"kind": GeneratorInState, "seed": 9})[0] == whole[13:]
+
+
+class Curriculum:
+    """The job raises `limit` as it trains. An epoch's order is drawn at its start."""
+
+    def __init__(self, size):
+        self.limit = 4
+
+    def __iter__(self):
+        return iter(torch.randint(self.limit, (16,)).tolist())
+
+    def state_dict(self):
+        return {"limit": torch.tensor(self.limit)}
+
+    def load_state_dict(self, state):
+        self.limit = int(state["limit"])
+
+
+def test_what_the_job_has_changed_in_a_sampler_comes_back(tmp_path):
+    def job(path, count, state=None):
+        source, received = loader_of(Curriculum), []
+        with ledger.record(source, path, seed=1) as loader:
+            if state:
+                loader.load_state_dict(state)
+            for batch in itertools.islice(loader.forever(), count):
+                received.append(batch.tolist())
+                source.sampler.limit += 2
+            return received, loader.state_dict()
+
+    before, state = job(tmp_path / "run", 6)
+    assert before + job(tmp_path / "run", 8, state)[0] == job(tmp_path / "whole", 14)[0]
+
+
+def test_a_count_that_the_user_restores_too_is_refused_with_a_remedy_that_works(run):
+    whole, _ = train(0, run / "whole", 20, make=loader_of, loader={"kind": Counting})
+    _, state = train(0, run, 13, make=loader_of, loader={"kind": Counting})
+    message = refusal(train, 0, run, 7, state, make=loader_of, loader={"kind": Counting, "consumed": 52})
+    assert "any count of samples at 0" in message
+    assert train(0, run, 7, state, make=loader_of, loader={"kind": Counting, "consumed": 0})[0] == whole[13:]
+
+
+def test_another_seed_between_epochs_warns(run):
+    _, state = train(0, run, make=loader_of, loader={"kind": OwnGenerator})
+    with pytest.warns(ledger.LedgerWarning, match="not those of an unbroken run"):
+        train(0, run, 1, state, make=loader_of, loader={"kind": OwnGenerator, "seed": 1})
+
+
+def test_a_sampler_that_cannot_repeat_itself_warns_at_once(run):
+    class Entropy:
+        def __iter__(self):
+            return iter(np.random.default_rng().permutation(40).tolist())
+
+    with pytest.warns(ledger.LedgerWarning, match="another order each time"):
+        train(0, run, 1, make=lambda: DataLoader(range(40), 4, sampler=Entropy()))
+
+
+def seeded_by_rank(kind):
+    return loader_of(kind, seed=seat()[1])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"make": seeded_by_rank, "loader": {"kind": OwnGenerator}, "shard": False},
+        {"make": seeded_by_rank, "loader": {"kind": GeneratorInState}, "shard": False},
+        {"make": loader_of, "loader": {"kind": CountingWithState}, "shard": True},
+        {"make": loader_of, "loader": {"kind": Endless}, "shard": "batches"},
+    ],
+)
+def test_one_ranks_state_resumes_them_all(crews, tmp_path, options):
+    whole, _ = launch(crews, 2, tmp_path / "whole", 28, **options)
+    received, state = [[], []], None
+    for count in 3, 7, 13, 5:
+        ranks, state = launch(crews, 2, tmp_path / "run", count, state, **options)
+        received = [before + after for before, after in zip(received, ranks, strict=True)]
+    assert received == whole
+    assert indices(whole[0]) != indices(whole[1])
+
+
+@pytest.mark.parametrize("kind", [Endless, Counting, OwnGenerator])
+def test_epochs_that_are_cut_short_resume_as_they_would_have_gone_on(tmp_path, kind):
+    def job(path, epochs, state=None):
+        with ledger.record(loader_of(kind, 10_000), path, seed=0) as loader:
+            if state:
+                loader.load_state_dict(state)
+            received = []
+            for epoch in epochs:
+                loader.set_epoch(epoch)
+                received += [batch.tolist() for batch in itertools.islice(loader, 3)]
+            loader.set_epoch(epoch + 1)
+            return received, loader.state_dict()
+
+    before, state = job(tmp_path / "run", range(1, 7))
+    assert before + job(tmp_path / "run", range(7, 9), state)[0] == job(tmp_path / "whole", range(1, 9))[0]
+    assert (len(before), len(state["ledger"]) < 1000) == (18, True)

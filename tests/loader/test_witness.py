@@ -1,0 +1,346 @@
+"""Warnings about loops that take batches and do not train on them, and silence for healthy ones."""
+
+import itertools
+import warnings
+from contextlib import contextmanager
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tqdm import tqdm
+
+import ledger
+from tests.helpers.loops import indices, oracle, plain, refusal, take
+
+sizes = st.integers(33, 80)
+few = settings(max_examples=6)
+
+
+class Model:
+    def __init__(self):
+        self.weight = torch.nn.Parameter(torch.ones(()))
+        self.optimizer = torch.optim.SGD([self.weight], 1e-6)
+
+    def learn(self, batch, step=True):
+        (self.weight * batch).mean().backward()
+        if step:
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+
+
+@contextmanager
+def told():
+    said = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", ledger.LedgerWarning)
+        yield said
+    said += [str(one.message) for one in caught if one.category is ledger.LedgerWarning]
+
+
+def ahead(batches, depth):
+    waiting = []
+    for batch in batches:
+        waiting.append(batch)
+        if len(waiting) > depth:
+            yield waiting.pop(0)
+    yield from waiting
+
+
+def run_loop(loop, path, size, epochs=2, **options):
+    model = Model()
+    with told() as said, ledger.record(plain(size), path, **options) as loader:
+        for _ in range(epochs):
+            loop(loader, model)
+            loader.state_dict()
+    return said
+
+
+def reads_ahead(loader, model):
+    for batch in ahead(loader, 2):
+        model.learn(batch)
+
+
+def fast_forwards(loader, model):
+    for batch in itertools.islice(loader, 3, None):
+        model.learn(batch)
+
+
+def evaluates(loader, model):
+    plainly(loader, model)
+    with torch.no_grad():
+        sum(model.weight * batch.sum() for batch in loader)
+
+
+def takes_statistics_first(loader, model):
+    sum(batch.sum() for batch in loader)
+    plainly(loader, model)
+
+
+def leaves_a_batch_out(loader, model):
+    for number, batch in enumerate(loader):
+        if number != 4:
+            model.learn(batch)
+
+
+def breaks_before_training(loader, model):
+    for number, batch in enumerate(loader):
+        if number == 5:
+            break
+        model.learn(batch)
+
+
+def accumulates_unannounced(loader, model):
+    for number, batch in enumerate(loader):
+        model.learn(batch, step=number % 2)
+
+
+def steps_on_each_batch(loader, model):
+    for batch in loader:
+        assert loader.current.ends_step in (True, False)
+        model.learn(batch)
+
+
+@pytest.mark.parametrize(
+    ("loop", "options", "remedy"),
+    [
+        (reads_ahead, {}, "loader.track("),
+        (fast_forwards, {}, "fast-forwards"),
+        (evaluates, {}, "loader.unrecorded()"),
+        (takes_statistics_first, {}, "loader.unrecorded()"),
+        (leaves_a_batch_out, {}, "loader.skip("),
+        (breaks_before_training, {}, "not before"),
+        (accumulates_unannounced, {}, "accumulate="),
+        (steps_on_each_batch, {"accumulate": 2}, "ends_step"),
+    ],
+)
+@few
+@given(size=sizes)
+def test_each_fault_is_named_once_with_its_remedy(tmp_path_factory, loop, options, remedy, size):
+    (message,) = run_loop(loop, tmp_path_factory.mktemp("run"), size, **options)
+    assert remedy in message
+
+
+def plainly(loader, model):
+    for batch in loader:
+        model.learn(batch, loader.current.ends_step)
+
+
+def tracked(loader, model):
+    for batch in loader.track(ahead(loader, 2)):
+        model.learn(batch, loader.current.ends_step)
+
+
+def advanced_afterwards(loader, model):
+    for batch in loader:
+        model.learn(batch)
+        loader.advance()
+        assert loader.current.ends_step in (True, False)
+
+
+def with_a_bar_and_a_peek(loader, model):
+    next(iter(loader))
+    for batch in tqdm(loader, disable=False, delay=60):
+        model.learn(batch, loader.current.ends_step)
+
+
+def with_a_scaler(loader, model):
+    model.scaler = getattr(model, "scaler", None) or torch.amp.GradScaler("cpu")
+    for number, batch in enumerate(loader):
+        overflows = number in (0, 1, 2, 4, 5, len(loader) - 1)
+        model.scaler.scale((model.weight * batch).mean() * (torch.inf if overflows else 1)).backward()
+        if loader.current.ends_step:
+            model.scaler.step(model.optimizer)
+            model.scaler.update()
+            model.optimizer.zero_grad()
+
+
+def with_two_optimizers(loader, model):
+    critic = Model()
+    for batch in loader:
+        critic.learn(batch)
+        model.learn(batch, loader.current.ends_step)
+
+
+def by_windows(loader, model):
+    window = []
+    for batch in loader:
+        window.append(batch)
+        if loader.current.ends_step:
+            model.learn(torch.cat(window))
+            window = []
+
+
+def validates(loader, model):
+    model.learn(torch.ones(1))
+    with torch.no_grad():
+        for _ in loader:
+            assert loader.current.ends_step in (True, False)
+
+
+def validates_on_a_few(loader, model):
+    batches = loader.forever()
+    for _ in range(4):
+        model.learn(torch.ones(1))
+        next(batches), next(batches), next(batches)
+        assert loader.current.ends_step in (True, False)
+
+
+def evaluates_unrecorded(loader, model):
+    plainly(loader, model)
+    assert sum(len(batch) for batch in loader.unrecorded()) == len(loader.dataset)
+
+
+def breaks_after_training(loader, model):
+    for batch in itertools.islice(loader, 6):
+        model.learn(batch, loader.current.ends_step)
+
+
+HEALTHY = [
+    *(plainly, tracked, advanced_afterwards, with_a_bar_and_a_peek, with_a_scaler, with_two_optimizers, by_windows),
+    *(validates, validates_on_a_few, evaluates_unrecorded, breaks_after_training),
+]
+
+
+@pytest.mark.parametrize("loop", HEALTHY)
+@few
+@given(size=sizes, accumulate=st.integers(1, 3))
+def test_a_healthy_loop_hears_nothing(tmp_path_factory, loop, size, accumulate):
+    accumulate = 1 if loop is validates_on_a_few else accumulate
+    assert run_loop(loop, tmp_path_factory.mktemp("run"), size, 3, accumulate=accumulate) == []
+
+
+def test_a_last_step_may_be_taken_after_the_pass(run):
+    def loop(loader, model):
+        for number, batch in enumerate(loader):
+            model.learn(batch, number % 2 and loader.current.ends_step)
+        model.optimizer.step()
+
+    assert run_loop(loop, run, 36, accumulate=2) == []
+
+
+def test_a_compiled_loop_hears_nothing_and_compiles_once(run):
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    model = Model()
+    loss = torch.compile(lambda batch: (model.weight * batch).mean(), backend=backend, fullgraph=True)
+    step = torch.compile(lambda: model.optimizer.step(), backend=backend)
+    with ledger.record(plain(80), run) as loader:
+        for batch in loader:
+            loss(batch).backward()
+            step()
+            if loader.step == 3:
+                compiled = len(graphs)
+    assert len(graphs) == compiled
+
+
+@few
+@given(batches=st.integers(3, 9), counts_on=st.booleans())
+def test_a_loop_that_counts_needs_the_loaders_number_after_a_resume(tmp_path_factory, batches, counts_on):
+    run, size, model = tmp_path_factory.mktemp("run"), (2 * batches + 1) * 4, Model()
+    with ledger.record(plain(size), run, accumulate=2) as loader:
+        take(loader, 2)
+        state = loader.state_dict()
+    with told() as said, ledger.record(plain(size), run, accumulate=2) as loader:
+        loader.load_state_dict(state)
+        for number, batch in enumerate(loader, loader.batch if counts_on else 0):
+            model.learn(batch, step=number % 2 or number == len(loader) - 1)
+    assert len(said) == (not counts_on)
+
+
+def test_batch_is_the_number_of_the_batch_that_comes_next(run):
+    def numbers_agree(count=None):
+        batches = itertools.islice(enumerate(loader, loader.batch), count)
+        return all(number == loader.current.batch == loader.batch - 1 for number, _ in batches)
+
+    with ledger.record(plain(40), run) as loader:
+        next(iter(loader))
+        assert numbers_agree()
+        assert numbers_agree(3)
+        state = loader.state_dict()
+        assert (loader.batch, numbers_agree(2)) == (0, True)
+        loader.load_state_dict(state)
+        loader.skip(2)
+        assert (loader.batch, numbers_agree()) == (5, True)
+        for number, _ in enumerate(loader.track(ahead(loader, 3))):
+            assert loader.batch == number + 1
+    with ledger.replay(plain(40), run, start=4, stop=8) as loader:
+        assert (loader.batch, [loader.current.batch for _ in loader]) == (4, [4, 5, 6, 7])
+
+
+def evaluate_alone(rank, path):
+    with ledger.record(plain(40), path) as loader:
+        received = take(loader, 0)
+        for batch in loader:
+            received.append(batch.tolist())
+            if rank == 0 and loader.step == 2:
+                state, current = loader.state_dict(), loader.current
+                assert [one.tolist() for one in loader.unrecorded()] == oracle(1, 40)
+                assert (loader.state_dict(), loader.current, len(loader.unrecorded())) == (state, current, 5)
+        return received + indices(take(loader)) == oracle(2, 40)
+
+
+def test_one_rank_may_make_an_unrecorded_pass_in_the_middle_of_an_epoch(crews, run):
+    assert crews(2, evaluate_alone, run) == [True, True]
+    assert len(ledger.open(run).batches(superseded=True)) == 20
+
+
+def zipped_job(path, sizes, count, states=(), zipper=ledger.zip, accumulate=1):
+    loaders = [ledger.record(plain(size), path / str(at), accumulate=accumulate) for at, size in enumerate(sizes)]
+    for loader, state in zip(loaders, states, strict=False):
+        loader.load_state_dict(state)
+    model, received = Model(), []
+    while len(received) < count:
+        for batches in itertools.islice(zipper(*loaders), count - len(received)):
+            assert len({loader.current.ends_step for loader in loaders}) == 1
+            model.learn(torch.cat(batches), loaders[0].current.ends_step)
+            received.append([batch.tolist() for batch in batches])
+    states = [loader.state_dict() for loader in loaders]
+    for loader in loaders:
+        loader.close()
+    return received, states
+
+
+@settings(max_examples=25)
+@given(
+    st.lists(st.integers(1, 30), min_size=1, max_size=3),
+    st.lists(st.integers(1, 9), min_size=2, max_size=3),
+    st.integers(1, 3),
+)
+def test_zipped_loaders_give_what_the_plain_ones_give_through_resumes(tmp_path_factory, sizes, counts, accumulate):
+    path, received, states = tmp_path_factory.mktemp("run"), [], ()
+    for count in counts:
+        batches, states = zipped_job(path, sizes, count, states, accumulate=accumulate)
+        received += batches
+    epochs = (zip(*(oracle([epoch], size) for size in sizes), strict=False) for epoch in itertools.count())
+    assert received == list(map(list, itertools.islice(itertools.chain.from_iterable(epochs), len(received))))
+    for at in range(len(sizes)):
+        assert ledger.open(path / str(at)).batches()["indices"].to_pylist() == [row[at] for row in received]
+    replays = [ledger.replay(plain(size), path / str(at)) for at, size in enumerate(sizes)]
+    passes = len(set(ledger.open(path / "0").batches()["pass"].to_pylist()))
+    assert [[batch.tolist() for batch in row] for _ in range(passes) for row in ledger.zip(*replays)] == received
+
+
+@pytest.mark.parametrize("sizes", [(16, 16), (16, 24), (24, 16)])
+def test_the_built_in_zip_is_warned_of(tmp_path, sizes):
+    with told() as said:
+        zipped_job(tmp_path, sizes, 9, zipper=zip)
+    assert said
+    assert all("ledger.zip" in message for message in said)
+
+
+def test_a_loader_that_goes_round_beside_another_is_healthy(tmp_path):
+    model = Model()
+    with ledger.record(plain(16), tmp_path / "a") as short, ledger.record(plain(28), tmp_path / "b") as long:
+        endless = long.forever()
+        for _ in range(3):
+            for first, second in zip(short, endless, strict=False):
+                model.learn(torch.cat([first, second]))
+            long.state_dict()
+        assert (short.step, long.step, len(ledger.zip(short, long))) == (12, 12, 4)
+        assert "not a DataLoader" in refusal(ledger.zip, short, plain())
+        assert "different loaders" in refusal(ledger.zip, short, short)

@@ -1,0 +1,269 @@
+"""Datasets that hold generators, have epochs, give None, or fail."""
+
+import errno
+import json
+import multiprocessing
+import random
+import shutil
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
+
+import ledger
+from ledger.cli import main
+from ledger.order import plain_data
+from tests.helpers.loops import Watched, oracle, plain, refusal, take, train
+
+few = settings(max_examples=8)
+MODULE_GENERATOR = np.random.default_rng(0)
+
+
+class ByClass:
+    shared = np.random.RandomState(0)
+
+    def __call__(self):
+        return self.shared.standard_normal()
+
+
+class Slotted:
+    __slots__ = ("source",)
+
+    def __init__(self):
+        self.source = torch.Generator().manual_seed(1)
+
+    def __call__(self):
+        return torch.rand((), generator=self.source).item()
+
+
+def closure():
+    source = random.Random(2)
+    return lambda: source.random()
+
+
+class Augmented(Dataset):
+    def __init__(self, size):
+        self.size = size
+        method = np.random.Generator(np.random.Philox(3))
+        self.transform = {"steps": [ByClass(), (Slotted(), closure()), partial(np.random.Generator.random, method)]}
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        by_class, (slotted, closed), bound = self.transform["steps"]
+        return torch.tensor([index, by_class(), slotted(), closed(), bound(), MODULE_GENERATOR.random()])
+
+
+def augmented(size, workers=0, batch_size=4):
+    parts = ConcatDataset([Augmented(1) for _ in range(size)])
+    return plain(Subset(parts, range(size)), batch_size, num_workers=workers)
+
+
+@few
+@given(st.integers(9, 90), st.sampled_from(["batch", "sample"]), st.integers(0, 1))
+def test_the_generators_that_a_dataset_holds_repeat(tmp_path_factory, size, seeding, workers):
+    run, before = tmp_path_factory.mktemp("run"), MODULE_GENERATOR.bit_generator.state
+    whole, _ = train(0, run / "whole", 30, make=augmented, loader={"size": size}, seeding=seeding)
+    assert MODULE_GENERATOR.bit_generator.state == before
+    draws = [draw for batch in whole for sample in batch.content for draw in sample[1:]]
+    assert len(set(draws)) > 0.99 * len(draws)
+    _, state = train(0, run, 2, make=augmented, loader={"size": size}, seeding=seeding)
+    rest, _ = train(0, run, 28, state, make=augmented, loader={"size": size, "workers": workers}, seeding=seeding)
+    assert rest == whole[2:]
+    assert take(ledger.replay(augmented(size, workers), run, start=5), 99) == whole[5:]
+
+
+class WithEpoch:
+    """Its epoch is under a name of its own, in an attribute, or in memory that its workers share."""
+
+    def __init__(self, size, how):
+        self.size, self.how = size, how
+        if how != "private":
+            self.epoch = multiprocessing.Value("i", 0) if how == "shared" else 0
+        self.stage = 0
+
+    def set_epoch(self, epoch):
+        if self.how == "shared":
+            self.epoch.value = epoch
+        elif self.how == "attribute":
+            self.epoch = epoch
+        else:
+            self.stage = epoch + 1
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        epoch = getattr(self, "epoch", self.stage)
+        return index + 1000 * getattr(epoch, "value", epoch)
+
+
+@pytest.mark.parametrize("how", ["private", "attribute", "shared"])
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 1}, {"num_workers": 1, "persistent_workers": True}])
+@settings(max_examples=3)
+@given(st.integers(5, 20), st.lists(st.none() | st.integers(0, 9), min_size=3, max_size=3))
+def test_a_replay_gives_the_dataset_the_epoch_that_the_step_had(tmp_path_factory, how, workers, size, epochs):
+    def job(wrap):
+        data = WithEpoch(size, how)
+        loader, batches = wrap(DataLoader(data, 4, **workers)), []
+        for epoch in epochs:
+            if epoch is not None:
+                data.set_epoch(epoch)
+            batches += [batch.tolist() for batch in loader]
+        getattr(loader, "close", lambda: None)()
+        return batches
+
+    run = tmp_path_factory.mktemp("run")
+    batches = job(partial(ledger.record, path=run))
+    assert batches == job(lambda loader: loader)
+    for start in 0, len(batches) // 2:
+        replayed = ledger.replay(DataLoader(WithEpoch(size, how), 4, **workers), run, start=start)
+        assert [batch.tolist() for batch in replayed.forever()] == batches[start:]
+        replayed.close()
+
+
+def without_none(samples, empty):
+    left = [sample for sample in samples if sample is not None]
+    return {"x": torch.tensor(left), "names": list(map(str, left))} if left or empty else None
+
+
+def holed(size, bad, empty=False, workers=0):
+    data = [None if index in bad else index for index in range(size)]
+    return plain(data, 3, collate_fn=partial(without_none, empty=empty), num_workers=workers)
+
+
+def train_on_holes(rank, path, options, seeding="batch"):
+    received = []
+    with ledger.record(holed(**options), path, seeding=seeding, digest=True) as loader:
+        for batch in loader:
+            received.append(batch and batch["x"].tolist())
+            assert loader.current.indices == (received[-1] or [])
+            loader.log(loss=torch.tensor(received[-1] or []).float(), rate=0.5)
+    return received, [batch and batch["x"].tolist() for batch in holed(**options)]
+
+
+@settings(max_examples=15)
+@given(st.integers(7, 30), st.sets(st.integers(0, 29), min_size=1), st.booleans(), st.sampled_from(["batch", "sample"]))
+def test_samples_that_are_dropped_are_not_received(crews, tmp_path_factory, size, bad, empty, seeding):
+    path, options = tmp_path_factory.mktemp("run"), {"size": size, "bad": bad, "empty": empty}
+    ranks = crews(2, train_on_holes, path, options, seeding)
+    assert all(received == expected for received, expected in ranks)
+    run, good = ledger.open(path), sorted(set(range(size)) - bad)
+    assert np.flatnonzero(run.seen()).tolist() == good
+    assert run.coverage().select(["seen", "missed"]).to_pylist() == [{"seen": len(good), "missed": size - len(good)}]
+    if good:
+        losses = run.metrics("loss", per_sample=True)
+        assert losses["value"].to_pylist() == losses["index"].to_pylist() == run.samples()["index"].to_pylist()
+    assert (run.verify(), run.diff(path), len(run.spikes("rate"))) == ([], None, 0)
+    # The samples can be read now, and the replay is still what the step had.
+    mended = ledger.replay(holed(size, (), empty), path, ranks=[1], into=path / "again")
+    assert [batch and batch["x"].tolist() for batch in mended] == ranks[1][0]
+    mended.close()
+    assert ledger.open(path / "again").samples()["index"] == run.samples(rank=1)["index"]
+
+
+def test_the_commands_take_a_run_with_dropped_samples(run, capsys, tmp_path):
+    train_on_holes(0, run, {"size": 12, "bad": {*oracle(1, 12, 3)[0], oracle(1, 12, 3)[1][1]}, "workers": 1})
+    for command in ["summary"], ["step", "0"], ["report", str(tmp_path / "report.html")], ["step", "1", "--json"]:
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main([command[0], str(run), *command[1:]])
+        assert not ended.value.code
+    assert json.loads(capsys.readouterr().out)["batches"][0]["dropped"] == [oracle(1, 12, 3)[1][1]]
+    assert "is now None" in refusal(list, ledger.replay(holed(12, range(12)), run, start=2))
+
+
+@pytest.mark.parametrize("collate", [list, lambda samples: torch.tensor([sample or 0 for sample in samples])])
+def test_a_none_that_is_kept_or_replaced_is_not_dropped(run, collate):
+    with ledger.record(DataLoader([1, None, 3], 3, collate_fn=collate), run) as loader:
+        assert [loader.current.indices for _ in loader] == [[0, 1, 2]]
+
+
+def test_a_run_has_the_lowest_version_that_it_needs(tmp_path):
+    def version(name, bad):
+        with ledger.record(holed(6, bad), tmp_path / name) as loader:
+            list(loader)
+            live = shutil.copytree(tmp_path / name, tmp_path / f"live {name}")
+            assert json.loads(loader.state_dict()["ledger"])["version"] == 1
+        return {json.loads((path / "ledger.json").read_text())["version"] for path in (live, tmp_path / name)}
+
+    assert (version("plain", ()), version("holed", [2])) == ({1}, {2})
+
+
+@pytest.mark.parametrize(
+    ("error", "names"),
+    [
+        (FileNotFoundError(errno.ENOENT, "No such file", "a.png", None, "b.png"), "errno strerror filename filename2"),
+        (UnicodeDecodeError("utf-8", b"\xff", 0, 1, "invalid"), "encoding object start end reason"),
+        (KeyError("label"), ""),
+        (json.JSONDecodeError("bad", "{", 1), "msg doc pos"),
+    ],
+)
+def test_a_load_error_keeps_its_attributes(run, error, names):
+    with (
+        ledger.record(DataLoader(Watched(4, [0], lambda _: error)), run) as loader,
+        pytest.raises(type(error)) as caught,
+    ):
+        list(loader)
+    assert "step 0" in str(caught.value)
+    assert all(getattr(caught.value, name) == getattr(error, name) for name in ["args", *names.split()])
+
+
+def from_hub(size, seed, mapped=False, flat=False):
+    from datasets import Dataset
+
+    data = Dataset.from_dict({"x": list(range(size))}).shuffle(seed=seed)
+    data = data.map(lambda row: row) if mapped else data.flatten_indices() if flat else data
+    return plain(data, collate_fn=lambda rows: torch.tensor([row["x"] for row in rows]))
+
+
+@settings(max_examples=3)
+@given(st.integers(20, 200))
+def test_a_hugging_face_dataset_in_another_order_is_noticed(tmp_path_factory, size):
+    run = tmp_path_factory.mktemp("run")
+    before, state = train(0, run, 2, make=from_hub, loader={"size": size, "seed": 1})
+    assert "Give shuffle" in refusal(train, 0, run, None, state, make=from_hub, loader={"size": size, "seed": 2})
+    assert "Give shuffle" in refusal(ledger.replay, from_hub(size, 2), run)
+    after, _ = train(0, run, None, state, make=from_hub, loader={"size": size, "seed": 1, "flat": True})
+    assert sorted(value for batch in before + after for value in batch.content) == list(range(size))
+    _, state = train(0, run / "mapped", 2, make=from_hub, loader={"size": size, "seed": 1, "mapped": True})
+    with pytest.warns(ledger.LedgerWarning, match="not stored as they were"):
+        train(0, run / "mapped", 1, state, make=from_hub, loader={"size": size, "seed": 2, "mapped": True})
+
+
+@few
+@given(st.integers(1, 6), st.booleans())
+def test_an_attempt_of_one_batch_that_was_logged_or_saved_is_the_history(crews, tmp_path_factory, batches, logs):
+    run = tmp_path_factory.mktemp("run")
+    with ledger.record(plain(4 * batches + 4), run) as loader:
+        take(loader, batches + 1)
+        state = loader.state_dict()
+        take(loader, 5)
+        loader.load_state_dict(state)
+        next(loader.forever())
+        loader.log(loss=1.0) if logs else loader.state_dict()
+    assert (ledger.open(run).attempt, ledger.open(run).steps) == (1, range(batches + 2))
+
+
+leaves = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
+hashable = st.integers() | st.text() | st.tuples(st.integers())
+
+
+@given(
+    st.recursive(
+        leaves, lambda inner: st.lists(inner) | st.tuples(inner) | st.dictionaries(hashable, inner) | st.sets(hashable)
+    )
+)
+def test_plain_data_keeps_its_types(value):
+    assert plain_data.from_json(json.loads(json.dumps(plain_data.to_json(value)))) == value
+
+
+def test_arrays_and_tensors_are_plain_data():
+    for value in np.arange(6, dtype=np.uint8).reshape(2, 3), np.float32(1.5), torch.tensor([[True]]):
+        again = plain_data.from_json(plain_data.to_json(value))
+        assert (type(again), again.dtype, again.tolist()) == (type(value), value.dtype, value.tolist())
