@@ -32,7 +32,10 @@ def _pieces(value: Any, depth: int) -> Iterator[Any]:
     if isinstance(value, torch.Tensor):
         dense = value.detach().to_dense().cpu().resolve_conj().resolve_neg()
         yield f"{value.dtype}{list(value.shape)}"
-        yield dense.new_empty(dense.numel()).copy_(dense.reshape(-1)).view(torch.uint8).numpy().data
+        # Into a plain tensor, since a subclass such as MONAI's gives torch's methods meanings of its own.
+        plain = torch.empty(dense.shape, dtype=dense.dtype, device="cpu")
+        plain.copy_(dense)
+        yield plain.view(-1).view(torch.uint8).numpy().data
     elif isinstance(value, np.ndarray | np.generic):
         yield f"{value.dtype.str}{list(value.shape)}"
         yield from _pieces(value.tolist(), depth + 1) if value.dtype.hasobject else [value.tobytes()]
