@@ -18,15 +18,25 @@ def _is_arrow_dataset(dataset: Any) -> bool:
 
 def subset_of(dataset: Any) -> str | None:
     """A hash of the rows that the dataset picks from what is under it. A `random_split` or a `shuffle` changes it."""
+    # PyTorch Geometric shuffles and slices without a Subset. Inside a Subset that is not hashed, since the states of
+    # earlier releases would no longer match. Its public `indices()` calls `len()`, which a subclass need not have.
+    is_graphs = isinstance(dataset, getattr(sys.modules.get("torch_geometric.data"), "Dataset", ()))
+    if is_graphs and (picked := getattr(dataset, "_indices", None)) is not None:
+        return _hash_of_picked(picked, None)
+    return _subsets_of(dataset)
+
+
+def _subsets_of(dataset: Any) -> str | None:
     if isinstance(dataset, ConcatDataset):
-        parts = [subset_of(part) for part in dataset.datasets]
+        parts = [_subsets_of(part) for part in dataset.datasets]
         return xxh3_64(repr(parts).encode()).hexdigest() if any(parts) else None
-    if not isinstance(dataset, Subset):
-        return None
-    picked = dataset.indices
+    return _hash_of_picked(dataset.indices, _subsets_of(dataset.dataset)) if isinstance(dataset, Subset) else None
+
+
+def _hash_of_picked(picked: Any, inner: str | None) -> str:
     if isinstance(picked, range) and len(picked) > 1 << 24:  # too long to write out
         picked = [picked.start, picked.stop, picked.step]
-    return xxh3_64(np.asarray(picked, np.int64).tobytes() + repr(subset_of(dataset.dataset)).encode()).hexdigest()
+    return xxh3_64(np.asarray(picked, np.int64).tobytes() + repr(inner).encode()).hexdigest()
 
 
 def _arrow_datasets(dataset: Any) -> list[Any]:

@@ -5,7 +5,9 @@ import json
 import multiprocessing
 import random
 import shutil
+import sys
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -234,6 +236,22 @@ def test_a_hugging_face_dataset_in_another_order_is_noticed(tmp_path_factory, si
     _, state = train(0, run / "mapped", 2, make=from_hub, loader={"size": size, "seed": 1, "mapped": True})
     with pytest.warns(ledger.LedgerWarning, match="not stored as they were"):
         train(0, run / "mapped", 1, state, make=from_hub, loader={"size": size, "seed": 2, "mapped": True})
+
+
+class Graphs(list):
+    """Stands for a dataset of PyTorch Geometric after `shuffle()`. `tests/ecosystem` has the real one."""
+
+    def __init__(self, seed):
+        self._indices = random.Random(seed).sample(range(40), 32)
+        super().__init__(self._indices)
+
+
+def test_a_graph_dataset_in_another_order_is_refused(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_geometric.data", SimpleNamespace(Dataset=Graphs))
+    _, state = train(0, run, 2, loader={"data": Graphs(1)})
+    assert "indices had the fingerprint" in refusal(train, 0, run, None, state, loader={"data": Graphs(2)})
+    assert "indices had the fingerprint" in refusal(ledger.replay, plain(Graphs(2)), run)
+    assert len(train(0, run, None, state, loader={"data": Graphs(1)})[0]) == 6
 
 
 @few
