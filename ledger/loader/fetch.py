@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.utils.data import DataLoader
@@ -77,6 +77,8 @@ class Fetcher:
         if self._inner is None or self._inner[0] != settings:
             self._inner = settings, self._inner_loader(loader, seeds_globals)
         inner, self._requests.current = self._inner[1], requests
+        # With pin_memory alone, or with a worker that is a thread, this very object has loaded the pass before.
+        cast(BatchDataset, inner.dataset).forget_generators()
         if loader.generator is None and inner.generator is not None:
             # Its own generator keeps `iter` from drawing on the global one. It gives the workers' seeds.
             inner.generator.manual_seed(worker_seed)

@@ -81,6 +81,10 @@ class BatchDataset(Dataset[Loaded]):
             return batch, LoadFacts(digest_of(batch) if request.hashed else None, left_out, epoch)
         return batch, None
 
+    def forget_generators(self) -> None:
+        """Look for the dataset's generators again at the next batch, since they may have been replaced."""
+        self._held = None
+
     def samples(self, items: list[Any]) -> Any:
         dataset = self.dataset
         if self.lookup != "each":

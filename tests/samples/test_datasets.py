@@ -80,6 +80,17 @@ def test_the_generators_that_a_dataset_holds_repeat(tmp_path_factory, size, seed
     assert take(ledger.replay(augmented(size, workers), run, start=5), 99) == whole[5:]
 
 
+@pytest.mark.filterwarnings("ignore:.*pin_memory")
+@pytest.mark.parametrize("pin_memory", [False, True])
+def test_generators_that_are_replaced_between_passes_repeat(run, pin_memory):
+    source, received = plain(Augmented(12), pin_memory=pin_memory), []
+    with ledger.record(source, run) as loader:
+        for _ in range(2):
+            source.dataset.transform = Augmented(12).transform
+            received += take(loader)
+    assert take(ledger.replay(plain(Augmented(12)), run), 99) == received
+
+
 class WithEpoch:
     """Its epoch is under a name of its own, in an attribute, or in memory that its workers share."""
 
