@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 TENSORFLOW_VENV = .venv-tensorflow
+ECOSYSTEM_VENV = .venv-ecosystem
 
-.PHONY: help demo test chaos bench test-tensorflow
+.PHONY: help demo test chaos bench test-tensorflow test-ecosystem
 .PRECIOUS: %/bin/python
 
 help:  ## list these targets
@@ -28,6 +29,9 @@ bench: $(VENV)/.has-bench  ## measure cost and scale beside other loaders; ARGS=
 test-tensorflow: $(TENSORFLOW_VENV)/.ready  ## test Keras on TensorFlow, in a large environment of its own
 	KERAS_BACKEND=tensorflow $(TENSORFLOW_VENV)/bin/pytest tests/integrations/test_keras.py $(ARGS)
 
+test-ecosystem: $(ECOSYSTEM_VENV)/.ready  ## test timm, MONAI and other data libraries, in a large environment of its own
+	NO_ALBUMENTATIONS_UPDATE=1 $(ECOSYSTEM_VENV)/bin/pytest tests/ecosystem $(ARGS)
+
 %/bin/python:
 	$(PYTHON) -m venv $*
 
@@ -38,4 +42,9 @@ $(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/python
 
 $(TENSORFLOW_VENV)/.ready: pyproject.toml constraints.txt | $(TENSORFLOW_VENV)/bin/python
 	$(@D)/bin/python -m pip install -c constraints.txt -e '.[keras]' tensorflow pytest pytest-timeout hypothesis
+	touch $@
+
+# Without constraints.txt: torchvision fits only one version of torch, and this pair is newer than the one there.
+$(ECOSYSTEM_VENV)/.ready: pyproject.toml | $(ECOSYSTEM_VENV)/bin/python
+	$(@D)/bin/python -m pip install torch==2.14.1 torchvision==0.29.1 -e '.[ecosystem]'
 	touch $@

@@ -1,4 +1,4 @@
-"""The manual's examples run. The pages on the frameworks and the trainer are run by those parts' tests."""
+"""The manual's examples run. The pages on frameworks, libraries and the trainer are run by those parts' tests."""
 
 import re
 import shlex
@@ -12,7 +12,7 @@ from tests.helpers.trainer_jobs import script
 
 ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
-RUN_ELSEWHERE = {f"docs/{name}.md" for name in ("accelerate", "keras", "lightning", "transformers")}
+RUN_ELSEWHERE = {f"docs/{name}.md" for name in ("accelerate", "keras", "libraries", "lightning", "transformers")}
 
 
 def blocks(page):
