@@ -15,6 +15,7 @@ import torch
 
 from ledger.errors import LedgerError, LedgerWarning
 from ledger.loader.api import record, record_with, replay
+from ledger.loader.diagnostics import LEFT_EARLY
 from ledger.loader.loader import LedgerLoader
 from ledger.loader.mixin import session_of
 from ledger.loader.users_loader import examine
@@ -29,7 +30,8 @@ _WHY_CONTENT_DIFFERS = (
     "Either the dataset is not the same each time that it is made, as after an unseeded shuffle or with files that are "
     "not sorted, or loading draws from something that the ledger cannot seed: a generator that is made or seeded anew "
     "for each sample, the clock, or a count of calls. Seed and sort what makes the dataset, and let transforms draw "
-    'from the global generators or from one that they keep, with seeding="batch" or "sample".'
+    'from the global generators or from one that they keep, with seeding="batch" or "sample". A wrapper or a '
+    "subclass that reorders or mixes batches has this effect too: do that in the loop."
 )
 
 
@@ -121,7 +123,8 @@ class _Trial:
                 yield
             except LedgerError as error:
                 self.findings.append(f"{name} is refused. {error}")
-        self.findings += [str(one.message) for one in caught if issubclass(one.category, LedgerWarning)]
+        said = (str(one.message) for one in caught if issubclass(one.category, LedgerWarning))
+        self.findings += [message for message in said if LEFT_EARLY not in message]  # it is the trial that leaves
 
     def _launch(self) -> Any:
         # A job that has called manual_seed gives every launch the same generators. Torch's own seeds are far larger.

@@ -21,6 +21,8 @@ class Details(msgspec.Struct, frozen=True, omit_defaults=True):
     padding: Count = 0
     items: list[Any] | None = None
     """With `index_of`: what the sampler gave, as `ledger/order/plain_data.py` writes it. Empty if it cannot."""
+    is_none: bool = False
+    """Whether the batch was None."""
 
 
 def encode(details: Details) -> bytes:

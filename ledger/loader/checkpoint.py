@@ -60,9 +60,7 @@ def check(saved: State, present: State) -> None:
     if saved.replay != present.replay:
         was, now = (f"a replay of {one.replay}" if one.replay else "a recording" for one in (saved, present))
         raise LedgerError(f"The state is that of {was}, and this loader is {now}. Load it where it came from.")
-    check_dataset(
-        *(DatasetFingerprint(one.dataset_length, one.keys, one.subset, one.rows or None) for one in (saved, present))
-    )
+    check_dataset(_fingerprint(saved), _fingerprint(present))
     _check_layout(position_of(saved), saved.shape, present.shape)
 
 
@@ -73,6 +71,20 @@ class DatasetFingerprint(NamedTuple):
     keys: str | None
     subset: str | None
     rows: tuple[str, str] | None
+
+
+def _fingerprint(state: State) -> DatasetFingerprint:
+    return DatasetFingerprint(state.dataset_length, state.keys, state.subset, state.rows or None)
+
+
+def doubts(recorded: DatasetFingerprint, present: DatasetFingerprint) -> Iterator[str]:
+    """Warnings about a dataset that `check_dataset` has let pass."""
+    if recorded.rows and present.rows and recorded.rows[1] != present.rows[1] and not (recorded.keys and present.keys):
+        yield (
+            "The dataset's rows are not stored as they were when it was recorded. If they are in another order, as "
+            "after shuffle() with another seed and then map(), the recorded indices name other samples. Use the seed "
+            "that it had, or pass keys= with an id for each row, to have that checked."
+        )
 
 
 def check_length(recorded: int, present: int) -> None:
@@ -92,7 +104,7 @@ def check_dataset(recorded: DatasetFingerprint, present: DatasetFingerprint) -> 
     if recorded.subset and present.subset and recorded.subset != present.subset and not keys_vouch:
         raise LedgerError(
             f"The dataset is a Subset whose indices had the fingerprint {recorded.subset}, and now have "
-            f"{present.subset}. Give random_split a seeded generator. {remedy}"
+            f"{present.subset}. Seed what picks them, such as random_split or shuffle. {remedy}"
         )
     if recorded.rows and present.rows and all(map(operator.ne, recorded.rows, present.rows)) and not keys_vouch:
         raise LedgerError(
@@ -129,11 +141,6 @@ def changes(saved: State, present: State) -> Iterator[str]:
         yield f"An epoch had {steps[0]} steps, and now has {steps[1]}. Check any schedule that counts on it."
     if saved.sampler != present.sampler and saved.place.phase != "under way":
         yield f"The sampler was {saved.sampler}, and now is {present.sampler}. The coming epochs follow the new one."
-    if saved.rows and present.rows and saved.rows[1] != present.rows[1] and not (saved.keys and present.keys):
-        yield (
-            "The dataset's rows are not stored as they were when the state was saved. If they are in another order, "
-            "as after shuffle() with another seed and then map(), the rest of this epoch loses and repeats samples. "
-            "Use the seed that it had, or pass keys= with an id for each row, to have that checked."
-        )
+    yield from doubts(*map(_fingerprint, (saved, present)))
     if saved.keys and not present.keys:
         yield "The state was saved with keys, and this loader has none, so a reordered dataset would go unnoticed."

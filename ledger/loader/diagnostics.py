@@ -10,6 +10,7 @@ from ledger.order.position import Position
 from ledger.recording.writer import RowWriter
 
 _MARK_EVERY = 16
+LEFT_EARLY = "A pass was left early, and the sampler goes on from where it was read to"
 
 
 class Diagnostics:
@@ -21,7 +22,7 @@ class Diagnostics:
     def __init__(self, plan: Plan, writer: RowWriter) -> None:
         self.ends_step_use = EndsStepUse()
         self._plan, self._writer = plan, writer
-        self._loaded_state = self._warned_of_restart = False
+        self._loaded_state = self._warned_of_restart = self._warned_of_break = False
         self._short_step = False
         """Whether the last batch ended a step that had fewer than `accumulate` batches."""
         self._checks_short_steps = plan.steerable
@@ -75,6 +76,12 @@ class Diagnostics:
 
     def pass_left(self, one: Pass, position: Position) -> None:
         """The loop goes on to the next epoch by itself, with that pass standing at `position`."""
+        if position.phase == "under way" and self._plan.loses_on_break() and not self._warned_of_break:
+            self._warned_of_break = True
+            warn(
+                f"{LEFT_EARLY}. The ledger reads it a few thousand indices ahead, so the next pass passes over those. "
+                "Keep one iterator, such as that of loader.forever(), and take each stretch of training from it."
+            )
         passes_are_longer = one.start.serial > one.start.passes
         if one.commit is Commit.SAVED and one.counted == 1 and position.phase == "under way" and passes_are_longer:
             warn(

@@ -1,5 +1,6 @@
 """Loading the batches that a pass requests, in order, with the settings of the user's loader."""
 
+import itertools
 import threading
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -12,7 +13,6 @@ from ledger.errors import LedgerError, warn
 from ledger.loader.subclass_fetch import Relay
 from ledger.loader.users_loader import UsersLoader
 from ledger.order.batches import BatchInfo
-from ledger.order.epochs import has_set_epoch
 from ledger.samples.dataset_epoch import DatasetEpoch
 from ledger.samples.loading import BatchDataset, Loaded, Lookup, Request, WorkerStart, as_it_is, request_for
 
@@ -37,10 +37,10 @@ class Fetcher:
     applies from the next pass on.
     """
 
-    def __init__(self, users: UsersLoader, lookup: Lookup, hashed: bool) -> None:
+    def __init__(self, users: UsersLoader, lookup: Lookup, hashed: bool, for_passes: bool = True) -> None:
+        self._for_passes, self._kept_iterators = for_passes, users.kept_iterators
         self.users, self.lookup, self._hashed = users, lookup, hashed
-        dataset = users.plain.dataset
-        self._epoch = DatasetEpoch(dataset) if has_set_epoch(dataset) else None
+        self._epoch = DatasetEpoch.of(users.plain.dataset)
         self._users_settings = {name: getattr(users.plain, name) for name in SETTINGS}
         self._requests = _Requests()
         self._inner: tuple[list[Any], DataLoader[Any]] | None = None
@@ -56,12 +56,17 @@ class Fetcher:
 
     def open(self, loader: DataLoader[Any], batches: Iterator[BatchInfo], worker_seed: int) -> Iterator[Loaded]:
         """Start loading those batches."""
+        if (kept := self.users.kept_iterators) != self._kept_iterators:
+            self._kept_iterators = kept
+            self.drop_workers()
+        if loader.num_workers:  # the sampler may pass its epoch on to the dataset, which the workers are about to copy
+            batches = itertools.chain(list(itertools.islice(batches, 1)), batches)
         requests = map(partial(request_for, self._hashed), batches)
         if self._epoch is not None:
             self._epoch.note_effect()
         if not self.users.iterates_itself:
             return self._load(loader, worker_seed, requests, False)
-        return Relay(self.users, requests, partial(self._load, loader, worker_seed)).outputs()
+        return Relay(self.users, requests, partial(self._load, loader, worker_seed), self._for_passes).outputs()
 
     def _load(
         self, loader: DataLoader[Any], worker_seed: int, requests: Iterator[Request], beside_model: bool
@@ -106,7 +111,7 @@ class Fetcher:
 
         if not self.users.iterates_itself:
             return next(load(iter([request])))[0]
-        return next(Relay(self.users, iter([request]), load).outputs())[0]
+        return next(Relay(self.users, iter([request]), load, False).outputs())[0]
 
     def drop_workers(self) -> None:
         """Let the persistent workers go. The next `open` starts new ones."""

@@ -145,4 +145,6 @@ def _note_facts(one: Pass, facts: LoadFacts) -> None:
                 f"now has {facts.digest:016x}. One of the samples {batch.indices.tolist()} has changed, or a "
                 "transform, or it draws from a generator that the ledger does not seed. Replay with the data as it was."
             )
-    one.queue.amend(digest=facts.digest, dropped=facts.dropped, dataset_epoch=facts.dataset_epoch)
+    one.queue.amend(
+        digest=facts.digest, dropped=facts.dropped, is_none=facts.is_none, dataset_epoch=facts.dataset_epoch
+    )

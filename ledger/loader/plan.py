@@ -65,6 +65,9 @@ class Plan(Protocol):
     def preview(self, position: Position) -> Iterator[BatchInfo]:
         """All the batches of that epoch, for a look that changes nothing."""
 
+    def loses_on_break(self) -> bool:
+        """Whether the next pass goes on after what was read ahead for one that is left early."""
+
     def batch_number(self, position: Position) -> int:
         """That of the batch that comes next at `position`."""
 

@@ -156,7 +156,11 @@ class RecordedSteps:
                 batch = replace(batch, indices=asked, offsets=offsets, padding=more.padding, dropped=more.dropped)
             items = None if more.items is None else np.fromiter(plain_data.from_json(more.items), object)
             loading = {"seeds_held": attempt.seeds_held, "repeats_loading": attempt.notes_loading}
-            yield replace(batch, items=items, dataset_epoch=more.dataset_epoch, **loading), row, seq
+            yield (
+                replace(batch, items=items, dataset_epoch=more.dataset_epoch, is_none=more.is_none, **loading),
+                row,
+                seq,
+            )
 
     def skips(self, shard: Shard) -> Iterator[Skip]:
         """What this process's ranks skipped, or failed to load."""

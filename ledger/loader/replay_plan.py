@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from ledger.errors import LedgerError
+from ledger.errors import LedgerError, warn
 from ledger.format.attempts import Attempt, Replayed
 from ledger.format.states import BatchLayout, Origin, State
 from ledger.loader import checkpoint, shards
@@ -42,12 +42,16 @@ class ReplayPlan:
         self, recorded: RecordedSteps, dataset: Any, keys: Keys | None, into: Path | None, shard_spec: shards.ShardSpec
     ) -> None:
         subset, rows = subset_of(dataset), rows_of(dataset)
+        doubts: set[str] = set()
         for attempt in recorded.attempts.values():
             # Keys that were given to `record` say nothing about the paths found in a dataset.
             comparable = keys is not None and (keys.given or not attempt.keys_given)
             present = DatasetFingerprint(len(dataset), keys.fingerprint if keys and comparable else None, subset, rows)
             then = DatasetFingerprint(attempt.dataset_length, attempt.keys_fingerprint, attempt.subset, attempt.rows)
             checkpoint.check_dataset(then, present)
+            doubts.update(checkpoint.doubts(then, present))
+        for doubt in doubts:
+            warn(doubt)
         if into == recorded.path:
             raise LedgerError(f"into= is the run that is replayed, {into}. Give the replay a directory of its own.")
         first = recorded.passes[0]
@@ -91,6 +95,9 @@ class ReplayPlan:
         passes = self._recorded.passes
         playing = passes[min(position.passes, len(passes) - 1)]
         return self._recorded.batches(range(playing.first_step, playing.last_step + 1), self.shard)
+
+    def loses_on_break(self) -> bool:
+        return False
 
     def batch_number(self, position: Position) -> int:
         coming = next(self.batches(position), None) if position.passes < len(self._recorded.passes) else None

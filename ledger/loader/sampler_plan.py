@@ -95,6 +95,9 @@ class SamplerPlan:
         order = self._adapter.preview(PassKey(position.epoch, self.shard, self.seed, position.passes))
         return self._seeded(enumerate(order.batches()), position.epoch)
 
+    def loses_on_break(self) -> bool:
+        return self._adapter.loses_on_break()
+
     def batch_number(self, position: Position) -> int:
         at = position.batch + (0 if position.microbatch else position.steps_to_skip * self.accumulate)
         return position.order.batches[at] if position.order and at < len(position.order.batches) else at

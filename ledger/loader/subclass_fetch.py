@@ -47,11 +47,11 @@ def _twin_class(kind: type, bases: tuple[type, ...], slots: tuple[str, ...]) -> 
     return type(kind)(kind.__name__, (*(() if kind is DataLoader else (kind,)), *bases), members)
 
 
-def _twin(one: Any, bases: tuple[type, ...], **own: Any) -> Any:
-    """An object that shares all the attributes of `one` but those in `own`."""
+def _twin(one: Any, bases: tuple[type, ...], shares: bool, own: dict[str, Any]) -> Any:
+    """An object with the attributes of `one`, but for those in `own`. If it `shares` them, so are its changes."""
     kind: Any = type(one)
     twin: Any = object.__new__(_twin_class(kind, bases, tuple(own)))
-    for name, value in {"__dict__": vars(one), **own}.items():
+    for name, value in {"__dict__": vars(one) if shares else dict(vars(one)), **own}.items():
         object.__setattr__(twin, name, value)
     return twin
 
@@ -66,7 +66,9 @@ class _Given(NamedTuple):
 class Relay:
     """One run of the user's iterator. Its inner side, `__next__`, may be called on a thread of theirs."""
 
-    def __init__(self, users: UsersLoader, requests: Iterator[Request], load: Load) -> None:
+    def __init__(self, users: UsersLoader, requests: Iterator[Request], load: Load, is_pass: bool) -> None:
+        """Only a pass may change the user's object. Anything else may run in the middle of one."""
+        self._is_pass = is_pass
         self._users, self._requests, self._load = users, requests, load
         self._name = type(users.outer).__name__
         self._changed = threading.Condition()
@@ -79,7 +81,7 @@ class Relay:
         """Set while the loop waits for a batch."""
         self._saved_rng: generators.Saved | None = None
         self._error: Exception | None = None
-        self._closed = False
+        self._closed = self._ran_out = False
 
     # The outer side.
 
@@ -95,6 +97,10 @@ class Relay:
                         output = next(theirs)
                 except StopIteration:
                     break
+                except RuntimeError as error:  # it counts up to its length, and a resumed epoch has fewer batches
+                    if isinstance(error.__cause__, StopIteration) and self._ran_out:
+                        break
+                    raise
                 finally:
                     self._stop_waiting()
                 previous = self._pair(output, previous)
@@ -117,8 +123,11 @@ class Relay:
             vars(plain).update(
                 vars(users.plain), batch_sampler=None if users.plain.batch_sampler is None else users.sampler
             )
-        inner = _twin(plain, (_Batches,), _ledger_batches=self, _iterator=None)
-        return inner if users.attribute is None else _twin(users.outer, (), **{users.attribute: inner})
+        own = {"_ledger_batches": self, "_iterator": None, **dict.fromkeys(users.kept_iterators, self)}
+        if users.keeps_workers:
+            own.setdefault("iterator", None)  # timm's makes it at its first pass
+        inner = _twin(plain, (_Batches,), self._is_pass, own)
+        return inner if users.attribute is None else _twin(users.outer, (), self._is_pass, {users.attribute: inner})
 
     def _start_waiting(self) -> None:
         with self._changed:
@@ -166,9 +175,10 @@ class Relay:
                 self._loaded = loaded = self._load(self._take_requests(), not in_loop)
             payload, facts = next(loaded)
         except StopIteration:
+            self._ran_out = True
             raise
         except Exception as error:  # it is raised in the loop, after the batches that were read ahead
-            self._error = error
+            self._error, self._ran_out = error, True
             raise StopIteration from None
         if (seed := self._seeds.popleft()) is not None and in_loop:  # timm's random erasing draws here
             self._saved_rng = self._saved_rng or generators.save_rng()

@@ -1,6 +1,6 @@
 """What the user has passed to `record` or `replay`: a `DataLoader`, a subclass, or a wrapper around one."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +35,12 @@ class UsersLoader:
         return type(self._index_sampler).__name__ == "_RepeatSampler" and hasattr(self._index_sampler, "sampler")
 
     @property
+    def kept_iterators(self) -> dict[str, Any]:
+        """Torch's iterators that such a loader holds, by name. It makes new ones to restart its workers."""
+        held = vars(self.plain).items() if self.keeps_workers else ()
+        return {name: one for name, one in held if name != "_iterator" and isinstance(one, Iterator)}
+
+    @property
     def sampler(self) -> Any:
         """What gives the batches' indices: the batch sampler, or with `batch_size=None` the sampler."""
         return self._index_sampler.sampler if self.keeps_workers else self._index_sampler
@@ -44,7 +50,7 @@ class UsersLoader:
         """Whether the `DataLoader` is of a subclass that has a part in making the batches."""
         kind = torch_twin(type(self.plain))
         own = any(getattr(kind, name) is not getattr(DataLoader, name) for name in ("__iter__", "_get_iterator"))
-        return own and not self.keeps_workers
+        return own
 
     @property
     def iterates_itself(self) -> bool:

@@ -5,6 +5,7 @@ the steps of any optimizer. The second is not enough, since a gradient scaler sk
 """
 
 import inspect
+import itertools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -83,24 +84,28 @@ class _Optimizers:
 
 
 _optimizers = _Optimizers()
+_turns = itertools.count(1)
 _witnesses: "weakref.WeakSet[Witness]" = weakref.WeakSet()
 
 
 class Witness:
     """Follows one loader. What happens from a step's first batch to the next step's is taken to be that step's work.
 
-    It says nothing until the loader has shown itself to be one for training, by two steps in a row with work. Each
+    It says nothing until the loader has shown itself to be one for training, by two steps in a row with work and a
+    step of an optimizer. Each
     kind of warning is given once.
     """
 
     def __init__(self) -> None:
         self._due: dict[str, str] = {}
         self._said: set[str] = set()
-        self._trains = False
+        self._trains = self._has_stepped = False
         self._worked_in_a_row = 0
         # The pass under way.
         self._epoch: int | None = None
         self._batches = self._idle_steps = 0
+        self._turn = self._turn_before = 0
+        """When its last two batches came, among those of all loaders."""
         self._has_worked = self._partner_ended = self._may_count_late = False
         # The step under way.
         self._operations: object = 0
@@ -116,6 +121,7 @@ class Witness:
     def batch(self, epoch: int, ends_step: bool, is_empty: bool, may_count_late: bool) -> None:
         """The loop gets a batch. With `may_count_late`, it may have trained on it already, as before `advance`."""
         steps = _optimizers.steps
+        self._turn_before, self._turn = self._turn, next(_turns)
         if self._epoch is None:
             self._begin_pass(epoch, may_count_late)
         elif self._is_whole:
@@ -153,8 +159,12 @@ class Witness:
             self._idle_steps = 0
         self._has_worked = True
         if not self._trains:
-            self._worked_in_a_row += 1
-            self._trains = self._worked_in_a_row >= 2
+            # Many steps of one optimizer are another loader's training, between two looks at this one.
+            steps = _optimizers.steps - self._steps_at_batch
+            is_own = steps == len(_optimizers.since(self._steps_at_batch))
+            self._worked_in_a_row = self._worked_in_a_row + 1 if is_own else 0
+            self._has_stepped |= is_own and steps > 0
+            self._trains = self._worked_in_a_row >= 2 and self._has_stepped
             self._speak()
 
     def _has_work(self) -> bool:
@@ -179,7 +189,7 @@ class Witness:
         if self._epoch is None:
             return
         for other in _witnesses:
-            other.note_other_ended(self, self._batches)
+            other.note_other_ended(self, self._batches, self._turn_before)
         self.stepped_last, missed = _optimizers.steps != self._steps_at_batch, self._missed
         if self._is_whole and not self._may_count_late:
             self._judge_step()
@@ -205,8 +215,8 @@ class Witness:
         finally:
             self.forget_pass()
 
-    def note_other_ended(self, other: "Witness", batches: int) -> None:
-        if other is not self and self._epoch is not None and self._batches - batches in (0, 1):
+    def note_other_ended(self, other: "Witness", batches: int, turn: int) -> None:
+        if other is not self and self._epoch is not None and self._batches - batches in (0, 1) and self._turn > turn:
             self._partner_ended = self._has_worked
 
     def forget_pass(self) -> None:

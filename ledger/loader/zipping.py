@@ -63,7 +63,7 @@ def zip(*loaders: LedgerLoader[Any]) -> Zipped:
     if odd := [type(one).__name__ for one in loaders if not isinstance(one, LedgerLoader)]:
         raise LedgerError(
             f"ledger.zip takes loaders from ledger.record or ledger.replay, not a {odd[0]}, which would not resume. "
-            "Record it to a directory of its own. For a loader that goes round, use zip(a, b.forever())."
+            "Record it to a directory of its own. For a loader that goes round, zip with one b.forever()."
         )
     if not loaders or len({id(session_of(one)) for one in loaders}) < len(loaders):
         raise LedgerError("ledger.zip needs one or more different loaders. Record each to a directory of its own.")

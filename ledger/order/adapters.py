@@ -102,6 +102,10 @@ class SamplerAdapter(ABC):
         """Whether a sampler in the same state gives the same order."""
         return True
 
+    def loses_on_break(self) -> bool:
+        """Whether the sampler goes on from where it was read to, which is ahead of where a `break` leaves the loop."""
+        return False
+
     def change(self) -> str | None:
         """What the user has changed in the sampler since, if that cannot be followed."""
         return None

@@ -74,10 +74,12 @@ class BatchInfo(msgspec.Struct, frozen=True, eq=False, gc=False):
     digest: int | None = None
     dropped: tuple[int, ...] = ()
     """The places of the samples that were None, and that `collate_fn` left out."""
+    is_none: bool = False
+    """Whether `collate_fn` returned None, which drops them all."""
     dataset_epoch: int | None = None
     """What the dataset's `set_epoch` had been given when the batch was loaded."""
     repeats_loading: bool = False
-    """Whether the two above are known beforehand, from a record, and loading is to make them so."""
+    """Whether the three above are known beforehand, from a record, and loading is to make them so."""
     skipped: tuple["BatchInfo", ...] = ()
     """The batches just before it that `skip` passes over."""
     failed: bool = False

@@ -5,6 +5,7 @@ import io
 import random
 from collections import deque
 from collections.abc import Iterable, Iterator
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -62,7 +63,7 @@ def _copy(value: Any, depth: int, made: dict[int, Any]) -> Any:
         return type(value)(_copied(inner, depth - 1, made) for inner in value)
     if isinstance(value, list | set | deque | dict):
         return copy.copy(value)
-    if depth and _is_sampler(value):
+    if depth and (_is_sampler(value) or _is_small_helper(value)):
         return _object(value, depth, made)
     if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
         raise CannotCopy
@@ -73,6 +74,25 @@ def _is_flat(values: Iterable[Any]) -> bool:
     """Judged by the first value, since a list of indices can have millions."""
     first = next(iter(values), 0)
     return isinstance(first, int | float | str | np.generic) or (type(first) is tuple and _is_flat(first))
+
+
+def _is_small_helper(value: Any) -> bool:
+    """Whether it is an object with only numbers and generators, as one that holds a sampler's counts is."""
+    members = getattr(value, "__dict__", None)
+    simple = int | float | str | None | random.Random | np.random.Generator | np.random.RandomState | torch.Generator
+    is_object = isinstance(members, dict) and not callable(value) and not isinstance(value, Enum)
+    return is_object and bool(members) and all(isinstance(one, simple) for one in vars(value).values())
+
+
+def counters(sampler: Any, depth: int = 3) -> list[int]:
+    """The whole numbers that it and its helpers hold."""
+    found = []
+    for name, value in getattr(sampler, "__dict__", {}).items():
+        if type(value) is int:
+            found.append(value)
+        elif depth and name not in ("dataset", "data_source") and (_is_sampler(value) or _is_small_helper(value)):
+            found += counters(value, depth - 1)
+    return found
 
 
 def _is_sampler(value: Any) -> bool:

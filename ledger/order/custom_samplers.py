@@ -12,7 +12,7 @@ from xxhash import xxh3_64_hexdigest
 from ledger.errors import LedgerError
 from ledger.order.adapters import PassKey, Probe, Resumed, SamplerAdapter
 from ledger.order.batches import Shard
-from ledger.order.copies import can_copy, detached
+from ledger.order.copies import can_copy, counters, detached
 from ledger.order.memory import SamplerMemory, SavedSampler, state_of, stateful_layer
 from ledger.order.position import Position
 from ledger.order.sampler_reader import Block, Blocks, SamplerReader, own_generators
@@ -29,7 +29,7 @@ class CustomSampler(SamplerAdapter):
     """False where the ranks' samplers have different states, since one rank's checkpoint resumes them all."""
     _counted: tuple[PassKey, int] | None = None
     _memory: SamplerMemory | None = None
-    _examined = False
+    _examined = _counts_samples = False
 
     def splits_itself(self, shard: Shard) -> bool:
         return shard.world_size > 1 and not self.split
@@ -47,7 +47,7 @@ class CustomSampler(SamplerAdapter):
         """None for a sampler whose order depends on the epoch alone."""
         if not self._examined:
             self._examined = True
-            if stateful_layer(self.sampler) is not None or not can_copy(self.sampler) or self._changes_itself(key):
+            if not can_copy(self.sampler) or self._changes_itself(key) or stateful_layer(self.sampler) is not None:
                 self._memory = SamplerMemory(self.sampler)
         return self._memory
 
@@ -56,9 +56,16 @@ class CustomSampler(SamplerAdapter):
         blocks = itertools.takewhile(lambda block: block.start < _PROBE, reader.blocks())
         try:
             first = [block.fingerprint for block in blocks][:1]
-            return first != [block.fingerprint for block in itertools.islice(reader.blocks(), 1)]
+            before = counters(reader.sampler)
+            again = [block.fingerprint for block in itertools.islice(reader.blocks(), 1)]
+            rises = [new - old for old, new in zip(before, counters(reader.sampler), strict=False) if new > old]
+            self._counts_samples = max(rises, default=0) > 1
+            return first != again or bool(rises)  # a counter may decide the order only in later epochs
         except Exception:  # the pass raises it, at the batch where it belongs
             return False
+
+    def loses_on_break(self) -> bool:
+        return self._counts_samples or (self._memory is not None and not self._memory.can_copy)
 
     def _can_try(self, key: PassKey) -> bool:
         return (memory := self.memory(key)) is None or memory.can_copy

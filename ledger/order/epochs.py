@@ -21,7 +21,7 @@ class Listener(Protocol):
 
 
 class _Quiet(threading.local):
-    """Whether this thread's calls of `set_epoch` are kept from the listeners."""
+    """Whether this thread's calls of a sampler's `set_epoch` are kept from its loader."""
 
     on = False
 
@@ -62,7 +62,7 @@ class _Tap:
 def _heard(method: Callable[..., Any], listeners: "weakref.WeakSet[Listener]") -> Callable[..., Any]:
     @functools.wraps(method)
     def set_epoch(*args: Any, **kwargs: Any) -> Any:
-        if not _quiet.on and (args or kwargs):
+        if args or kwargs:
             epoch = args[0] if args else kwargs.get("epoch", next(iter(kwargs.values())))
             for listener in list(listeners):
                 listener.set_epoch(epoch)
@@ -117,8 +117,9 @@ class SamplerEpochs:
             listen(one, self)
 
     def set_epoch(self, epoch: int) -> None:
-        self._loader.set_epoch(epoch)
-        self.chosen = epoch
+        if not _quiet.on:
+            self._loader.set_epoch(epoch)
+            self.chosen = epoch
 
     def stop(self) -> None:
         """Leave the sampler in the user's epoch, where the ledger has moved it on."""

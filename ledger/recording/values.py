@@ -42,8 +42,13 @@ def _float64(tensor: torch.Tensor) -> bytes:
     return struct.pack(f"<{len(numbers)}d", *numbers)
 
 
-def capture(name: str, value: Any, samples: int) -> Value:
+def capture(name: str, value: Any, samples: int, dropped: tuple[int, ...] = ()) -> Value:
     """The value as it is now: the loop may change a tensor in place afterwards."""
+    if dropped and samples > 1 and _length(value) == samples:
+        # `collate_fn` has put something in their place after all. Those values are not the samples' own.
+        kept = [value[at] for at in range(samples) if at not in dropped]
+        value = torch.stack(kept) if kept and isinstance(value, torch.Tensor) else kept
+    samples -= len(dropped)
     text = name.encode(errors="backslashreplace")
     if not 0 < len(text) <= _LONGEST_NAME:
         raise LedgerError(f"The name of a logged value must have 1 to {_LONGEST_NAME} bytes, not {len(text)}.")
@@ -61,6 +66,13 @@ def capture(name: str, value: Any, samples: int) -> Value:
     event = torch.Event(value.device)
     event.record(torch.accelerator.current_stream(value.device))
     return Value(text, per_sample, copy, event)
+
+
+def _length(value: Any) -> int | None:
+    try:
+        return len(value)
+    except TypeError:  # a number
+        return None
 
 
 def _numbers(name: str, value: Any) -> np.ndarray:

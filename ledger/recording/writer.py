@@ -110,7 +110,7 @@ class RowWriter:
     # Logged values.
 
     def log(self, batch: BatchInfo, row: BatchRow, values: Mapping[str, Any]) -> None:
-        captured = [capture(name, value, len(batch.indices) - len(batch.dropped)) for name, value in values.items()]
+        captured = [capture(name, value, len(batch.indices), batch.dropped) for name, value in values.items()]
         if self.recording is not None:
             fields = row.epoch, row.step, batch.number, row.rank, row.serial
             self.waiting.extend([(fields, value) for value in captured if not value.is_empty])
@@ -163,7 +163,7 @@ def _details_of(batch: BatchInfo) -> Details:
     if not batch.dropped:
         return Details(batch.dataset_epoch, items=items)
     asked, positions = tuple(batch.indices.tolist()), tuple(batch.offsets.tolist())
-    return Details(batch.dataset_epoch, batch.dropped, asked, positions, batch.padding, items)
+    return Details(batch.dataset_epoch, batch.dropped, asked, positions, batch.padding, items, batch.is_none)
 
 
 def _encode(kind: int, batch: BatchInfo, row: BatchRow, seq: int) -> bytes:

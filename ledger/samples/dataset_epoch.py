@@ -4,19 +4,26 @@ import operator
 from typing import Any
 
 from ledger.order import epochs
+from ledger.samples.parts import parts_of
 
 
 class DatasetEpoch:
     """The epoch that one dataset is in. A worker has a copy of this, made together with its copy of the dataset."""
 
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
+    @classmethod
+    def of(cls, dataset: Any) -> "DatasetEpoch | None":
+        parts = [part for part in parts_of(dataset) if epochs.has_set_epoch(part)]
+        return cls(parts) if parts else None
+
+    def __init__(self, parts: list[Any]) -> None:
+        """The parts of a `ConcatDataset` are taken to be in the epoch of the first."""
+        self._parts, self._dataset = parts, parts[0]
         self._heard: int | None = None
         self._shows_it = False
         """Whether its `epoch` attribute is what it was given."""
         self._unchecked = False
         self._listening = True
-        epochs.listen(dataset, self)
+        epochs.listen(self._dataset, self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -51,7 +58,8 @@ class DatasetEpoch:
     def put_in(self, epoch: int | None) -> None:
         """A call cannot be undone, so a dataset that has had one goes to epoch 0 for a step that had none."""
         if epoch != (now := self.now()) and (epoch is not None or now):
-            self._dataset.set_epoch(epoch or 0)
+            for part in self._parts:
+                part.set_epoch(epoch or 0)
             self.set_epoch(epoch or 0)
 
 

@@ -12,18 +12,25 @@ def dropped(samples: list[Any], batch: Any) -> tuple[int, ...]:
     """Their places in `samples`, of which at least one is None."""
     places = tuple(at for at, sample in enumerate(samples) if sample is None)
     count, left = len(samples), len(samples) - len(places)
-    if isinstance(batch, list | tuple) and all(any(one is sample for sample in samples) for one in batch):
-        sizes = {len(batch)}  # it is a list of the samples as they are
+    is_list = isinstance(batch, list | tuple)
+    if is_list and all(_is_plain(one) or any(one is sample for sample in samples) for one in batch):
+        sizes = {len(batch)}  # it has an item for each sample, and no fields
     else:
-        sizes = set(_sizes(batch, _DEEPEST))
+        sizes = set(_sizes(batch, _DEEPEST, {count, left}))
     # A batch of the full size has kept them, or has put others in their place.
     return () if count in sizes and left not in sizes else places
 
 
-def _sizes(value: Any, depth: int) -> Iterator[int]:
-    """The length of each array in a batch."""
+def _is_plain(value: Any) -> bool:
+    return value is None or isinstance(value, str | bytes | int | float)
+
+
+def _sizes(value: Any, depth: int, likely: set[int]) -> Iterator[int]:
+    """The length of each field of a batch: an array, or a list with an item for each sample."""
     if shape := getattr(value, "shape", None):
         yield shape[0]
+    elif depth < _DEEPEST and isinstance(value, list | tuple) and len(value) in likely:
+        yield len(value)
     elif depth:
         for inner in (fields_of(value) or {}).values():
-            yield from _sizes(inner, depth - 1)
+            yield from _sizes(inner, depth - 1, likely)

@@ -7,17 +7,23 @@ import random
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 from xxhash import xxh3_64_intdigest
 
+from ledger.errors import warn
 from ledger.order import seeds
+from ledger.samples.parts import part_with, parts_of
+
+Found = tuple[int, Any]
+"""The hash of a path, and the generator there."""
 
 _DEEPEST = 12
 _WIDEST = 64
+_MANY = 200
 _MOST_OBJECTS = 20_000
 _GENERATORS = random.Random, np.random.Generator, np.random.RandomState, torch.Generator
 _NOT_ENTERED = (
@@ -34,14 +40,40 @@ _NOT_ENTERED = (
 )
 
 
-class HeldGenerators:
-    """Finds them by a walk through attributes and containers, and seeds them in place.
+class GeneratorFinder:
+    """Finds the generators that loading some samples may draw from, by a walk through attributes and containers."""
 
-    Each is seeded by the path at which it was found, which is the same in every process. Released runs depend on it.
-    """
+    def __init__(self, dataset: Any, collate: Any) -> None:
+        self._dataset, self._is_split = dataset, len(parts_of(dataset)) > 1
+        self._by_part: dict[int, list[Found]] = {}
+        self._common = _found(collate=collate) + ([] if self._is_split else _found(dataset=parts_of(dataset)[0]))
+        if len(self._common) > _MANY:
+            warn(
+                f"The dataset holds {len(self._common):,} random generators, and seeding each for every batch is slow. "
+                'Let them share one, put its parts in a ConcatDataset, or pass seeding="off".'
+            )
 
-    def __init__(self, **roots: Any) -> None:
-        self.found = [(xxh3_64_intdigest(ascii(path).encode()) >> 1, one) for path, one in _walk(roots)]
+    def for_samples(self, items: list[Any]) -> "HeldGenerators | None":
+        """Of a `ConcatDataset`, which may have thousands of parts, only the parts with those samples count."""
+        found = self._common
+        if self._is_split:
+            parts = {id(part): part for part in (part_with(self._dataset, item) for item in items)}
+            for key in parts.keys() - self._by_part.keys():
+                self._by_part[key] = _found(dataset=parts[key])
+            # Parts that are built alike have their generators at the same paths.
+            found = found + [(path ^ at, one) for at, key in enumerate(parts) for path, one in self._by_part[key]]
+        return HeldGenerators(list({id(entry[1]): entry for entry in found}.values())) if found else None
+
+
+def _found(**roots: Any) -> list[Found]:
+    return [(xxh3_64_intdigest(ascii(path).encode()) >> 1, one) for path, one in _walk(roots)]
+
+
+class HeldGenerators(NamedTuple):
+    """Each is seeded in place, by the path at which it was found, which is the same in every process. Released runs
+    depend on that."""
+
+    found: list[Found]
 
     def seed(self, seed: int) -> None:
         for path, one in self.found:
@@ -74,7 +106,7 @@ def _state(one: Any) -> Any:
 
 def _can_seed(one: Any) -> bool:
     if isinstance(one, np.random.RandomState):
-        return "MT19937" in str(one)
+        return one is not np.random.mtrand._rand and "MT19937" in str(one)
     is_global = one is torch.default_generator or one is random.seed.__self__  # type: ignore[attr-defined]
     return not is_global and not isinstance(one, random.SystemRandom)
 

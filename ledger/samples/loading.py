@@ -13,7 +13,7 @@ from ledger.order.batches import BatchInfo
 from ledger.samples.dataset_epoch import DatasetEpoch
 from ledger.samples.digest import digest_of
 from ledger.samples.dropping import dropped
-from ledger.samples.held_generators import HeldGenerators
+from ledger.samples.held_generators import GeneratorFinder, HeldGenerators
 
 Lookup = Literal["each", "one", "list"]
 """How a batch's indices reach the dataset. The last two are for a loader with `batch_size=None`."""
@@ -29,8 +29,8 @@ class Request(msgspec.Struct, frozen=True, gc=False):
     """If each sample is seeded on its own."""
     hashed: bool = False
     seeds_held: bool = True
-    repeats: tuple[int | None, Sequence[int]] | None = None
-    """In a replay: the dataset's epoch, and the places of the samples that were dropped."""
+    repeats: tuple[int | None, Sequence[int], bool] | None = None
+    """In a replay: the dataset's epoch, the places of the samples that were dropped, and whether the batch was None."""
 
 
 def request_for(hashed: bool, batch: BatchInfo) -> Request:
@@ -40,7 +40,7 @@ def request_for(hashed: bool, batch: BatchInfo) -> Request:
         batch.offsets.tolist() if batch.per_sample else None,
         hashed or batch.digest is not None,
         batch.seeds_held,
-        (batch.dataset_epoch, batch.dropped) if batch.repeats_loading else None,
+        (batch.dataset_epoch, batch.dropped, batch.is_none) if batch.repeats_loading else None,
     )
 
 
@@ -51,6 +51,7 @@ class LoadFacts:
     digest: int | None
     dropped: tuple[int, ...]
     dataset_epoch: int | None
+    is_none: bool
 
 
 Loaded = tuple[Any, LoadFacts | None]
@@ -67,23 +68,25 @@ class BatchDataset(Dataset[Loaded]):
     epoch: DatasetEpoch | None
     seeds_globals: bool = True
     """False where the model draws from the global generators on another thread."""
-    _held: HeldGenerators | None = None
+    _finder: GeneratorFinder | None = None
 
     def __getitem__(self, request: Request) -> Loaded:
         if request.repeats is not None and self.epoch is not None:
             self.epoch.put_in(request.repeats[0])
         epoch = None if self.epoch is None else self.epoch.now()
-        if request.seed is None:
+        if request.repeats is not None and request.repeats[2]:
+            batch, left_out = None, tuple(range(len(request.items)))
+        elif request.seed is None:
             batch, left_out = self._collated(self.samples(request.items), request)
         else:
             batch, left_out = self._seeded(request, request.seed)
         if request.hashed or left_out or epoch is not None:
-            return batch, LoadFacts(digest_of(batch) if request.hashed else None, left_out, epoch)
+            return batch, LoadFacts(digest_of(batch) if request.hashed else None, left_out, epoch, batch is None)
         return batch, None
 
     def forget_generators(self) -> None:
         """Look for the dataset's generators again at the next batch, since they may have been replaced."""
-        self._held = None
+        self._finder = None
 
     def samples(self, items: list[Any]) -> Any:
         dataset = self.dataset
@@ -109,9 +112,10 @@ class BatchDataset(Dataset[Loaded]):
         return batch, () if before is None else dropped(before, batch)
 
     def _seeded(self, request: Request, seed: int) -> tuple[Any, tuple[int, ...]]:
-        if self._held is None:  # not earlier, since a `worker_init_fn` may replace them
-            self._held = HeldGenerators(dataset=self.dataset, collate=self.collate)
-        held = self._held if request.seeds_held and self._held.found else None
+        if self._finder is None:  # not earlier, since a `worker_init_fn` may replace them
+            self._finder = GeneratorFinder(self.dataset, self.collate)
+        finder = self._finder if request.seeds_held else None
+        held = finder.for_samples(request.items) if finder else None
         shared = get_worker_info() is None  # a worker's generators are nobody else's
         saved = generators.save_rng() if shared and self.seeds_globals else None
         saved_held = held.save() if shared and held is not None else None
@@ -119,7 +123,7 @@ class BatchDataset(Dataset[Loaded]):
             if request.offsets is None:
                 self._seed(seed, held)
                 return self._collated(self.samples(request.items), request)
-            samples = self._one_by_one(request.items, request.offsets, seed, held)
+            samples = self._one_by_one(request.items, request.offsets, seed, finder)
             self._seed(seeds.derive(seed, seeds.COLLATE, request.offsets[0]), held)
             return self._collated(samples, request)
         finally:
@@ -134,10 +138,10 @@ class BatchDataset(Dataset[Loaded]):
         if held is not None:
             held.seed(seed)
 
-    def _one_by_one(self, items: list[Any], offsets: list[int], seed: int, held: HeldGenerators | None) -> Any:
+    def _one_by_one(self, items: list[Any], offsets: list[int], seed: int, finder: GeneratorFinder | None) -> Any:
         samples = []
         for item, offset in zip(items, offsets, strict=True):
-            self._seed(seeds.derive(seed, seeds.SAMPLE, offset), held)
+            self._seed(seeds.derive(seed, seeds.SAMPLE, offset), finder.for_samples([item]) if finder else None)
             loaded = self.samples([item])
             if self.lookup == "one":
                 return loaded

@@ -66,7 +66,11 @@ def test_a_healthy_set_up_passes(make, options, capsys, tmp_path, monkeypatch):
         (lambda: plain(Drawing(itertools.count().__next__)), {}, "a count of calls"),
         (lambda: plain(Noisy()), {"seeding": "off"}, 'seeding="batch"'),
         (lambda: plain(random.Random().sample(range(40), 40)), {}, "unseeded shuffle"),
-        (lambda: plain(random_split(range(40), [30, 10], torch.Generator().manual_seed(next(SEEDS)))[0]), {}, "seeded"),
+        (
+            lambda: plain(random_split(range(40), [30, 10], torch.Generator().manual_seed(next(SEEDS)))[0]),
+            {},
+            "Seed what",
+        ),
         (lambda: memory.loader_of(memory.OwnGenerator, seed=None), {}, "with the same seed"),
         (items.scaled, {}, "index_of="),
         (lambda: subclasses.make(subclasses.Twice), {}, "LedgerSampler"),

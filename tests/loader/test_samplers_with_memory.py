@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -54,6 +55,18 @@ class Counting(OwnGenerator):
         for index in random.Random(epoch).sample(range(self.size), self.size)[at:]:
             self.consumed += 1
             yield index
+
+
+class WarmsUp(OwnGenerator):
+    """Two epochs in order, and then shuffled. Its count is in a helper."""
+
+    def __init__(self, size):
+        self.size, self.state = size, SimpleNamespace(passes=0)
+
+    def __iter__(self):
+        self.state.passes += 1
+        order = range(self.size)
+        return iter(order if self.state.passes <= 2 else random.Random(self.state.passes).sample(order, self.size))
 
 
 class CountingWithState(Counting):
@@ -118,6 +131,7 @@ class Endless(OwnGenerator):
 
 
 KINDS = [OwnGenerator, InnerSampler, InPlace, Counting, CountingWithState, SkipsAfterLoad, GeneratorInState, Running]
+KINDS += [WarmsUp]
 
 
 def loader_of(kind, size=40, batch_size=4, **options):
@@ -158,6 +172,7 @@ def test_a_state_between_epochs_goes_on_with_the_plain_order(run, kind):
 
 
 @pytest.mark.parametrize("kind", [CountingWithState, GeneratorInState, Endless])
+@pytest.mark.filterwarnings("ignore:A pass was left early")
 def test_a_rollback_in_one_process_repeats_the_batches(run, kind):
     with ledger.record(loader_of(kind), run) as loader:
         take(loader, 3 if kind is not Endless else 0)
@@ -253,6 +268,7 @@ def test_one_ranks_state_resumes_them_all(crews, tmp_path, options):
 
 
 @pytest.mark.parametrize("kind", [Endless, Counting, OwnGenerator])
+@pytest.mark.filterwarnings("ignore:A pass was left early")
 def test_epochs_that_are_cut_short_resume_as_they_would_have_gone_on(tmp_path, kind):
     def job(path, epochs, state=None):
         with ledger.record(loader_of(kind, 10_000), path, seed=0) as loader:
@@ -268,3 +284,11 @@ def test_epochs_that_are_cut_short_resume_as_they_would_have_gone_on(tmp_path, k
     before, state = job(tmp_path / "run", range(1, 7))
     assert before + job(tmp_path / "run", range(7, 9), state)[0] == job(tmp_path / "whole", range(1, 9))[0]
     assert (len(before), len(state["ledger"]) < 1000) == (18, True)
+
+
+@pytest.mark.parametrize("kind", [Endless, Counting, CountingWithState])
+def test_leaving_a_pass_of_a_sampler_that_goes_on_warns(run, kind):
+    with ledger.record(loader_of(kind), run) as loader:
+        take(loader, 3)
+        with pytest.warns(ledger.LedgerWarning, match="Keep one iterator"):
+            take(loader, 3)

@@ -89,7 +89,7 @@ class MultiEpochs(DataLoader):
         vars(self).update(batch_sampler=_RepeatSampler(self.batch_sampler), iterator=None)
 
     def __iter__(self):
-        self.iterator = self.iterator or super().__iter__()
+        self.iterator = super().__iter__() if self.iterator is None else self.iterator
         for _ in range(len(self.batch_sampler.sampler)):
             yield next(self.iterator)
 
@@ -216,3 +216,54 @@ def test_the_recipe_works(run):
 def test_torchdatas_own_shuffle_is_split_like_torchs(run):
     with ledger.record(StatefulDataLoader(range(30), 4, shuffle=True), run, seed=5) as loader:
         assert indices(take(loader)) == oracle(1, 30, seed=5)
+
+
+class Infinite(MultiEpochs):
+    """Like YOLO's: it makes its iterator at once, and anew when its workers are to see a change."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.reset()
+
+    def reset(self):
+        self.iterator = self._get_iterator()
+
+    def __iter__(self):
+        return (batch + 1 for batch in super().__iter__())
+
+
+def test_one_that_keeps_its_workers_keeps_its_iterator_and_can_restart_them(run):
+    def job(loader):
+        first = [batch.tolist() for batch in loader]
+        loader.dataset[0] = 50
+        stale = [batch.tolist() for batch in loader]
+        loader.reset()
+        return first, stale, [batch.tolist() for batch in loader]
+
+    with ledger.record(Infinite(list(range(8)), 4, num_workers=1), run) as loader:
+        assert job(loader) == job(Infinite(list(range(8)), 4, num_workers=1))
+
+
+class ItsOwnIterator:
+    def __init__(self, *args, **kwargs):
+        self.loader = DataLoader(*args, **kwargs)
+
+    def __iter__(self):
+        self.batches = iter(self.loader)
+        self.ahead = next(self.batches, None)
+        return self
+
+    def __next__(self):
+        batch, self.ahead = self.ahead, next(self.batches, None)
+        if batch is None:
+            raise StopIteration
+        return batch
+
+
+def test_a_look_in_the_middle_of_a_pass_leaves_a_wrapper_alone(run):
+    received = []
+    with ledger.record(make(ItsOwnIterator), run) as loader:
+        for batch in loader:
+            received.append(batch.tolist())
+            assert (loader.fetch([3]).tolist(), next(iter(loader.unrecorded())).tolist()) == ([3], received[0])
+    assert received == oracle(1, 30)

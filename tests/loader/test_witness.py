@@ -344,3 +344,19 @@ def test_a_loader_that_goes_round_beside_another_is_healthy(tmp_path):
         assert (short.step, long.step, len(ledger.zip(short, long))) == (12, 12, 4)
         assert "not a DataLoader" in refusal(ledger.zip, short, plain())
         assert "different loaders" in refusal(ledger.zip, short, short)
+
+
+@pytest.mark.parametrize("with_gradients", [False, True])
+def test_a_recorded_validation_loader_hears_nothing_beside_training(tmp_path, with_gradients):
+    model = Model()
+    with ledger.record(plain(80), tmp_path / "a") as training, ledger.record(plain(40), tmp_path / "b") as validation:
+        for epoch in range(3):
+            some = iter(validation)
+            for number, batch in enumerate(itertools.islice(training, 10)):
+                model.learn(batch)
+                if number % 3 == 0:
+                    next(some)
+            with torch.set_grad_enabled(with_gradients and epoch == 0):
+                assert sum(model.weight * batch.sum() for batch in validation) > 0
+            training.state_dict()
+    assert training.step == 30

@@ -247,6 +247,8 @@ def test_a_hugging_face_dataset_in_another_order_is_noticed(tmp_path_factory, si
     _, state = train(0, run / "mapped", 2, make=from_hub, loader={"size": size, "seed": 1, "mapped": True})
     with pytest.warns(ledger.LedgerWarning, match="not stored as they were"):
         train(0, run / "mapped", 1, state, make=from_hub, loader={"size": size, "seed": 2, "mapped": True})
+    with pytest.warns(ledger.LedgerWarning, match="not stored as they were"):
+        ledger.replay(from_hub(size, 2, mapped=True), run / "mapped", attempt=0)
 
 
 class Graphs(list):
@@ -296,3 +298,78 @@ def test_arrays_and_tensors_are_plain_data():
     for value in np.arange(6, dtype=np.uint8).reshape(2, 3), np.float32(1.5), torch.tensor([[True]]):
         again = plain_data.from_json(plain_data.to_json(value))
         assert (type(again), again.dtype, again.tolist()) == (type(value), value.dtype, value.tolist())
+
+
+def test_only_the_parts_that_a_batch_is_from_are_seeded(run):
+    class Counted(random.Random):
+        seedings = 0
+
+        def seed(self, *args):
+            Counted.seedings += 1
+            super().seed(*args)
+
+    parts = [Augmented(1) for _ in range(300)]
+    for part in parts:
+        part.own = Counted()
+    Counted.seedings = 0
+    with ledger.record(plain(ConcatDataset(parts)), run) as loader:
+        take(loader, 2)
+    assert Counted.seedings == 8
+
+
+def test_numpys_global_generator_is_seeded_once_however_it_is_reached(tmp_path):
+    class Holding(Watched):
+        def __getitem__(self, index):
+            return np.random.random()
+
+    held = Holding()
+    held.source = np.random.mtrand._rand
+    assert train(0, tmp_path / "a", loader={"data": held})[0] == train(0, tmp_path / "b", loader={"data": Holding()})[0]
+
+
+def test_a_batch_of_good_samples_that_is_none_replays(run):
+    source = DataLoader(range(6), 2, collate_fn=lambda samples: None if sum(samples) == 5 else sum(samples))
+    with ledger.record(source, run) as loader:
+        assert list(loader) == [1, None, 9]
+    assert list(ledger.replay(source, run)) == [1, None, 9]
+
+
+@pytest.mark.parametrize(
+    ("collate", "received"),
+    [
+        (lambda samples: [str(sample) for sample in samples], [0, 1, 2]),
+        (lambda samples: tuple(zip(*(sample or samples[0] for sample in samples), strict=True)), [0, 1, 2]),
+        (lambda samples: tuple(zip(*filter(None, samples), strict=True)), [0, 2]),
+        (lambda samples: object(), [0, 2]),
+    ],
+)
+def test_a_value_for_each_sample_can_be_logged_however_the_none_was_handled(run, collate, received):
+    sample = torch.zeros(3, 2), {"label": 1}
+    with ledger.record(DataLoader([sample, None, sample], 3, collate_fn=collate), run) as loader:
+        for _ in loader:
+            assert loader.current.indices == received
+            loader.log(loss=torch.arange(3))
+    assert ledger.open(run).metrics(per_sample=True)["value"].to_pylist() == received
+
+
+class Forwarding:
+    def __init__(self, dataset):
+        self.dataset = dataset
+
+    def set_epoch(self, epoch):
+        self.dataset.dataset.set_epoch(epoch)
+
+    def __iter__(self):
+        return iter(range(4))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_epoch_that_reaches_the_dataset_through_its_sampler_and_a_subset_is_replayed(run, workers):
+    def make():
+        data = Subset(WithEpoch(8, "private"), range(4))
+        return DataLoader(data, 4, sampler=Forwarding(data), num_workers=workers)
+
+    with ledger.record(make(), run) as loader:
+        received = [batch.content[0] for batch in take(loader, 3)]
+    assert received == [1000, 2000, 3000]
+    assert [batch.content[0] for batch in take(ledger.replay(make(), run, start=1), 9)] == received[1:]
