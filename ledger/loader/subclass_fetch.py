@@ -4,6 +4,7 @@ Its own `__iter__` runs. Where that reaches for torch's iterator, it gets ours. 
 paired with the oldest one that went in, so the loop's batch is known however far it reads ahead.
 """
 
+import inspect
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -31,7 +32,7 @@ _RECIPE = (
 class _Batches(DataLoader[Any]):
     """Comes between a subclass and torch's `DataLoader` in the order of bases."""
 
-    _ledger_batches: Iterator[Any]
+    _ledger_batches: "Relay"
 
     def __iter__(self) -> Any:
         return self._get_iterator()
@@ -40,10 +41,26 @@ class _Batches(DataLoader[Any]):
         return self._ledger_batches
 
 
+def _ending_quietly(batches: Iterator[Any], relay: "Relay") -> Iterator[Any]:
+    """A subclass may call `next` as often as a whole epoch has batches, and a resumed one has fewer."""
+    try:
+        yield from batches
+    except RuntimeError as error:
+        if not (isinstance(error.__cause__, StopIteration) and relay.ran_out):
+            raise
+
+
 @cache
 def _twin_class(kind: type, bases: tuple[type, ...], slots: tuple[str, ...]) -> type:
     # No `__del__`: it would shut down what the user's own object still uses.
-    members = {"__slots__": slots, "__module__": kind.__module__, "__del__": lambda self: None}
+    members: dict[str, Any] = {"__slots__": slots, "__module__": kind.__module__, "__del__": lambda self: None}
+    if _Batches in bases and kind is not DataLoader:
+
+        def iterate(self: Any) -> Any:
+            batches = super(type(self), self).__iter__()
+            return _ending_quietly(batches, self._ledger_batches) if inspect.isgenerator(batches) else batches
+
+        members["__iter__"] = iterate
     return type(kind)(kind.__name__, (*(() if kind is DataLoader else (kind,)), *bases), members)
 
 
@@ -81,7 +98,7 @@ class Relay:
         """Set while the loop waits for a batch."""
         self._saved_rng: generators.Saved | None = None
         self._error: Exception | None = None
-        self._closed = self._ran_out = False
+        self._closed = self.ran_out = False
 
     # The outer side.
 
@@ -97,10 +114,6 @@ class Relay:
                         output = next(theirs)
                 except StopIteration:
                     break
-                except RuntimeError as error:  # it counts up to its length, and a resumed epoch has fewer batches
-                    if isinstance(error.__cause__, StopIteration) and self._ran_out:
-                        break
-                    raise
                 finally:
                     self._stop_waiting()
                 previous = self._pair(output, previous)
@@ -175,10 +188,10 @@ class Relay:
                 self._loaded = loaded = self._load(self._take_requests(), not in_loop)
             payload, facts = next(loaded)
         except StopIteration:
-            self._ran_out = True
+            self.ran_out = True
             raise
         except Exception as error:  # it is raised in the loop, after the batches that were read ahead
-            self._error, self._ran_out = error, True
+            self._error, self.ran_out = error, True
             raise StopIteration from None
         if (seed := self._seeds.popleft()) is not None and in_loop:  # timm's random erasing draws here
             self._saved_rng = self._saved_rng or generators.save_rng()

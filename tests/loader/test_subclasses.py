@@ -94,6 +94,13 @@ class MultiEpochs(DataLoader):
             yield next(self.iterator)
 
 
+def multi_epochs_in_a_prefetcher(*args, **kwargs):
+    wrapper = Prefetcher([])
+    wrapper.loader = MultiEpochs(*args, **kwargs)
+    wrapper.loader.collate_fn = torch.tensor
+    return wrapper
+
+
 def times_ten(samples):
     return torch.tensor(samples) * 10
 
@@ -108,7 +115,7 @@ def make(kind, data=30, batch_size=4, **options):
     return kind(data, batch_size, sampler=DistributedSampler(data, 1, 0), **options)
 
 
-KINDS = [Finishing, Explicit, Eager, Threaded, Prefetcher, MultiEpochs, stateful]
+KINDS = [Finishing, Explicit, Eager, Threaded, Prefetcher, MultiEpochs, multi_epochs_in_a_prefetcher, stateful]
 pytestmark = pytest.mark.filterwarnings("ignore:.*loads on a thread", "ignore:.*set_vital")
 
 
