@@ -1,41 +1,46 @@
-"""Rank 0 gathering and sealing for a large job, on one core.
+"""Rank 0 and its helper in a large job: what the training thread loses, and whether the gather keeps up.
 
-The other ranks are simulated in one more process. Each has the real journal and sender. One thread
-takes all the senders' turns, over one connection, since a thousand would only fight over the GIL.
+The other ranks are simulated in one more process. Each has the real journal and sender, and logs a loss for each
+sample. A few threads take all the senders' turns, since thousands would only fight over the GIL.
 """
 
 import heapq
+import itertools
+import multiprocessing
 import os
 import resource
-import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
+from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-import torch.distributed as dist
+import torch
 
 import ledger
 from benchmarks.answers import Ints, expect, indices_in
-from benchmarks.figures import Figure, count, duration, megabytes
-from benchmarks.meter import Cost, measure
+from benchmarks.figures import Figure, count, duration
 from benchmarks.processes import alone, together
 from benchmarks.trivial_data import numbers_loader
 from benchmarks.workspace import Workspace
 from ledger.format import frames
 from ledger.format.attempts import read_attempt, write_attempt
 from ledger.format.directory import RunDirectory
-from ledger.recording.collector import Collector
 from ledger.recording.drift import Progress
+from ledger.recording.helper import Helper
 from ledger.recording.journal import Journal
+from ledger.recording.leader import Leader
 from ledger.recording.sender import Sender
 
 _BATCH_SIZE, _STEPS_PER_SECOND, _BEHIND = 32, 10, 5.0
-_LOOPBACK = "127.0.0.1"
-# Longer than a job's, since here one thread removes all the ranks' journals from one disk.
+_DESCRIPTORS, _THREADS = 1024, 16
+# Longer than a job's, since here one process removes all the ranks' journals from one disk.
 _CLOSE_SECONDS = 120.0
+_LOSSES = np.random.default_rng(0).random(_BATCH_SIZE * 1024).astype(np.float32).astype("<f8").reshape(1024, -1)
 
 
 @dataclass(frozen=True)
@@ -44,7 +49,8 @@ class _Job:
     other_nodes: Path
     ranks: int
     steps: int
-    port: int
+    trains: bool
+    """Whether rank 0's training thread is busy, on a core of its own. Otherwise the helper has that core."""
     attempt_id: str = ""
 
     @property
@@ -59,19 +65,23 @@ class _Job:
 class _Rank:
     def __init__(self, job: _Job, directory: RunDirectory, rank: int, batches: Ints) -> None:
         self.journal, self.progress = Journal(directory, rank, 0, job.attempt_id), Progress()
-        self._frames = [_frame(job, rank, step, indices) for step, indices in enumerate(batches)]
+        self._frames = [_frames(job, rank, step, indices) for step, indices in enumerate(batches)]
 
     def deliver(self, step: int) -> None:
         self.journal.append(self._frames[step])
-        self.progress.note(0, step)
+        self.progress.reached = 0, step + 1
 
 
-def _frame(job: _Job, rank: int, step: int, indices: Ints) -> bytes:
+def _frames(job: _Job, rank: int, step: int, indices: Ints) -> bytes:
     fields = dict.fromkeys(frames.FIELDS[frames.BATCH], 0) | dict.fromkeys(("step", "batch", "serial", "seq"), step)
     fields |= {"rank": rank, "world_size": job.ranks, "position": step * job.ranks * _BATCH_SIZE + rank}
     fields["seed"] = fields["load_seed"] = hash((step, rank)) & 0xFFFFFFFF
     flags = frames.SEEDED | frames.ENDS_STEP | frames.ENDS_PASS * (step == job.steps - 1)
-    return frames.encode(frames.BATCH, flags, list(fields.values()), indices.tobytes())
+    losses = (_LOSSES[fields["seed"] % len(_LOSSES)] * np.float32(fields["seed"] / 2**32)).astype(np.float32)
+    loss = frames.encode(
+        frames.METRIC, frames.PER_SAMPLE, (0, step, step, rank, step), losses.astype("<f8").tobytes(), b"loss"
+    )
+    return frames.encode(frames.BATCH, flags, list(fields.values()), indices.tobytes()) + loss
 
 
 class _SteppedSender(Sender):
@@ -90,23 +100,47 @@ class _SteppedSender(Sender):
         return sum(file.size - self._confirmed.get(file, 0) for file in self._journal.files) / self._journal.written
 
 
+class _Rank0(NamedTuple):
+    lost: float
+    """The share of the time in which the training thread did not run."""
+    stall: float
+    helper_cpu: float
+    unsealed: float
+    """The share of the steps that was not in finished files when the last step ended."""
+
+
 def figures(workspace: Workspace) -> Iterator[Figure]:
     sizes = workspace.sizes
-    with socket.create_server((_LOOPBACK, 0), backlog=4096) as listener:
-        port = listener.getsockname()[1]
-        job = _Job(workspace.folder(), workspace.folder(), sizes.gather_ranks, sizes.gather_steps, port)
-        job = replace(job, attempt_id=alone(_create_run, job))
-        (running, closing), (stepped, behind) = together(partial(_rank_0, job, listener), partial(_other_ranks, job))
-    alone(_check, job)
-    # Sealing what is left at the end is part of keeping up, so it is charged to the steps too.
-    load, rate = (running.cpu + closing.cpu) / stepped, job.steps / stepped
+    first, _, _ = _run(workspace, sizes.gather_ranks, trains=True)
+    what = f"{count(sizes.gather_ranks)} ranks of batch {_BATCH_SIZE} at {_STEPS_PER_SECOND} steps a second"
+    idle = alone(_idle_thread, sizes.gather_steps / _STEPS_PER_SECOND / 3)
+    lost, beside = f"{first.lost:.2%}", f"without the ledger {idle[0]:.2%}"
+    yield Figure(f"time that rank 0's training thread loses, {what}", lost, beside, "< 1%", first.lost < 0.01)
+    beside = f"without the ledger {duration(idle[1])}"
+    yield Figure("its longest stall", duration(first.stall), beside, "< 10 ms", first.stall < 0.01)
+    stall = alone(_one_rank, workspace.folder(), sizes.gather_steps * 300)
     yield Figure(
-        f"rank 0 gathers {count(job.ranks)} ranks of batch {_BATCH_SIZE}",
+        "the same in a job of one rank that seals as it runs", duration(stall), beside, "< 10 ms", stall < 0.01
+    )
+    ranks = 4 * sizes.gather_ranks
+    large, stepped, behind = _run(workspace, ranks, trains=False)
+    load, rate = large.helper_cpu / stepped, sizes.gather_steps / stepped
+    yield Figure(
+        f"the helper gathers {count(ranks)} ranks, with {count(_DESCRIPTORS)} descriptors",
         f"{load:.0%} of a core at {rate:.1f} steps a second, {duration(behind)} behind",
-        f"memory {megabytes(running.memory)}",
+        f"not sealed yet: {duration(large.unsealed * stepped)}",
         f"< 100% at {_STEPS_PER_SECOND}, ≤ {duration(_BEHIND)}",
         load < 1 and round(rate, 1) >= _STEPS_PER_SECOND and behind <= _BEHIND,
     )
+
+
+def _run(workspace: Workspace, ranks: int, trains: bool) -> tuple[_Rank0, float, float]:
+    job = _Job(workspace.folder(), workspace.folder(), ranks, workspace.sizes.gather_steps, trains)
+    job = replace(job, attempt_id=alone(_create_run, job))
+    here, there = multiprocessing.Pipe()
+    first, (stepped, behind) = together(partial(_rank_0, job, here), partial(_other_ranks, job, there))
+    alone(_check, job)
+    return first, stepped, behind
 
 
 def _create_run(job: _Job) -> str:
@@ -121,84 +155,113 @@ def _create_run(job: _Job) -> str:
     return attempt.id
 
 
-def _settle(job: _Job, cores: list[int]) -> None:
-    os.sched_setaffinity(0, cores)
-    needed, (soft, hard) = job.ranks + 100, resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, needed), hard))
-
-
-def _paced(steps: int, pass_time: Callable[[float], None]) -> Iterator[int]:
-    """Steps at the job's pace. It ends when the last step's time is up."""
-    began = time.monotonic()
-    for step in range(steps):
-        yield step
-        pass_time(began + (step + 1) / _STEPS_PER_SECOND)
-
-
-def _sleep_until(moment: float) -> None:
-    if (seconds := moment - time.monotonic()) > 0:
-        time.sleep(seconds)
-
-
-def _rank_0(job: _Job, listener: socket.socket) -> tuple[Cost, Cost]:
-    _settle(job, sorted(os.sched_getaffinity(0))[:1])
-    server = dist.TCPStore(
-        _LOOPBACK, job.port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
-    directory = RunDirectory.open(job.path)
-    rank = _Rank(job, directory, 0, job.batches()[:, 0])
-    collector = Collector(dist.TCPStore(_LOOPBACK, job.port), job.ranks, directory, rank.journal, rank.progress)
-    server.set("rank 0 is ready", "")
-    server.wait(["all are ready"])
-
-    def train() -> None:
-        collector.start()
-        for step in _paced(job.steps, _sleep_until):
-            rank.deliver(step)
-        server.wait(["all have stepped"])
-
-    def close() -> None:
-        rank.journal.close()
-        expect("what the gather left undone", [collector.finish(_CLOSE_SECONDS), collector.error], [None, None])
-
-    return measure(train)[0], measure(close)[0]
-
-
-def _other_ranks(job: _Job) -> tuple[float, float]:
-    """Returns the seconds that the steps took, and by how many rank 0 then lagged the rank that it knew least of."""
+def _cores() -> tuple[list[int], list[int]]:
+    """The first, and the rest."""
     cores = sorted(os.sched_getaffinity(0))
-    _settle(job, cores[1:] or cores)
-    store = dist.TCPStore(_LOOPBACK, job.port)
-    store.wait(["rank 0 is ready"])
+    return cores[:1], cores[1:] or cores
+
+
+def _pin(pid: int, cores: list[int]) -> None:
+    for thread in os.listdir(f"/proc/{pid}/task"):
+        os.sched_setaffinity(int(thread), cores)
+
+
+def _cpu_seconds(pid: int) -> float:
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def _train(until: float) -> float:
+    """Small torch calls, as a training thread makes them. Returns the longest time between two."""
+    weights, longest, last = torch.ones(8), 0.0, time.monotonic()
+    while last < until:
+        weights.mul_(1.0)
+        longest, last = max(longest, (now := time.monotonic()) - last), now
+    return longest
+
+
+def _idle_thread(seconds: float) -> tuple[float, float]:
+    _pin(os.getpid(), _cores()[0])
+    cpu = time.thread_time()
+    stall = _train(time.monotonic() + seconds)
+    return max(0.0, 1 - (time.thread_time() - cpu) / seconds), stall
+
+
+def _one_rank(path: Path, batches: int) -> float:
+    """The longest time between two batches of a real loader, from its second on."""
+    losses = torch.rand(_BATCH_SIZE)
+    with ledger.record(numbers_loader(batches * _BATCH_SIZE, batch_size=_BATCH_SIZE), path, local=True) as loader:
+        times = np.fromiter(((loader.log(loss=losses), time.monotonic())[1] for _ in loader), float, batches)
+        sealed = list(path.glob("batches/*.arrow"))
+    expect("whether it sealed as it ran", [bool(sealed)], [batches > 60_000])
+    return float(np.diff(times).max())
+
+
+def _rank_0(job: _Job, pipe: Connection) -> _Rank0:
+    first, rest = _cores()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (_DESCRIPTORS, _DESCRIPTORS))
+    _pin(os.getpid(), first)
+    directory, helper = RunDirectory.open(job.path), Helper(job.ranks, loopback_only=True)
+    rank = _Rank(job, directory, 0, job.batches()[:, 0])
+    leader = Leader(helper, job.ranks, directory, rank.journal, rank.progress)
+    pipe.send(helper.endpoint())
+    assert helper.process is not None
+    _pin(pid := helper.process.pid, rest if job.trains else first)
+    leader.start()
+    pipe.recv()
+    began, cpu, helper_cpu, stall = time.monotonic(), time.thread_time(), _cpu_seconds(pid), 0.0
+    for step in range(job.steps):
+        rank.deliver(step)
+        until = began + (step + 1) / _STEPS_PER_SECOND
+        stall = max(stall, _train(until)) if job.trains else time.sleep(max(0, until - time.monotonic())) or 0.0
+    lost = 1 - (time.thread_time() - cpu) / (time.monotonic() - began)
+    pipe.recv()
+    helper_cpu = _cpu_seconds(pid) - helper_cpu
+    sealed = max((int(file.name.split("-")[-2]) + 1 for file in job.path.glob("batches/*.arrow")), default=0)
+    rank.journal.close()
+    expect("what the gather left undone", [leader.finish(_CLOSE_SECONDS, patient=True)], [None])
+    return _Rank0(lost, stall, helper_cpu, 1 - sealed / job.steps)
+
+
+def _other_ranks(job: _Job, pipe: Connection) -> tuple[float, float]:
+    """Returns the seconds that the steps took, and by how many rank 0 then lagged the rank that it knew least of."""
+    _pin(os.getpid(), _cores()[1])
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, job.ranks + 200), hard))
     directory, batches = RunDirectory.open(job.other_nodes), job.batches()
     ranks = {number: _Rank(job, directory, number, batches[:, number]) for number in range(1, job.ranks)}
-    senders = {number: _SteppedSender(store, number, rank.journal, rank.progress) for number, rank in ranks.items()}
-    turns = [(0.0, number) for number in senders]
+    endpoint = pipe.recv()
+    senders = [_SteppedSender(endpoint, number, job.ranks, one.journal, one.progress) for number, one in ranks.items()]
 
-    def take_turns(until: float) -> None:
-        while turns and max(turns[0][0], time.monotonic()) < until:
-            due, number = heapq.heappop(turns)
-            _sleep_until(due)
-            pause = senders[number].run_once()
-            if not senders[number].gone:
-                heapq.heappush(turns, (time.monotonic() + pause, number))
-        if turns:
-            _sleep_until(until)
+    def take_turns(own: list[_SteppedSender]) -> None:
+        turns = [(time.monotonic() + at / len(own), at) for at in range(len(own))]
+        while turns:
+            due, at = heapq.heappop(turns)
+            time.sleep(max(0, due - time.monotonic()))
+            pause = own[at].run_once()
+            if not own[at].gone:
+                heapq.heappush(turns, (time.monotonic() + pause, at))
 
-    store.set("all are ready", "")
-    began = time.monotonic()
-    for step in _paced(job.steps, take_turns):
-        for rank in ranks.values():
-            rank.deliver(step)
-    stepped = time.monotonic() - began
-    behind = stepped * max(sender.unconfirmed for sender in senders.values())
-    store.set("all have stepped", "")
-    for number, rank in ranks.items():
-        rank.journal.close()
-        senders[number].leave()
-    turns[:] = [(0.0, number) for number in senders]
-    take_turns(time.monotonic() + _CLOSE_SECONDS)
-    expect("the senders' errors", [sender.error for sender in senders.values() if sender.error], [])
+    for rank in ranks.values():
+        rank.deliver(0)  # which makes its file
+    with ThreadPoolExecutor(_THREADS) as pool:
+        sending = [pool.submit(take_turns, senders[at::_THREADS]) for at in range(min(_THREADS, len(senders)))]
+        pipe.send("all are ready")
+        began = time.monotonic()
+        for step in itertools.count(1):
+            time.sleep(max(0, began + step / _STEPS_PER_SECOND - time.monotonic()))
+            if step == job.steps:
+                break
+            for rank in ranks.values():
+                rank.deliver(step)
+        stepped = time.monotonic() - began
+        behind = stepped * max(sender.unconfirmed for sender in senders)
+        pipe.send("all have stepped")
+        for rank, sender in zip(ranks.values(), senders, strict=True):
+            rank.journal.close()
+            sender.leave()
+        for one in sending:
+            one.result(_CLOSE_SECONDS)
     return stepped, behind
 
 
@@ -206,4 +269,5 @@ def _check(job: _Job) -> None:
     expect("the journals left", [*job.path.rglob("*.journal"), *job.other_nodes.rglob("*.journal")], [])
     run = ledger.open(job.path)
     expect("the samples gathered", indices_in(run.batches()), job.batches().ravel())
+    expect("the losses gathered", [len(run.metrics("loss"))], [job.steps * job.ranks])
     expect("the problems of the gathered run", run.verify(), [])

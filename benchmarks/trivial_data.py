@@ -26,7 +26,8 @@ def numbers_loader(
     loader: type[DataLoader[Any]] = DataLoader,
     world_size: int = 1,
     rank: int = 0,
+    batch_size: int = BATCH_SIZE,
 ) -> DataLoader[int]:
     """Its batches are lists of their own indices."""
     data = Numbers(length)
-    return loader(data, BATCH_SIZE, sampler=sampler(data, world_size, rank), collate_fn=list)
+    return loader(data, batch_size, sampler=sampler(data, world_size, rank), collate_fn=list)

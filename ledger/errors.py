@@ -1,5 +1,6 @@
 """The one error, the one warning, and the usual ways to raise them."""
 
+import errno
 import operator
 import os
 import sys
@@ -41,9 +42,12 @@ def check_int(name: str, value: Any, least: int = 0) -> int:
 
 
 def disk_error(action: str, path: object, error: OSError) -> LedgerError:
+    remedy = "Check the path, its permissions and the free space"
+    if error.errno in (errno.EMFILE, errno.ENFILE):
+        remedy = "Raise the limit on open files, with ulimit -n"
     return LedgerError(
         f"Cannot {action} {path}: {error.strerror or error}. What was recorded so far is intact. "
-        "Check the path, its permissions and the free space, then try again."
+        f"{remedy}, then try again."
     )
 
 

@@ -35,7 +35,7 @@ from ledger.reading.spikes import spikes as find_spikes
 from ledger.reading.step import describe_step
 from ledger.reading.summary import summarise
 from ledger.reading.verify import verify as find_problems
-from ledger.recording import sealing
+from ledger.recording import recovery
 
 _LIMIT = 50
 
@@ -240,8 +240,8 @@ def recover(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Seal the journals that a dead job left into finished files."""
-    sealed = sealing.recover(run, journals or ())
+    """Seal what a dead job left, and join what other nodes hold."""
+    sealed = recovery.recover(run, journals or ())
     if as_json:
         show_json({"batches": sealed.batches, "files": sealed.files, "problems": sealed.problems})
     elif sealed.files or sealed.problems:

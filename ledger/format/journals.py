@@ -14,7 +14,7 @@ from ledger.errors import LedgerError, disk
 from ledger.format import frames
 from ledger.format.attempts import read_attempt
 from ledger.format.directory import RunDirectory
-from ledger.format.storage import list_folder
+from ledger.format.storage import is_gone, list_folder
 
 _NAME = re.compile(r"a([0-9]{1,9})-p([0-9]{1,9})-([0-9]{15})\.journal")
 _ID_DIGITS = 16
@@ -112,7 +112,9 @@ class JournalReader:
                     found = file.read(size)
                     file.seek(offset - segment.start)
                     data = file.read()
-            except FileNotFoundError:
+            except OSError as error:
+                if not is_gone(error):
+                    raise
                 found = data = b""
         header = segment.header(run_id, self._attempt_id(segment.attempt) or found[-_ID_DIGITS:].decode("latin-1"))
         if found != header:

@@ -93,6 +93,8 @@ class State:
     rows: tuple[str, str] | UnsetType = UNSET
     """The fingerprints of a `datasets.Dataset`, from `ledger.samples.selection.rows_of`."""
     sampler_progress: SamplerProgress | UnsetType = UNSET
+    if_peek: SavedPosition | UnsetType = UNSET
+    """The place before the last batch, which holds instead if the record says that a later pass took that back."""
 
     @property
     def version(self) -> int:

@@ -4,7 +4,9 @@ All access to those files goes through a `Storage`, so another kind of store nee
 lock are not among them: they need a local disk, and stay under `RunDirectory.path`.
 """
 
+import errno
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -63,10 +65,14 @@ class LocalStorage:
     def read(self, name: str) -> bytes | None:
         path = self._root / name
         with disk("read", path):
+            with suppress(OSError):  # NFS answers ESTALE once, for a file that another node has just replaced
+                return path.read_bytes()
             try:
                 return path.read_bytes()
-            except FileNotFoundError:
-                return None
+            except OSError as error:
+                if is_gone(error):
+                    return None
+                raise
 
     def list(self, folder: str) -> list[str]:
         return list_folder(self._root / folder)
@@ -107,5 +113,12 @@ def list_folder(folder: Path) -> list[str]:
     with disk("list", folder):
         try:
             return sorted(os.listdir(folder))
-        except FileNotFoundError:
-            return []
+        except OSError as error:
+            if is_gone(error):
+                return []
+            raise
+
+
+def is_gone(error: OSError) -> bool:
+    """Whether it says that there is no such file. NFS says ESTALE of one that another node has removed."""
+    return error.errno in (errno.ENOENT, errno.ESTALE)

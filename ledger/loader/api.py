@@ -41,6 +41,7 @@ def record(
     digest: bool = False,
     exclude: Iterable[Any] = (),
     index_of: Callable[[Any], int] | None = None,
+    on_error: Literal["raise", "warn"] = "raise",
 ) -> LedgerLoader[T]:
     """A loader that gives the same batches as `loader`, and records each under `path`. Every rank calls this.
 
@@ -58,10 +59,11 @@ def record(
         digest: store a hash of each batch's content, which a replay checks.
         exclude: indices or keys to leave out.
         index_of: gives the index inside what the sampler yields, if that is more than an index.
+        on_error: with "warn", a rank that cannot write its journal trains on, and the record has a gap.
     """
     options = {"accumulate": accumulate, "seed": seed, "seeding": seeding, "shard": shard, "group": group}
     options |= {"local": local, "keys": keys, "digest": digest, "exclude": exclude, "index_of": index_of}
-    return record_with(loader, path, options)
+    return record_with(loader, path, options | {"on_error": on_error})
 
 
 def record_with(loader: Any, path: PathLike, arguments: dict[str, Any], trial: bool = False) -> LedgerLoader[Any]:

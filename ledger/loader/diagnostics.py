@@ -2,7 +2,7 @@
 
 from ledger.errors import LedgerError, warn
 from ledger.loader.current import EndsStepUse
-from ledger.loader.passes import Commit, Pass
+from ledger.loader.passes import IN_DOUBT, Commit, Pass
 from ledger.loader.plan import Plan
 from ledger.loader.witness import Witness
 from ledger.order.batches import BatchInfo, BatchRow
@@ -66,7 +66,7 @@ class Diagnostics:
 
     def batch_counted(self, one: Pass, before: Position, after: Position) -> None:
         self._short_step = not after.microbatch and before.microbatch + 1 < self._plan.accumulate
-        if not after.serial % _MARK_EVERY and one.commit is not Commit.TENTATIVE:
+        if not after.serial % _MARK_EVERY and one.commit not in IN_DOUBT:
             self._mark(after.serial, after, after.offset)
 
     def pass_confirmed(self, one: Pass) -> None:

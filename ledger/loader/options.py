@@ -39,6 +39,7 @@ class Options:
     rows: tuple[str, str] | None
     digest: bool
     excluded_hash: str | None
+    on_error: str
     trial: bool = False
     """Whether this process records its shard alone, as `ledger.check` does."""
 
@@ -75,6 +76,7 @@ def make_options(
     digest: bool,
     exclude: Iterable[Any] | None,
     index_of: Callable[[Any], int] | None,
+    on_error: str,
     own_batch_sampler: Any = None,
 ) -> Options:
     """`own_batch_sampler` is the one that a `DataLoader` has made around `sampler`."""
@@ -83,6 +85,8 @@ def make_options(
         raise LedgerError(f"index_of must be a function, such as lambda item: item[0], not {index_of!r:.60}.")
     if seeding not in ("batch", "sample", "off"):
         raise LedgerError(f'seeding must be "batch", "sample" or "off", not {seeding!r}.')
+    if on_error not in ("raise", "warn"):
+        raise LedgerError(f'on_error must be "raise" or "warn", not {on_error!r}.')
     if seed is not None:
         if not hasattr(seed, "__index__") or not -(2**63) <= operator.index(seed) < 2**64:
             raise LedgerError(f"seed must be a whole number that fits 64 bits, not {seed!r}.")
@@ -109,6 +113,7 @@ def make_options(
         keys=found,
         subset=subset_of(dataset),
         rows=rows_of(dataset),
+        on_error=on_error,
         digest=bool(digest),
         excluded_hash=xxh3_64_hexdigest(excluded.tobytes()) if excluded.size else None,
     )

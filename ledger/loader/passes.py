@@ -91,6 +91,8 @@ class Commit(Enum):
     """Nothing is counted, and the position is not in this pass yet."""
     TENTATIVE = auto()
     """The position is in this pass, and at most one batch is counted. That may be a peek."""
+    NOTED = auto()
+    """Like TENTATIVE, after `log` or `state_dict` in a job of several ranks. One rank may call those alone."""
     CONFIRMED = auto()
     """It is no peek. A late `track` or `advance` can still show that a prefetcher took the batches."""
     SAVED = auto()
@@ -112,6 +114,8 @@ class CommitEvent(Enum):
     """The loop logs a value for one of its batches."""
     SAVE = auto()
     """A state is saved."""
+    NOTE = auto()
+    """Either of those two, for a lone batch in a job of several ranks."""
     FINALIZE = auto()
     """A batch that failed to load is counted, or more batches than any prefetcher holds."""
     RETRACT = auto()
@@ -129,9 +133,16 @@ COMMIT: dict[Commit, dict[CommitEvent, Commit]] = {
         CommitEvent.CONFIRM: Commit.CONFIRMED,
         CommitEvent.LOG: Commit.FINAL,
         CommitEvent.SAVE: Commit.SAVED,
+        CommitEvent.NOTE: Commit.NOTED,
         CommitEvent.FINALIZE: Commit.FINAL,
         CommitEvent.RETRACT: Commit.RETRACTED,
         CommitEvent.DEFER: Commit.UNSTARTED,
+    },
+    Commit.NOTED: {
+        CommitEvent.CONFIRM: Commit.FINAL,
+        CommitEvent.NOTE: Commit.NOTED,
+        CommitEvent.FINALIZE: Commit.FINAL,
+        CommitEvent.RETRACT: Commit.RETRACTED,
     },
     Commit.CONFIRMED: {
         CommitEvent.CONFIRM: Commit.CONFIRMED,
@@ -153,7 +164,9 @@ COMMIT: dict[Commit, dict[CommitEvent, Commit]] = {
     Commit.RETRACTED: {},
 }
 
-REVERSIBLE = Commit.TENTATIVE, Commit.CONFIRMED
+IN_DOUBT = Commit.TENTATIVE, Commit.NOTED
+"""The states in which the pass may be a peek."""
+REVERSIBLE = *IN_DOUBT, Commit.CONFIRMED
 """The states in which counted batches can be taken back."""
 
 

@@ -43,6 +43,7 @@ class Plan(Protocol):
     """None if there is always another pass."""
     sampler: Any
     """The sampler whose `set_epoch` the loader follows, if any."""
+    raises_on_write_error: bool
     steerable: bool
     """Whether `set_epoch`, `skip` and `set_order` apply. A record has their effects already."""
 
@@ -56,6 +57,10 @@ class Plan(Protocol):
     @property
     def alone(self) -> bool:
         """Whether it starts up without the other processes."""
+
+    @property
+    def has_peers(self) -> bool:
+        """Whether other processes have to be given their batches in step with this one."""
 
     # Passes and batches.
 

@@ -1,9 +1,11 @@
 """The loaders of this process that are open, so that each is closed: by its successor, or at exit."""
 
 import atexit
+import multiprocessing.util
 import os
 import sys
 import weakref
+from functools import cache
 from pathlib import Path
 from typing import Protocol
 
@@ -17,7 +19,7 @@ FAILING_SECONDS = 3.0
 class Closable(Protocol):
     """A loader's session."""
 
-    def close(self, seconds: float, failing: bool = False) -> None: ...
+    def close(self, seconds: float, failing: bool = False, patient: bool = True) -> None: ...
 
 
 # By process too, since a forked child must leave its parent's loaders alone.
@@ -35,6 +37,7 @@ def claim(path: Path, session: Closable) -> None:
     if earlier is not None and earlier is not session:
         earlier.close(CLOSE_SECONDS, failing=True)
     _open[os.getpid(), path] = session
+    _close_at_exit_of(os.getpid())
 
 
 def release(path: Path, session: Closable) -> None:
@@ -42,12 +45,20 @@ def release(path: Path, session: Closable) -> None:
         del _open[os.getpid(), path]
 
 
+@cache
+def _close_at_exit_of(process: int) -> None:
+    """A process that `multiprocessing` has forked skips `atexit`, and runs only such finalizers."""
+    if multiprocessing.parent_process() is not None:
+        multiprocessing.util.Finalize(None, _close_all, exitpriority=100)
+
+
 @atexit.register
 def _close_all() -> None:
-    failing = hasattr(sys, "last_value")
+    # What was given to sys.exit cannot be seen from here.
+    failing = hasattr(sys, "last_value") or isinstance(sys.exception(), Exception)
     for session, process in [*((one, process) for (process, _), one in _open.items()), *_replays.items()]:
         if process == os.getpid():
             try:
-                session.close(FAILING_SECONDS if failing else CLOSE_SECONDS, failing)
+                session.close(FAILING_SECONDS if failing else CLOSE_SECONDS, failing, patient=False)
             except LedgerError as error:
                 print(f"ledger: {error}", file=sys.stderr)

@@ -37,6 +37,7 @@ class ReplayPlan:
 
     sampler: Any = None
     steerable = False
+    raises_on_write_error = True
 
     def __init__(
         self, recorded: RecordedSteps, dataset: Any, keys: Keys | None, into: Path | None, shard_spec: shards.ShardSpec
@@ -76,6 +77,10 @@ class ReplayPlan:
     @property
     def alone(self) -> bool:
         return self.shard_spec.local or not shards.grouped()
+
+    @property
+    def has_peers(self) -> bool:
+        return not self.alone and shards.launched_size() > 1
 
     # Passes and batches.
 

@@ -1,7 +1,7 @@
 """`LedgerSampler`."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 from torch.utils.data import Sampler
 
@@ -41,6 +41,7 @@ class LedgerSampler(LoaderMixin, Sampler[list[int]]):
         keys: KeysArgument = None,
         exclude: Iterable[Any] = (),
         index_of: Callable[[Any], int] | None = None,
+        on_error: Literal["raise", "warn"] = "raise",
     ) -> None:
         def options() -> Options:
             return make_options(
@@ -55,6 +56,7 @@ class LedgerSampler(LoaderMixin, Sampler[list[int]]):
                 digest=False,
                 exclude=exclude,
                 index_of=index_of,
+                on_error=on_error,
             )
 
         self._session, plan, checked = start_recording(options, local)

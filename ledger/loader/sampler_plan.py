@@ -44,6 +44,7 @@ class SamplerPlan:
         self.default_seed = DefaultSeed(adapter.generator, options.path)
         self._seed = options.seed
         self._fixed_settings = _fixed_settings(options.sampler)
+        self.raises_on_write_error = options.on_error == "raise"
         self.seeds_loading = options.seeding != "off"
         self._options, self._adapter = options, adapter
         self._recording: Recording | None = None
@@ -63,6 +64,10 @@ class SamplerPlan:
     @property
     def alone(self) -> bool:
         return self._options.local or self._options.trial or not shards.grouped()
+
+    @property
+    def has_peers(self) -> bool:
+        return self._recording is not None and self._recording.coordinator.size > 1
 
     # Passes and batches.
 

@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
 from ledger.errors import LedgerError, check_int, warn
@@ -36,7 +37,7 @@ class Session:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.writer = RowWriter()
+        self.writer = RowWriter(plan.raises_on_write_error)
         self.any_thread = False
         """Lets seeded loading run on another thread, for a model that draws from no global generator."""
         self.loads = 0
@@ -104,15 +105,16 @@ class Session:
             plan.join(recording)
         return self.writer.recording
 
-    def close(self, seconds: float, failing: bool = False) -> None:
-        """`failing` says that an error is on its way up already, so nothing else is reported."""
+    def close(self, seconds: float, failing: bool = False, patient: bool = True) -> None:
+        """`failing` says that an error is on its way up already, so nothing else is reported. Without `patient`,
+        that is not known, as at the interpreter's exit."""
         for stop in *self.on_close, self.plan.close:
             stop()
         if self.plan.path is not None:
             registry.release(self.plan.path, self)
         was_open, self._closed = not self._closed, True
         never_counted = self.apply(self.tracker.close)
-        self.writer.close(seconds, failing)  # outside the lock, since it waits for other ranks
+        self.writer.close(seconds, failing, patient)  # outside the lock, since it waits for other ranks
         try:
             if never_counted and not failing:
                 raise refusals.never_counted()
@@ -138,7 +140,7 @@ class Session:
     def _open(self, after: Pass | None) -> Pass:
         self._require_open()
         if (recording := self.start()) is not None:
-            recording.raise_error()
+            recording.raise_drift()
         self.plan.check_unchanged()
         return self.tracker.open(after)
 
@@ -148,10 +150,10 @@ class Session:
             self._require_open()
             raise refusals.out_of_date()
         if (recording := self.writer.recording) is not None:
-            if recording.gather.error is not None:
-                recording.raise_error()
+            if recording.gather.drift is not None:
+                recording.raise_drift()
             if self.writer.waiting:
-                self.apply(self.writer.write_values, False)
+                self.apply(self.writer.write_values)
 
     def coming_start(self) -> Position:
         """Where a pass would start if it were opened now."""
@@ -247,13 +249,23 @@ class Session:
 
     def _note_save(self) -> None:
         self.tracker.save()
-        self.writer.flush_soon()
+        self.writer.flush_soon(self._write_late_values)
         self._diagnostics.state_saved(self._is_iterating())
+
+    def _write_late_values(self) -> bool:
+        """On the gather's thread. Returns whether no value is left waiting."""
+        if self._lock.acquire(blocking=False):
+            try:
+                if not self._closed:
+                    self.writer.write_values()
+            finally:
+                self._lock.release()
+        return self._closed or not self.writer.waiting
 
     def _finish_save(self, saved: Position) -> None:
         """Do what a signal handler's save had to put off, unless the change has moved on from the saved batch."""
         self._saved_meanwhile = False
-        self.apply(self.writer.flush_soon)
+        self.apply(self.writer.flush_soon, self._write_late_values)
         if saved.serial == self.tracker.position.serial:
             self.apply(self.tracker.keep_saved)
 
@@ -261,7 +273,11 @@ class Session:
         return self.plan.describe(standing.position, standing.origin, self.plan.seed)
 
     def state_dict(self) -> dict[str, str]:
-        return checkpoint.encode(self.describe(self.save()))
+        with self._lock:
+            state, peek = self.describe(self.save()), self.tracker.peek()
+            if peek is not None and self._before_change is None and not self._is_iterating():
+                state = replace(state, if_peek=checkpoint.saved_position(peek.start))
+            return checkpoint.encode(state)
 
     def load_state_dict(self, mapping: Mapping[str, Any]) -> None:
         for message in self.apply(self._load, mapping):

@@ -12,6 +12,7 @@ from ledger.loader.current import Current
 from ledger.loader.passes import (
     COMMIT,
     FLOW,
+    IN_DOUBT,
     MODE,
     REVERSIBLE,
     Commit,
@@ -92,7 +93,7 @@ class PassTracker:
 
     def _lone_batch(self) -> Pass | None:
         live = self._live
-        return live if live is not None and live.commit is Commit.TENTATIVE and live.counted == 1 else None
+        return live if live is not None and live.commit in IN_DOUBT and live.counted == 1 else None
 
     @property
     def has_passes(self) -> bool:
@@ -138,7 +139,7 @@ class PassTracker:
         before, one.commit = one.commit, COMMIT[one.commit][event]
         if one.commit not in REVERSIBLE:
             one.undo.clear()
-        if before is Commit.TENTATIVE and one.commit in (Commit.CONFIRMED, Commit.SAVED, Commit.FINAL):
+        if before in IN_DOUBT and one.commit in (Commit.CONFIRMED, Commit.SAVED, Commit.FINAL):
             self._diagnostics.pass_confirmed(one)
 
     # Starting a pass.
@@ -297,7 +298,7 @@ class PassTracker:
             self._commit(one, CommitEvent.FINALIZE)
             return
         one.undo.append((batch, row_id))
-        if one.commit is Commit.TENTATIVE and _is_no_peek(one, batch):
+        if one.commit in IN_DOUBT and _is_no_peek(one, batch):
             self._commit(one, CommitEvent.CONFIRM)
 
     def _write_skipped(self, batches: Sequence[BatchInfo]) -> Position:
@@ -378,7 +379,7 @@ class PassTracker:
             self.position = self._write_skipped(one.queue.trailing)
         self._open.popleft()
         self._flow(one, FlowEvent.END)
-        self._writer.end_pass(0 if one.start.offset else self.position.step - one.start.step)
+        self._writer.end_pass()
         self.position, self._received = self._plan.next_pass(replace(self.position, phase="done")), None
         self._commit(one, CommitEvent.CONFIRM)
         self._epochs.note_pass_ended()
@@ -393,7 +394,7 @@ class PassTracker:
             if self._live is not None:
                 self._commit(self._live, CommitEvent.CONFIRM)
             self.position, self._resuming = self._plan.next_pass(self.position), False
-            self._writer.end_pass(0)
+            self._writer.end_pass()
             self._diagnostics.pass_undone()
         self._abandon()
 
@@ -424,10 +425,15 @@ class PassTracker:
         return self.mode is Mode.FRAMEWORK or self._readahead.track is not None or self._readahead.has_counted
 
     def _keep(self, event: CommitEvent) -> None:
-        """The loop has worked with what it received, so none of it can be taken back."""
+        """The loop has worked with what it received, so none of it can be taken back. But other ranks may not have
+        made this call, and all must agree on whether a lone batch was a peek."""
         if (live := self._live) is None:
             return
         self._writer.keep()
+        if live.commit in IN_DOUBT and self._plan.has_peers:
+            if event is CommitEvent.SAVE:
+                self._writer.note_doubt([row for _, row in live.undo])
+            event = CommitEvent.NOTE
         self._commit(live, event)
 
     def set_epoch(self, epoch: int) -> None:

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from ledger.arrays import Ints
 from ledger.format.tables import BATCHES, SKIPS, Table
+from ledger.reading.gaps import warn_of_gaps
 from ledger.reading.history import History
 from ledger.reading.index_set import IndexSet
 from ledger.reading.samples import Flat
@@ -55,6 +56,7 @@ def pass_pieces(table: Table, pieces: Iterable[pa.Table]) -> Iterator[PassPiece]
 
 def coverage(history: History) -> pa.Table:
     """One row per pass. Seen, skipped, excluded and missed add up to the dataset's length."""
+    warn_of_gaps(history)
     key = attrgetter("pass_and_epoch")
     # The merge is stable, so a pass's skips come after all that it received.
     streams = (pass_pieces(table, history.scan(table, columns=PASS_COLUMNS)) for table in (BATCHES, SKIPS))

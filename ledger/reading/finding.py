@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from ledger.arrays import Ints
 from ledger.errors import LedgerError, check_int
 from ledger.format.tables import BATCHES
+from ledger.reading.gaps import warn_of_gaps
 from ledger.reading.history import Filter, History, empty
 from ledger.reading.key_lookup import indices_by_key
 from ledger.reading.samples import PLACE, SAMPLE_SOURCE, Flat, sample_rows
@@ -63,6 +64,7 @@ def _indices_of(history: History, keys: list[str]) -> Ints:
 
 def find(history: History, wanted: Ints, *, step: Filter = None, superseded: bool = False) -> pa.Table:
     """The sample rows of `wanted`, which is sorted."""
+    warn_of_gaps(history, step if isinstance(step, range) else None)
     sieve = np.zeros(_SIEVE, bool)
     sieve[wanted % _SIEVE] = True
 

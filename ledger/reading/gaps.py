@@ -9,11 +9,14 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from ledger.errors import LedgerError
+from ledger.errors import LedgerError, warn
+from ledger.format.attempts import Attempt
+from ledger.format.reach import read_reach
 from ledger.format.tables import BATCHES, SKIPS
 from ledger.reading.history import History
 
 _MOST_RANKS = 1 << 20
+_LAST_STEPS = 200
 
 
 @dataclass
@@ -24,7 +27,9 @@ class Gap:
     first_step: int
     last_step: int
     at_end: bool = False
-    """The rank has no later batch and the newest attempt ends here, as it does after most crashes."""
+    """The rank has no later batch and the newest attempt ends here."""
+    is_recent: bool = False
+    """It is at the end, and no more than the last moments of a job that is running or has crashed."""
 
     def __str__(self) -> str:
         first, last = self.first_step, self.last_step
@@ -79,12 +84,29 @@ def find_gaps(history: History, steps: range | None = None) -> list[Gap]:
         if whole[-1]:
             growing.clear()
         expected, last_step = int(serial[-1]) + 1, int(step[-1])
-    last_wanted = min(steps.stop, max(newest.first_step, history.steps.stop)) - 1
+    reach = _reach(history, newest)
+    last_wanted = min(steps.stop, max(newest.first_step, history.steps.stop, reach)) - 1
     if last_step < last_wanted and played is None:
         lack_all(last_step + 1, last_wanted)
     for gap in growing.values():
         gap.at_end = gap.first_step >= newest.first_step and gap.last_step >= history.steps.stop - 1
+        gap.is_recent = gap.at_end and gap.first_step >= reach
     return gaps
+
+
+def _reach(history: History, attempt: Attempt) -> int:
+    """The step before which no batch may be missing. Release 0.1.0 did not note it."""
+    noted = read_reach(history.snapshot.directory, attempt.number)
+    return noted if attempt.notes_loading else max(noted, history.steps.stop - _LAST_STEPS)
+
+
+def warn_of_gaps(history: History, steps: range | None = None, also_recent: bool = False) -> None:
+    """For an answer that is made from those steps."""
+    if steps is not None and not steps:
+        return
+    if gaps := [gap for gap in find_gaps(history, steps) if also_recent or not gap.is_recent]:
+        more = f", and there are {len(gaps) - 1} more gaps" * (len(gaps) > 1)
+        warn(f"This answer is from an incomplete record: {gaps[0]}{more}. `ledger verify` says more.")
 
 
 def _by_serial(history: History, steps: range) -> Iterator[list[np.ndarray]]:

@@ -13,7 +13,7 @@ from ledger.format.directory import MARKER
 from ledger.format.finished import MANIFEST
 from ledger.format.tables import TABLES
 
-_OWN = {MARKER, MANIFEST, "attempts", "journal", "keys", "excluded", *(table.name for table in TABLES)}
+_OWN = {MARKER, MANIFEST, "sealing.lock", "attempts", "journal", "keys", "excluded", *(table.name for table in TABLES)}
 
 
 @contextmanager

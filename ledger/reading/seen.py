@@ -12,6 +12,7 @@ from ledger.arrays import Ints
 from ledger.errors import LedgerError, check_int, disk
 from ledger.format.tables import BATCHES
 from ledger.reading.finding import find
+from ledger.reading.gaps import warn_of_gaps
 from ledger.reading.history import History
 from ledger.reading.index_set import IndexSet, inside
 from ledger.reading.samples import Flat
@@ -44,6 +45,7 @@ def steps_before(history: History, stop: int | None) -> range:
 
 
 def _received(history: History, stop: int | None) -> Iterator[Ints]:
+    warn_of_gaps(history, None if stop is None else steps_before(history, stop))
     for task in history.tasks(BATCHES, step=steps_before(history, stop), columns=["indices"]):
         for rows in task.read():
             yield Flat.of(rows["indices"]).values

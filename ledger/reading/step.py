@@ -8,6 +8,7 @@ import numpy as np
 from ledger.errors import LedgerError, check_int
 from ledger.format.tables import BATCHES, METRICS, SKIPS
 from ledger.reading.details import details_of
+from ledger.reading.gaps import warn_of_gaps
 from ledger.reading.history import History
 from ledger.reading.samples import PLACE, SKIP_COLUMNS
 
@@ -50,6 +51,8 @@ def describe_step(history: History, step: int, rank: int | None = None) -> Step:
     skips = history.read(SKIPS, step=step, rank=rank, columns=SKIP_COLUMNS)
     if not len(rows) and not len(skips):
         raise _not_recorded(history, step, rank)
+    if rank is None:
+        warn_of_gaps(history, range(step, step + 1), also_recent=True)
     logged = defaultdict(list)
     for metric in history.read(METRICS, step=step, rank=rank).to_pylist():
         logged[metric["rank"], metric["serial"]].append(metric)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from ledger.errors import LedgerError
+from ledger.format.reach import read_reach
 from ledger.reading import damage, overlaps
 from ledger.reading.gaps import find_gaps
 from ledger.reading.history import History
@@ -32,5 +33,9 @@ def verify(history: History) -> list[str]:
 
 def _gaps(history: History) -> Iterator[str]:
     for gap in find_gaps(history):
-        if not gap.at_end:
+        if not gap.is_recent:
             yield f"There is a gap: {gap}. If that node's journal is left, pass it to `ledger recover`."
+    snapshot = history.snapshot
+    for number in sorted(set(snapshot.numbers) - set(snapshot.with_batches)):
+        if (reach := read_reach(snapshot.directory, number)) > (first := snapshot.attempt(number).first_step):
+            yield f"There is a gap: attempt {number} received steps {first} to {reach - 1}, and has no record of any."

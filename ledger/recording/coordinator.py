@@ -1,8 +1,7 @@
 """Lets the processes of a job take decisions together, at start-up and when a state is loaded.
 
-They talk through a key-value store that rank 0 serves for the ledger alone, and that outlives
-`destroy_process_group()`. The default process group's store only passes on its address. No collective is used, so no
-GPU is touched, and a rank that does not come can be named.
+They talk through rank 0's helper, which outlives `destroy_process_group()`. The default process group's store only
+passes on its address. No collective is used, so no GPU is touched, and a rank that does not come can be named.
 """
 
 import os
@@ -10,57 +9,29 @@ import socket
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
-from datetime import timedelta
 from typing import Any, TypeVar
 
 import msgspec
-import torch
 import torch.distributed as dist
 
 from ledger.errors import LedgerError
+from ledger.recording import messages
+from ledger.recording.helper import Helper
+from ledger.recording.messages import Announce, Collect, Endpoint, Offer
+from ledger.recording.options import OPTIONS
+from ledger.recording.server import LOOPBACK
+from ledger.recording.waiting import deadline_seconds, name_ranks, polls, setting
 
 T = TypeVar("T")
 
-_LOOPBACK = "127.0.0.1"
 _GRACE = 5.0
 
 
-def _setting(name: str, default: float, highest: float) -> float:
-    try:
-        value = float(os.environ.get(name) or default)
-    except ValueError:
-        value = -1.0
-    if not 0 <= value <= highest:
-        raise LedgerError(f"{name} must be a number from 0 to {highest:.0f}, not {os.environ[name]!r}.")
-    return value
-
-
-def deadline_seconds() -> float:
-    return _setting("LEDGER_TIMEOUT", 300, 1e6)
-
-
-def polls(seconds: float) -> Iterator[None]:
-    """Yield now, and again at growing intervals until the time is up. Unlike a store's wait, Ctrl-C ends it."""
-    start = time.monotonic()
-    while True:
-        waited = time.monotonic() - start
-        yield
-        if waited >= seconds:
-            return
-        time.sleep(min(0.001 + waited / 10, 0.1))
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    names = [str(rank) for rank in ranks]
-    more = f" and {len(names) - 16} more" if len(names) > 16 else ""
-    return f"rank{'s' * (len(names) > 1)} {', '.join(names[:16])}{more}"
-
-
 class Coordinator:
-    """This process's connection to the others of the default group. With `alone`, there are none and no store is made.
+    """This process's connection to the others of the default group. With `alone`, there are none.
 
     Every process must make the same calls of `gather_and_decide`, in the same order. In each, a process sends a value
     (its offer) and gets rank 0's answer (the verdict).
@@ -70,111 +41,68 @@ class Coordinator:
         self.process, self.size = (0, 1) if alone else (dist.get_rank(), dist.get_world_size())
         self.seconds = deadline_seconds()
         self._round = 0
-        self._store: Any = None
         self._default_store: Any = None
+        one_node = self.size == 1 or os.environ.get("LOCAL_WORLD_SIZE") == str(self.size)
+        first_port = int(setting("LEDGER_PORT", 0, 65535)) if self.size > 1 else 0
+        self.helper = Helper(self.size, one_node, first_port) if self.process == 0 else None
         if self.size > 1:
-            with self._store_errors("start-up"):
-                self._default_store = dist.PrefixStore("ledger", _get_default_store())
-                self._serve() if self.process == 0 else self._with_deadline("start-up", self._join)
+            try:
+                with _store_errors():
+                    self._meet(one_node)
+            except BaseException:
+                self.close()
+                raise
 
-    def _serve(self) -> None:
-        """On rank 0: start the store."""
-        one_node = os.environ.get("LOCAL_WORLD_SIZE") == str(self.size)
-        listener = _listen(one_node, int(_setting("LEDGER_PORT", 0, 65535)))
-        self._address = _LOOPBACK, listener.getsockname()[1]
-        self._prefix = uuid.uuid4().hex
-        names = [os.environ.get("MASTER_ADDR"), socket.gethostname()]
-        self._endpoint = {
-            "hosts": [_LOOPBACK] if one_node else list(filter(None, [os.environ.get("LEDGER_ADDR"), *names])),
-            "node": socket.gethostname(),
-            "port": self._address[1],
-            "prefix": self._prefix,
-        }
-        libuv = torch.__version__ >= "2.9"  # in some older versions, that server takes no socket of ours
-        server = dist.TCPStore(
-            *self._address, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach(), use_libuv=libuv
+    # Finding the helper.
+
+    def _meet(self, one_node: bool) -> None:
+        self._address = _outcome(lambda: self._describe_helper(one_node))[0] if self.helper else {}
+        if dist.get_backend() == "mpi":  # its store holds nothing
+            shared = [self._address]
+            dist.broadcast_object_list(shared, 0)
+            self._address = shared[0]
+        else:
+            self._default_store = dist.PrefixStore("ledger", _get_default_store())
+            if self.process:
+                self._address = self._with_deadline(self._ask_for_address)
+        if "error" in self._address:
+            waiting = list(range(1, self.size)) if self.helper and self._default_store else []
+            any(not (waiting := self._send_address(waiting)) for _ in polls(_GRACE))
+            raise LedgerError(self._address["error"])
+        found = self._address["value"]
+        hosts = [LOOPBACK] * (found["node"] == socket.gethostname()) + found["hosts"]
+        self.endpoint = Endpoint(
+            _reach(hosts, found["port"]) if self.process else LOOPBACK, found["port"], found["token"]
         )
-        self._store = dist.PrefixStore(self._prefix, server)
 
-    def _send_address(self, processes: Sequence[int]) -> None:
+    def _describe_helper(self, one_node: bool) -> dict[str, Any]:
+        assert self.helper is not None
+        _, port, token = self.helper.endpoint()
+        names = [os.environ.get("LEDGER_ADDR"), os.environ.get("MASTER_ADDR"), socket.gethostname()]
+        hosts = [LOOPBACK] if one_node else list(filter(None, names))
+        return {"hosts": hosts, "node": socket.gethostname(), "port": port, "token": token}
+
+    def _send_address(self, processes: Sequence[int]) -> list[int]:
+        """Returns those that have not asked for it."""
         # An answer repeats its question, because torchrun's store keeps the keys of a job that it restarted.
+        store, silent = self._default_store, []
         for process in processes:
-            if self._default_store.check([f"ask/{process}"]):
-                question = self._default_store.get(f"ask/{process}").decode()
-                self._default_store.set(f"answer/{process}/{question}", msgspec.json.encode(self._endpoint))
+            question = store.get(f"ask/{process}").decode() if store.check([f"ask/{process}"]) else None
+            if question is None or store.check([f"answer/{process}/{question}"]):
+                silent.append(process)
+            else:
+                store.set(f"answer/{process}/{question}", msgspec.json.encode(self._address))
+        return silent
 
-    def _join(self) -> None:
-        """On the other processes: ask rank 0 for the store's address, and connect to it."""
+    def _ask_for_address(self) -> dict[str, Any]:
         question = uuid.uuid4().hex
         self._default_store.set(f"ask/{self.process}", question)
         key = f"answer/{self.process}/{question}"
         if not any(self._default_store.check([key]) for _ in polls(self.seconds)):
             raise self._timeout_error([0], "start-up")
-        endpoint = msgspec.json.decode(self._default_store.get(key))
-        hosts = [_LOOPBACK] * (endpoint["node"] == socket.gethostname()) + endpoint["hosts"]
-        self._address, self._prefix = _reach(hosts, endpoint["port"]), endpoint["prefix"]
-        self._store = self.connect(self.seconds + _GRACE)
+        return dict(msgspec.json.decode(self._default_store.get(key)))
 
-    def connect(self, seconds: float = 7 * 86400) -> Any:
-        """A client for one thread: a call that blocks holds up all others on the same client."""
-        with self._store_errors("start-up"):
-            client = dist.TCPStore(*self._address, timeout=timedelta(seconds=min(seconds, 60)))
-            client.set_timeout(timedelta(seconds=seconds))
-        return dist.PrefixStore(self._prefix, client)
-
-    def gather_and_decide(self, occasion: str, offer: Callable[[], Any], decide: Callable[[list[Any]], Any]) -> Any:
-        """Every process makes an offer, and rank 0 decides on them. An error anywhere is raised everywhere."""
-        if self.size == 1:
-            return decide([offer()])
-        self._round += 1
-        mine, cause = _outcome(offer)
-        with self._store_errors(occasion):
-            if self.process == 0:
-                self._offer(mine)
-                verdict, failure = _outcome(lambda: decide(self._collect_offers(occasion)))
-                cause = cause or failure
-                self._announce(verdict)
-            else:
-                verdict = self._with_deadline(occasion, lambda: self._offer_and_wait(mine, occasion))
-        self._default_store = None
-        if "error" in verdict:
-            raise LedgerError(verdict["error"]) from cause
-        return verdict["value"]
-
-    def _offer(self, outcome: dict[str, Any]) -> None:
-        self._store.set(f"offer/{self._round}/{self.process}", msgspec.json.encode(outcome))
-
-    def _collect_offers(self, occasion: str) -> list[Any]:
-        keys = [f"offer/{self._round}/{process}" for process in range(self.size)]
-        missing = list(range(self.size))
-        for _ in polls(self.seconds):
-            missing = [process for process in missing if not self._store.check([keys[process]])]
-            if not missing:
-                break
-            if self._default_store is not None:
-                self._send_address(missing)
-        else:
-            raise self._timeout_error(missing, occasion)
-        offers = [msgspec.json.decode(value) for value in self._store.multi_get(keys)]
-        failed = [process for process, offer in enumerate(offers) if "error" in offer]
-        if failed:
-            error = offers[failed[0]]["error"]
-            same = [process for process in failed if offers[process]["error"] == error]
-            raise LedgerError(error if len(same) == self.size else f"On {name_ranks(same)}: {error}")
-        return [offer["value"] for offer in offers]
-
-    def _announce(self, verdict: dict[str, Any]) -> None:
-        self._store.set(f"verdict/{self._round}", msgspec.json.encode(verdict))
-        if "error" in verdict:  # the store ends with this process, so the others must read the error first
-            came = [process for process in range(1, self.size) if self._has("offer", process)]
-            any(all(self._has("heard", process) for process in came) for _ in polls(_GRACE))
-        for process in range(self.size):
-            self._store.delete_key(f"offer/{self._round}/{process}")
-
-    def _has(self, what: str, process: int) -> bool:
-        return bool(self._store.check([f"{what}/{self._round}/{process}"]))
-
-    def _with_deadline(self, occasion: str, call: Callable[[], T]) -> T:
+    def _with_deadline(self, call: Callable[[], T]) -> T:
         """A client waits for good for a store that has stopped, whatever its timeout, so a thread does the waiting."""
         answer: Future[T] = Future()
 
@@ -186,18 +114,78 @@ class Coordinator:
 
         threading.Thread(target=run, name="ledger-coordinator", daemon=True).start()
         if not wait([answer], self.seconds + 2 * _GRACE).done:
-            raise self._timeout_error([0], occasion)
+            raise self._timeout_error([0], "start-up")
         return answer.result()
 
-    def _offer_and_wait(self, outcome: dict[str, Any], occasion: str) -> dict[str, Any]:
-        self._offer(outcome)
-        key = f"verdict/{self._round}"
-        if not any(self._store.check([key]) for _ in polls(self.seconds + _GRACE)):
-            raise self._timeout_error([0], occasion)
-        verdict: dict[str, Any] = msgspec.json.decode(self._store.get(key))
+    # Rounds.
+
+    def gather_and_decide(self, occasion: str, offer: Callable[[], Any], decide: Callable[[list[Any]], Any]) -> Any:
+        """Every process makes an offer, and rank 0 decides on them. An error anywhere is raised everywhere."""
+        if self.size == 1:
+            return decide([offer()])
+        self._round += 1
+        mine, cause = _outcome(offer)
+        if (helper := self.helper) is not None:
+            came: set[int] = set()
+            verdict, failure = _outcome(lambda: decide(self._collect_offers(helper, mine, occasion, came)))
+            cause = cause or failure
+            self._announce(helper, verdict, came)
+        else:
+            verdict = self._offer_and_wait(mine, occasion)
+        self._default_store = None
         if "error" in verdict:
-            self._store.set(f"heard/{self._round}/{self.process}", "")
-        return verdict
+            raise LedgerError(verdict["error"]) from cause
+        return verdict["value"]
+
+    def _collect_offers(self, helper: Helper, mine: dict[str, Any], occasion: str, came: set[int]) -> list[Any]:
+        others: list[str | None] = [None] * (self.size - 1)
+        for _ in polls(self.seconds):
+            if self._default_store is not None:
+                with _store_errors():
+                    self._send_address([process for process, one in enumerate(others, 1) if one is None])
+            with suppress(OSError):
+                others = helper.call(Collect(self._round), list[str | None], _GRACE)
+            came.update(process for process, one in enumerate(others, 1) if one is not None)
+            if None not in others:
+                break
+        else:
+            raise self._timeout_error([process for process, one in enumerate(others, 1) if one is None], occasion)
+        offers = [msgspec.json.decode(text or "") for text in (msgspec.json.encode(mine), *others)]
+        failed = [process for process, offer in enumerate(offers) if "error" in offer]
+        if failed:
+            error = offers[failed[0]]["error"]
+            same = [process for process in failed if offers[process]["error"] == error]
+            raise LedgerError(error if len(same) == self.size else f"On {name_ranks(same)}: {error}")
+        return [offer["value"] for offer in offers]
+
+    def _announce(self, helper: Helper, verdict: dict[str, Any], came: set[int]) -> None:
+        """It waits until the others have the verdict, since the helper may die, or end with this process."""
+        message = Announce(self._round, msgspec.json.encode(verdict).decode())
+        for _ in polls(_GRACE + 4 * self._least_pause):
+            with suppress(OSError, LedgerError):
+                came = came.difference(helper.call(message, list[int], _GRACE))
+                if not came:
+                    break
+
+    @property
+    def _least_pause(self) -> float:
+        """So that all the processes together do not ask the helper more often than it can answer."""
+        return self.size / OPTIONS.reports_per_interval
+
+    def _offer_and_wait(self, outcome: dict[str, Any], occasion: str) -> dict[str, Any]:
+        message, listened = Offer(self._round, self.process, msgspec.json.encode(outcome).decode()), time.monotonic()
+        for _ in polls(self.seconds + _GRACE, self._least_pause):
+            try:
+                if verdict := messages.call(self.endpoint, message, str | None, _GRACE):  # type: ignore[arg-type]
+                    return dict(msgspec.json.decode(verdict))
+            except ConnectionRefusedError as error:
+                if time.monotonic() - listened > 4 * OPTIONS.gone_seconds:
+                    raise LedgerError(f"Rank 0 was lost during the ledger's {occasion}: {error.strerror}") from error
+                continue
+            except OSError:
+                pass
+            listened = time.monotonic()
+        raise self._timeout_error([0], occasion)
 
     def _timeout_error(self, processes: Sequence[int], occasion: str) -> LedgerError:
         return LedgerError(
@@ -206,16 +194,19 @@ class Coordinator:
             "a loader that one rank uses alone needs local=True. LEDGER_TIMEOUT sets the deadline."
         )
 
-    @contextmanager
-    def _store_errors(self, occasion: str) -> Iterator[None]:
-        try:
-            yield
-        except dist.DistError as error:
-            cause = str(error).partition("\n")[0]
-            raise LedgerError(f"Rank 0 was lost during the ledger's {occasion}: {cause}") from error
-
     def close(self) -> None:
-        self._store = self._default_store = None
+        self._default_store = None
+        if self.helper is not None:
+            self.helper.stop()
+
+
+@contextmanager
+def _store_errors() -> Iterator[None]:
+    try:
+        yield
+    except dist.DistError as error:
+        cause = str(error).partition("\n")[0]
+        raise LedgerError(f"Rank 0 was lost during the ledger's start-up: {cause}") from error
 
 
 def _get_default_store() -> Any:
@@ -233,25 +224,17 @@ def _outcome(action: Callable[[], Any]) -> tuple[dict[str, Any], BaseException |
         return {"error": ascii(error)}, error
 
 
-def _listen(loopback_only: bool, first_port: int) -> socket.socket:
-    both = not loopback_only and socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if both else socket.AF_INET
-    # Each recorded loader has a store, so a job with several takes the ports that follow.
-    for port in range(first_port, min(first_port + 16, 65536)) if first_port else [0]:
-        with suppress(OSError):
-            address = _LOOPBACK if loopback_only else "", port
-            listener = socket.create_server(address, family=family, dualstack_ipv6=both, backlog=4096)
-            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # its connections inherit this
-            return listener
-    raise LedgerError(f"Rank 0 found no free port from {first_port} on. Set LEDGER_PORT to another.")
-
-
-def _reach(hosts: Sequence[str], port: int) -> tuple[str, int]:
-    # A store's client would retry one address until its timeout, and never try the next.
-    for host in dict.fromkeys(hosts):
-        with suppress(OSError), socket.create_connection((host, port), timeout=10):
-            return host, port
+def _reach(hosts: Sequence[str], port: int) -> str:
+    """The first of the hosts at which something listens. It tries for as long as a helper takes to be started anew."""
+    cause = ""
+    for _ in polls(OPTIONS.gone_seconds, 0.1):
+        for host in dict.fromkeys(hosts):
+            try:
+                socket.create_connection((host, port), timeout=10).close()
+                return host
+            except OSError as error:
+                cause = error.strerror or str(error)
     raise LedgerError(
-        f"Cannot reach rank 0's port {port} at {' or '.join(dict.fromkeys(hosts))}. On rank 0, set LEDGER_ADDR "
-        "to an address that the other nodes reach, and LEDGER_PORT to a port that the firewall lets through."
+        f"Cannot reach rank 0's port {port} at {' or '.join(dict.fromkeys(hosts))}: {cause}. On rank 0, set "
+        "LEDGER_ADDR to an address that the other nodes reach, and LEDGER_PORT to a port that the firewall admits."
     )

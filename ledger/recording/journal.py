@@ -1,16 +1,22 @@
 """Writing, copying and removing journal files. `ledger/format/journals.py` names, lists and reads them."""
 
 import os
+import shutil
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ledger.errors import LedgerError, disk, disk_error
-from ledger.format.atomic import sync_folder
+from ledger.format.atomic import atomic_file, sync_folder
 from ledger.format.directory import RunDirectory
 from ledger.format.journals import DAMAGED, Segment, segments_in
+from ledger.format.storage import is_gone
 from ledger.recording.options import OPTIONS
+from ledger.recording.trouble import warn_from_thread
+
+# Without this flag, Windows changes line ends.
+_BINARY = getattr(os, "O_BINARY", 0)
 
 
 @dataclass(eq=False)
@@ -26,10 +32,16 @@ class SegmentFile:
     size: int = 0
     complete: bool = False
 
-    def read(self, at: int, length: int) -> bytes:
-        with disk("read", self.path), open(self.path, "rb") as file:
-            file.seek(at)
-            data = file.read(length)
+    def read(self, at: int, length: int) -> bytes | None:
+        """None if the file is gone."""
+        try:
+            with open(self.path, "rb") as file:
+                file.seek(at)
+                data = file.read(length)
+        except OSError as error:
+            if is_gone(error):
+                return None
+            raise disk_error("read", self.path, error) from error
         if len(data) != length:
             raise LedgerError(f"{self.path} was cut short by another program.")
         return data
@@ -50,10 +62,13 @@ class Journal:
         self._next, self._attempt_id = Segment(attempt, process, 0), attempt_id
         self._file: SegmentFile | None = None
         self._descriptor = -1
+        self._may_be_gone = False
 
     def append(self, frames: bytes) -> None:
         file = self._file
         try:
+            if self._may_be_gone:
+                self._restore()
             if file is None or file.size >= OPTIONS.segment_bytes:
                 file = self._rotate()
             if not file.size:
@@ -71,12 +86,32 @@ class Journal:
 
     def _rotate(self) -> SegmentFile:
         self.close()
-        self._directory.journal.mkdir(exist_ok=True)
+        self._directory.journal.mkdir(parents=True, exist_ok=True)
         path = self._directory.journal / self._next.name
-        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o666)
+        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND | _BINARY, 0o666)
         self._file = SegmentFile(self._next, path)
         self.files.append(self._file)
         return self._file
+
+    def look_for_loss(self) -> None:
+        """From any thread: notice if the open segment has been removed, as by a purge of scratch space."""
+        if (file := self._file) is not None and not os.path.exists(file.path):
+            self._may_be_gone = True
+
+    def _restore(self) -> None:
+        """The bytes of a file that was removed are still there while it is open."""
+        if (file := self._file) is not None and not os.path.exists(file.path):
+            file.path.parent.mkdir(parents=True, exist_ok=True)
+            os.lseek(self._descriptor, 0, os.SEEK_SET)
+            with open(self._descriptor, "rb", closefd=False) as old, atomic_file(file.path, sync=False) as new:
+                shutil.copyfileobj(old, new)
+            gone, self._descriptor = self._descriptor, os.open(file.path, os.O_RDWR | os.O_APPEND | _BINARY)
+            os.close(gone)
+            warn_from_thread(
+                f"{file.path} was removed by another program, and has been written again. If other files of the run "
+                "went with it, `ledger verify` names the gap."
+            )
+        self._may_be_gone = False
 
     def _truncate(self) -> None:
         """Drop what a failed write left, so that the next frame does not follow half of one."""
@@ -102,34 +137,46 @@ class Journal:
 
     def close(self) -> None:
         if (file := self._file) is not None:
+            with suppress(OSError):  # the gather then says that it is missing
+                self._restore()
             self._file = None
             self._next = file.segment._replace(start=file.segment.start + file.size)
             file.complete = True
             os.close(self._descriptor)
 
 
-def write_copy(path: Path, at: int, data: memoryview, final: bool) -> None:
-    """Write received bytes at offset `at` of rank 0's copy of a segment. `final` says that they are its last."""
+def write_copy(path: Path, at: int, data: memoryview, final: bool) -> int:
+    """Write received bytes at offset `at` of rank 0's copy of a segment. `final` says that they are its last.
+
+    Returns where they end. If the copy has lost bytes before `at`, nothing is written, and it returns its size.
+    """
     with disk("write", path):
-        if at == 0:
-            path.parent.mkdir(parents=True, exist_ok=True)
         # Not truncated: an earlier attempt may have copied these same bytes, and more, already.
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
         try:
+            descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | _BINARY, 0o666)
+        except FileNotFoundError:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | _BINARY, 0o666)
+        try:
+            if (size := os.lseek(descriptor, 0, os.SEEK_END)) < at:
+                return size
+            if size > at:
+                os.lseek(descriptor, at, os.SEEK_SET)
             done = 0
             while done < len(data):
-                done += os.pwrite(descriptor, data[done:], at + done)
+                done += os.write(descriptor, data[done:])
             if final:  # on the receipt, the sender removes its own copy
                 os.fsync(descriptor)
                 sync_folder(path.parent)
         finally:
             os.close(descriptor)
+    return at + len(data)
 
 
 def remove_segment(path: Path, damaged: bool = False) -> None:
     """Remove a segment whose frames are safe elsewhere. A damaged one is set aside, for `verify` to name."""
-    with disk("remove", path), suppress(FileNotFoundError):
-        if damaged:
-            os.rename(path, f"{path}{DAMAGED}")
-        else:
-            os.unlink(path)
+    try:
+        os.replace(path, f"{path}{DAMAGED}") if damaged else os.unlink(path)
+    except OSError as error:
+        if not is_gone(error):
+            raise disk_error("remove", path, error) from error

@@ -8,13 +8,15 @@ from filelock import FileLock, Timeout
 from ledger.errors import LedgerError, disk
 
 LOCK = "ledger.lock"
+SEALING_LOCK = "sealing.lock"
+"""Held by whoever writes finished files. A killed job's helper may still be at that when its `LOCK` is free."""
 
 
-def try_lock(path: Path, wait: float = 0.0) -> FileLock | None:
+def try_lock(path: Path, wait: float = 0.0, name: str = LOCK) -> FileLock | None:
     """The directory's lock, or None if another process has it. The system frees it when its holder dies."""
     with disk("write to", path):
         path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(path / LOCK, thread_local=False)
+        lock = FileLock(path / name, thread_local=False)
         try:
             lock.acquire(timeout=wait)
         except Timeout:
@@ -22,14 +24,15 @@ def try_lock(path: Path, wait: float = 0.0) -> FileLock | None:
     return lock
 
 
-def take_lock(path: Path) -> FileLock:
-    # The wait covers a job that is just dying, and ranks that look at the lock at the same moment.
+def take_lock(path: Path, name: str = LOCK) -> FileLock:
     """The directory's lock. It is an error if another job has it."""
-    lock = try_lock(path, wait=2.0)
+    # The wait covers a job that is just dying, and ranks that look at the lock at the same moment.
+    lock = try_lock(path, 2.0 if name == LOCK else 10.0, name)
     if lock is None:
         raise LedgerError(
             f"{path} is in use by another job. Wait for that job to end, or use another directory. "
-            "If these processes are ranks of one job, call init_process_group before the first batch."
+            "If these processes are ranks of one job, call init_process_group before the first batch. If no job is "
+            f"running, the file system has no locks and {path / name} was left by a killed one: remove it."
         )
     return lock
 

@@ -1,29 +1,35 @@
-"""The messages that carry a process's journal to rank 0: a JSON head, then journal bytes.
+"""What a job's processes say to rank 0's helper, and how it travels.
 
-Each process has a mailbox in the store, with one message in it at most. Rank 0 empties the box and
-sets the process's receipt to the message's number once the bytes are on its disk.
+Each message has a connection of its own: connect, send, read the answer, close. So a reset costs one try, and the
+helper needs no descriptor for each rank. Every message may be sent twice without harm.
 """
 
-from dataclasses import dataclass
-from typing import NamedTuple
+import socket
+import struct
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
 from ledger.format.documents import Count
 from ledger.recording.drift import Status
 
-ERROR = "error"
-"""The key under which rank 0 leaves an error for all processes to raise."""
-CLOSED = b"goodbye"
-"""A process's last message."""
+T = TypeVar("T")
+
+# The job's token, and the lengths of the JSON and of the journal bytes that follow.
+_HEADER = struct.Struct("<32sII")
+_LONGEST = 1 << 28
+_NO_LINGER = struct.pack("ii", 1, 0)
 
 
-def mailbox(process: int) -> str:
-    return f"mailbox/{process}"
+class Endpoint(NamedTuple):
+    """Where the helper listens. The token keeps out the processes of an earlier job on the same port."""
+
+    host: str
+    port: int
+    token: str
 
 
-def receipt(process: int) -> str:
-    return f"receipt/{process}"
+# Gathering journals.
 
 
 class Part(NamedTuple):
@@ -35,22 +41,103 @@ class Part(NamedTuple):
     final: bool
 
 
-@dataclass
-class Head:
-    """The start of a message: its number, the sender's status, and the parts whose bytes follow in this order."""
+class RunAddress(NamedTuple):
+    """The run that rank 0 records to, and for how many seconds it has done so."""
 
-    number: int
+    path: str
+    run_id: str
+    age: float
+
+
+class Report(msgspec.Struct, tag=True):
+    """A process's new journal bytes, and where it stands. Rank 0 sends no bytes, since the helper is on its disk."""
+
+    process: Count
     status: Status
     parts: list[Part]
+    closed: bool = False
+    run: RunAddress | None = None
+    """From rank 0, each time, so that a helper which was started anew needs nothing else."""
+    wants_all: bool = False
 
 
-def pack(head: Head, chunks: list[bytes]) -> bytes:
-    return b"".join([msgspec.json.encode(head), b"\n", *chunks])
+class Standing(NamedTuple):
+    """What the helper knows of one process."""
+
+    status: Status
+    closed: bool
 
 
-def unpack(message: bytes) -> tuple[Head, memoryview]:
-    edge = message.index(b"\n")
-    head, body = msgspec.json.decode(message[:edge], type=Head), memoryview(message)[edge + 1 :]
-    if sum(part.length for part in head.parts) != len(body):
-        raise ValueError("its length is not the one that it states")
-    return head, body
+class Receipt(msgspec.Struct):
+    """The answer to a `Report`."""
+
+    held: list[int] | None = None
+    """For each part, the bytes of its segment that rank 0's disk has. None if the report was not taken."""
+    trouble: str | None = None
+    drift: str | None = None
+    problems: list[str] = []
+    """For rank 0: the damage that sealing has met."""
+    others: dict[int, Standing] = {}
+    """For rank 0, if it `wants_all`."""
+
+
+# Taking decisions together.
+
+
+class Offer(msgspec.Struct, tag=True):
+    """A process's part in a round. The answer is the verdict, or None while there is none."""
+
+    round: Count
+    process: Count
+    outcome: str
+
+
+class Collect(msgspec.Struct, tag=True):
+    """Rank 0 asks for a round's offers. The answer has None for those that have not come, and "" for the others until
+    all have."""
+
+    round: Count
+
+
+class Announce(msgspec.Struct, tag=True):
+    """Rank 0 gives its verdict. The answer is the processes that have fetched it."""
+
+    round: Count
+    verdict: str
+
+
+Message = Report | Offer | Collect | Announce
+
+
+def call(endpoint: Endpoint, message: Message, answer: type[T], seconds: float, body: bytes = b"") -> T:
+    """Raises `OSError` if there is no answer. `seconds` is the longest silence."""
+    with socket.create_connection((endpoint.host, endpoint.port), seconds) as connection:
+        # Closing then resets the connection. Otherwise its port would stay taken for a minute.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER)
+        send(connection, endpoint.token, message, body)
+        return receive(connection, endpoint.token, answer)[0]
+
+
+def send(connection: socket.socket, token: str, message: object, body: bytes = b"") -> None:
+    head = msgspec.json.encode(message)
+    connection.sendall(b"".join([_HEADER.pack(token.encode(), len(head), len(body)), head, body]))
+
+
+def receive(connection: socket.socket, token: str, kind: type[T]) -> tuple[T, memoryview]:
+    theirs, head, body = _HEADER.unpack(_read(connection, _HEADER.size))
+    if theirs != token.encode() or head + body > _LONGEST:
+        raise ConnectionError("another program, or another job, is at that port")
+    data = _read(connection, head + body)
+    try:
+        return msgspec.json.decode(data[:head], type=kind), data[head:]
+    except msgspec.MsgspecError as error:
+        raise ConnectionError(f"a message cannot be read: {error}") from None
+
+
+def _read(connection: socket.socket, size: int) -> memoryview:
+    data, done = memoryview(bytearray(size)), 0
+    while done < size:
+        if not (count := connection.recv_into(data[done:])):
+            raise ConnectionError("the connection was closed")
+        done += count
+    return data

@@ -11,11 +11,23 @@ class RecordingOptions:
     """A journal starts a new file at this size. Only whole files are removed, so small ones free the disk sooner."""
 
     message_bytes: int = 4 << 20
-    """The most journal bytes in one message to rank 0. A value over 8 MiB breaks a store's client for good."""
+    """The most journal bytes in one message to rank 0. It bounds the memory of both sides."""
 
     send_seconds: float = 1.0
     """The time between a process's messages. A shorter one costs rank 0 more work, and a longer one leaves more
     batches on that process's node alone."""
+
+    reports_per_interval: int = 2048
+    """In a job with more processes than this, each waits longer in proportion, so that the helper keeps up."""
+
+    gone_seconds: float = 3.0
+    """If nothing listens at rank 0's port for this long, rank 0 is gone, and its helper not just starting anew."""
+
+    last_moments_seconds: float = 10.0
+    """What was received longer ago than this should have reached rank 0, and is a gap if it has not."""
+
+    sealed_bytes_per_process: int = 32 << 10
+    """A large job seals no less than this at a time, since each sealing opens a file for every process."""
 
     file_bytes: int = 16 << 20
     """The journal bytes that go into one finished file, which bounds the memory of the writer and the reader.

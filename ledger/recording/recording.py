@@ -3,6 +3,7 @@
 import platform
 import uuid
 from collections.abc import Callable
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from importlib import metadata
@@ -22,12 +23,11 @@ from ledger.order.adapters import Probe
 from ledger.order.batches import Shard
 from ledger.reading.history import History
 from ledger.reading.snapshot import Snapshot
-from ledger.recording import startup
-from ledger.recording.background import Background
-from ledger.recording.collector import Collector
+from ledger.recording import nodes, startup
 from ledger.recording.coordinator import Coordinator
 from ledger.recording.drift import Progress
 from ledger.recording.journal import Journal
+from ledger.recording.leader import Leader
 from ledger.recording.lock import take_lock, try_lock
 from ledger.recording.sealing import seal_leftovers
 from ledger.recording.sender import Sender
@@ -66,7 +66,7 @@ class Recording:
         self.coordinator = Coordinator(alone)
         self._path = path
         self._lock: Any = None
-        self._gather: Background | None = None
+        self._gather: Sender | None = None
         try:
             self._start(info)
         except BaseException:
@@ -78,46 +78,56 @@ class Recording:
             self._info = info = make_info()
             return startup.describe_process(self._path, info.shard, {**info.settings, "seed": info.seed})
 
-        def check_and_choose_seed(offers: list[dict[str, Any]]) -> tuple[int, list[int]]:
+        def check_and_choose_seed(offers: list[dict[str, Any]]) -> tuple[int, list[int], int]:
             startup.check_settings(offers)
             if not self._info.trial:
                 startup.check_shards(offers)
             self._offers, seed = offers, self._info.seed
-            return self._info.default_seed if seed is None else seed, [offer["rank"] for offer in offers]
+            ranks = [offer["rank"] for offer in offers]
+            return self._info.default_seed if seed is None else seed, ranks, startup.best_informed(offers)
+
+        def probe() -> tuple[Probe, list[dict[str, Any]]]:
+            directory = RunDirectory.find(self._path) if process == best != 0 else None
+            return self._info.probe(self.seed), nodes.copies_after(directory, -1) if directory else []
 
         gather_and_decide, process = self.coordinator.gather_and_decide, self.coordinator.process
         self.seed: int
-        self.seed, ranks = gather_and_decide("start-up", describe, check_and_choose_seed)
+        self.seed, ranks, best = gather_and_decide("start-up", describe, check_and_choose_seed)
         self.shard = self._info.shard
         self.owns_shard = ranks.index(self.shard.rank) == process
-        found = gather_and_decide("start-up", lambda: self._info.probe(self.seed), self._open_run)
+        found = gather_and_decide("start-up", probe, lambda offers: self._open_run(offers, best))
         self.directory = RunDirectory(self._path, found["run_id"], storage_at(self._path))
         self.attempt: int = found["attempt"]
         self.attempt_id: str = found["attempt_id"]
         self.had_history: bool = found["had_history"]
         self.batches_per_epoch: int | None = found["batches_per_epoch"]
         self.journal = Journal(self.directory, process, self.attempt, self.attempt_id)
-        gather_and_decide("start-up", self._prepare_gather, lambda _: None)
+        gather_and_decide("start-up", lambda: self._prepare_gather(found["copies"]), lambda _: None)
         for problem in found["problems"] if process == 0 else ():
             warn(problem)
         self.gather.start()
 
-    def _open_run(self, probes: list[Any]) -> dict[str, Any]:
+    def _open_run(self, offers: list[Any], best: int) -> dict[str, Any]:
         """On rank 0: the last checks, and only then the first writes."""
-        info, path = self._info, self._path
+        info, path, probes = self._info, self._path, [probe for probe, _ in offers]
         doubts = startup.check_probes(
             self._offers, [Probe(*one) for one in probes], info.splits_itself, info.names_shard
         )
         self._lock = take_lock(path)
         directory = RunDirectory.find(path)
         attempts = attempt_numbers(storage_at(path))
-        startup.check_directories(self._offers, directory.run_id if directory else None, attempts)
         if directory is None and (attempts or segments_in(path / "journal")):
             raise LedgerError(f"{path} holds a run whose ledger.json is missing. Restore it, or use a new path.")
-        directory = directory or RunDirectory.create(path)
+        directory = directory or RunDirectory.create(path, self._offers[best]["run_id"])
+        nodes.keep_copies(directory, offers[best][1])
         problems = doubts + seal_leftovers(directory).problems
         snapshot = Snapshot(directory)
         files = {name: write_column(directory, name, values) for name, values in info.columns.items()}
+        if (elsewhere := nodes.take_over(directory)) and elsewhere[-1] == attempt_numbers(directory.storage)[-1]:
+            problems.append(
+                f"Until attempt {elsewhere[-1]}, another node was rank 0, so {path} lacks batches from before now. "
+                f"Training goes on. If that node's directory turns up, join the two: `ledger recover {path} THAT_COPY`."
+            )
         processes = (Process(one["rank"], at, one["host"], one["device"]) for at, one in enumerate(self._offers))
         facts: dict[str, Any] = {
             "first_step": 0,
@@ -143,37 +153,38 @@ class Recording:
             "had_history": _has_history(snapshot),
             "batches_per_epoch": self._facts.batches_per_epoch,
             "problems": problems,
+            "copies": nodes.copies_after(directory, min(one["attempt"] for one in self._offers)) if offers[1:] else [],
         }
 
-    def _prepare_gather(self) -> None:
+    def _prepare_gather(self, copies: list[dict[str, Any]]) -> None:
         coordinator = self.coordinator
-        store = coordinator.connect() if coordinator.size > 1 else None
-        if coordinator.process == 0:
-            self._gather = Collector(store, coordinator.size, self.directory, self.journal, self.progress)
+        if (helper := coordinator.helper) is not None:
+            self._gather = Leader(helper, coordinator.size, self.directory, self.journal, self.progress)
             return
         # A free lock means that this is not rank 0's directory. Who gets it sends what a dead job left there.
         self._lock = try_lock(self._path)
         if self._lock is not None:
             if RunDirectory.find(self._path) is None:
                 RunDirectory.create(self._path, self.directory.run_id)
+            nodes.keep_copies(self.directory, copies)
             self.journal.adopt_leftovers()
-        self._gather = Sender(store, coordinator.process, self.journal, self.progress)
+        self._gather = Sender(coordinator.endpoint, coordinator.process, coordinator.size, self.journal, self.progress)
 
     @property
-    def gather(self) -> Background:
+    def gather(self) -> Sender:
         if self._gather is None:
             raise LedgerError(f"The loader that recorded to {self._path} is closed. Call ledger.record again.")
         return self._gather
 
-    def raise_error(self) -> None:
-        """Raise, once, an error that the gather's thread has met."""
+    def raise_drift(self) -> None:
+        """Raise if there is proof that the ranks have drifted apart. Nothing else in the gather is ever raised."""
         gather = self.gather
-        if (error := gather.error) is not None:
-            gather.error = None
-            raise error
+        if (error := gather.drift) is not None:
+            raise LedgerError(str(error))
 
-    def flush_soon(self) -> None:
+    def flush_soon(self, chore: Callable[[], bool] | None = None) -> None:
         if self._gather is not None:
+            self._gather.chore = chore or self._gather.chore
             self._gather.wake()
 
     def knows(self, run_id: str, attempt: int, attempt_id: str) -> bool:
@@ -182,27 +193,32 @@ class Recording:
             return False
         return read_attempt(self.directory, attempt).id == attempt_id
 
-    def write_branch(self, used: bool, parent: Parent | None, **facts: Any) -> tuple[int, str]:
+    def write_branch(self, used: bool, parent: Parent | None, **facts: Any) -> dict[str, Any]:
         """On rank 0: a state was loaded. An attempt that has delivered nothing yet just takes on that parent."""
         attempt = replace(self._facts, parent=parent, **facts)
         if used:
             attempt = replace(attempt, number=attempt.number + 1, **_new_identity())
         write_attempt(self.directory, attempt)
         self._facts = attempt
-        return attempt.number, attempt.id
+        return nodes.copy_of(attempt)
 
-    def enter(self, attempt: int, attempt_id: str) -> None:
+    def enter(self, described: dict[str, Any]) -> None:
         """On every process: record to the attempt that `write_branch` returned on rank 0."""
+        attempt, attempt_id = described["number"], described["id"]
+        if self.coordinator.process and self._lock is not None:
+            with suppress(LedgerError):  # the journal says so, if the disk has failed
+                nodes.keep_copies(self.directory, [described])
         if attempt != self.attempt:
             self.journal.begin(attempt, attempt_id)
         self.attempt, self.attempt_id = attempt, attempt_id
 
-    def close(self, seconds: float, quietly: bool = False) -> None:
+    def close(self, seconds: float, quietly: bool = False, patient: bool = True) -> None:
+        """Without `patient`, the job may be failing, and the other ranks stuck."""
         if self._gather is None:
             return
         try:
             self.journal.close()
-            undone = self._gather.finish(seconds)
+            undone = self._gather.finish(seconds, patient and not quietly)
         finally:
             self._release()
         if undone and not (quietly and self.coordinator.process == 0):
@@ -225,7 +241,8 @@ def refuse_together(error: LedgerError) -> None:
     def offer() -> None:
         raise error
 
-    Coordinator(alone=False).gather_and_decide("start-up", offer, lambda _: None)
+    with closing(Coordinator(alone=False)) as coordinator:
+        coordinator.gather_and_decide("start-up", offer, lambda _: None)
 
 
 def _new_identity() -> dict[str, Any]:

@@ -17,7 +17,7 @@ from ledger.format.directory import RunDirectory
 from ledger.format.journals import segments_in
 from ledger.order.adapters import Probe
 from ledger.order.batches import Shard
-from ledger.recording.coordinator import name_ranks
+from ledger.recording.waiting import name_ranks
 
 Offers = Sequence[dict[str, Any]]
 
@@ -46,7 +46,8 @@ def describe_process(path: Path, shard: Shard, settings: dict[str, Any]) -> dict
         "device": device,
         "path": ascii(str(path))[1:-1],
         "run_id": directory.run_id if directory else None,
-        "attempt": max([*attempt_numbers(directory.storage), *journaled], default=None) if directory else None,
+        "attempt": max(attempt_numbers(directory.storage), default=-1) if directory else -1,
+        "journaled": max(journaled, default=-1),
     }
 
 
@@ -105,18 +106,22 @@ def check_probes(offers: Offers, probes: Sequence[Probe], splits_itself: bool, n
     return []
 
 
-def check_directories(offers: Offers, run_id: str | None, attempts: Sequence[int]) -> None:
-    """Refuse to start beside a record that rank 0 knows nothing of: the run would fork without a trace."""
-    for process, offer in enumerate(offers[1:], 1):
-        newest = offer["attempt"]
+def best_informed(offers: Offers) -> int:
+    """The process whose directory knows the most attempts of the run. It is rank 0, unless rank 0's node is new.
+
+    It refuses to start beside a record that cannot be carried on, since the run would fork without a trace.
+    """
+    best = max(range(len(offers)), key=lambda process: (offers[process]["attempt"], bool(offers[process]["run_id"])))
+    run_id = offers[0]["run_id"] or offers[best]["run_id"]
+    for process, offer in enumerate(offers):
         if offer["run_id"] not in (None, run_id):
-            here = f"run {run_id}" if run_id else "no run"
-            holds = f"run {offer['run_id']}, and rank 0's ({offers[0]['path']}) holds {here}"
-        elif newest is not None and newest > max(attempts, default=-1):
-            holds = f"attempt {newest}, which rank 0's ({offers[0]['path']}) lacks"
+            holds = f"run {offer['run_id']}, and another rank's holds run {run_id}"
+        elif offer["journaled"] > offers[best]["attempt"]:
+            holds = f"a journal of attempt {offer['journaled']}, which no rank's directory describes"
         else:
             continue
         raise LedgerError(
             f"Rank {process}'s directory ({offer['path']} on {offer['host']}) holds {holds}. Give rank 0 the "
             "directory that the earlier rank 0 wrote, or use a new path on every rank."
         )
+    return best

@@ -32,7 +32,6 @@ class Value(NamedTuple):
     def to_bytes(self) -> bytes:
         if isinstance(self.data, bytes):
             return self.data
-        self.event.synchronize()
         return _float64(self.data)
 
 
@@ -62,6 +61,9 @@ def capture(name: str, value: Any, samples: int, dropped: tuple[int, ...] = ()) 
         raise LedgerError(f"log({name}=...) needs a plain tensor of real numbers. For a DTensor, use to_local().")
     if value.is_cpu:
         return Value(text, per_sample, _float64(value))
+    if value.device.type != getattr(torch.accelerator.current_accelerator(), "type", None):
+        # Torch has no events for such a device, as for XLA's, so this has to wait for it.
+        return Value(text, per_sample, _float64(value.detach().cpu()))
     copy = value.detach().to("cpu", non_blocking=True)
     event = torch.Event(value.device)
     event.record(torch.accelerator.current_stream(value.device))

@@ -1,11 +1,12 @@
 """Turning what a loader did into the frames of its journal."""
 
+import time
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from ledger.errors import LedgerError
+from ledger.errors import LedgerError, warn
 from ledger.format import details, frames
 from ledger.format.details import Details
 from ledger.format.states import Origin
@@ -14,12 +15,17 @@ from ledger.order import plain_data
 from ledger.order.batches import BatchInfo, BatchRow
 from ledger.recording.drift import Mark, Progress
 from ledger.recording.recording import Recording
+from ledger.recording.trouble import Trouble
 from ledger.recording.values import Value, capture
+from ledger.recording.waiting import polls
 
 RowId = tuple[int, int, int, int]
 """What names a batch's row within its attempt: the epoch, step, rank and `seq`."""
 Skip = tuple[BatchInfo, BatchRow, int]
 """A batch that was skipped or failed to load, and its `seq` among the skips."""
+
+_GOES_ON = "Training goes on, and states stay exact. The record will have a gap, which `ledger verify` names."
+_WORKS_AGAIN = "The journal can be written again."
 
 
 class RowWriter:
@@ -28,7 +34,9 @@ class RowWriter:
     Rows are never changed. A peek is taken back by a later row that names it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, raises: bool = True) -> None:
+        """Without `raises`, rows that cannot be written are left out, with a warning."""
+        self._trouble = None if raises else Trouble(_GOES_ON, _WORKS_AGAIN)
         self.recording: Recording | None = None
         self.origin: Origin | None = None
         """The attempt that delivered the last batch. It is the parent of whatever resumes from here."""
@@ -36,7 +44,8 @@ class RowWriter:
         """Whether this attempt has delivered or skipped anything."""
         self._progress = Progress()
         self._seq = 0
-        self._writes_batches = self._has_details = False
+        self._writes_batches = False
+        self._version = self._needs_version = 1
         self._lone: tuple[int, RowId] | None = None
         """The serial and the row of the attempt's only batch so far, until `keep` has vouched for it."""
         self.waiting: deque[tuple[tuple[int, ...], Value]] = deque()
@@ -46,11 +55,11 @@ class RowWriter:
         # Processes that share a shard record it once. Any of them may log: a pipeline's last stage has the loss.
         self.recording, self._progress, self._writes_batches = recording, recording.progress, recording.owns_shard
 
-    def enter(self, attempt: tuple[int, str] | None, origin: Origin | None) -> None:
+    def enter(self, attempt: dict[str, Any] | None, origin: Origin | None) -> None:
         """A state from `origin` was loaded, and the rows from here on belong to `attempt`."""
         if self.recording is not None and attempt is not None:
-            self.write_values(wait=True)
-            self.recording.enter(*attempt)
+            self._wait_for_values(self.recording.coordinator.seconds)
+            self.recording.enter(attempt)
         self.origin, self.used, self._lone, self._seq = origin, False, None, 0
 
     # Batches.
@@ -62,9 +71,10 @@ class RowWriter:
             if self._writes_batches:
                 encoded = _encode(frames.BATCH, batch, row, seq)
                 if batch.dropped or batch.items is not None or batch.dataset_epoch is not None:
-                    encoded = self._details(recording, batch, row, seq) + encoded
-                recording.journal.append(encoded)
-            self._progress.note(recording.attempt, row.step)
+                    encoded = _encode_details(batch, row, seq) + encoded
+                    self._needs_version = DETAILS.version
+                self._write(recording, encoded)
+            self._progress.reached = recording.attempt, row.step + row.ends_step
         self._seq = seq + 1
         if not seq or self._lone is not None:
             self._lone = (row.serial, row_id) if self._lone is None or self._lone[0] == row.serial else None
@@ -72,12 +82,19 @@ class RowWriter:
             self._use()
         return row_id
 
-    def _details(self, recording: Recording, batch: BatchInfo, row: BatchRow, seq: int) -> bytes:
-        if not self._has_details:
-            recording.directory.require_version(DETAILS.version)
-            self._has_details = True
-        fields = row.epoch, row.step, row.rank, row.serial, seq
-        return frames.encode(frames.DETAILS, 0, fields, details.encode(_details_of(batch)))
+    def _write(self, recording: Recording, encoded: bytes) -> None:
+        try:
+            if self._version < self._needs_version:
+                recording.directory.require_version(self._needs_version)
+                self._version = self._needs_version
+            recording.journal.append(encoded)
+        except LedgerError as error:
+            if self._trouble is None:
+                raise
+            self._trouble.note(str(error))
+        else:
+            if self._trouble is not None:
+                self._trouble.clear()
 
     def skips(self, skips: Iterable[Skip]) -> None:
         self._append([_encode(frames.SKIP, *skip) for skip in skips])
@@ -90,6 +107,8 @@ class RowWriter:
 
     def retract(self, rows: Sequence[RowId]) -> None:
         self._append([frames.encode(frames.PEEK, 0, row) for row in rows])
+        if rows:
+            self._progress.reached = self._progress.reached[0], rows[0][1]
 
     def keep(self) -> None:
         """Tell readers that the attempt is no lone peek, should it end with its first batch."""
@@ -98,6 +117,11 @@ class RowWriter:
                 self._append([frames.encode(frames.PEEK, frames.KEPT, self._lone[1])])
                 self._lone = None
 
+    def note_doubt(self, rows: Sequence[RowId]) -> None:
+        """A state was saved after a batch that may yet be taken back. A resume can then tell whether it was."""
+        with suppress(LedgerError):
+            self._append([frames.encode(frames.PEEK, frames.KEPT, row) for row in rows])
+
     def _use(self) -> None:
         if (recording := self.recording) is not None:
             self.origin = Origin(recording.directory.run_id, recording.attempt, recording.attempt_id)
@@ -105,7 +129,7 @@ class RowWriter:
 
     def _append(self, encoded: Sequence[bytes]) -> None:
         if self.recording is not None and self._writes_batches and encoded:
-            self.recording.journal.append(b"".join(encoded))
+            self._write(self.recording, b"".join(encoded))
 
     # Logged values.
 
@@ -114,24 +138,35 @@ class RowWriter:
         if self.recording is not None:
             fields = row.epoch, row.step, batch.number, row.rank, row.serial
             self.waiting.extend([(fields, value) for value in captured if not value.is_empty])
-            self.write_values(wait=False)
+            self.write_values()
 
-    def write_values(self, wait: bool) -> None:
-        """Write the waiting values in the order in which they were logged: all, or as far as they have arrived."""
+    def write_values(self) -> None:
+        """Write the waiting values in the order in which they were logged, as far as they have arrived."""
         while self.recording is not None and self.waiting:
             fields, value = self.waiting[0]
-            if not (wait or value.ready()):
+            if not value.ready():
                 return
             flags = frames.PER_SAMPLE * value.per_sample
-            self.recording.journal.append(frames.encode(frames.METRIC, flags, fields, value.to_bytes(), value.name))
+            self._write(self.recording, frames.encode(frames.METRIC, flags, fields, value.to_bytes(), value.name))
             self.waiting.popleft()
+
+    def _wait_for_values(self, seconds: float) -> None:
+        """By asking again and again, since waiting for a GPU has no deadline."""
+        for _ in polls(seconds):
+            self.write_values()
+            if not self.waiting:
+                return
+        count, step = len(self.waiting), self.waiting[0][0][1]
+        self.waiting.clear()
+        warn(
+            f"{count} logged value(s), from step {step} on, never arrived from the GPU within {seconds:g} s, and are "
+            "not recorded. The GPU may be stuck in a collective that another rank has left."
+        )
 
     # What rank 0 hears besides the rows: when to seal a file, and whether the ranks are still in step.
 
-    def end_pass(self, steps: int) -> None:
-        """`steps` is the pass's length if it ran from its epoch's start to its end, and otherwise 0."""
+    def end_pass(self) -> None:
         self._progress.passes_ended += 1
-        self._progress.steps_per_pass = steps or self._progress.steps_per_pass
 
     def reopen_pass(self) -> None:
         self._progress.passes_ended -= 1
@@ -140,19 +175,28 @@ class RowWriter:
         if self.recording is not None:
             self._progress.marks.append(Mark(self.recording.attempt, pass_number, serial, epoch, step, order))
 
-    def flush_soon(self) -> None:
-        """A checkpoint is being saved: send the batches behind it now, in case this node is lost."""
+    def flush_soon(self, write_values: Callable[[], bool]) -> None:
+        """A checkpoint is being saved: send the batches behind it now, in case this node is lost. Until it returns
+        True, `write_values` is called on the gather's thread, since the loop may not come here again."""
+        with suppress(LedgerError):  # a full disk must not cost a checkpoint
+            self.write_values()
         if self.recording is not None:
-            self.recording.flush_soon()
+            self.recording.flush_soon(write_values if self.waiting else None)
 
-    def close(self, seconds: float, failing: bool) -> None:
+    def close(self, seconds: float, failing: bool, patient: bool) -> None:
         if (recording := self.recording) is not None:
+            began = time.monotonic()
             try:
-                self.write_values(wait=True)
+                self._wait_for_values(seconds / 2)
             finally:
                 self._writes_batches = False
                 self.waiting.clear()
-                recording.close(seconds, failing)
+                recording.close(max(0.0, seconds - int(time.monotonic() - began)), failing, patient)
+
+
+def _encode_details(batch: BatchInfo, row: BatchRow, seq: int) -> bytes:
+    fields = row.epoch, row.step, row.rank, row.serial, seq
+    return frames.encode(frames.DETAILS, 0, fields, details.encode(_details_of(batch)))
 
 
 def _details_of(batch: BatchInfo) -> Details:

@@ -7,7 +7,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 import ledger
-from ledger.recording.sealing import recover
+from ledger.recording.recovery import recover
 from tests.helpers.loops import Got, as_rows, recorded, take
 from tests.released import jobs
 

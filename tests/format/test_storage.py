@@ -13,7 +13,7 @@ from ledger.format.tables import BATCHES, METRICS, SKIPS
 from ledger.reading.history import History, open_history
 from ledger.reading.snapshot import Snapshot
 from ledger.reading.verify import verify
-from ledger.recording.sealing import recover, seal_leftovers
+from ledger.recording.recovery import recover, seal_leftovers
 from tests.released import jobs
 
 

@@ -13,6 +13,7 @@ import pyarrow as pa
 import torch.distributed as dist
 
 from tests.helpers.fault_jobs import Job, note, steps, together, wait_until
+from tests.helpers.troubles import helpers_of
 
 ENDINGS = ["just ends", "destroys the group", "raises", "exits with 3", "rank 0 stopped"]
 LAST_STEP = 16
@@ -37,13 +38,14 @@ def script(rank, job, ending):
         dist.destroy_process_group()
     elif ending == "rank 0 stopped" and rank == 0:
         together()
-        os.kill(os.getpid(), signal.SIGSTOP)
+        for pid in *helpers_of(os.getpid()), os.getpid():
+            os.kill(pid, signal.SIGSTOP)
     elif ending == "rank 0 stopped":
         together()
         wait_until((job.home / "stopped").exists)
         for batch in loader:
             note(job, loader, batch)
-        loader.close(timeout=0.2)  # the gather's thread is left waiting for the store
+        loader.close(timeout=0.2)  # the gather's thread is left waiting for an answer
 
 
 def main(folder):
@@ -61,7 +63,8 @@ def main(folder):
         for rank in 1, 0:
             (job.home / f"code-{rank}").write_text(str(os.waitstatus_to_exitcode(os.waitpid(ranks[rank], 0)[1])))
             if ending == "rank 0 stopped" and rank:
-                os.kill(ranks[0], signal.SIGKILL)
+                for pid in *helpers_of(ranks[0]), ranks[0]:
+                    os.kill(pid, signal.SIGKILL)
 
 
 if __name__ == "__main__":

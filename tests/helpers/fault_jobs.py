@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler
 
 import ledger
-from ledger.recording import collector, sender
+from ledger.recording import sender
 from ledger.recording.options import OPTIONS
 from tests.helpers.ranks import Ranks
 
@@ -94,7 +94,7 @@ def recorded(path, **filters):
 
 
 def files_in(path):
-    return {file: file.read_bytes() for file in path.rglob("*") if file.is_file() and file.name != "ledger.lock"}
+    return {file: file.read_bytes() for file in path.rglob("*") if file.is_file() and file.suffix != ".lock"}
 
 
 def journals_in(path):
@@ -126,8 +126,7 @@ def shrink(patch=None, segment_bytes=600, file_bytes=2400):
     patch.setattr(OPTIONS, "file_bytes", file_bytes)
     patch.setattr(OPTIONS, "tiny_epoch_seconds", 0.0)
     patch.setattr(OPTIONS, "send_seconds", 0.005)
-    for kind in collector.Collector, sender.Sender:
-        patch.setattr(kind, "run_once", lambda self, run_once=kind.run_once: min(run_once(self), 0.005))
+    patch.setattr(OPTIONS, "sealed_bytes_per_process", 0)
 
 
 def hold_back_the_gather():

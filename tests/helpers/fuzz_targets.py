@@ -17,7 +17,7 @@ from xxhash import xxh3_64_intdigest
 
 import ledger
 from ledger.format import documents, frames
-from ledger.recording.sealing import recover
+from ledger.recording.recovery import recover
 
 SIZE = 40
 EDGES = [0, 1, 2, 3, 4, 5, 9, 10, SIZE - 1, SIZE, SIZE + 1, 2**24, 2**31, 2**32, 2**40, 2**62, 2**63 - 2, 2**63 - 1]

@@ -7,8 +7,11 @@ import re
 import threading
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
+from ledger.recording.helper import Helper
+from ledger.recording.server import Server
 from tests.helpers.fault_jobs import die
 
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT
@@ -37,9 +40,10 @@ class Trap:
         for name in "mkdir", "unlink", "rename", "replace", "fsync", "ftruncate":
             setattr(os, name, self._before(name, getattr(os, name)))
         fcntl.flock = self._before("flock", fcntl.flock)
-        os.write, os.pwrite = self._tearing(os.write), self._tearing(os.pwrite)
+        os.write = self._tearing(os.write)
         os.open, os.close = self._opening(os.open), self._closing(os.close)
         builtins.open = self._opening_file(builtins.open)
+        Helper._start, Helper._end_process = _start_on_threads, _end_threads
 
     def _reached(self, call, target, last_act=lambda: None):
         path = self._paths.get(target) if isinstance(target, int) else Path(target)
@@ -61,10 +65,10 @@ class Trap:
         return call
 
     def _tearing(self, real):
-        def write(descriptor, data, *offset):
+        def write(descriptor, data):
             self._reached("write", descriptor)
-            self._reached("torn write", descriptor, lambda: real(descriptor, data[: len(data) // 2], *offset))
-            return real(descriptor, data, *offset)
+            self._reached("torn write", descriptor, lambda: real(descriptor, data[: len(data) // 2]))
+            return real(descriptor, data)
 
         return write
 
@@ -92,6 +96,17 @@ class Trap:
             return _File(path, mode)
 
         return open_file
+
+
+def _start_on_threads(helper):
+    """The helper runs inside the trapped process, so that its calls are among the points, and the job dies at them."""
+    helper.process = SimpleNamespace(poll=lambda: None, stdin=None, server=Server(helper._settings))
+    return helper.process.server.port
+
+
+def _end_threads(helper):
+    if helper.process is not None:
+        helper.process.server.stop(60)
 
 
 class _File:

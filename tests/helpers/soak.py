@@ -1,5 +1,8 @@
 """The soak: real ranks, killed at random moments and resumed on random shapes. `python -m tests.helpers.soak --help`.
 
+Meanwhile connections are reset, processes pause, clocks differ, and the helper fails to write or is killed. None of
+that may stop a launch.
+
 A seed fixes a round's data, its shapes and where each kill aims. Where a kill lands also depends on the scheduler.
 """
 
@@ -12,6 +15,7 @@ import signal
 import sys
 import tempfile
 import time
+import warnings
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
@@ -22,12 +26,11 @@ from torch.utils.data import DistributedSampler
 import ledger
 from ledger.format.attempts import attempt_numbers
 from ledger.format.storage import LocalStorage
-from ledger.recording.sealing import recover
+from ledger.recording.recovery import recover
 from tests.helpers.fault_jobs import (
     NOTED,
     Job,
     by_step,
-    finish,
     journals_in,
     launch,
     recorded,
@@ -35,6 +38,7 @@ from tests.helpers.fault_jobs import (
     steps,
     wait_until,
 )
+from tests.helpers.troubles import Proxy, Troubles, skew_clock
 
 KILLS_A_ROUND = 4
 
@@ -42,6 +46,11 @@ KILLS_A_ROUND = 4
 def train(rank, job):
     os.setpgid(0, 0)
     shrink()
+    warnings.filterwarnings("ignore", ".*(the gather keeps trying|The gather has caught up)")
+    rng = random.Random(f"{job.size} {job.launch} {rank}")
+    skew_clock(rng.choice([0, 0.1, -1, 3600]))
+    if rank:
+        Proxy(lambda: _note_reset(job, rng.randint(0, 600)) if rng.random() < 0.1 else None)
     if rank == 0:
         _mark(job, "start-up").touch()
     with job.record(rank) as loader:
@@ -49,6 +58,12 @@ def train(rank, job):
             time.sleep(0.002)
         if rank == 0:
             _mark(job, "close").touch()
+
+
+def _note_reset(job, after):
+    with open(job.home / "resets", "ab") as file:
+        file.write(b".")
+    return after
 
 
 def _mark(job, phase):
@@ -68,20 +83,22 @@ def reshaped(job, rng):
     )
 
 
-def kill(job, rng):
+def kill(job, rng, figures):
     """Launch, and kill one rank or all. Returns the phase that rank 0 was in, or None if the job ended first."""
     everyone = range(len(job.nodes))
     victims = rng.choice([[0], [rng.choice(everyone)], [rng.choice(everyone)], everyone])
     phase = rng.choices(["start-up", "training", "close"], [2, 12, 1])[0]
     batches = rng.randint(1, max(1, job.size // (job.batch_size * len(job.nodes))))
-    delay, grace = rng.uniform(0, 0.06 if phase == "start-up" else 0.01), rng.uniform(0, 0.1)
+    delay, grace = rng.uniform(0, 0.3 if phase == "start-up" else 0.01), rng.uniform(0, 0.1)
 
     def due():
         return len(job.notes(0)) >= batches if phase == "training" else _mark(job, phase).exists()
 
     with launch(job, train) as ranks:
-        wait_until(lambda: due() or any(map(ranks.settled, everyone)), 90)
-        time.sleep(delay)
+        with Troubles(ranks, rng.random()) as troubles:
+            wait_until(lambda: due() or any(map(ranks.settled, everyone)), 90)
+            time.sleep(delay)
+        figures.update(troubles.made)
         if any(map(ranks.settled, everyone)):
             ranks.results()
             return None
@@ -103,7 +120,7 @@ def play(home, seed, kills):
     job = reshaped(Job(home, size=rng.randint(5, 400), epochs=rng.randint(3, 5)), rng)
     launches, figures = [], Counter(rounds=1)
     for _ in range(kills):
-        landed = kill(job, rng)
+        landed = kill(job, rng, figures)
         launches.append((job, attempt_numbers(LocalStorage(job.run))))
         if landed:
             figures.update(["kills", f"kills in {landed}"])
@@ -111,7 +128,10 @@ def play(home, seed, kills):
             ledger.open(job.run).batches(superseded=True)
         job = reshaped(job.next(), rng)
     behind = (job.saved() or {"behind": []})["behind"]
-    finish(job, train)
+    with launch(job, train) as ranks, Troubles(ranks, rng.random()) as troubles:
+        ranks.results()
+    figures.update(troubles.made)
+    figures["connections set to be reset"] += (home / "resets").stat().st_size if (home / "resets").exists() else 0
     launches.append((job, attempt_numbers(LocalStorage(job.run))))
     # The last launch has gathered from its own nodes. Only the others are left to `recover`.
     absent = [job.directory(node) for node in range(3) if node not in job.nodes and journals_in(job.directory(node))]

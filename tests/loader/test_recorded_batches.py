@@ -26,8 +26,8 @@ from torch.utils.data import (
 )
 
 import ledger
-from ledger.recording.coordinator import polls
 from ledger.recording.options import OPTIONS
+from ledger.recording.waiting import polls
 from tests.helpers.loops import (
     Noisy,
     Watched,

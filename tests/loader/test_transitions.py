@@ -28,6 +28,8 @@ CASES = {
     "iter next advance next advance": [(0, 0), (0, 1)],
     "iter next next next next advance log": [(0, 0)],
     "attach attach iter next next next commit commit commit end": [(0, 0), (0, 1), (0, 2)],
+    "peers iter next save log iter next save next": [(0, 0), (0, 1)],
+    "peers iter next save fail !next next": [(0, 0), (0, 2)],
     "iter next advance log next next next attach commit end": [(0, 0), (0, 1)],
 }
 
@@ -37,6 +39,11 @@ class Loop:
         self.loader, self.driver = loader, FrameworkDriver(loader, "The loader")
         self.save, self.advance, self.log = loader.state_dict, loader.advance, partial(loader.log, loss=1.0)
         self.attach, self.commit, self.end = self.driver.attach, self.driver.commit, self.driver.end_epoch
+
+    def peers(self):
+        """As in a job of several ranks."""
+        plan = self.loader._session.plan
+        plan.__class__ = type("WithPeers", (type(plan),), {"has_peers": True})
 
     def iter(self):
         self.batches = iter(self.loader)

@@ -13,7 +13,7 @@ from ledger.format.directory import RunDirectory
 from ledger.format.journals import Spans
 from ledger.format.tables import BATCHES
 from ledger.reading.history import open_history
-from ledger.recording.sealing import recover
+from ledger.recording.recovery import recover
 from tests.helpers.reading_runs import (
     copy_of,
     flip_bit,

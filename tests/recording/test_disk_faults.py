@@ -6,7 +6,7 @@ import re
 import resource
 import shutil
 import subprocess
-import time
+import warnings
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ledger
-from ledger.recording.sealing import recover
+from ledger.recording.recovery import recover
 from tests.helpers.fault_jobs import (
     NOTED,
     Job,
@@ -27,6 +27,7 @@ from tests.helpers.fault_jobs import (
     recorded,
     shrink,
     together,
+    wait_until,
 )
 
 
@@ -112,7 +113,7 @@ def fill_up_at_each_call(rank, job):
         loader.load_state_dict(state)
     take(loader, batches, received, 6)
     with full(job.run) as cause:
-        with pytest.raises(ledger.LedgerError, match=f"{job.run}.*{cause}"):
+        with pytest.warns(ledger.LedgerWarning, match=f"{job.run}.*{cause}.*The journals stay"):
             loader.close()
         with pytest.raises(ledger.LedgerError, match=f"{job.run}.*{cause}"):
             recover(job.run)
@@ -171,42 +172,34 @@ def test_a_read_only_directory_is_an_error_on_every_rank(tmp_path, node):
     assert recorded(job.run) == job.expected()[:8]
 
 
-def lose_a_folder_for_a_while(rank, job, folder):
-    """Only the gather's thread writes to that folder, so its error has to be carried to the loop."""
-    obey_file_modes()
+def lose_a_folder_for_a_while(rank, job, folder, who_hears):
+    """Only the helper writes to that folder."""
     shrink()
-    loader, received = job.record(rank), []
-    batches = iter(loader)
-    if rank == 0:
-        (job.run / folder).mkdir(parents=True)
-        (job.run / folder).chmod(0o555)
-    together()
-    if rank == 1:
-        take(loader, batches, received, 20)
-    together()
-    if rank == 0:
-        with pytest.raises(ledger.LedgerError, match=f"{job.run / folder}.*Permission denied"):
-            take(loader, slowly(batches), received)
-        assert recorded(job.run, rank=0) == received
-        (job.run / folder).chmod(0o755)
-        with suppress(ledger.LedgerError):  # the gather may have met it once more
-            take(loader, batches, received)
-    take(loader, batches, received)
-    loader.close(timeout=60)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", ledger.LedgerWarning)
+        loader, received = job.record(rank), []
+        batches = iter(loader)
+        if rank == 0:
+            (job.run / folder).parent.mkdir(exist_ok=True)
+            (job.run / folder).write_text("in the folder's way")
+        together()
+        take(loader, batches, received, 100)
+        wait_until(lambda: rank != who_hears or caught)
+        take(loader, batches, received, 150)
+        together()
+        if rank == 0:
+            (job.run / folder).unlink()
+        take(loader, batches, received)
+        wait_until(lambda: rank != who_hears or "caught up" in str(caught[-1].message))
+        loader.close(timeout=60)
+    assert rank != who_hears or re.search(f"{job.run / folder}.*Training goes on", str(caught[0].message))
     return received
 
 
-def slowly(batches):
-    """Long enough for any thread to get its turn."""
-    for count, batch in enumerate(batches):
-        yield batch
-        time.sleep(count * 0.002)
-
-
-@pytest.mark.parametrize("folder", ["batches", "journal/gathered"])
-def test_what_the_gather_cannot_write_is_raised_in_the_loop_and_written_later(tmp_path, folder):
+@pytest.mark.parametrize(("folder", "who_hears"), [("skips", 0), ("journal/gathered", 1)])
+def test_what_the_gather_cannot_write_warns_and_is_written_later(tmp_path, folder, who_hears):
     job = Job(tmp_path, nodes=(0, 1), size=2000, epochs=1)
-    received = finish(job, lose_a_folder_for_a_while, folder)
+    received = finish(job, lose_a_folder_for_a_while, folder, who_hears)
     assert recorded(job.run) == by_step(received[0] + received[1]) == job.expected()
     assert not journals_in(tmp_path)
 

@@ -12,7 +12,7 @@ import ledger
 from ledger.format.attempts import attempt_numbers
 from ledger.format.storage import LocalStorage
 from ledger.recording.collector import Collector
-from ledger.recording.sealing import recover
+from ledger.recording.recovery import recover
 from tests.helpers.fault_jobs import (
     NOTED,
     Job,
@@ -71,8 +71,8 @@ def trapped_alone(_rank, _init, job, fatal):
 
 def trapped_once_saved(rank, init, job, fatal):
     """A sealing is due just before the first checkpoint, so the gather waits for that."""
-    run_once = Collector.run_once
-    Collector.run_once = lambda self: run_once(self) if job.checkpoint.exists() else 0.005
+    seal_if_due = Collector.seal_if_due
+    Collector.seal_if_due = lambda self: job.checkpoint.exists() and seal_if_due(self)
     return trapped_alone(rank, init, job, fatal)
 
 

@@ -16,7 +16,7 @@ import torch.utils.data
 import ledger
 from ledger.recording import coordinator, startup
 from ledger.recording.options import OPTIONS
-from ledger.recording.sealing import recover
+from ledger.recording.recovery import recover
 from tests.helpers.fault_jobs import (
     Job,
     be_refused,
@@ -35,6 +35,7 @@ from tests.helpers.fault_jobs import (
     train_and_crash,
     wait_until,
 )
+from tests.helpers.troubles import helpers_of, is_running
 
 
 def signalled(job, name):
@@ -79,16 +80,19 @@ def test_without_rank_0_the_others_journal_on_in_bounded_memory(tmp_path, fate):
     with launch(job, outlast_rank_0, fate == "stopped for a while") as ranks:
         first = ranks.processes[0]
         ranks.wait_for(lambda: signalled(job, "started") or ranks.settled(0))
+        (helper,) = helpers_of(first.pid)
         os.kill(first.pid, signal.SIGKILL if fate == "killed" else signal.SIGSTOP)
         if fate == "killed":
-            first.join(60)
+            ranks.wait_for(lambda: not is_running(helper))
         else:
+            os.kill(helper, signal.SIGSTOP)
             ranks.wait_for(lambda: is_stopped(first.pid))
         tell(job, "harmed")
         ranks.wait_for(lambda: signalled(job, "trained") or ranks.settled(1))
         backlog = sum(file.stat().st_size for file in journals_in(job.directory(1)))
         if fate != "killed":
-            os.kill(first.pid, signal.SIGKILL if fate == "stopped" else signal.SIGCONT)
+            for pid in first.pid, helper:
+                os.kill(pid, signal.SIGKILL if fate == "stopped" else signal.SIGCONT)
         held = ranks.results(may_die=True)[1]
     assert backlog > 1_000_000
     assert max(held) - held[0] < backlog / 4
@@ -135,6 +139,7 @@ def load_without_rank_0(rank, job):
         wait_until(lambda: signalled(job, "loading"))
         die()
     tell(job, "loading")
+    pytest.MonkeyPatch().setattr(OPTIONS, "gone_seconds", 0.1)
     with pytest.raises(ledger.LedgerError, match="Rank 0 was lost during the ledger's load_state_dict"):
         loader.load_state_dict(state)
     note(job, loader, next(batches))
@@ -263,7 +268,7 @@ def train_on_a_chosen_port(rank, job, taken):
     os.environ |= {"LEDGER_PORT": str(taken)}
     with job.record(rank) as loader:
         list(steps(rank, job, loader))
-        return loader._session.writer.recording.coordinator._address
+        return loader._session.writer.recording.coordinator.endpoint[:2]
 
 
 def test_rank_0_takes_the_next_free_port_from_the_chosen_one(tmp_path):

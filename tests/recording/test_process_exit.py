@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import ledger
-from ledger.recording.sealing import recover
+from ledger.recording.recovery import recover
 from tests.helpers.endings import LAST_STEP, job_of
 from tests.helpers.fault_jobs import journals_in, recorded
 

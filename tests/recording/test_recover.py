@@ -7,8 +7,8 @@ import pytest
 
 import ledger
 from ledger.cli import main
-from ledger.recording.sealing import recover
-from tests.helpers.fault_jobs import NOTED, Job, be_refused, crash, files_in, finish, journals_in, recorded
+from ledger.recording.recovery import recover
+from tests.helpers.fault_jobs import NOTED, Job, crash, files_in, finish, journals_in, recorded
 
 LAST_STEP, SAVED_STEP = 7, 5
 
@@ -76,14 +76,6 @@ def test_a_lost_node_leaves_a_named_gap_that_its_journal_mends(job):
     assert ledger.open(job.run).verify() == []
     assert recorded(job.run) == job.expected()
     assert replayed() == batches
-
-
-def test_a_job_whose_rank_0_lost_its_directory_is_refused(job):
-    shutil.rmtree(job.run)
-    before = files_in(job.directory(1))
-    finish(job.next(), be_refused, "holds no run.*Give rank 0 the directory")
-    assert files_in(job.directory(1)) == before
-    assert not (job.run / "ledger.json").exists()
 
 
 @pytest.mark.parametrize("given", ["run", "journal folder", "loose files", "twice"])

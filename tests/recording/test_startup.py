@@ -3,6 +3,7 @@
 import os
 import shutil
 import time
+import warnings
 
 import pytest
 import torch
@@ -11,7 +12,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import DataLoader, Subset
 
 import ledger
-from ledger.recording.drift import Drift, Note, Status
 from tests.helpers.loops import Noisy, as_rows, indices, launch, oracle, plain, recorded, refusal, refused, take, train
 from tests.helpers.ranks import run_ranks
 
@@ -61,11 +61,13 @@ def in_own_folder(rank, folders, *args):
     return train(rank, folders[rank], *args)
 
 
-def test_a_run_that_rank_0_lacks_is_refused(crews, tmp_path):
-    first, second, new = (tmp_path / name for name in "abc")
+def test_nodes_that_hold_different_runs_are_refused(crews, tmp_path):
+    first, second, other = (tmp_path / name for name in "abc")
     (_, state), _ = crews(2, in_own_folder, [first, second], 5)
-    assert all("holds no run" in one for one in crews(2, refused, in_own_folder, [new, first], None, state))
-    assert all("attempt 0, which" in one for one in crews(2, refused, in_own_folder, [second, first], None, state))
+    train(0, other, 1)
+    assert all(
+        "another rank's holds run" in one for one in crews(2, refused, in_own_folder, [other, first], None, state)
+    )
     shutil.rmtree(second)
     crews(2, in_own_folder, [first, second], None, state)
     assert [row[4] for row in recorded(first, 1)] == oracle(at=(2, 1))
@@ -129,54 +131,17 @@ def test_ranks_that_share_a_shard_record_it_once(crews, run, named):
     assert logged == [(0, "both", 1), (0, "last_stage", 1), (1, "both", 1), (1, "last_stage", 3)]
 
 
-def with_an_extra_pass(rank, path, sets_epochs):
-    loader, message = ledger.record(plain(), path), None
-    for epoch in range(500):
-        if sets_epochs:
-            loader.set_epoch(epoch)
-        batches = iter(loader)
-        for _ in range(12):
-            try:
-                next(batches)
-            except ledger.LedgerError as error:
-                message = str(error)
-            raised = torch.tensor(int(message is not None))
-            dist.all_reduce(raised)
-            if raised == 2:
-                return message
-            time.sleep(0.01)
-        if message is None:
-            try:
-                next(batches, None)
-            except ledger.LedgerError as error:  # the gather's thread may find the drift before any call
-                message = str(error)
-        if rank == epoch == 0:
-            list(loader)  # rank 1 waits in the all-reduce, so an error this early is a false alarm
+def with_another_epoch(rank, path):
+    warnings.simplefilter("ignore")
+    loader = ledger.record(plain(), path)
+    loader.set_epoch(rank)
+    message = refusal(lambda: [time.sleep(0.01) for _ in loader.forever()])
+    dist.barrier()
+    return message
 
 
-@pytest.mark.parametrize("sets_epochs", [False, True])
-def test_an_extra_pass_on_one_rank_is_an_error_on_all(run, sets_epochs):
-    assert all("drifted apart" in message for message in run_ranks(2, with_an_extra_pass, run, sets_epochs))
-
-
-@pytest.mark.parametrize(
-    ("first", "second", "drifted"),
-    [
-        (lambda tick: tick, lambda tick: tick, False),
-        (lambda tick: tick * 40 + 1, lambda tick: tick * 40, False),
-        (lambda tick: tick * 3, lambda tick: tick, False),
-        (lambda tick: 12, lambda tick: tick // 20, False),
-        (lambda tick: tick + 6, lambda tick: tick, False),
-        (lambda tick: tick + 12, lambda tick: tick, True),
-        (lambda tick: tick // 5, lambda tick: tick // 5 + 25, True),
-    ],
-)
-def test_a_rank_that_is_merely_faster_has_not_drifted(first, second, drifted):
-    drift = Drift()
-    for tick in range(1, 200):
-        drift.update(1, Status([], [Note(tick, 0, second(tick))], 0, 12))
-        drift.update(0, Status([], [Note(tick, 0, first(tick))], 0, 12))
-    assert (drift.finding is not None) == drifted
+def test_ranks_that_are_shown_to_be_in_different_epochs_are_stopped(run):
+    assert all("drifted apart" in message for message in run_ranks(2, with_another_epoch, run))
 
 
 def with_a_last_pass_on_rank_0(rank, path):

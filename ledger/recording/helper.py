@@ -1,0 +1,111 @@
+"""Starting, restarting and ending rank 0's helper process. `server.py` is what runs in it."""
+
+import errno
+import os
+import subprocess
+import sys
+import threading
+import uuid
+import weakref
+from contextlib import suppress
+from typing import TypeVar
+
+import msgspec
+
+from ledger.errors import LedgerError
+from ledger.recording import messages
+from ledger.recording.messages import Endpoint, Message
+from ledger.recording.options import OPTIONS
+from ledger.recording.server import LOOPBACK, Settings
+
+T = TypeVar("T")
+
+_START_SECONDS = 60.0
+_PORTS_TRIED = 16
+_helpers: "weakref.WeakSet[Helper]" = weakref.WeakSet()
+
+
+class Helper:
+    """Rank 0's handle on its helper. The process starts at the first call, and anew whenever it has died."""
+
+    def __init__(self, size: int, loopback_only: bool, first_port: int = 0) -> None:
+        # Each recorded loader has a helper, so a job with several takes the ports that follow.
+        ports = list(range(first_port, min(first_port + _PORTS_TRIED, 65536))) if first_port else [0]
+        self._settings = Settings(uuid.uuid4().hex, size, ports, loopback_only, OPTIONS)
+        self.token = self._settings.token
+        self.process: subprocess.Popen[bytes] | None = None
+        self._lock, self._stopped = threading.RLock(), False
+        _helpers.add(self)
+
+    def endpoint(self) -> Endpoint:
+        with self._lock:
+            if self._stopped:
+                raise ConnectionRefusedError("the helper has been stopped")
+            if self.process is None or self.process.poll() is not None:
+                port = self._start()
+                if self._settings.size > 1:  # the others know this port
+                    self._settings.ports = [port]
+                self._port = port
+            return Endpoint(LOOPBACK, self._port, self.token)
+
+    def call(self, message: Message, answer: type[T], seconds: float) -> T:
+        return messages.call(self.endpoint(), message, answer, seconds)
+
+    def _start(self) -> int:
+        self._end_process()
+        threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+        try:
+            self.process = process = subprocess.Popen(
+                [sys.executable, "-P", "-c", "from ledger.recording.server import main; main()"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                bufsize=0,
+                env=os.environ | threads | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, sys.path)))},
+                start_new_session=True,  # Ctrl-C is for the job, which then closes its loader with the helper's help
+            )
+            assert process.stdin is not None
+            assert process.stdout is not None
+            watchdog = threading.Timer(_START_SECONDS, process.kill)
+            watchdog.daemon = True
+            watchdog.start()
+            try:
+                process.stdin.write(msgspec.json.encode(self._settings) + b"\n")
+                with process.stdout:
+                    line = process.stdout.readline().decode(errors="replace").strip()
+            finally:
+                watchdog.cancel()
+        except OSError as error:
+            remedy = " Raise the limit on open files, with ulimit -n." * (error.errno == errno.EMFILE)
+            raise LedgerError(f"Rank 0 cannot start its helper, {sys.executable}: {error.strerror}.{remedy}") from error
+        if not line.isdecimal():
+            self._end_process()
+            raise LedgerError(line or f"Rank 0's helper, {sys.executable}, ended as it started.")
+        return int(line)
+
+    def stop(self) -> None:
+        self._stopped = True
+        with self._lock:
+            self._end_process()
+
+    def _end_process(self) -> None:
+        if (process := self.process) is not None:
+            self.close_pipe()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(1.0)
+            process.kill()
+            with suppress(subprocess.TimeoutExpired):  # it may be stuck in a file system
+                process.wait(5.0)
+
+    def close_pipe(self) -> None:
+        if self.process is not None and self.process.stdin is not None:
+            self.process.stdin.close()
+
+
+def _leave_to_parent() -> None:
+    """A forked worker must not keep a helper alive."""
+    for helper in _helpers:
+        helper.close_pipe()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_to_parent)

@@ -1,0 +1,154 @@
+"""Rank 0's side of the gather: it keeps the helper running, notes how far the record should reach, and seals last."""
+
+import time
+from collections import deque
+from contextlib import suppress
+
+from ledger.errors import LedgerError, warn
+from ledger.format.directory import RunDirectory
+from ledger.format.reach import write_reach
+from ledger.recording.collector import closed_list, segments_of_rank_0
+from ledger.recording.drift import Progress
+from ledger.recording.helper import Helper
+from ledger.recording.journal import Journal, SegmentFile
+from ledger.recording.messages import Endpoint, Receipt, Report, RunAddress, Standing
+from ledger.recording.options import OPTIONS
+from ledger.recording.schedule import SealingSchedule
+from ledger.recording.sealing import Sealer
+from ledger.recording.sender import Sender
+from ledger.recording.trouble import warn_from_thread
+from ledger.recording.waiting import name_ranks, polls
+
+_SILENCE_SECONDS = 10.0
+# At a script's end, ranks that have stood still for this long are taken to wait in a collective for rank 0.
+_STILL_SECONDS = 3.0
+
+
+class Leader(Sender):
+    """A sender whose journal is on the helper's disk already. In a job of one process, it starts the helper only once
+    there is something to seal."""
+
+    def __init__(
+        self, helper: Helper, size: int, directory: RunDirectory, journal: Journal, progress: Progress
+    ) -> None:
+        super().__init__(Endpoint("", 0, helper.token), 0, size, journal, progress)
+        self._helper, self._directory = helper, directory
+        self._began, self._first_sealing = time.monotonic(), SealingSchedule(size)
+        self._others: dict[int, Standing] = {}
+        self._problems: list[str] = []
+        self._reached: deque[tuple[float, tuple[int, int]]] = deque()
+        """Where this rank stood at recent moments."""
+        self._noted = 0, 0
+
+    @property
+    def _interval(self) -> float:
+        return min(OPTIONS.send_seconds, 0.01 + self._size / 10_000 if self._closing else 0.5)
+
+    def _report(self) -> float:
+        self._note_reach()
+        is_needed = self._size > 1 or self._helper.process is not None
+        if is_needed or self._first_sealing.is_due(self._journal.written, self._progress.passes_ended):
+            return super()._report()
+        return self._interval
+
+    def _note_reach(self) -> None:
+        """By now, every rank should have sent what this one had received a while ago."""
+        now, recent = time.monotonic(), self._reached
+        if not recent or now - recent[-1][0] >= OPTIONS.last_moments_seconds / 2:
+            recent.append((now, self._progress.reached))
+        if now - recent[0][0] >= OPTIONS.last_moments_seconds and not self._closing:
+            attempt, steps = recent.popleft()[1]
+            with suppress(LedgerError):  # the next note makes up for it
+                self._write_reach(attempt, steps - 1)
+
+    def _write_reach(self, attempt: int, steps: int) -> None:
+        if (attempt, steps) > self._noted and steps > 0:
+            write_reach(self._directory, attempt, steps)
+            self._noted = attempt, steps
+
+    def _call(self, report: Report, chunks: list[bytes]) -> Receipt:
+        report.run = RunAddress(str(self._directory.path), self._directory.run_id, time.monotonic() - self._began)
+        report.wants_all = self._closing
+        with suppress(ConnectionError):  # it has just died, and the next call starts another
+            return self._helper.call(report, Receipt, _SILENCE_SECONDS)
+        time.sleep(0.05)
+        return self._helper.call(report, Receipt, _SILENCE_SECONDS)
+
+    def _after_report(self, receipt: Receipt, closing: bool) -> float:
+        for problem in receipt.problems:
+            if problem not in self._problems:
+                self._problems.append(problem)
+                warn_from_thread(problem)
+        self._others = {process: one for process, one in receipt.others.items() if process}
+        return self._interval
+
+    def _read(self, file: SegmentFile, at: int, length: int) -> bytes | None:
+        return b"" if file.path.exists() else None
+
+    def _drop(self, file: SegmentFile) -> None:
+        self._forget(file)  # the helper removes it, once it is sealed
+
+    def flush(self, seconds: float) -> None:
+        """Its journal is on rank 0's disk."""
+
+    def _open_ranks(self) -> list[int]:
+        others = self._others
+        return [one for one in range(1, self._size) if one not in others or not others[one].closed]
+
+    def finish(self, seconds: float, patient: bool) -> str | None:
+        """Without `patient`, the job may be failing, and ranks that no longer move are not waited for."""
+        self._closing = True
+        self.wake()
+        began, seen, is_stuck = time.monotonic(), None, False
+        for _ in polls(seconds):
+            if not self._open_ranks():
+                break
+            if seen != self._others:
+                began, seen = time.monotonic(), self._others
+            if is_stuck := not patient and time.monotonic() - began > _STILL_SECONDS and self._have_all_caught_up():
+                break
+        self._stopped = True
+        self._helper.stop()
+        self._stop()
+        self._seal_the_rest(is_whole=patient or not self._open_ranks())
+        if (late := self._open_ranks()) and not is_stuck:
+            return (
+                f"Rank 0 has sealed what it was sent, and {name_ranks(late)} did not close the loader "
+                f"within {seconds:g} s, so later batches may be in their journals only."
+            )
+        if not late:
+            self._compare_passes()
+        return None
+
+    def _have_all_caught_up(self) -> bool:
+        attempt, steps = self._progress.reached
+        reached = [(one.status.attempt, one.status.steps) for one in self._others.values()]
+        return len(reached) == self._size - 1 and min(reached) >= (attempt, steps - 1)
+
+    def _seal_the_rest(self, is_whole: bool) -> None:
+        """`is_whole` says that the job has come to an orderly end, so that nothing at all should be missing."""
+        attempt, own = self._progress.reached
+        reached = [own, *(one.status.steps for one in self._others.values() if one.status.attempt == attempt)]
+        try:
+            with Sealer.locked(self._directory) as sealer:
+                segments = segments_of_rank_0(self._directory)
+                problems = sealer.seal(segments, {path for _, path in segments}).problems
+            if is_whole:  # ranks that stop by the clock may be a step apart
+                self._write_reach(attempt, max(max(reached) - 1, min(reached) if len(reached) == self._size else 0))
+        except LedgerError as error:
+            problems = [f"{error} The journals stay, and the next launch or `ledger recover` seals them."]
+        with suppress(OSError):
+            closed_list(self._directory, self._helper.token).unlink()
+        for problem in problems:
+            warn(problem)
+
+    def _compare_passes(self) -> None:
+        passes = [self._progress.passes_ended, *(one.status.passes_ended for _, one in sorted(self._others.items()))]
+        if self.drift is not None:
+            warn(str(self.drift))
+        elif max(passes) != min(passes):
+            warn(
+                f"Rank {passes.index(max(passes))} made {max(passes)} whole passes over the loader, and rank "
+                f"{passes.index(min(passes))} made {min(passes)}. Check the run with `ledger verify`. "
+                "For a pass that one rank makes alone, such as an evaluation, use loader.unrecorded()."
+            )

@@ -1,0 +1,62 @@
+"""Keeping a run going when rank 0's node is lost.
+
+A node that does not share rank 0's disk keeps a copy of each attempt's file. Whichever node is rank 0 next then knows
+the run's history, although the earlier batches are on the lost disk.
+"""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from ledger.errors import LedgerError
+from ledger.format.attempts import Attempt, attempt_numbers, read_attempt, write_attempt
+from ledger.format.directory import RunDirectory
+
+
+def is_copy(attempt: Attempt) -> bool:
+    return not attempt.processes
+
+
+def copy_of(attempt: Attempt) -> dict[str, Any]:
+    """Without the list of processes, which is long, and would go to each of them."""
+    return dict(msgspec.to_builtins(replace(attempt, processes=())))
+
+
+def copies_after(directory: RunDirectory, number: int) -> list[dict[str, Any]]:
+    found = []
+    for later in attempt_numbers(directory.storage):
+        try:
+            found += [copy_of(read_attempt(directory, later))] if later > number else []
+        except LedgerError:  # a damaged file must not keep training from resuming
+            continue
+    return found
+
+
+def keep_copies(directory: RunDirectory, copies: Iterable[dict[str, Any]]) -> None:
+    """A file that a rank 0 has written here stays."""
+    for fields in copies:
+        attempt = msgspec.convert(fields, Attempt)
+        try:
+            is_needed = is_copy(read_attempt(directory, attempt.number))
+        except LedgerError:
+            is_needed = True
+        if is_needed:
+            write_attempt(directory, attempt)
+
+
+def take_over(directory: RunDirectory) -> list[int]:
+    """On rank 0. Returns the attempts that another node has led. Their copies then name only files that are here."""
+    led_elsewhere = []
+    for number in attempt_numbers(directory.storage):
+        try:
+            attempt = read_attempt(directory, number)
+        except LedgerError:
+            continue
+        if is_copy(attempt):
+            led_elsewhere.append(number)
+            files = {name: getattr(attempt, name) for name in ("keys_file", "excluded_file")}
+            if lost := {name: None for name, file in files.items() if file and not directory.storage.exists(file)}:
+                write_attempt(directory, replace(attempt, **lost))  # type: ignore[arg-type]
+    return led_elsewhere

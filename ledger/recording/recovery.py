@@ -1,0 +1,148 @@
+"""`ledger recover`: sealing what a dead job left, and joining the parts of a run that several nodes have led."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ledger.errors import LedgerError
+from ledger.format import finished
+from ledger.format.attempts import attempt_numbers, read_attempt, write_attempt
+from ledger.format.directory import PathLike, RunDirectory, absolute
+from ledger.format.finished import FinishedFile, OpenFile
+from ledger.format.journals import JournalReader, Segment, journal_folder, segments_in
+from ledger.format.reach import read_reach, write_reach
+from ledger.format.storage import read_required
+from ledger.format.tables import BATCHES, TABLES, Table
+from ledger.recording.lock import take_lock
+from ledger.recording.nodes import is_copy
+from ledger.recording.sealing import Sealed, Sealer, seal_leftovers
+
+_NAMES_A_ROW = "rank", "serial", "seq", "name", "kept", "failed"
+
+
+def recover(path: PathLike, journals: Iterable[PathLike] = ()) -> Sealed:
+    """Seal what a dead job left, with what other nodes hold: their run or `journal` directories."""
+    directory = RunDirectory.open(path)
+    if segments_in(directory.journal) and not _has_led(directory):
+        raise LedgerError(
+            f"{path} has journals and no attempts of its own, so it is not rank 0's directory. "
+            f"Run `ledger recover RANK_0_RUN {path}`."
+        )
+    copies: list[tuple[Segment, Path]] = []
+    parts: list[RunDirectory] = []
+    for given in map(absolute, journals):
+        folder = journal_folder(given)
+        if folder is None:
+            raise LedgerError(f"{given} is not a directory. Pass a node's run directory or its journal folder.")
+        other = RunDirectory.find(given)
+        if other and other.run_id != directory.run_id:
+            raise LedgerError(
+                f"{given} belongs to run {other.run_id}, and {path} is run {directory.run_id}. "
+                "Pass journals of the same run."
+            )
+        found = segments_in(folder) + segments_in(folder / "gathered")
+        if not found and not other and folder.name != "journal":
+            raise LedgerError(f"{folder} holds no journals. Pass a node's run directory or its journal folder.")
+        copies += found
+        parts += [other] if other and other.path != directory.path and _has_led(other) else []
+    _check_copies(directory, copies, _check_parts([directory, *parts]))
+    lock = take_lock(directory.path)
+    try:
+        # Its own journals come first, so that their rows are among those that a part need not bring.
+        sealed = seal_leftovers(directory)
+        with Sealer.locked(directory):
+            for part in parts:
+                _join(directory, part, sealed)
+        return seal_leftovers(directory, copies, sealed)
+    finally:
+        lock.release()
+
+
+def _has_led(directory: RunDirectory) -> bool:
+    """Whether it has been rank 0's directory."""
+    for number in reversed(attempt_numbers(directory.storage)):
+        try:
+            if not is_copy(read_attempt(directory, number)):
+                return True
+        except LedgerError:
+            return True
+    return False
+
+
+def _check_parts(parts: list[RunDirectory]) -> set[int]:
+    """Raise if they have gone different ways. Returns all their attempts."""
+    first: dict[int, RunDirectory] = {}
+    for part in parts:
+        for number in attempt_numbers(part.storage):
+            other = first.setdefault(number, part)
+            if other is not part and read_attempt(other, number).id != read_attempt(part, number).id:
+                raise LedgerError(
+                    f"{part.path} and {other.path} cannot be joined: each has an attempt {number} of its own, so one "
+                    "is a copy that went its own way. Both open as they are; keep the one that has your weights."
+                )
+    return set(first)
+
+
+def _check_copies(directory: RunDirectory, copies: list[tuple[Segment, Path]], known: set[int]) -> None:
+    reader = JournalReader(directory)
+    for segment, file in copies:
+        content = reader.read(segment, file, segment.start)
+        if content.problem and content.end == segment.start:
+            raise LedgerError(f"{content.problem} Pass journals of run {directory.run_id} only.")
+        if segment.attempt not in known:
+            raise LedgerError(
+                f"{file} is of attempt {segment.attempt}, which {directory.path} does not have. "
+                "Recover into the directory of that job's rank 0."
+            )
+
+
+def _join(directory: RunDirectory, part: RunDirectory, sealed: Sealed) -> None:
+    """Take what `part` has and `directory` lacks. It may be cut off at any point, and done again."""
+    storage, own = directory.storage, attempt_numbers(directory.storage)
+    for number in attempt_numbers(part.storage):
+        attempt = read_attempt(part, number)
+        for name in filter(None, (attempt.keys_file, attempt.excluded_file)):
+            if not storage.exists(name) and part.storage.exists(name):
+                storage.put(name, read_required(part.storage, name))
+        if number not in own or (is_copy(read_attempt(directory, number)) and not is_copy(attempt)):
+            write_attempt(directory, attempt)
+        if (steps := read_reach(part, number)) > read_reach(directory, number):
+            write_reach(directory, number, steps)
+    for table in TABLES:
+        files = finished.finished_files(directory, table, finished.read_manifest(directory))
+        for file in finished.finished_files(part, table, finished.read_manifest(part)):
+            if (added := _join_file(directory, table, files, file, OpenFile(part, table, file))) is not None:
+                files.append(added[0])
+                sealed.files.append(added[0].name_in(table))
+                sealed.batches += added[1] * (table is BATCHES)
+
+
+def _join_file(
+    directory: RunDirectory, table: Table, files: list[FinishedFile], theirs: FinishedFile, opened: OpenFile
+) -> tuple[FinishedFile, int] | None:
+    """Both nodes may have sealed the same journal, so rows are compared."""
+    steps, columns = (
+        (theirs.first_step, theirs.last_step),
+        [name for name in _NAMES_A_ROW if name in table.schema.names],
+    )
+    rows = pa.concat_tables(opened.read(*steps, table.schema.names))
+    for file in files:
+        if file.attempt == theirs.attempt and file.first_step <= steps[1] and file.last_step >= steps[0]:
+            for ours in OpenFile(directory, table, file).read(*steps, columns):
+                rows = rows.filter(pc.invert(pc.is_in(_names(rows, columns), _names(ours, columns).combine_chunks())))
+    if not len(rows):
+        return None
+    spans = finished.sealed_spans(directory, table, files, theirs.attempt)
+    for process, held in opened.spans.by_process.items():
+        for start, end in held:
+            spans.add(process, start, end)
+    directory.require_version(table.version)
+    file = finished.write_finished(directory, table, files[-1].number + 1 if files else 0, rows, spans)
+    finished.add_to_manifest(directory, [file.name_in(table)])
+    return file, len(rows)
+
+
+def _names(rows: pa.Table, columns: list[str]) -> pa.ChunkedArray:
+    return pc.binary_join_element_wise(*(rows[name].cast(pa.string()) for name in columns), " ")

@@ -1,0 +1,150 @@
+"""The helper: a process beside rank 0 that gathers and seals, so that none of that holds the training process's GIL.
+
+It imports no torch. It ends when its standard input closes, which happens however rank 0 ends. If it dies, rank 0
+starts another, and the processes send again what has no receipt.
+"""
+
+import errno
+import os
+import socket
+import sys
+import threading
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import msgspec
+
+from ledger.errors import LedgerError
+from ledger.recording import messages
+from ledger.recording.collector import Collector
+from ledger.recording.messages import Announce, Collect, Message, Offer, Receipt, Report
+from ledger.recording.options import OPTIONS, RecordingOptions
+
+LOOPBACK = "127.0.0.1"
+_SILENCE_SECONDS = 5.0
+_MOST_THREADS = 32
+
+
+@dataclass
+class Settings:
+    """What the helper is started with."""
+
+    token: str
+    size: int
+    """The job's processes."""
+    ports: list[int]
+    """To try in turn. 0 stands for any."""
+    loopback_only: bool
+    options: RecordingOptions
+
+
+class Server:
+    """Answers messages, each on one of a few threads."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._listener = settings, _listen(settings)
+        self.port: int = self._listener.getsockname()[1]
+        self._lock, self._stopped = threading.Lock(), threading.Event()
+        self._collector: Collector | None = None
+        self._sealing: threading.Thread | None = None
+        self._offers: dict[int, dict[int, str]] = {}
+        self._verdicts: dict[int, tuple[str, set[int]]] = {}
+        """By round, with the processes that have fetched each."""
+        for _ in range(min(_MOST_THREADS, settings.size + 1)):
+            threading.Thread(target=self._serve, daemon=True).start()
+
+    def _serve(self) -> None:
+        token = self._settings.token
+        while not self._stopped.is_set():
+            try:
+                connection, _ = self._listener.accept()
+            except OSError:
+                time.sleep(0.01)
+                continue
+            with connection, suppress(OSError):  # its sender tries again
+                connection.settimeout(_SILENCE_SECONDS)
+                message, body = messages.receive(connection, token, Message)  # type: ignore[arg-type,var-annotated]
+                messages.send(connection, token, self._answer(message, body))
+                connection.recv(1)  # the sender closes first, which leaves no port taken here
+
+    def _answer(self, message: Message, body: memoryview) -> Any:
+        if isinstance(message, Report):
+            try:
+                collector = self._collector or self._start_collector(message)
+                return Receipt() if collector is None else collector.take(message, body)
+            except Exception as error:
+                return Receipt(trouble=str(error) if isinstance(error, LedgerError) else repr(error))
+        with self._lock:
+            if isinstance(message, Offer):
+                verdict, heard = self._verdicts.get(message.round, (None, set()))
+                heard.add(message.process)
+                if verdict is None:
+                    self._offers.setdefault(message.round, {})[message.process] = message.outcome
+                return verdict
+            if isinstance(message, Collect):
+                offers, others = self._offers.get(message.round, {}), range(1, self._settings.size)
+                is_whole = len(offers) == len(others)
+                return [offers[one] if is_whole else "" if one in offers else None for one in others]
+            return self._announce(message)
+
+    def _announce(self, message: Announce) -> list[int]:
+        self._offers.pop(message.round, None)
+        self._verdicts.pop(message.round - 2, None)
+        return list(self._verdicts.setdefault(message.round, (message.verdict, set()))[1])
+
+    def _start_collector(self, report: Report) -> Collector | None:
+        with self._lock:
+            if self._collector is None and report.run is not None:
+                self._collector = Collector(report.run, self._settings.size, self._settings.token)
+                self._sealing = threading.Thread(target=self._collector.run, args=(self._stopped,), daemon=True)
+                self._sealing.start()
+        return self._collector
+
+    def stop(self, seconds: float) -> None:
+        """A sealing that takes longer is cut off, which loses nothing."""
+        self._stopped.set()
+        with suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+        if self._sealing is not None and self._collector is not None:
+            self._sealing.join(seconds)
+            if not self._sealing.is_alive():
+                self._collector.close()
+
+
+def _listen(settings: Settings) -> socket.socket:
+    both = not settings.loopback_only and socket.has_dualstack_ipv6()
+    family, host = socket.AF_INET6 if both else socket.AF_INET, LOOPBACK if settings.loopback_only else ""
+    for port in settings.ports:
+        try:
+            return socket.create_server((host, port), family=family, dualstack_ipv6=both, backlog=4096)
+        except OSError as error:
+            if error.errno not in (errno.EADDRINUSE, errno.EACCES):
+                raise LedgerError(f"Rank 0 cannot listen on a port: {error.strerror}.") from error
+    raise LedgerError(f"Rank 0 found no free port from {settings.ports[0]} on. Set LEDGER_PORT to another.")
+
+
+def main() -> None:
+    """Reads its settings as one line, and answers with one: its port, or what went wrong."""
+    parent, line = os.getppid(), sys.stdin.buffer.readline()
+    if not line:
+        return
+    settings = msgspec.json.decode(line, type=Settings)
+    for name, value in asdict(settings.options).items():
+        setattr(OPTIONS, name, value)
+    sys.setswitchinterval(0.0005)  # so that messages are answered during a sealing
+    try:
+        server = Server(settings)
+    except LedgerError as error:
+        print(error, flush=True)
+        return
+    print(server.port, flush=True)
+    # A process that rank 0 has forked without Python's knowledge would keep the input open.
+    reader = threading.Thread(target=os.read, args=(0, 1), daemon=True)
+    reader.start()
+    while reader.is_alive() and os.getppid() == parent:
+        reader.join(0.5)
+    server.stop(0.2)
+    os._exit(0)

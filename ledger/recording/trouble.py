@@ -1,0 +1,31 @@
+"""Saying once that something fails, and once that it works again."""
+
+import sys
+
+from ledger.errors import LedgerWarning, warn
+
+
+def warn_from_thread(message: str) -> None:
+    """Where warnings are errors, there is nobody to raise this to."""
+    try:
+        warn(message)
+    except LedgerWarning:
+        print(f"ledger: {message}", file=sys.stderr)
+
+
+class Trouble:
+    """Something that is tried again and again."""
+
+    def __init__(self, meanwhile: str, afterwards: str) -> None:
+        self._meanwhile, self._afterwards = meanwhile, afterwards
+        self.cause: str | None = None
+
+    def note(self, cause: str) -> None:
+        is_new, self.cause = self.cause is None, cause
+        if is_new:
+            warn_from_thread(f"{cause} {self._meanwhile}")
+
+    def clear(self) -> None:
+        was, self.cause = self.cause, None
+        if was is not None:
+            warn_from_thread(self._afterwards)

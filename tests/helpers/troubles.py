@@ -1,0 +1,112 @@
+"""What befalls a healthy job: connections that are reset, ranks that pause, a helper that cannot write or is killed."""
+
+import os
+import random
+import resource
+import signal
+import socket
+import struct
+import threading
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+from ledger.recording import messages
+
+
+def helpers_of(pid):
+    """The helper processes that this one has started."""
+    found = []
+    for children in Path(f"/proc/{pid}/task").glob("*/children"):
+        with suppress(OSError):
+            pids = map(int, children.read_text().split())
+            found += [one for one in pids if b"ledger.recording.server" in Path(f"/proc/{one}/cmdline").read_bytes()]
+    return found
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False
+
+
+class Proxy:
+    """This process's messages to the helper go through it, on loopback. `cut()` says after how many bytes, of the
+    message and the answer together, it resets the next connection; None lets it through."""
+
+    def __init__(self, cut):
+        self.cut, self.resets = cut, 0
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        call = messages.call
+
+        def through_proxy(endpoint, *args):
+            self._target = endpoint.host, endpoint.port
+            return call(endpoint._replace(port=self._listener.getsockname()[1]), *args)
+
+        messages.call = through_proxy
+        threading.Thread(target=self._serve, daemon=True).start()
+
+    def _serve(self):
+        while True:
+            near = self._listener.accept()[0]
+            with near, suppress(OSError), socket.create_connection(self._target, 5) as far:
+                for one in near, far:
+                    one.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                left = self.cut()
+                for source, sink in (near, far), (far, near):
+                    header = messages._read(source, messages._HEADER.size)
+                    data = bytes(header) + messages._read(source, sum(messages._HEADER.unpack(header)[1:]))
+                    sink.sendall(data[:left])
+                    if left is not None and (left := left - len(data)) < 0:
+                        self.resets += 1
+                        break
+                else:
+                    near.recv(1)
+
+
+def skew_clock(seconds):
+    real = time.time
+    time.time = lambda: real() + seconds
+
+
+class Troubles(threading.Thread):
+    """Makes trouble for a launch from outside, until the `with` block ends."""
+
+    def __init__(self, ranks, seed):
+        super().__init__()
+        self.made = Counter()
+        self._pids, self._rng, self._over = [one.pid for one in ranks.processes], random.Random(seed), threading.Event()
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self._over.set()
+        self.join()
+
+    def run(self):
+        while not self._over.wait(self._rng.uniform(0.05, 0.5)):
+            trouble = self._rng.choice([self._pause, self._fail_writes, self._kill_helper])
+            with suppress(ProcessLookupError, IndexError):
+                self.made[trouble()] += 1
+
+    def _pause(self):
+        os.kill(pid := self._rng.choice(self._pids + helpers_of(self._pids[0])), signal.SIGSTOP)
+        self._over.wait(self._rng.uniform(0, 0.3))
+        os.kill(pid, signal.SIGCONT)
+        return "processes paused"
+
+    def _fail_writes(self):
+        helper = helpers_of(self._pids[0])[0]
+        limits = resource.prlimit(helper, resource.RLIMIT_FSIZE)
+        resource.prlimit(helper, resource.RLIMIT_FSIZE, (self._rng.randint(0, 700), limits[1]))
+        self._over.wait(self._rng.uniform(0, 0.2))
+        resource.prlimit(helper, resource.RLIMIT_FSIZE, limits)
+        return "spells of failing writes"
+
+    def _kill_helper(self):
+        os.kill(helpers_of(self._pids[0])[0], signal.SIGKILL)
+        return "helpers killed"
