@@ -6,11 +6,13 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
 import ledger
-from tests.helpers.trainer_jobs import DEADLINE, ROOT, SMALL, Gate, history, script, wait_for
+from tests.helpers.trainer_jobs import DEADLINE, ROOT, SMALL, Gate, history, script, train, wait_for
 
 LAUNCH = ROOT / "launch"
 
@@ -72,6 +74,65 @@ def test_a_job_outlives_a_node(tmp_path, port):
     assert ledger.open(run, attempt=0).batches(rank=1)["step"].to_pylist() == list(range(8))
 
 
+ISOLATED = ["unshare", "--net", "--uts", "--mount"]
+AS_ROOT = ["--user", "--map-root-user"]
+
+
+@pytest.fixture(scope="module")
+def namespaces():
+    probe = [
+        *ISOLATED,
+        *AS_ROOT,
+        "sh",
+        "-c",
+        "ip link add type veth && nsenter -V && mount --bind /etc/hosts /etc/hosts",
+    ]
+    if subprocess.run(["env", *probe], capture_output=True, timeout=DEADLINE).returncode:
+        pytest.skip("needs Linux's user and network namespaces, and iproute2")
+
+
+@contextmanager
+def machine(folder, number, enter, wiring, **variables):
+    """`several_nodes.sh` on a network stack of its own, whose host name maps to loopback as Debian has it."""
+    (folder := folder / f"node{number}").mkdir()
+    other = 1 - number
+    (folder / "hosts").write_text(f"127.0.0.1 localhost\n127.0.1.1 node{number}\n10.9.0.{other + 1} node{other}\n")
+    boot = f"""
+        hostname node{number}; mount --bind hosts /etc/hosts; ip link set lo up; touch booted
+        {wiring}
+        ip address add 10.9.0.{number + 1}/24 dev wire; ip link set wire up
+        exec "$@"
+    """
+    command = [*enter, "sh", "-ec", boot, "sh", LAUNCH / "several_nodes.sh", "run_dir=run", *SMALL]
+    with script(
+        folder, command, NODE=number, NODES=2, RANKS=1, RESTARTS=0, HOSTNAME=f"node{number}", **variables
+    ) as job:
+        wait_for(lambda: (folder / "booted").exists() or not job.alive(), "the namespaces")
+        yield job
+
+
+AWAIT_WIRE = "until ip link show wire >/dev/null 2>&1; do sleep 0.05; done"
+SPARE = "ip link add name spare type veth; ip address add 10.8.0.1/24 dev spare; ip link set spare up"
+
+
+@pytest.mark.parametrize(("head", "more"), [("node0", "true"), ("10.9.0.1", SPARE)], ids=["name", "address"])
+def test_nodes_whose_names_map_to_loopback_train_together(namespaces, tmp_path, head, more):
+    with machine(tmp_path, 0, [*ISOLATED, *AS_ROOT], f"{more}; {AWAIT_WIRE}", HEAD=head) as first:
+        beside = ["nsenter", f"--target={first.process.pid}", "--user", "--preserve-credentials", *ISOLATED]
+        wiring = f"{SPARE}; ip link add name wire type veth peer name wire netns {first.process.pid}"
+        with machine(tmp_path, 1, beside, wiring, HEAD=head) as second:
+            assert (second.wait(), first.wait()) == (0, 0), first.output + second.output
+    recorded = ledger.open(tmp_path / "node0/run")
+    assert [process.host for process in recorded.attempts[0].processes] == ["node0", "node1"]
+    assert recorded.seen().tolist() == [2] * 96
+
+
+def test_a_node_that_cannot_tell_its_interface_says_so(namespaces, tmp_path):
+    with machine(tmp_path, 0, [*ISOLATED, *AS_ROOT], f"{SPARE}; ip link add name wire type veth", HEAD="node0") as job:
+        assert job.wait() == 2
+    assert "found: spare, wire). Set GLOO_SOCKET_IFNAME" in job.output
+
+
 STAND_INS = {
     "srun": 'echo $$ > step.pid; SLURM_NODEID=0 exec "$@"',
     "scancel": 'echo "$@" > scancel.called; kill -TERM "$(cat step.pid)"',
@@ -95,6 +156,9 @@ def test_at_the_time_limit_torchrun_gets_sigterm_and_the_trainer_saves(tmp_path,
     command = [LAUNCH / "slurm.sh", "run_dir='a run'", *SMALL, "workers=2", "accumulate=2", "epochs=50"]
     with script(tmp_path, command, RANKS=1, PORT=port, **slurm(tmp_path)) as job:
         pid = gate.pids(1, job.alive)[0]
+        grace = re.search(r"TORCH_ELASTIC_SHUTDOWN_TIMEOUT=(\d+)", Path(f"/proc/{pid}/environ").read_text())
+        reserved = re.search(r"--signal=B:USR1@(\d+)", (LAUNCH / "slurm.sh").read_text())
+        assert 0 < int(reserved[1]) - int(grace[1]) <= 30, "torchrun must give the ranks most of the reserved time"
         job.process.send_signal(signal.SIGUSR1)
         wait_for(lambda: f"Sending process {pid} closing signal SIGTERM" in job.output, "torchrun's signal")
         gate.open()
@@ -105,6 +169,28 @@ def test_at_the_time_limit_torchrun_gets_sigterm_and_the_trainer_saves(tmp_path,
     step = int(re.search(r"stopped by SIGTERM at step (\d+),", job.output)[1])
     assert (tmp_path / f"a run/checkpoints/step-{step:08d}.pt").exists()
     assert ledger.open(tmp_path / "a run").steps == range(step)
+
+
+def test_a_replay_that_runs_out_of_time_is_not_requeued(tmp_path, port):
+    train(tmp_path, "run_dir=a", *SMALL)
+    gate = Gate(tmp_path, 6)
+    with script(tmp_path, [LAUNCH / "slurm.sh", "replay=a"], RANKS=1, PORT=port, **slurm(tmp_path)) as job:
+        pid = gate.pids(1, job.alive)[0]
+        job.process.send_signal(signal.SIGUSR1)
+        wait_for(lambda: f"Sending process {pid} closing signal SIGTERM" in job.output, "torchrun's signal")
+        gate.open()
+        assert job.wait() != 0, job.output
+    assert not (tmp_path / "scontrol.called").exists()
+    assert re.search(r"stopped by SIGTERM at step \d+.*The replay ran out of time.*start=", job.output, re.DOTALL)
+
+
+def test_a_step_that_finishes_at_the_time_limit_is_not_requeued(tmp_path):
+    variables = slurm(tmp_path)
+    (tmp_path / "bin/srun").write_text("#!/bin/sh\nkill -USR1 $PPID\nuntil [ -e cancelled ]; do sleep 0.05; done\n")
+    (tmp_path / "bin/scancel").write_text("#!/bin/sh\ntouch cancelled\n")
+    with script(tmp_path, [LAUNCH / "slurm.sh", "run_dir=a"], **variables) as job:
+        assert job.wait() == 0, job.output
+    assert not (tmp_path / "scontrol.called").exists()
 
 
 def test_a_failed_slurm_step_fails_the_job(tmp_path):
