@@ -9,9 +9,9 @@ from pathlib import Path
 
 from ledger.errors import LedgerError
 from ledger.format.documents import check_version
+from ledger.format.paths import PathLike as PathLike
+from ledger.format.paths import expanded
 from ledger.format.storage import Storage, read_required, storage_at
-
-PathLike = str | os.PathLike[str]
 
 MARKER = "ledger.json"
 
@@ -95,6 +95,4 @@ def _marker(run_id: str, version: int) -> bytes:
 
 def absolute(path: PathLike) -> Path:
     """The path as it is now, so that a later change of the working directory does not move the run."""
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in str(path):
-        raise LedgerError(f"The path of a run must name a directory, not {path!r}.")
-    return Path(path).expanduser().resolve()
+    return Path(os.path.realpath(expanded(path, "a run")))

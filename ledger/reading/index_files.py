@@ -2,15 +2,17 @@
 
 import csv
 import io
-import os
 import re
 from decimal import Decimal
-from pathlib import Path
 from typing import NamedTuple
 
 from ledger.errors import LedgerError, warn
-from ledger.format.directory import PathLike
+from ledger.format.paths import PathLike, expanded
 
+_MOST_BYTES = 64 << 20
+"""Some eight million indices. Parsing takes many times a file's size in memory."""
+_COMMENT = re.compile(r"^(?:[^\S\n]*(?:#|//)(?!\S).*|sep=.|```.*)$", re.MULTILINE)
+_TOTALS = ("total", "totals", "grand total", "sum")
 _INDEX_HEADERS = ("index", "indices", "idx", "sample_index")
 _KEY_HEADERS = ("key", "keys", "path", "paths", "file", "files", "filename", "file_name", "name")
 _NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]*)?([eE][+-]?[0-9]{1,3})?")
@@ -44,12 +46,16 @@ def read_indices(path: PathLike) -> list[int] | list[str]:
 
     They stand one on a line, or apart by commas, or in the `index` or `key` column of a table.
     """
-    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
-        raise LedgerError(f"A file of indices must be given by its path, not {path!r}.")
     try:
-        data = Path(path).expanduser().read_bytes()
+        with expanded(path, "a file of indices").open("rb") as file:
+            data = file.read(_MOST_BYTES + 1)  # a device or a pipe has no size to ask for, and may have no end
     except OSError as error:
         raise LedgerError(f"Cannot read {path}: {error.strerror}. Give a file of indices or keys.") from error
+    if len(data) > _MOST_BYTES:
+        raise LedgerError(
+            f"{path} holds more than {_MOST_BYTES >> 20} MiB, the limit for a file of indices or keys. Check that it "
+            "is the right file. Pass a longer list as an array, to ledger.record(exclude=) or Run.find."
+        )
     try:
         return _values(_lines(_text(data)))
     except _Wrong as wrong:
@@ -67,7 +73,7 @@ def _text(data: bytes) -> str:
 
 def _lines(text: str) -> list[_Line]:
     """The lines that hold something."""
-    quote = '"'
+    quote, text = '"', _COMMENT.sub("", text)
     if _NESTED.match(text):
         raise _Wrong(1, "this is a list of lists. Flatten it, or keep the column that is meant.")
     if listed := _LIST.fullmatch(text):
@@ -77,8 +83,7 @@ def _lines(text: str) -> list[_Line]:
                 text.count("\n", 0, cut.start()) + 1, "the list was printed with a part left out. Save it whole."
             )
         quote = "'" if text.lstrip().startswith("'") else quote
-    texts = ["" if re.match(r"\s*#(\s|$)|sep=.$|```", line) else line for line in text.split("\n")]
-    text = "\n".join(texts)
+    texts = text.split("\n")
     bare = re.sub(f"{quote}[^{quote}]*{quote}", "", text)
     delimiter = next((mark for mark in "\t;" if mark in bare and _separates(mark, bare)), ",")
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=True)
@@ -146,6 +151,10 @@ def _column(lines: list[_Line], header: _Line, at: int) -> list[tuple[int, str]]
         if len(line.cells) <= at or not line.cells[at] or any(line.cells[len(header.cells) :]):
             why = f"it does not fit the header on line {header.number}, or has no {header.cells[at]}"
             raise _Wrong(line.number, f"{why}. Complete the line, or remove it.")
+    if lines and (last := lines[-1].cells[at]).lower().rstrip(":") in _TOTALS:
+        raise _Wrong(
+            lines[-1].number, f"{last!r} looks like a row of totals. Remove it or, if it is a key, move it up."
+        )
     return [(line.number, line.cells[at]) for line in lines]
 
 

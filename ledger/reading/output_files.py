@@ -11,6 +11,7 @@ from ledger.errors import LedgerError
 from ledger.format.atomic import atomic_file
 from ledger.format.directory import MARKER
 from ledger.format.finished import MANIFEST
+from ledger.format.paths import expanded
 from ledger.format.tables import TABLES
 
 _OWN = {MARKER, MANIFEST, "sealing.lock", "attempts", "journal", "keys", "excluded", *(table.name for table in TABLES)}
@@ -19,7 +20,7 @@ _OWN = {MARKER, MANIFEST, "sealing.lock", "attempts", "journal", "keys", "exclud
 @contextmanager
 def output_file(path: Path) -> Iterator[BinaryIO]:
     """Open a file that appears whole or not at all. Its folder must exist, and it may not be among a run's own."""
-    target = Path(os.path.realpath(os.path.expanduser(path)))
+    target = Path(os.path.realpath(expanded(path, "the output")))
     try:
         for place in target, *target.parents:
             if place.name in _OWN and (place.parent / MARKER).exists():

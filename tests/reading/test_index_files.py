@@ -1,5 +1,7 @@
 """Files of indices or keys, as people save them."""
 
+import os
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -29,6 +31,8 @@ def read(folder, content):
         "12 7 1234",
         "# from the spikes\n12\n7\n1234\n",
         "[12, 7, 1234]\n",
+        "```json\n[12, 7, 1234]\n```\n",
+        "// from the spikes\n[12, 7, 1234]\n",
         "[\n  12,\n  7,\n  1234\n]",
         "tensor([  12,    7, 1234])",
         "[  12    7 1234]",
@@ -55,6 +59,9 @@ def test_what_numpy_saves(tmp_path):
         ("\ufeffpath\ncat/1.png\n", ["cat/1.png"]),
         ('a.png, "b, c.png"', ["a.png", "b, c.png"]),
         ("['a.png', 'b.png']", ["a.png", "b.png"]),
+        ("# blurred\n['a.png', 'b.png']", ["a.png", "b.png"]),
+        ("#1.png\n//server/2.png\n", ["#1.png", "//server/2.png"]),
+        ("key,loss\ntotal,1\nb,2\n", ["total", "b"]),
         ("key\n007\n12\n", ["007", "12"]),
         ("loss,key\n0.5,'=A1\n", ["=A1"]),
         ("", []),
@@ -80,6 +87,8 @@ def test_keys_and_empty_files(tmp_path, content, keys):
         ("0,12\n1,7\n", "line 1: this table does not say which column"),
         ("step,sample\n3,12\n", "line 1: no column is named index or key"),
         ("step,index\n3,12\n4\n", "line 3: it does not fit the header"),
+        ("key,loss\na.png,1\nb.png,2\nTotal,3\n", "line 4: 'Total' looks like a row of totals"),
+        ("# worst\n[1,\n x]", "line 3: 'x' is not an index"),
         ('1\n"2\n3\n', "line 2: .*quotes"),
         ("a\nb\né".encode("latin-1"), "line 3: this is not UTF-8"),
         ("1\n2\n".encode("utf-16"), "line 1: this is not UTF-8"),
@@ -94,6 +103,23 @@ def test_a_path_that_is_no_file(tmp_path):
     for path in tmp_path, tmp_path / "absent.txt":
         with pytest.raises(ledger.LedgerError, match=f"Cannot read {path}"):
             ledger.read_indices(path)
+
+
+def test_a_huge_or_endless_file_is_refused(tmp_path):
+    with (tmp_path / "huge").open("wb") as file:
+        file.truncate(2**26 + 1)
+    # The finite one first: without a limit, the other takes all memory.
+    for path in tmp_path / "huge", "/dev/zero":
+        with pytest.raises(ledger.LedgerError, match=f"{path} holds more than 64 MiB.*as an array"):
+            ledger.read_indices(path)
+
+
+def test_a_pipe_is_read():
+    out, into = os.pipe()
+    with open(out), open(into, "w") as writer:
+        writer.write("12\n7\n")
+        writer.close()
+        assert ledger.read_indices(f"/dev/fd/{out}") == [12, 7]
 
 
 @settings(max_examples=300, deadline=None, derandomize=True, database=None)
