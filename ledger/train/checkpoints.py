@@ -1,5 +1,6 @@
 """The trainer's files in a run's directory. Only rank 0 touches them."""
 
+import errno
 import os
 import re
 import zipfile
@@ -31,14 +32,23 @@ class Checkpoints:
     """The checkpoint files of one run."""
 
     def __init__(self, run_dir: str) -> None:
-        self.run_dir = Path(run_dir).expanduser().resolve()
+        self.run_dir = Path(os.path.realpath(os.path.expanduser(run_dir)))
         self.folder = self.run_dir / "checkpoints"
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:08d}.pt"
 
     def steps(self) -> list[int]:
-        names = (re.fullmatch(r"step-(\d{8,})\.pt", path.name) for path in self.folder.glob("*.pt"))
+        try:
+            files = os.listdir(self.folder)
+        except OSError as error:
+            # A path that cannot be a run's has no checkpoints, and the ledger says what is wrong with it.
+            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):
+                return []
+            raise LedgerError(
+                f"Cannot list {self.folder}: {error.strerror}. Check the path and its permissions."
+            ) from error
+        names = (re.fullmatch(r"step-(\d{8,})\.pt", file) for file in files)
         return sorted(int(name[1]) for name in names if name)
 
     def load(self, step: int) -> Checkpoint:

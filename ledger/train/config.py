@@ -1,5 +1,6 @@
 """The trainer's settings, checked before anything runs. Their defaults are in conf/."""
 
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -81,8 +82,8 @@ def build(name: str, recipe: Recipe, *args: object) -> Any:
 
 def _as_recorded(composed: DictConfig, overrides: Iterable[str]) -> DictConfig:
     """A replay trains what the run trained, except where the command line says otherwise."""
-    path = Path(str(composed.replay)).expanduser() / CONFIG_FILE
-    if not path.is_file():
+    path = Path(os.path.expanduser(str(composed.replay)), CONFIG_FILE)
+    if not os.path.isfile(path):  # unlike pathlib, this leaves a bad path for `ledger.open` to explain
         return composed
     try:
         recorded = OmegaConf.load(path)

@@ -1,6 +1,7 @@
 """Where a launch begins. Rank 0 works that out from its disk, and sends it to the others."""
 
 import hashlib
+import os
 from typing import Any, NamedTuple
 
 import msgspec
@@ -46,6 +47,16 @@ def _for_resume(config: Config, settings: dict[str, Any]) -> Checkpoint | None:
     newest = checkpoints.load(steps[-1]) if steps else None
     if newest and newest["settings"]["replay"]:
         raise LedgerError(f"{config.run_dir} holds a replay, which cannot be trained on. Use another run_dir.")
+    if not steps and config.start is not None:
+        try:
+            ledger.open(config.run_dir)
+        except LedgerError as error:
+            raise LedgerError(
+                f"start={config.start} needs a run to go back in; leave it out of a new one. {error}"
+            ) from error
+    # Nothing trained is kept yet, so a model that did not fit the data can be corrected in place.
+    if newest and newest["step"] == 0 and config.start is None and newest["settings"]["model"] != settings["model"]:
+        return None
     # A restart has the command line of the launch that it continues, which has gone back already.
     if config.start is None or (newest and newest["settings"] == settings):
         return newest
@@ -56,7 +67,7 @@ def _for_replay(config: Config, replayed: str) -> Checkpoint | None:
     run, checkpoints = ledger.open(replayed), Checkpoints(replayed)
     if config.run_dir is not None:
         into = Checkpoints(config.run_dir).run_dir
-        if into.is_relative_to(checkpoints.run_dir) or (into / "ledger.json").exists():
+        if into.is_relative_to(checkpoints.run_dir) or os.path.exists(into / "ledger.json"):
             raise LedgerError(
                 f"A replay records into a new directory outside {replayed}, which run_dir={config.run_dir} "
                 "is not. Choose another, or leave run_dir out to record nothing."

@@ -1,14 +1,17 @@
 """The model, its loss and its optimizer under DDP."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from ledger import LedgerError
 from ledger.train.checkpoints import Checkpoint
 from ledger.train.config import Config, build
+from ledger.train.ranks import is_lost_rank
 
 
 class Learner:
@@ -21,7 +24,7 @@ class Learner:
         self._loss = build("loss", config.loss)
         if isinstance(self._loss, torch.nn.Module):
             self._loss.to(device)
-        self._device = device
+        self._config, self._device = config, device
         self._ddp = DistributedDataParallel(self.model, device_ids=[device] if device.type == "cuda" else None)
         self._settled = False
         self._batches = 0
@@ -40,6 +43,11 @@ class Learner:
 
     def learn(self, batch: Any, seed: int, ends_step: bool) -> torch.Tensor:
         """Add a batch's gradients, and step on their mean at the step's end. Returns each sample's loss."""
+        if not isinstance(batch, list | tuple) or list(map(torch.is_tensor, batch)) != [True, True]:
+            raise LedgerError(
+                f"The samples of data={self._config.data} do not collate into two tensors. "
+                "Have the dataset return (input, target) pairs of tensors, arrays or numbers."
+            )
         inputs, targets = (part.to(self._device, non_blocking=True) for part in batch)
         if not self._settled:
             self._settle(inputs, targets)
@@ -59,11 +67,28 @@ class Learner:
         return losses
 
     def _backward(self, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        losses: torch.Tensor = self._loss(self._ddp(inputs), targets)
+        with self._explaining("model", inputs=inputs):
+            outputs = self._ddp(inputs)
+        with self._explaining("loss", outputs=outputs, targets=targets):
+            losses: torch.Tensor = self._loss(outputs, targets)
         if losses.dim() > 1:
             losses = losses.flatten(1).mean(1)
         torch.autograd.backward(losses.mean())
         return losses.detach()
+
+    @contextmanager
+    def _explaining(self, part: str, **given: object) -> Iterator[None]:
+        """Turn what torch raises for a wrong shape, type or label into a message about the settings."""
+        try:
+            yield
+        except (RuntimeError, ValueError, IndexError, TypeError) as error:
+            if isinstance(error, torch.OutOfMemoryError | dist.DistError) or is_lost_rank(error):
+                raise
+            what = " and ".join(f"{name} of {_kind(value)}" for name, value in given.items())
+            raise LedgerError(
+                f"The {part} failed on {what}: {str(error).strip().rstrip('.')}. Check that model={self._config.model} "
+                f"fits data={self._config.data} and the loss. HYDRA_FULL_ERROR=1 shows where it failed."
+            ) from error
 
     def _settle(self, inputs: torch.Tensor, targets: torch.Tensor) -> None:
         """Two passes that leave no trace.
@@ -78,3 +103,9 @@ class Learner:
         for buffer, value in zip(self.model.buffers(), before, strict=True):
             buffer.copy_(value)
         self._settled = True
+
+
+def _kind(value: object) -> str:
+    if isinstance(value, torch.Tensor):
+        return f"shape {tuple(value.shape)} ({value.dtype})"
+    return f"type {type(value).__name__}"

@@ -54,3 +54,8 @@ def from_rank_0(action: Callable[[], T]) -> T:
     if isinstance(outcome[0], LedgerError):
         raise outcome[0]
     return cast(T, outcome[0])
+
+
+def is_lost_rank(error: Exception) -> bool:
+    """Whether an error comes from the connection to another rank. gloo's have no class, but name their source."""
+    return isinstance(error, dist.DistNetworkError) or "gloo/transport/" in str(error)

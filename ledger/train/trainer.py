@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -91,6 +92,8 @@ def make_loader(config: Config, launch: Launch, device: torch.device, request: S
         num_workers=config.workers,
         persistent_workers=config.workers > 0,
         worker_init_fn=request.shield_worker,
+        # Python 3.14 would use a fork server, which dies of the job's SIGTERM and takes the workers with it.
+        multiprocessing_context="fork" if config.workers and sys.platform == "linux" else None,
         pin_memory=device.type == "cuda",
     )
     if config.replay:

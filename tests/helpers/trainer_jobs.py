@@ -16,6 +16,7 @@ import torch
 import ledger
 from ledger.train.__main__ import main
 from ledger.train.data import Synthetic
+from ledger.train.models import MLP
 from tests.helpers.ranks import FORKS, NO_DNS
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -68,6 +69,22 @@ class Poisoned(Synthetic):
     def __init__(self, bad, **settings):
         super().__init__(**settings)
         self.points[bad] = torch.nan
+
+
+class Mislabelled(Synthetic):
+    def __init__(self, bad, **settings):
+        super().__init__(**settings)
+        self.targets[bad] = 99
+
+
+class Unlabelled(Synthetic):
+    def __getitem__(self, index):
+        return super().__getitem__(index)[0]
+
+
+class OutOfMemory(MLP):
+    def forward(self, inputs):
+        raise torch.OutOfMemoryError("no room for the activations")
 
 
 class Named(Synthetic):

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import signal
+import sys
 
 import hydra
 import pytest
@@ -15,7 +16,8 @@ import ledger
 from ledger.train.__main__ import CONF
 from ledger.train.config import resolve
 from ledger.train.data import Digits
-from tests.helpers.trainer_jobs import ROOT, SMALL, Gate, Ranks, history, kill_at, refused, train
+from tests.helpers.bad_paths import BAD_PATHS
+from tests.helpers.trainer_jobs import ROOT, SMALL, Gate, Ranks, history, kill_at, refused, script, train
 
 
 def files_in(run):
@@ -88,8 +90,90 @@ def test_a_signal_to_one_rank_and_its_workers_stops_all_at_one_step(finished, tm
 
 
 def test_a_failure_with_workers_ends_the_job(tmp_path):
-    output = train(tmp_path, "run_dir=a", *SMALL, "workers=1", "model.features=3", status=1).output
-    assert "shapes cannot be multiplied" in output
+    broken = "model._target_=tests.helpers.trainer_jobs.OutOfMemory"
+    output = train(tmp_path, "run_dir=a", *SMALL, "workers=1", broken, status=1).output
+    assert "OutOfMemoryError" in output
+    assert "fits data" not in output
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("model.features=3", r"model failed on inputs of shape \(4, 64\).*cannot be multiplied.*'features': 3"),
+        ("model.classes=1", r"loss failed on outputs of shape \(4, 1\).*out of bounds.*'classes': 1.*'classes': 10"),
+        ("data._target_=tests.helpers.trainer_jobs.Unlabelled", r"do not collate into two tensors.*\(input, target\)"),
+    ],
+    ids=["features", "classes", "no targets"],
+)
+def test_a_model_that_does_not_fit_the_data_is_named_and_can_be_corrected(finished, tmp_path, setting, message):
+    assert re.search(message, refused(tmp_path, "run_dir=a", *SMALL, setting, ranks=2))
+    assert train(tmp_path, "run_dir=a", *SMALL, ranks=2).weights == finished[1]
+    assert history(tmp_path / "a") == history(finished[0])
+
+
+def test_a_label_that_one_rank_meets_later_ends_all_without_a_traceback(finished, tmp_path):
+    (late,) = ledger.open(finished[0]).batches(step=3, rank=1)["indices"].to_pylist()
+    data = ["data._target_=tests.helpers.trainer_jobs.Mislabelled", f"+data.bad={late[0]}"]
+    with Ranks(tmp_path, ["run_dir=a", *SMALL, *data], ranks=2) as job:
+        statuses, output = job.wait()
+    assert statuses == [1, 2], output
+    assert "Target 99 is out of bounds" in output
+    assert "lost contact with another" in output
+    assert "Traceback" not in output
+
+
+def test_the_traceback_is_there_on_request(tmp_path, monkeypatch):
+    monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
+    assert "linear.py" in train(tmp_path, "run_dir=a", *SMALL, "model.features=3", status=2).output
+
+
+@pytest.mark.parametrize(("bad", "cause"), BAD_PATHS)
+def test_an_unusable_path_is_named(finished, tmp_path, bad, cause):
+    into = f"run_dir={bad}"
+    for paths in (
+        [into],
+        [into, "start=5"],
+        [f"replay={bad}"],
+        [f"replay={finished[0]}", into],
+        ["run_dir=a", f"exclude={bad}"],
+    ):
+        assert cause in refused(tmp_path, *paths, *SMALL)
+    assert {path.suffix for path in tmp_path.iterdir()} == {".log"}
+
+
+def test_a_path_needs_no_quotes_for_hydra(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    train(tmp_path, "run_dir=~/Zoë's run", *SMALL, "stop=1")
+    assert checkpoint_steps(tmp_path / "Zoë's run") == [0, 1]
+
+
+AS_ON_PYTHON_3_14 = """
+import argparse, multiprocessing, runpy
+
+multiprocessing.set_start_method("forkserver")
+Parser = argparse.ArgumentParser
+add_argument = Parser.add_argument
+
+def add_and_check(self, *args, **kwargs):
+    action = add_argument(self, *args, **kwargs)
+    self._check_help(action)
+    return action
+
+if not hasattr(Parser, "_check_help"):
+    Parser._check_help = lambda self, action: "%" in (action.help or "")
+    Parser.add_argument = add_and_check
+runpy.run_module("ledger.train", run_name="__main__", alter_sys=True)
+"""
+
+
+def test_the_trainer_starts_and_stops_with_the_argparse_and_start_method_of_python_3_14(tmp_path):
+    gate = Gate(tmp_path, 1)
+    command = [sys.executable, "-c", AS_ON_PYTHON_3_14, "run_dir=a", *SMALL, "workers=1", "accumulate=16"]
+    with script(tmp_path, command) as job:
+        os.killpg(gate.pids(1, job.alive)[0], signal.SIGTERM)
+        gate.open()
+        assert job.wait() == 143, job.output
+    assert checkpoint_steps(tmp_path / "a") == [0, 1]
 
 
 def test_a_finished_run_trains_only_what_is_added(run, finished, tmp_path):
@@ -168,6 +252,7 @@ def test_a_replay_without_checkpoints_starts_from_the_seed_or_not_at_all(run, fi
         (["run_dir=a", *SMALL, "start=5", "model.hidden=7"], "'hidden': 128"),
         (["run_dir=a", *SMALL, "optimizer=sgd"], "was trained with torch.optim.AdamW"),
         (["run_dir=a", *SMALL, "exclude=missing.txt"], "missing.txt"),
+        (["run_dir=a", *SMALL, "exclude=/dev/zero"], "more than 64 MiB"),
         (["run_dir=a", *SMALL, "data._target_=no.such.Class"], "data._target_=no.such.Class"),
     ],
 )
