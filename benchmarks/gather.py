@@ -103,6 +103,8 @@ class _SteppedSender(Sender):
 class _Rank0(NamedTuple):
     lost: float
     """The share of the time in which the training thread did not run."""
+    stolen: float
+    """The share of the time in which the hypervisor gave its core to another machine. It is part of `lost`."""
     stall: float
     helper_cpu: float
     unsealed: float
@@ -114,7 +116,7 @@ def figures(workspace: Workspace) -> Iterator[Figure]:
     first, _, _ = _run(workspace, sizes.gather_ranks, trains=True)
     what = f"{count(sizes.gather_ranks)} ranks of batch {_BATCH_SIZE} at {_STEPS_PER_SECOND} steps a second"
     idle = alone(_idle_thread, sizes.gather_steps / _STEPS_PER_SECOND / 3)
-    lost, beside = f"{first.lost:.2%}", f"without the ledger {idle[0]:.2%}"
+    lost, beside = f"{first.lost:.2%}", f"without the ledger {idle[0]:.2%}; taken by the hypervisor {first.stolen:.2%}"
     yield Figure(f"time that rank 0's training thread loses, {what}", lost, beside, "< 1%", first.lost < 0.01)
     beside = f"without the ledger {duration(idle[1])}"
     yield Figure("its longest stall", duration(first.stall), beside, "< 10 ms", first.stall < 0.01)
@@ -171,6 +173,11 @@ def _cpu_seconds(pid: int) -> float:
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
+def _stolen_seconds(core: int) -> float:
+    (line,) = (line for line in Path("/proc/stat").read_text().splitlines() if line.startswith(f"cpu{core} "))
+    return int(line.split()[8]) / os.sysconf("SC_CLK_TCK")
+
+
 def _train(until: float) -> float:
     """Small torch calls, as a training thread makes them. Returns the longest time between two."""
     weights, longest, last = torch.ones(8), 0.0, time.monotonic()
@@ -209,18 +216,20 @@ def _rank_0(job: _Job, pipe: Connection) -> _Rank0:
     _pin(pid := helper.process.pid, rest if job.trains else first)
     leader.start()
     pipe.recv()
+    stolen = _stolen_seconds(first[0])
     began, cpu, helper_cpu, stall = time.monotonic(), time.thread_time(), _cpu_seconds(pid), 0.0
     for step in range(job.steps):
         rank.deliver(step)
         until = began + (step + 1) / _STEPS_PER_SECOND
         stall = max(stall, _train(until)) if job.trains else time.sleep(max(0, until - time.monotonic())) or 0.0
     lost = 1 - (time.thread_time() - cpu) / (time.monotonic() - began)
+    stolen = (_stolen_seconds(first[0]) - stolen) / (time.monotonic() - began)
     pipe.recv()
     helper_cpu = _cpu_seconds(pid) - helper_cpu
     sealed = max((int(file.name.split("-")[-2]) + 1 for file in job.path.glob("batches/*.arrow")), default=0)
     rank.journal.close()
     expect("what the gather left undone", [leader.finish(_CLOSE_SECONDS, patient=True)], [None])
-    return _Rank0(lost, stall, helper_cpu, 1 - sealed / job.steps)
+    return _Rank0(lost, stolen, stall, helper_cpu, 1 - sealed / job.steps)
 
 
 def _other_ranks(job: _Job, pipe: Connection) -> tuple[float, float]:
