@@ -20,7 +20,8 @@ from ledger.recording.server import LOOPBACK, Settings
 
 T = TypeVar("T")
 
-_START_SECONDS = 60.0
+_START_SECONDS = 30.0
+_STARTS_TRIED = 8
 _PORTS_TRIED = 16
 _helpers: "weakref.WeakSet[Helper]" = weakref.WeakSet()
 
@@ -52,6 +53,16 @@ class Helper:
         return messages.call(self.endpoint(), message, answer, seconds)
 
     def _start(self) -> int:
+        for _ in range(_STARTS_TRIED):  # what kills a helper can also kill one that is starting
+            if line := self._launch():
+                break
+        if not line.isdecimal():
+            self._end_process()
+            raise LedgerError(line or f"Rank 0's helper, {sys.executable}, ended as it started.")
+        return int(line)
+
+    def _launch(self) -> str:
+        """Returns the process's one line: its port, or what went wrong."""
         self._end_process()
         threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
         try:
@@ -69,18 +80,15 @@ class Helper:
             watchdog.daemon = True
             watchdog.start()
             try:
-                process.stdin.write(msgspec.json.encode(self._settings) + b"\n")
-                with process.stdout:
-                    line = process.stdout.readline().decode(errors="replace").strip()
+                with process.stdout, suppress(BrokenPipeError):
+                    process.stdin.write(msgspec.json.encode(self._settings) + b"\n")
+                    return process.stdout.readline().decode(errors="replace").strip()
+                return ""
             finally:
                 watchdog.cancel()
         except OSError as error:
             remedy = " Raise the limit on open files, with ulimit -n." * (error.errno == errno.EMFILE)
             raise LedgerError(f"Rank 0 cannot start its helper, {sys.executable}: {error.strerror}.{remedy}") from error
-        if not line.isdecimal():
-            self._end_process()
-            raise LedgerError(line or f"Rank 0's helper, {sys.executable}, ended as it started.")
-        return int(line)
 
     def stop(self) -> None:
         self._stopped = True
