@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from ledger.format import documents
 from ledger.format.directory import RunDirectory
 from ledger.format.documents import Count
-from ledger.format.storage import RESTORE
+
+_REMEDY = "Restore it from a copy of the run, or remove it: it holds no batches."
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ def read_reach(directory: RunDirectory, attempt: int) -> int:
     """0 if nothing is known."""
     name = _file_name(attempt)
     data = directory.storage.read(name)
-    return 0 if data is None else documents.decode(data, _Reach, directory.storage.locate(name), RESTORE).steps
+    return 0 if data is None else documents.decode(data, _Reach, directory.storage.locate(name), _REMEDY).steps
 
 
 def write_reach(directory: RunDirectory, attempt: int, steps: int) -> None:

@@ -22,7 +22,7 @@ class Diagnostics:
     def __init__(self, plan: Plan, writer: RowWriter) -> None:
         self.ends_step_use = EndsStepUse()
         self._plan, self._writer = plan, writer
-        self._loaded_state = self._warned_of_restart = self._warned_of_break = False
+        self._loaded_state = self._warned_of_restart = self._warned_of_break = self._warned_of_peek = False
         self._short_step = False
         """Whether the last batch ended a step that had fewer than `accumulate` batches."""
         self._checks_short_steps = plan.steerable
@@ -40,6 +40,20 @@ class Diagnostics:
         """The pass was taken back, or ended by someone who knows what was trained."""
         self._witnessed = -1
         self._witness.forget_pass()
+
+    @property
+    def optimizer_has_stepped(self) -> bool:
+        return self._witness.has_stepped
+
+    def taking_back(self, peek: Pass, peeks_before: int) -> None:
+        """A batch that was logged for or saved after was probably training, if an optimizer stepped or it recurs."""
+        if peek.commit is Commit.NOTED and (self._witness.has_stepped or peeks_before) and not self._warned_of_peek:
+            self._warned_of_peek = True
+            warn(
+                f"A pass was left after one batch of epoch {peek.start.epoch}, so it is taken for a peek, and the next "
+                "pass gives that batch again. On several ranks, log and state_dict do not change that. If it was "
+                "training, call set_epoch with the next epoch, or take the batches from one loader.forever()."
+            )
 
     def state_saved(self, is_iterating: bool) -> None:
         self._witness.saved(is_iterating)

@@ -89,7 +89,11 @@ class PassTracker:
     def peek(self) -> Pass | None:
         """The pass that a new one would take back."""
         lone = self._lone_batch()
-        return lone if lone is not None and self._epochs.allows_peek(lone.start) else None
+        if lone is None or not self._epochs.allows_peek(lone.start):
+            return None
+        # Unlike `log`, an optimizer's step is taken by all ranks, so they can go by it.
+        moves_on = self._plan.has_peers and self._epochs.asks_for_other_than(lone.start.epoch)
+        return None if moves_on and self._diagnostics.optimizer_has_stepped else lone
 
     def _lone_batch(self) -> Pass | None:
         live = self._live
@@ -187,6 +191,7 @@ class PassTracker:
         in_doubt = self._batches_in_doubt()
         self._abandon()
         if (peek := self.peek()) is not None:
+            self._diagnostics.taking_back(peek, self._peeks_in_a_row)
             self._undo(peek)
             self._commit(peek, CommitEvent.RETRACT)
         elif self._live is not None:

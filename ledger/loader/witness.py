@@ -235,6 +235,11 @@ class Witness:
         elif missed_at is not None:
             self._missed -= 1
 
+    @property
+    def has_stepped(self) -> bool:
+        """Whether an optimizer has stepped since the loop got its batch."""
+        return self._epoch is not None and _optimizers.steps != self._steps_at_batch
+
     def note_steps_warning(self) -> None:
         """Another check has warned of the optimizer's steps."""
         self._said.add(_STEPS_PART)

@@ -7,6 +7,7 @@ from ledger.errors import LedgerError
 from ledger.format import finished
 from ledger.format.columns import read_column
 from ledger.format.journals import set_aside_in
+from ledger.format.reach import read_reach
 from ledger.format.storage import RESTORE
 from ledger.format.tables import TABLES
 from ledger.reading.snapshot import Snapshot
@@ -20,6 +21,7 @@ def damaged_attempts(snapshot: Snapshot) -> Iterator[str]:
         try:
             attempt = snapshot.attempt(number)
             columns |= {attempt.keys_file, attempt.excluded_file}
+            read_reach(snapshot.directory, number)
         except LedgerError as error:
             yield str(error)
     for name in sorted(filter(None, columns)):

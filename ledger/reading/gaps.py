@@ -96,7 +96,10 @@ def find_gaps(history: History, steps: range | None = None) -> list[Gap]:
 
 def _reach(history: History, attempt: Attempt) -> int:
     """The step before which no batch may be missing. Release 0.1.0 did not note it."""
-    noted = read_reach(history.snapshot.directory, attempt.number)
+    try:
+        noted = read_reach(history.snapshot.directory, attempt.number)
+    except LedgerError:  # `verify` names it, and the batches are no worse for it
+        noted = 0
     return noted if attempt.notes_loading else max(noted, history.steps.stop - _LAST_STEPS)
 
 

@@ -34,7 +34,8 @@ def verify(history: History) -> list[str]:
 def _gaps(history: History) -> Iterator[str]:
     for gap in find_gaps(history):
         if not gap.is_recent:
-            yield f"There is a gap: {gap}. If that node's journal is left, pass it to `ledger recover`."
+            stopped = " If none is, that rank may have left its loop before the others." * gap.at_end
+            yield f"There is a gap: {gap}. If that node's journal is left, pass it to `ledger recover`.{stopped}"
     snapshot = history.snapshot
     for number in sorted(set(snapshot.numbers) - set(snapshot.with_batches)):
         if (reach := read_reach(snapshot.directory, number)) > (first := snapshot.attempt(number).first_step):

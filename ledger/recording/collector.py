@@ -44,6 +44,7 @@ class Collector:
         self._segments = {path: (segment, False) for segment, path in segments_of_rank_0(directory)}
         """Those that are not removed yet, and whether each is complete."""
         self._standings: dict[int, Standing] = {}
+        self._heard: dict[int, float] = {}
         self._written = 0
         self._trouble: str | None = None
         self._problems: list[str] = []
@@ -78,11 +79,17 @@ class Collector:
             self._segments |= found
             self._written += sum(part.length for part in report.parts)
             self._standings[process] = Standing(status, closed)
+            self._heard[process] = now = time.monotonic()
             self._drift.update(process, report.status)
             if process:
                 return Receipt(held, drift=self._drift.finding)
             others = self._standings.copy() if report.wants_all else {}
-            return Receipt(held, self._trouble, self._drift.finding, self._problems, others)
+            return Receipt(held, self._trouble, self._drift.finding, self._problems, others, self._slowest(now))
+
+    def _slowest(self, now: float) -> tuple[int, int]:
+        since = now - OPTIONS.last_moments_seconds / 2
+        recent = (self._standings[process].status for process, heard in self._heard.items() if heard >= since)
+        return min((status.attempt, status.steps) for status in recent)
 
     def run(self, stopped: threading.Event) -> None:
         while not stopped.wait(min(0.2, OPTIONS.send_seconds)):

@@ -8,6 +8,7 @@ import threading
 import uuid
 import weakref
 from contextlib import suppress
+from pathlib import Path
 from typing import TypeVar
 
 import msgspec
@@ -23,6 +24,13 @@ T = TypeVar("T")
 _START_SECONDS = 30.0
 _STARTS_TRIED = 8
 _PORTS_TRIED = 16
+# It takes this very package. The job's other folders come last, so that no file of the user's hides a library's.
+_PROGRAM = (
+    "import sys; sys.path.insert(0, sys.argv[1]); import ledger; sys.path[:] = sys.path[1:] + sys.argv[2:]; "
+    "from ledger.recording.server import main; main()"
+)
+# A worker that is forked while a process is being started would inherit its pipes, and hold them open for good.
+_no_forks = threading.RLock()
 _helpers: "weakref.WeakSet[Helper]" = weakref.WeakSet()
 
 
@@ -54,7 +62,7 @@ class Helper:
 
     def _start(self) -> int:
         for _ in range(_STARTS_TRIED):  # what kills a helper can also kill one that is starting
-            if line := self._launch():
+            if (line := self._launch()) or self._stopped:
                 break
         if not line.isdecimal():
             self._end_process()
@@ -64,16 +72,18 @@ class Helper:
     def _launch(self) -> str:
         """Returns the process's one line: its port, or what went wrong."""
         self._end_process()
-        threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+        environment = os.environ | dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1") | {"PYTHONPATH": ""}
+        folders = [str(Path(__file__).parents[2]), *(os.path.abspath(folder) for folder in sys.path)]
         try:
-            self.process = process = subprocess.Popen(
-                [sys.executable, "-P", "-c", "from ledger.recording.server import main; main()"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                bufsize=0,
-                env=os.environ | threads | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, sys.path)))},
-                start_new_session=True,  # Ctrl-C is for the job, which then closes its loader with the helper's help
-            )
+            with _no_forks:
+                self.process = process = subprocess.Popen(
+                    [sys.executable, "-P", "-c", _PROGRAM, *folders],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    bufsize=0,
+                    env=environment,
+                    start_new_session=True,  # Ctrl-C is for the job, which needs the helper to close its loader
+                )
             assert process.stdin is not None
             assert process.stdout is not None
             watchdog = threading.Timer(_START_SECONDS, process.kill)
@@ -92,6 +102,15 @@ class Helper:
 
     def stop(self) -> None:
         self._stopped = True
+        is_locked = self._lock.acquire(timeout=1.0)  # the gather's thread may be waiting for one that is starting
+        try:
+            self._end_process()
+        finally:
+            if is_locked:
+                self._lock.release()
+
+    def replace(self) -> None:
+        """End one that no longer answers. The next call starts another."""
         with self._lock:
             self._end_process()
 
@@ -111,9 +130,10 @@ class Helper:
 
 def _leave_to_parent() -> None:
     """A forked worker must not keep a helper alive."""
+    _no_forks.release()
     for helper in _helpers:
         helper.close_pipe()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_to_parent)
+    os.register_at_fork(before=_no_forks.acquire, after_in_parent=_no_forks.release, after_in_child=_leave_to_parent)

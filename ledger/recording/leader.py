@@ -19,7 +19,7 @@ from ledger.recording.sender import Sender
 from ledger.recording.trouble import warn_from_thread
 from ledger.recording.waiting import name_ranks, polls
 
-_SILENCE_SECONDS = 10.0
+_MOST_SILENCES = 3
 # At a script's end, ranks that have stood still for this long are taken to wait in a collective for rank 0.
 _STILL_SECONDS = 3.0
 
@@ -39,6 +39,8 @@ class Leader(Sender):
         self._reached: deque[tuple[float, tuple[int, int]]] = deque()
         """Where this rank stood at recent moments."""
         self._noted = 0, 0
+        self._slowest: tuple[int, int] | None = None
+        self._silences = 0
 
     @property
     def _interval(self) -> float:
@@ -52,11 +54,12 @@ class Leader(Sender):
         return self._interval
 
     def _note_reach(self) -> None:
-        """By now, every rank should have sent what this one had received a while ago."""
+        """By now, every rank should have sent what this one had a while ago, unless it is known to be slower."""
         now, recent = time.monotonic(), self._reached
-        if not recent or now - recent[-1][0] >= OPTIONS.last_moments_seconds / 2:
-            recent.append((now, self._progress.reached))
-        if now - recent[0][0] >= OPTIONS.last_moments_seconds and not self._closing:
+        is_known = self._size == 1 or now - self._began >= OPTIONS.last_moments_seconds / 2  # all have reported by then
+        if is_known and (not recent or now - recent[-1][0] >= OPTIONS.last_moments_seconds / 2):
+            recent.append((now, min(self._progress.reached, self._slowest or self._progress.reached)))
+        if recent and now - recent[0][0] >= OPTIONS.last_moments_seconds and not self._closing:
             attempt, steps = recent.popleft()[1]
             with suppress(LedgerError):  # the next note makes up for it
                 self._write_reach(attempt, steps - 1)
@@ -70,15 +73,26 @@ class Leader(Sender):
         report.run = RunAddress(str(self._directory.path), self._directory.run_id, time.monotonic() - self._began)
         report.wants_all = self._closing
         with suppress(ConnectionError):  # it has just died, and the next call starts another
-            return self._helper.call(report, Receipt, _SILENCE_SECONDS)
+            return self._ask(report)
         time.sleep(0.05)
-        return self._helper.call(report, Receipt, _SILENCE_SECONDS)
+        return self._ask(report)
+
+    def _ask(self, report: Report) -> Receipt:
+        try:
+            receipt, self._silences = self._helper.call(report, Receipt, OPTIONS.silence_seconds), 0
+        except TimeoutError:
+            self._silences += 1
+            if not self._silences % _MOST_SILENCES:
+                self._helper.replace()
+            raise
+        return receipt
 
     def _after_report(self, receipt: Receipt, closing: bool) -> float:
         for problem in receipt.problems:
             if problem not in self._problems:
                 self._problems.append(problem)
                 warn_from_thread(problem)
+        self._slowest = receipt.slowest
         self._others = {process: one for process, one in receipt.others.items() if process}
         return self._interval
 
@@ -123,7 +137,7 @@ class Leader(Sender):
     def _have_all_caught_up(self) -> bool:
         attempt, steps = self._progress.reached
         reached = [(one.status.attempt, one.status.steps) for one in self._others.values()]
-        return len(reached) == self._size - 1 and min(reached) >= (attempt, steps - 1)
+        return len(reached) == self._size - 1 and min(reached) >= (attempt, steps)
 
     def _seal_the_rest(self, is_whole: bool) -> None:
         """`is_whole` says that the job has come to an orderly end, so that nothing at all should be missing."""

@@ -79,6 +79,8 @@ class Receipt(msgspec.Struct):
     """For rank 0: the damage that sealing has met."""
     others: dict[int, Standing] = {}
     """For rank 0, if it `wants_all`."""
+    slowest: tuple[int, int] | None = None
+    """For rank 0: the lowest attempt and steps among the processes that are heard from."""
 
 
 # Taking decisions together.

@@ -20,6 +20,9 @@ class RecordingOptions:
     reports_per_interval: int = 2048
     """In a job with more processes than this, each waits longer in proportion, so that the helper keeps up."""
 
+    silence_seconds: float = 10.0
+    """How long a process waits for the helper's answer before it tries again."""
+
     gone_seconds: float = 3.0
     """If nothing listens at rank 0's port for this long, rank 0 is gone, and its helper not just starting anew."""
 

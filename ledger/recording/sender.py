@@ -14,7 +14,6 @@ from ledger.recording.options import OPTIONS
 from ledger.recording.trouble import Trouble, warn_from_thread
 from ledger.recording.waiting import polls
 
-_SILENCE_SECONDS = 10.0
 _MOST_PARTS = 1024
 
 
@@ -63,17 +62,25 @@ class Sender:
     def run_once(self) -> float:
         """Do what is due, and return the seconds until the next call."""
         try:
-            if (chore := self.chore) is not None and chore() and self.chore is chore:
-                self.chore = None
+            self._do_chore()
             self._journal.look_for_loss()
             pause = self._report()
         except OSError as error:
             is_refused = isinstance(error, ConnectionRefusedError)
             self._refused_since = (self._refused_since or time.monotonic()) if is_refused else None
-            pause = self._failed(f"Rank {self._process} cannot reach rank 0's helper: {error.strerror or error}.")
+            cause = f"Rank {self._process} cannot reach rank 0's helper: {error.strerror or error}."
+            # With nothing to send, it may just be that rank 0 has finished first.
+            pause = self._failed(cause) if self._is_behind() or self._closing or not self._process else self._interval
         except Exception as error:
             pause = self._failed(str(error) if isinstance(error, LedgerError) else f"The gather failed: {error!r}.")
         return min(pause, 0.02) if self.chore else pause
+
+    def _do_chore(self) -> None:
+        chore, is_over = self.chore, True
+        with suppress(LedgerError):  # the training thread meets the same at its next write
+            is_over = chore is None or chore()
+        if is_over and self.chore is chore:
+            self.chore = None
 
     def _failed(self, cause: str) -> float:
         if not self._closing:  # `finish` has its own say
@@ -114,8 +121,8 @@ class Sender:
     def _call(self, report: Report, chunks: list[bytes]) -> Receipt:
         body = b"".join(chunks)
         with suppress(ConnectionError):  # one reset is no trouble
-            return messages.call(self._endpoint, report, Receipt, _SILENCE_SECONDS, body)
-        return messages.call(self._endpoint, report, Receipt, _SILENCE_SECONDS, body)
+            return messages.call(self._endpoint, report, Receipt, OPTIONS.silence_seconds, body)
+        return messages.call(self._endpoint, report, Receipt, OPTIONS.silence_seconds, body)
 
     def _unconfirmed(self) -> tuple[dict[SegmentFile, Part], list[bytes], bool]:
         """The parts of the next report, their bytes, and whether that is all there is."""

@@ -126,6 +126,11 @@ def _listen(settings: Settings) -> socket.socket:
     raise LedgerError(f"Rank 0 found no free port from {settings.ports[0]} on. Set LEDGER_PORT to another.")
 
 
+def _tell_rank_0(line: str) -> None:
+    with suppress(BrokenPipeError):  # rank 0 has ended already
+        os.write(1, f"{line}\n".encode())
+
+
 def main() -> None:
     """Reads its settings as one line, and answers with one: its port, or what went wrong."""
     parent, line = os.getppid(), sys.stdin.buffer.readline()
@@ -138,9 +143,9 @@ def main() -> None:
     try:
         server = Server(settings)
     except LedgerError as error:
-        print(error, flush=True)
+        _tell_rank_0(str(error))
         return
-    print(server.port, flush=True)
+    _tell_rank_0(str(server.port))
     # A process that rank 0 has forked without Python's knowledge would keep the input open.
     reader = threading.Thread(target=os.read, args=(0, 1), daemon=True)
     reader.start()

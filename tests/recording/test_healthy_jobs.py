@@ -7,7 +7,9 @@ import os
 import resource
 import shutil
 import signal
+import subprocess
 import sys
+import threading
 import time
 import warnings
 from pathlib import Path
@@ -18,6 +20,7 @@ import torch.distributed as dist
 
 import ledger
 from ledger.recording import values
+from ledger.recording.helper import Helper
 from ledger.recording.options import OPTIONS
 from ledger.recording.recovery import recover
 from tests.helpers.fault_jobs import (
@@ -97,8 +100,9 @@ def through_resets(rank, job):
     proxy = Proxy(lambda: None) if rank else None
     with job.record(rank) as loader:
         for current in steps(rank, job, loader):
-            if rank and current.step == 3:
+            if rank and current.step == 1:
                 proxy.cut = lambda: 0
+            if rank and current.step == 3:
                 wait_to_hear(said, "cannot reach")
                 proxy.cut = lambda: next(cuts)
             time.sleep(0.005)
@@ -371,3 +375,107 @@ def test_log_takes_a_tensor_on_a_device_without_events(run):
 def test_a_lock_that_was_left_behind_is_named(run):
     with ledger.record(plain(), run, local=True):
         assert f"{run / 'ledger.lock'} was left by a killed one: remove it" in refusal(recover, run)
+
+
+def fork_while_the_helper_starts(rank, init):
+    """The fork is aimed at the moment when the new process's pipes are open in this one."""
+    execute, workers = subprocess.Popen._execute_child, []
+
+    def fork():
+        if (pid := os.fork()) == 0:
+            time.sleep(120)
+            os._exit(0)
+        workers.append(pid)
+
+    forker = threading.Thread(target=fork)
+
+    def execute_late(*args):
+        forker.start()
+        forker.join(0.3)
+        execute(*args)
+
+    subprocess.Popen._execute_child = execute_late
+    helper = Helper(1, loopback_only=True)
+    helper.endpoint()
+    forker.join()
+    try:
+        helper.close_pipe()
+        return helper.process.wait(30)
+    finally:
+        os.kill(workers[0], signal.SIGKILL)
+
+
+def test_a_worker_that_is_forked_as_the_helper_starts_holds_none_of_its_pipes():
+    assert run_ranks(1, fork_while_the_helper_starts, join=False) == [0]
+
+
+def test_files_beside_the_script_do_not_hide_the_helpers_libraries(tmp_path, monkeypatch):
+    for name in "encodings", "random", "msgspec":
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('a file of the job')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    helper = Helper(1, loopback_only=True)
+    try:
+        assert helper.endpoint().port > 0
+    finally:
+        helper.stop()
+
+
+def stop_the_helper(rank, job):
+    shrink()
+    heard()
+    pytest.MonkeyPatch().setattr(OPTIONS, "silence_seconds", 0.2)
+    with job.record(rank) as loader:
+        if rank == 0:
+            os.kill(stopped := helpers_of(os.getpid())[0], signal.SIGSTOP)
+            wait_until(lambda: set(helpers_of(os.getpid())) - {stopped})
+        list(steps(rank, job, loader))
+
+
+def test_a_helper_that_no_longer_answers_is_replaced(tmp_path):
+    job = Job(tmp_path, nodes=(0, 1))
+    finish(job, stop_the_helper)
+    assert recorded(job.run) == job.expected()
+
+
+def train_on_lone_batches(rank, path, sets_epochs):
+    weight = torch.nn.Parameter(torch.ones(()))
+    optimizer, received = torch.optim.SGD([weight], 0.1), []
+    with warnings.catch_warnings(record=True) as caught, ledger.record(plain(40), path) as loader:
+        warnings.simplefilter("always", ledger.LedgerWarning)
+        for epoch in range(3):
+            sets_epochs and loader.set_epoch(epoch)
+            for batch in itertools.islice(loader, 1):
+                (weight * batch).sum().backward()
+                optimizer.step()
+                rank or loader.log(loss=1.0)
+                received.append(batch.tolist())
+    assert received == [oracle([epoch * sets_epochs], 40)[0] for epoch in range(3)]
+    return [str(one.message) for one in caught]
+
+
+def test_epochs_of_one_batch_on_several_ranks_are_recorded_or_warned_of(crews, tmp_path):
+    assert crews(2, train_on_lone_batches, tmp_path / "set", True) == [[], []]
+    assert ledger.open(tmp_path / "set").steps == range(3)
+    (message,), _ = crews(2, train_on_lone_batches, tmp_path / "unset", False)
+    assert "call set_epoch with the next epoch" in message
+
+
+def end_with_a_slow_rank(rank, init, job):
+    def child():
+        init()
+        pytest.MonkeyPatch().setattr("ledger.recording.leader._STILL_SECONDS", 0.05)
+        shrink()
+        loader = job.record(rank)
+        for _ in loader:
+            time.sleep(1.0 * (rank == 1 and loader.step == len(loader) - 1))
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join(60)
+
+
+def test_rank_0_waits_at_exit_for_a_rank_that_has_a_batch_to_go(tmp_path):
+    job = Job(tmp_path, nodes=(0, 1), epochs=1)
+    run_ranks(2, end_with_a_slow_rank, job, join=False)
+    assert recorded(job.run) == job.expected()

@@ -147,3 +147,31 @@ def test_a_node_that_has_only_journals_cannot_take_over(tmp_path):
     crash(job, 7)
     shutil.rmtree(job.directory(1) / "attempts")
     finish(replace(job, nodes=(1,)), be_refused, "a journal of attempt 0.*use a new path")
+
+
+def lag_behind(rank, job):
+    shrink()
+    pytest.MonkeyPatch().setattr(OPTIONS, "last_moments_seconds", 1.5)
+    with job.record(rank) as loader:
+        batches = iter(loader)
+        for _ in range((10, 3)[rank]):
+            next(batches)
+        if rank == 0:
+            wait_until(lambda: read_reach(RunDirectory.open(job.run), 0))
+            problems = ledger.open(job.run).verify()
+        together()
+        list(batches)
+    return None if rank else problems
+
+
+def test_a_rank_that_is_only_slower_has_no_gap(tmp_path):
+    assert finish(Job(tmp_path, nodes=(0, 1)), lag_behind)[0] == []
+
+
+def test_a_damaged_note_of_the_reach_is_named_and_blocks_nothing(tmp_path):
+    job = Job(tmp_path)
+    finish(job)
+    (job.run / "attempts/000000.reach.json").write_text("")
+    (problem,) = ledger.open(job.run).verify()
+    assert "000000.reach.json is damaged" in problem
+    assert len(list(ledger.replay(job.plain(0), job.run, stop=3))) == 6
