@@ -159,11 +159,11 @@ class Coordinator:
         return [offer["value"] for offer in offers]
 
     def _announce(self, helper: Helper, verdict: dict[str, Any], came: set[int]) -> None:
-        """It waits until the others have the verdict, since the helper may die, or end with this process."""
+        """It waits until the others have the verdict, since the helper ends with this process."""
         message = Announce(self._round, msgspec.json.encode(verdict).decode())
         for _ in polls(_GRACE + 4 * self._least_pause):
             with suppress(OSError, LedgerError):
-                came = came.difference(helper.call(message, list[int], _GRACE))
+                came = came.difference(helper.announce(message, _GRACE))
                 if not came:
                     break
 

@@ -15,7 +15,7 @@ import msgspec
 
 from ledger.errors import LedgerError
 from ledger.recording import messages
-from ledger.recording.messages import Endpoint, Message
+from ledger.recording.messages import Announce, Endpoint, Message
 from ledger.recording.options import OPTIONS
 from ledger.recording.server import LOOPBACK, Settings
 
@@ -44,6 +44,7 @@ class Helper:
         self.token = self._settings.token
         self.process: subprocess.Popen[bytes] | None = None
         self._lock, self._stopped = threading.RLock(), False
+        self._announced: Announce | None = None
         _helpers.add(self)
 
     def endpoint(self) -> Endpoint:
@@ -54,11 +55,22 @@ class Helper:
                 port = self._start()
                 if self._settings.size > 1:  # the others know this port
                     self._settings.ports = [port]
-                self._port = port
-            return Endpoint(LOOPBACK, self._port, self.token)
+                self._endpoint = Endpoint(LOOPBACK, port, self.token)
+                if self._announced is not None:
+                    with suppress(OSError):  # if this one has died too, the next is told
+                        messages.call(self._endpoint, self._announced, list[int], _START_SECONDS)
+            return self._endpoint
 
     def call(self, message: Message, answer: type[T], seconds: float) -> T:
         return messages.call(self.endpoint(), message, answer, seconds)
+
+    def announce(self, message: Announce, seconds: float) -> list[int]:
+        """Returns the processes that have asked for the verdict.
+
+        An answer can be lost on its way, and then they ask again. So every later helper is given the verdict too.
+        """
+        self._announced = message
+        return self.call(message, list[int], seconds)
 
     def _start(self) -> int:
         for _ in range(_STARTS_TRIED):  # what kills a helper can also kill one that is starting

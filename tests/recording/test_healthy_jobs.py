@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 import ledger
-from ledger.recording import values
+from ledger.recording import messages, values
 from ledger.recording.helper import Helper
 from ledger.recording.options import OPTIONS
 from ledger.recording.recovery import recover
@@ -435,6 +435,35 @@ def stop_the_helper(rank, job):
 def test_a_helper_that_no_longer_answers_is_replaced(tmp_path):
     job = Job(tmp_path, nodes=(0, 1))
     finish(job, stop_the_helper)
+    assert recorded(job.run) == job.expected()
+
+
+def lose_each_verdict_and_then_the_helper(rank, job):
+    shrink()
+    heard()
+    pids, call, lost = [None, None], messages.call, set()
+    dist.all_gather_object(pids, os.getpid())
+
+    def lossy_call(endpoint, message, *args):
+        answer = call(endpoint, message, *args)
+        if isinstance(message, messages.Offer) and answer and message.round not in lost:
+            lost.add(message.round)
+            time.sleep(0.3)  # rank 0 goes on, since the helper has answered
+            os.kill(helpers_of(pids[0])[0], signal.SIGKILL)
+            raise ConnectionResetError
+        return answer
+
+    if rank:
+        messages.call = lossy_call
+    with job.record(rank) as loader:
+        for _ in loader:
+            pass
+    return len(lost)
+
+
+def test_start_up_survives_a_lost_answer_whose_helper_then_dies(tmp_path):
+    job = Job(tmp_path, nodes=(0, 1), epochs=1)
+    assert finish(job, lose_each_verdict_and_then_the_helper) == [0, 3]
     assert recorded(job.run) == job.expected()
 
 
