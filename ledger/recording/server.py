@@ -48,6 +48,8 @@ class Server:
         self.port: int = self._listener.getsockname()[1]
         self._lock, self._stopped = threading.Lock(), threading.Event()
         self._collector: Collector | None = None
+        self._trouble: str | None = None
+        """Only rank 0's report can start the collector. If that fails, this tells the others why."""
         self._sealing: threading.Thread | None = None
         self._offers: dict[int, dict[int, str]] = {}
         self._verdicts: dict[int, tuple[str, set[int]]] = {}
@@ -73,9 +75,10 @@ class Server:
         if isinstance(message, Report):
             try:
                 collector = self._collector or self._start_collector(message)
-                return Receipt() if collector is None else collector.take(message, body)
+                return Receipt(trouble=self._trouble) if collector is None else collector.take(message, body)
             except Exception as error:
-                return Receipt(trouble=str(error) if isinstance(error, LedgerError) else repr(error))
+                self._trouble = str(error) if isinstance(error, LedgerError) else repr(error)
+                return Receipt(trouble=self._trouble)
         with self._lock:
             if isinstance(message, Offer):
                 verdict, heard = self._verdicts.get(message.round, (None, set()))

@@ -118,10 +118,12 @@ def test_the_loader_follows_the_model(crews, tmp_path_factory):
             for _ in range(count):
                 if not (self.running or self.goes_on):
                     self.model.next_epoch()
-                style = self.running or self.styles[choice % len(self.styles)]
+                is_first, style = not self.running, self.running or self.styles[choice % len(self.styles)]
                 expected, batches = self.model.draw(), self.call("next", style)
                 assert expected == (batches[0] and [(one.epoch, one.step, one.rank, one.content) for one in batches])
                 self.running, self.goes_on, self.peeks, self.peeked = expected and style, False, 0, False
+            if is_first and self.running and self.model.shape[0] > 1:  # there, a lone batch is a peek even if logged
+                self.train(1, choice)
 
         @rule()
         def leave(self):

@@ -42,12 +42,17 @@ def test_a_sound_run_has_no_problems(story):
     assert ledger.open(story.path, attempt=0).verify() == []
 
 
+def files_in(folder):
+    """Without the notes of how far the record reaches, which no query needs."""
+    return sorted(file for file in folder.iterdir() if not file.name.endswith(".reach.json"))
+
+
 @pytest.mark.parametrize("harm", HARMS)
 @pytest.mark.parametrize("folder", NEEDED_BY)
 @pytest.mark.parametrize("which", [0, -1])
 def test_a_harmed_file_is_named(story, tmp_path, folder, harm, which):
     path = copy_of(story.path, tmp_path)
-    file = sorted((path / folder).iterdir())[which]
+    file = files_in(path / folder)[which]
     HARMS[harm](file)
     (problem,) = ledger.open(path).verify()
     assert str(file) in problem
@@ -63,7 +68,7 @@ def test_a_damaged_file_spoils_only_the_queries_that_need_it(story, tmp_path):
 
 def test_everything_damaged_at_once(story, tmp_path):
     path = copy_of(story.path, tmp_path)
-    files = [file for folder in NEEDED_BY if folder != "keys" for file in (path / folder).iterdir()]
+    files = [file for folder in NEEDED_BY if folder != "keys" for file in files_in(path / folder)]
     for file in files:
         flip_bit(file)
     assert sorted(problem.split()[0] for problem in ledger.open(path).verify()) == sorted(map(str, files))
@@ -145,9 +150,9 @@ def rewritten(story, folder, change):
         ([0], [0], ["rank 0 has no record of step 0"]),
         ([1], range(18, 20), ["rank 1 has no record of steps 18 to 19"]),
         ([0, 1], [25], ["rank 0 has no record of step 25", "rank 1 has no record of step 25"]),
-        ([1], range(31, 34), []),
+        ([1], range(31, 34), ["rank 1 has no record of steps 31 to 33"]),
     ],
-    ids=["middle", "start", "before a resume", "all ranks", "ragged end"],
+    ids=["middle", "start", "before a resume", "all ranks", "end of a closed run"],
 )
 def test_gaps(story, tmp_path, ranks, steps, gaps):
     run = rewritten(story, tmp_path, lambda rows: [r for r in rows if r["rank"] not in ranks or r["step"] not in steps])
