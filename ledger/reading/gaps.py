@@ -11,7 +11,6 @@ import pyarrow as pa
 
 from ledger.errors import LedgerError, warn
 from ledger.format.attempts import Attempt
-from ledger.format.reach import read_reach
 from ledger.format.tables import BATCHES, SKIPS
 from ledger.reading.history import History
 
@@ -96,10 +95,7 @@ def find_gaps(history: History, steps: range | None = None) -> list[Gap]:
 
 def _reach(history: History, attempt: Attempt) -> int:
     """The step before which no batch may be missing. Release 0.1.0 did not note it."""
-    try:
-        noted = read_reach(history.snapshot.directory, attempt.number)
-    except LedgerError:  # `verify` names it, and the batches are no worse for it
-        noted = 0
+    noted = history.snapshot.reach(attempt.number)
     return noted if attempt.notes_loading else max(noted, history.steps.stop - _LAST_STEPS)
 
 

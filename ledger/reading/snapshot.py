@@ -15,6 +15,7 @@ from ledger.format.directory import RunDirectory
 from ledger.format.finished import FinishedFile, OpenFile
 from ledger.format.frames import Frame
 from ledger.format.journals import JournalReader, Segment, Spans, segments_in
+from ledger.format.reach import read_reach
 from ledger.format.tables import BATCHES, TABLES, Table
 
 Bounds = tuple[int, int]
@@ -46,6 +47,9 @@ class Snapshot:
         """Called for each finished file that a query reads, to show progress."""
         self._unsealed: dict[tuple[Table, int], pa.Table] = {}
         self._unreadable: dict[int, LedgerError] = {}
+        # Before the rows, since a running job moves its reach on to rows that this view lacks.
+        self._newest = max(attempt_numbers(directory.storage), default=0)
+        self._newest_reach = self._read_reach(self._newest)
         journals = self._read_journals()
         self._list_files()
         for attempt, by_segment in journals.items():
@@ -55,6 +59,18 @@ class Snapshot:
         with_rows |= {attempt for table, attempt in self._unsealed if table is BATCHES}
         self.with_batches = sorted(with_rows | set(self._unreadable))
         self.numbers = sorted({*attempt_numbers(directory.storage), *self.with_batches})
+
+    def reach(self, attempt: int) -> int:
+        """The step before which this view should have all of the attempt's batches. 0 if nothing is known."""
+        if attempt < self._newest:
+            return self._read_reach(attempt)
+        return self._newest_reach if attempt == self._newest else 0
+
+    def _read_reach(self, attempt: int) -> int:
+        try:
+            return read_reach(self.directory, attempt)
+        except LedgerError:  # `verify` names it, and the batches are no worse for it
+            return 0
 
     def _list_files(self) -> None:
         manifest = finished.read_manifest(self.directory)

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from ledger.errors import LedgerError
-from ledger.format.reach import read_reach
 from ledger.reading import damage, overlaps
 from ledger.reading.gaps import find_gaps
 from ledger.reading.history import History
@@ -38,5 +37,5 @@ def _gaps(history: History) -> Iterator[str]:
             yield f"There is a gap: {gap}. If that node's journal is left, pass it to `ledger recover`.{stopped}"
     snapshot = history.snapshot
     for number in sorted(set(snapshot.numbers) - set(snapshot.with_batches)):
-        if (reach := read_reach(snapshot.directory, number)) > (first := snapshot.attempt(number).first_step):
+        if (reach := snapshot.reach(number)) > (first := snapshot.attempt(number).first_step):
             yield f"There is a gap: attempt {number} received steps {first} to {reach - 1}, and has no record of any."

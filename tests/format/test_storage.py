@@ -46,7 +46,9 @@ class MemoryStorage:
 
 def lasting_files(run):
     files = {str(path.relative_to(run)): path.read_bytes() for path in run.rglob("*") if path.is_file()}
-    return {name: data for name, data in files.items() if not name.startswith(("journal/", "ledger.lock", "sealing.lock"))}
+    return {
+        name: data for name, data in files.items() if not name.startswith(("journal/", "ledger.lock", "sealing.lock"))
+    }
 
 
 @pytest.fixture

@@ -26,7 +26,7 @@ from tests.helpers.fault_jobs import (
     together,
     wait_until,
 )
-from tests.helpers.loops import refusal
+from tests.helpers.loops import plain, refusal
 
 
 def stop_early(rank, job, last_steps):
@@ -175,3 +175,13 @@ def test_a_damaged_note_of_the_reach_is_named_and_blocks_nothing(tmp_path):
     (problem,) = ledger.open(job.run).verify()
     assert "000000.reach.json is damaged" in problem
     assert len(list(ledger.replay(job.plain(0), job.run, stop=3))) == 6
+
+
+def test_a_run_that_was_opened_earlier_lacks_nothing_of_what_came_later(tmp_path):
+    with ledger.record(plain(40), tmp_path) as loader:
+        batches = iter(loader)
+        next(batches), next(batches)
+        early = ledger.open(tmp_path)
+        assert early.steps == range(2)
+        list(batches)
+    assert early.verify() == []
