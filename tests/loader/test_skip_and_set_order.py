@@ -146,4 +146,5 @@ def skip_on_rank_0(rank, path):
 
 def test_a_skip_on_one_rank_alone_is_noticed(run):
     assert all("was at position" in message for message in run_ranks(2, skip_on_rank_0, run))
-    assert "at their batches 5 and 3" in ledger.open(run).verify()[0]
+    # The ranks hear of it at different steps, so one may also have a gap at its end.
+    assert any("at their batches 5 and 3" in problem for problem in ledger.open(run).verify())

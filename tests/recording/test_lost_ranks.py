@@ -14,7 +14,7 @@ import pytest
 import torch.utils.data
 
 import ledger
-from ledger.recording import coordinator, startup
+from ledger.recording import coordinator, helper, startup
 from ledger.recording.options import OPTIONS
 from ledger.recording.recovery import recover
 from tests.helpers.fault_jobs import (
@@ -245,6 +245,9 @@ def with_failing_locks(rank, job, code, function, *args):
         raise OSError(code, os.strerror(code))
 
     fcntl.flock = refuse
+    # The helper is on the same file system.
+    in_helper = f"import fcntl\ndef refuse(*_): raise OSError({code}, 'no locks')\nfcntl.flock = refuse\n"
+    helper._PROGRAM = in_helper + helper._PROGRAM
     function(rank, job, *args)
 
 
