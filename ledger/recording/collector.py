@@ -32,6 +32,11 @@ def segments_of_rank_0(directory: RunDirectory) -> list[tuple[Segment, Path]]:
     return [entry for entry in segments_in(directory.journal) if not entry[0].process] + segments_in(directory.gathered)
 
 
+def trouble_of(error: Exception, work: str) -> str:
+    """What the ranks are told. Our own errors name their cause already."""
+    return str(error) if isinstance(error, LedgerError) else f"{work} failed: {error!r}."
+
+
 class Collector:
     """Takes reports on several threads, and seals on another. All that it must not lose is on disk."""
 
@@ -97,7 +102,7 @@ class Collector:
                 self.seal_if_due()
                 self._trouble = None
             except Exception as error:
-                self._trouble = str(error) if isinstance(error, LedgerError) else f"Sealing failed: {error!r}."
+                self._trouble = trouble_of(error, "Sealing")
                 time.sleep(min(1.0, 10 * OPTIONS.send_seconds))
 
     def seal_if_due(self) -> None:

@@ -44,6 +44,7 @@ class Helper:
         self.token = self._settings.token
         self.process: subprocess.Popen[bytes] | None = None
         self._lock, self._stopped = threading.RLock(), False
+        self._endpoint = Endpoint(LOOPBACK, 0, self.token)
         self._announced: Announce | None = None
         _helpers.add(self)
 

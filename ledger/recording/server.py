@@ -18,7 +18,7 @@ import msgspec
 
 from ledger.errors import LedgerError
 from ledger.recording import messages
-from ledger.recording.collector import Collector
+from ledger.recording.collector import Collector, trouble_of
 from ledger.recording.messages import Announce, Collect, Message, Offer, Receipt, Report
 from ledger.recording.options import OPTIONS, RecordingOptions
 
@@ -77,7 +77,7 @@ class Server:
                 collector = self._collector or self._start_collector(message)
                 return Receipt(trouble=self._trouble) if collector is None else collector.take(message, body)
             except Exception as error:
-                self._trouble = str(error) if isinstance(error, LedgerError) else repr(error)
+                self._trouble = trouble_of(error, "Taking a report")
                 return Receipt(trouble=self._trouble)
         with self._lock:
             if isinstance(message, Offer):
@@ -99,7 +99,7 @@ class Server:
 
     def _start_collector(self, report: Report) -> Collector | None:
         with self._lock:
-            if self._collector is None and report.run is not None:
+            if self._collector is None and report.run is not None and not self._stopped.is_set():
                 self._collector = Collector(report.run, self._settings.size, self._settings.token)
                 self._sealing = threading.Thread(target=self._collector.run, args=(self._stopped,), daemon=True)
                 self._sealing.start()
@@ -111,10 +111,12 @@ class Server:
         with suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
-        if self._sealing is not None and self._collector is not None:
-            self._sealing.join(seconds)
-            if not self._sealing.is_alive():
-                self._collector.close()
+        with self._lock:  # a report may be starting them just now
+            collector, sealing = self._collector, self._sealing
+        if collector is not None and sealing is not None:
+            sealing.join(seconds)
+            if not sealing.is_alive():
+                collector.close()
 
 
 def _listen(settings: Settings) -> socket.socket:
