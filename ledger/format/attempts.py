@@ -49,6 +49,16 @@ class Replayed:
     ranks: tuple[Count, ...] | None
 
 
+@dataclass(frozen=True)
+class Joined:
+    """Where `start_at` joined a job that began without the ledger."""
+
+    epoch: Count
+    batch: Count
+    samples: Count
+    """Those that the epoch had had by then, excluded ones aside. They are not in the record, and were not missed."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Attempt:
     """All that stays the same during one attempt, and that a reader or a replay needs besides the rows."""
@@ -87,6 +97,7 @@ class Attempt:
     """Whether seeding covered the generators that the dataset holds."""
     notes_loading: bool = False
     """Whether a batch has details if the dataset had been given an epoch, or samples were dropped."""
+    joined: Joined | None = None
 
 
 def _file_name(number: int) -> str:

@@ -14,6 +14,8 @@ from ledger.format.paths import expanded
 from ledger.format.storage import Storage, read_required, storage_at
 
 MARKER = "ledger.json"
+TRAINERS_FOLDER = "ledger"
+"""Where a `LedgerTrainer` records, inside its `output_dir`."""
 
 
 @dataclass(frozen=True)
@@ -68,9 +70,9 @@ class RunDirectory:
 
     @classmethod
     def open(cls, path: PathLike) -> "RunDirectory":
-        """The run at a path that a user gave. It is an error if there is none."""
+        """The run at a path that a user gave, or that of a Trainer whose `output_dir` it is. Else it is an error."""
         where = absolute(path)
-        found = cls.find(where)
+        found = cls.find(where) or cls.find(absolute(where / TRAINERS_FOLDER))
         if found is None:
             why = "it has no ledger.json" if storage_at(where).exists("") else "there is no such directory"
             raise LedgerError(f"{path} is not a run: {why}. Pass the path that was given to ledger.record.")

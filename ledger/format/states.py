@@ -75,6 +75,17 @@ class SamplerProgress:
     earlier: tuple[tuple[Count, Count, Count | None], ...]
 
 
+@dataclass(frozen=True)
+class SavedOrdering:
+    """What a framework did to the order of the latest pass. `ledger.order.dealing.Ordering` explains the fields."""
+
+    shuffle_seed: int | None
+    reshuffle_seed: int | None
+    own_draws: bool
+    generators: dict[str, str]
+    epoch: Count | None
+
+
 @dataclass(frozen=True, kw_only=True)
 class State:
     """A position, and enough about the loader to tell whether another one can go on from there."""
@@ -93,9 +104,10 @@ class State:
     rows: tuple[str, str] | UnsetType = UNSET
     """The fingerprints of a `datasets.Dataset`, from `ledger.samples.selection.rows_of`."""
     sampler_progress: SamplerProgress | UnsetType = UNSET
+    ordering: SavedOrdering | UnsetType = UNSET
     if_peek: SavedPosition | UnsetType = UNSET
     """The place before the last batch, which holds instead if the record says that a later pass took that back."""
 
     @property
     def version(self) -> int:
-        return 1 if self.sampler_progress is UNSET else 2
+        return 1 if self.sampler_progress is UNSET and self.ordering is UNSET else 2

@@ -1,5 +1,9 @@
 """What several integrations do alike to keep a framework's counters and the loader in step."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
 from ledger.errors import LedgerError
 from ledger.loader.framework import FrameworkDriver, SavedAt
 
@@ -40,3 +44,17 @@ def set_dataset_epoch(driver: FrameworkDriver) -> None:
     """Give the coming pass's epoch to a dataset with `set_epoch`, as Accelerate's own loaders do."""
     if callable(set_epoch := getattr(driver.loader.dataset, "set_epoch", None)):
         set_epoch(driver.coming_epoch)
+
+
+@contextmanager
+def replaced(owner: object, name: str, method: Callable[..., Any]) -> Iterator[None]:
+    """Stand in for one object's method."""
+    earlier = vars(owner).get(name)
+    setattr(owner, name, method)
+    try:
+        yield
+    finally:
+        if earlier is None:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, earlier)

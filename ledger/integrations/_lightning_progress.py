@@ -5,8 +5,10 @@ public way to be told that a resumed epoch has another number left, and it takes
 `max_steps` stopped it for the end of an epoch. So this module, alone, works on its loops' inner state.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import torch
 from lightning.pytorch import Trainer
 
 _STAGES = "ready", "started", "processed", "completed"
@@ -15,6 +17,35 @@ _STAGES = "ready", "started", "processed", "completed"
 def batches_so_far(trainer: Trainer) -> int:
     """Those before the one that is starting."""
     return trainer.fit_loop.epoch_loop.total_batch_idx
+
+
+class Unrecorded(NamedTuple):
+    """Where a checkpoint stands that was saved without the ledger, as of its last optimizer step."""
+
+    epoch: int
+    batch: int
+    phase: str
+    batches: int | None
+    """The total to go back to, if it was saved in the middle of a step."""
+
+
+def read_checkpoint(checkpoint: dict[str, Any], accumulation: Callable[[int], int]) -> Unrecorded | None:
+    """None if Lightning has saved a recorded loader's state by itself, and will load it."""
+    loop = checkpoint["loops"]["fit_loop"]
+    if any("ledger" in state for state in loop["state_dict"].get("combined_loader", ())):
+        return None
+    epochs, progress = loop["epoch_progress"]["total"], loop["epoch_loop.batch_progress"]
+    epoch, taken, trained = (
+        max(0, epochs["started"] - 1),
+        progress["current"]["ready"],
+        progress["current"]["processed"],
+    )
+    if progress["is_last_batch"] and trained == taken:
+        has_ended = epochs["processed"] > epoch
+        return Unrecorded(epoch + 1, 0, "fresh", None) if has_ended else Unrecorded(epoch, trained, "done", None)
+    batch = trained - trained % accumulation(epoch)
+    batches = None if batch == taken else progress["total"]["ready"] - (taken - batch)
+    return Unrecorded(epoch, batch, "under way" if batch else "fresh", batches)
 
 
 def edit_checkpoint(checkpoint: dict[str, Any], epoch: int, phase: str, batches: int | None) -> None:
@@ -78,7 +109,20 @@ def will_step(trainer: Trainer) -> bool:
 def read_again(trainer: Trainer) -> None:
     """Drop the batch that Lightning reads ahead, before any hook, from a loader without a length."""
     if (fetcher := trainer.fit_loop._data_fetcher) is not None and fetcher.length is None:
-        iter(fetcher)
+        with torch.random.fork_rng(devices=[]):  # the plain job makes no such iterator
+            iter(fetcher)
+
+
+def training_loaders(trainer: Trainer) -> tuple[list[Any], str]:
+    """With the mode that combines them."""
+    combined = trainer.fit_loop._combined_loader
+    return ([], "") if combined is None else (list(combined.flattened), combined._mode)
+
+
+def adds_sampler(trainer: Trainer) -> bool:
+    """Whether Lightning gives a plain loader a `DistributedSampler`."""
+    connector = trainer._accelerator_connector
+    return connector.use_distributed_sampler and connector.is_distributed
 
 
 def ends_process(trainer: Trainer) -> bool:

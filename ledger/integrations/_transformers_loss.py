@@ -1,13 +1,14 @@
 """A batch's own loss, from the share of its step's loss that `Trainer.training_step` returns."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from transformers import Trainer
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-_IGNORED_LABEL = -100
+from ledger.integrations._transformers_samples import IGNORED_LABEL
 
 
 class OwnLoss:
@@ -19,7 +20,11 @@ class OwnLoss:
         self._divides: bool | None = None
 
     def step(
-        self, training_step: Callable[[Any], torch.Tensor], inputs: Any, step_items: torch.Tensor | int | None
+        self,
+        model: torch.nn.Module,
+        training_step: Callable[[Any], torch.Tensor],
+        inputs: Any,
+        step_items: torch.Tensor | int | None,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """What `training_step(step_items)` returns, and the batch's loss. It never waits for the GPU."""
         trainer = self._trainer
@@ -29,7 +34,10 @@ class OwnLoss:
         items = self._items(inputs) if step_items is not None and self._divides is not False else None
         if self._divides is None and isinstance(step_items, torch.Tensor):
             divisions: list[bool] = []
-            loss = training_step(_watched(step_items, divisions))
+            # DataParallel hands each replica a plain copy, so it is watched again where it enters the model.
+            inner = model.module if isinstance(model, torch.nn.DataParallel) else model
+            with inner.register_forward_pre_hook(partial(_watch_argument, divisions), with_kwargs=True):
+                loss = training_step(_watched(step_items, divisions))
             self._divides = bool(divisions)
         else:
             loss = training_step(step_items)
@@ -54,7 +62,7 @@ class OwnLoss:
         labels = inputs.get("shift_labels")
         if labels is None and isinstance(labels := inputs.get("labels"), torch.Tensor) and self._shifts_labels():
             labels = labels[..., 1:]
-        return labels.ne(_IGNORED_LABEL).sum() if isinstance(labels, torch.Tensor) else None
+        return labels.ne(IGNORED_LABEL).sum() if isinstance(labels, torch.Tensor) else None
 
     def _shifts_labels(self) -> bool:
         model: Any = self._trainer.model
@@ -68,6 +76,14 @@ class OwnLoss:
         if not args.average_tokens_across_devices:
             return 1
         return args.n_gpu if args.n_gpu > 1 else int(trainer.accelerator.num_processes) // trainer.get_tp_size()
+
+
+def _watch_argument(
+    divisions: list[bool], module: Any, args: Any, kwargs: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    if type(items := kwargs.get("num_items_in_batch")) is torch.Tensor:
+        kwargs = kwargs | {"num_items_in_batch": _watched(items, divisions)}
+    return args, kwargs
 
 
 def _watched(number: torch.Tensor, divisions: list[bool]) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Accelerate: `loader = prepare(accelerator, ledger.record(...))`."""
 
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
@@ -14,8 +15,11 @@ with extra("accelerate"):
     from accelerate.data_loader import DataLoaderStateMixin
     from accelerate.utils import send_to_device
 
+    from ledger.integrations._accelerate_dealing import dealing_of, deepspeed_config
+
 __all__ = ["prepare"]
 
+_MICRO_BATCH = "train_micro_batch_size_per_gpu"
 _UNSUPPORTED = {
     "batch_sampler": "skip_first_batches would skip batches a second time, since load_state has already put the "
     "loader where the checkpoint was saved. Leave it out. (Nothing else needs the batch_sampler of this loader.)",
@@ -34,27 +38,55 @@ def prepare(accelerator: Accelerator, loader: LedgerLoader[Any]) -> "_Prepared":
     an epoch's end, and `save_state` and `load_state` include its position.
     """
     driver = FrameworkDriver(loader, "The loader given to prepare")
-    check_accumulation(driver, "gradient_accumulation_steps", accelerator.gradient_accumulation_steps)
-    for setting in "split_batches", "dispatch_batches":
-        if getattr(accelerator, setting):
-            raise LedgerError(
-                f"{setting}=True has Accelerate divide batches among ranks, and the ledger gives each rank its "
-                "own. Leave it off, and set the loader's batch size to that of one rank."
-            )
+    deepspeed = deepspeed_config(accelerator)
+    steps = deepspeed.get("gradient_accumulation_steps", "auto")  # a number there takes the place of Accelerate's
+    dealing = dealing_of(accelerator)
+    driver.deal(dealing)
+    check_accumulation(
+        driver, "gradient_accumulation_steps", accelerator.gradient_accumulation_steps if steps == "auto" else steps
+    )
     if not accelerator.gradient_state.sync_with_dataloader and (driver.length or 0) % driver.accumulate:
         raise LedgerError(
             f"With sync_with_dataloader=False, a step of {driver.accumulate} batches would span two epochs of "
             f"{driver.length}, and a ledger's step ends with its epoch. Leave it at True."
         )
-    mesh = accelerator.parallelism_config
-    if mesh is not None and driver.world_size not in (1, mesh.data_parallel_size):
+    if dealing.shard.world_size < accelerator.num_processes and driver.world_size not in (1, dealing.shard.world_size):
         raise LedgerError(
-            f"The loader is split among {driver.world_size} ranks, and the accelerator has {mesh.data_parallel_size} "
-            "data-parallel ones. Pass their process group to ledger.record as group=."
+            f"The loader is split among {driver.world_size} ranks, and the accelerator has {dealing.shard.world_size} "
+            "data-parallel ones. Give the loader no group= and no DistributedSampler, and the ledger splits it."
         )
-    prepared = _Prepared(accelerator, driver)
-    accelerator.register_for_checkpointing(prepared)
-    return prepared
+    if deepspeed.get(_MICRO_BATCH) == "auto" and loader.batch_size is not None:
+        deepspeed[_MICRO_BATCH] = loader.batch_size  # Accelerate reads it only from a loader that it prepares itself
+    driver.draw_as_plain()
+    registered = _registered.setdefault(accelerator, {})
+    if driver.place not in registered:
+        accelerator.register_for_checkpointing(registered.setdefault(driver.place, _Registered(accelerator)))
+    registered[driver.place].driver = driver
+    return _Prepared(accelerator, driver)
+
+
+class _Registered:
+    """What `save_state` and `load_state` reach. Accelerate never lets go of it, and wants a file for each that it has.
+    So a loader that is made anew, as under `find_executable_batch_size`, takes over that of the one it replaces."""
+
+    driver: FrameworkDriver
+
+    def __init__(self, accelerator: Accelerator) -> None:
+        self._accelerator = weakref.proxy(accelerator)
+
+    def state_dict(self) -> dict[str, str]:
+        return self.driver.state_at_last_step()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        _restore(self._accelerator, self.driver, state)
+
+
+_registered: weakref.WeakKeyDictionary[Accelerator, dict[str, _Registered]] = weakref.WeakKeyDictionary()
+
+
+def _restore(accelerator: Accelerator, driver: FrameworkDriver, state: Mapping[str, Any]) -> None:
+    driver.restore(state)
+    accelerator.step = driver.microbatch  # its count of batches towards the next step
 
 
 class _Prepared(DataLoaderStateMixin):  # type: ignore[misc]
@@ -91,13 +123,16 @@ class _Prepared(DataLoaderStateMixin):  # type: ignore[misc]
         return self._driver.state_at_last_step()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._driver.restore(state)
-        self._accelerator.step = self._driver.microbatch  # its count of batches towards the next step
+        _restore(self._accelerator, self._driver, state)
+
+    def start_at(self, epoch: int, batch: int, step: int) -> None:
+        self._driver.loader.start_at(epoch, batch, step)
+        self._accelerator.step = self._driver.microbatch
 
     def _deliver(self, batches: Iterator[Any]) -> Iterator[Any]:
         accelerator, driver = self._accelerator, self._driver
         self.begin()
-        # gather_for_metrics would cut the padding off the last ranks' samples, and ours is spread over the ranks.
+        # gather_for_metrics would cut off the padding of a whole epoch, and a resume on another shape has other.
         self.remainder = -1
         try:
             for batch in batches:

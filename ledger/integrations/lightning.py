@@ -2,56 +2,73 @@
 
 import inspect
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from ledger import LedgerLoader
-from ledger.errors import LedgerError
+from ledger.errors import LedgerError, warn
 from ledger.integrations._common import batches_behind, check_accumulation, require_history
 from ledger.integrations._extras import extra
-from ledger.loader.framework import FrameworkDriver, saved_at
+from ledger.loader.framework import FrameworkDriver, Position, Start, saved_at
 
 with extra("lightning"):
     from lightning.pytorch import Callback, LightningModule, Trainer
+    from lightning.pytorch.callbacks import GradientAccumulationScheduler
     from lightning.pytorch.utilities import CombinedLoader
 
     from ledger.integrations import _lightning_progress as progress
+    from ledger.integrations._lightning_loaders import Intake, TrainingLoaders
 
 __all__ = ["LedgerCallback"]
 
 _KEY = "ledger"
-_NOT_TRAINED = (
-    "A batch was loaded and never reached training_step: it was None, or on_train_batch_start returned -1. The "
-    "record cannot show that. Use exclude= for bad samples, and limit_train_batches for shorter epochs."
-)
+
+
+class _StepStart(NamedTuple):
+    """Where things stood before the first batch of the latest step. A checkpoint in its middle goes back to there."""
+
+    global_step: int
+    batches: int
+    positions: dict[int, Position]
 
 
 class LedgerCallback(Callback):
     """Counts each batch as the module gets it, logs its loss, and keeps the loader's position in every checkpoint."""
 
     def __init__(self) -> None:
-        self._driver: FrameworkDriver | None = None
+        self._intake = Intake()
+        self._training: TrainingLoaders | None = None
         self._saved: dict[str, Any] | None = None
         """From a checkpoint, until training starts."""
+        self._unrecorded: progress.Unrecorded | None = None
+        """The same, if that was saved without the ledger."""
         self._epoch = 0
         """Lightning's number for the epoch that the loader's position is in."""
-        self._step_start = (-1, 0)
-        """`global_step`, and the batches so far, when the current step began."""
-        self._step_before: int | None = None
-        """`global_step` when the batch under way began."""
+        self._step_start: _StepStart | None = None
+        self._in_batch: tuple[int, list[FrameworkDriver]] | None = None
+        """`global_step` when the batch under way began, and the loaders that it is from."""
+        self._resumes_schedule = self._warned_of_steps = False
         self._validation: dict[int, FrameworkDriver] = {}
         self._saved_validation: dict[int, dict[str, str]] = {}
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._intake.start(trainer)
 
     # Checkpoints.
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._saved is not None:
             checkpoint[_KEY] = self._saved
-        elif self._driver is not None:
-            stepped = trainer.global_step != self._step_start[0]
+        elif (training := self._training) is not None:
+            back = self._step_start
+            if back is not None and trainer.global_step != back.global_step and not training.leader.microbatch:
+                back = None
+            states = training.states(back and back.positions)
             checkpoint[_KEY] = {
-                "loader": self._driver.state_at_last_step(stepped),
+                "loader": states.pop(training.leads),
+                "leads": training.leads,
+                "others": states,
                 "epoch": self._epoch,
-                "batches": None if stepped and not self._driver.microbatch else self._step_start[1],
+                "batches": back and back.batches,
                 "validation": self._saved_validation
                 | {at: one.state_at_last_step() for at, one in self._validation.items()},
             }
@@ -59,11 +76,16 @@ class LedgerCallback(Callback):
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn != "fit":
             return
-        self._driver, self._validation = None, {}
+        self._training, self._validation, self._unrecorded = None, {}, None
         self._saved = saved = checkpoint.get(_KEY)
-        if saved is not None and "loops" in checkpoint:
+        if "loops" not in checkpoint:
+            return
+        if saved is not None:
             progress.edit_checkpoint(checkpoint, saved["epoch"], saved_at(saved["loader"]).phase, saved["batches"])
             self._saved_validation = dict(saved["validation"])
+        elif at := progress.read_checkpoint(checkpoint, lambda epoch: _accumulation(trainer, epoch)):
+            progress.edit_checkpoint(checkpoint, at.epoch, at.phase, at.batches)
+            self._unrecorded = at
 
     # Training.
 
@@ -73,83 +95,132 @@ class LedgerCallback(Callback):
                 "A training_step that takes dataloader_iter fetches batches where no callback sees them. "
                 "Let it take the batch."
             )
-        self._epoch, self._step_start, self._step_before = trainer.current_epoch, (-1, 0), None
-        driver = self._adopt(trainer)
+        self._epoch, self._step_start, self._in_batch = trainer.current_epoch, None, None
+        training = self._follow(trainer, again=True)
         if self._saved is not None:
-            self._resume(trainer, driver, self._saved)
-            self._saved = None
+            self._resume(trainer, training, self._saved)
+        elif (at := self._unrecorded) is not None:
+            steps = trainer.global_step // max(1, len(trainer.optimizers))
+            training.follow_accumulation(self._batches_to_a_step(trainer, training, at.epoch))
+            training.join(Start(at.epoch, at.batch, steps, at.phase == "done"))
+            self._move_lightning(trainer, training, at.epoch, training.leader.state_at(None))
+        self._saved = self._unrecorded = None
         if trainer.global_step:
-            remedy = "Resume from a checkpoint saved with LedgerCallback, or load the weights alone for a new run."
-            require_history(driver, f"step {trainer.global_step}", remedy)
+            remedy = "Save a checkpoint, and pass it to fit as ckpt_path."
+            require_history(training.leader, f"step {trainer.global_step}", remedy)
+        training.begin_epoch(self._epoch)
         progress.read_again(trainer)
 
-    def _adopt(self, trainer: Trainer) -> FrameworkDriver:
-        """Follow the training loader. One that `train_dataloader()` made anew goes on where the last one was."""
-        earlier = self._driver
-        if earlier is not None and earlier.loader is trainer.train_dataloader:
+    def _follow(self, trainer: Trainer, again: bool = False) -> TrainingLoaders:
+        """The training loaders. Those that `train_dataloader()` made anew go on where the last ones were."""
+        earlier = self._training
+        is_same = earlier is not None and earlier.are_those_of(trainer)
+        if earlier is not None and is_same and not again:
             return earlier
-        driver = FrameworkDriver(trainer.train_dataloader, "With LedgerCallback, the training data")
-        driver.attach()
-        if trainer.lightning_module.automatic_optimization:
-            check_accumulation(driver, "accumulate_grad_batches", trainer.accumulate_grad_batches)
-        if earlier is not None and trainer.global_step:
-            driver.restore(earlier.state_at_last_step())
-        self._driver = driver
-        return driver
+        training = TrainingLoaders(trainer, self._intake)
+        if earlier is not None and not is_same and trainer.global_step:
+            training.follow_accumulation(earlier.leader.accumulate)
+            training.restore(earlier.states())
+        elif not is_same and trainer.lightning_module.automatic_optimization:
+            for driver in training.drivers.values():
+                check_accumulation(driver, "accumulate_grad_batches", trainer.accumulate_grad_batches)
+        self._training = training
+        return training
 
-    def _resume(self, trainer: Trainer, driver: FrameworkDriver, saved: dict[str, Any]) -> None:
-        driver.restore(saved["loader"])
-        at, limit, self._epoch = saved_at(saved["loader"]), trainer.num_training_batches, saved["epoch"]
+    @staticmethod
+    def _batches_to_a_step(trainer: Trainer, training: TrainingLoaders, epoch: int) -> int:
+        is_automatic = trainer.lightning_module.automatic_optimization
+        return _accumulation(trainer, epoch) if is_automatic else training.leader.accumulate
+
+    def _resume(self, trainer: Trainer, training: TrainingLoaders, saved: dict[str, Any]) -> None:
+        states = {saved.get("leads", 0): saved["loader"], **saved.get("others", {})}
+        if _scheduler(trainer) is not None:
+            training.follow_accumulation(saved_at(saved["loader"]).accumulate)
+        training.restore(states)
+        self._move_lightning(trainer, training, saved["epoch"], states[training.leads])
+
+    def _move_lightning(self, trainer: Trainer, training: TrainingLoaders, epoch: int, state: dict[str, str]) -> None:
+        """Put its counters where the leader has been put."""
+        at, limit, self._epoch = saved_at(state), trainer.num_training_batches, epoch
         if at.phase == "under way":
-            accumulate = trainer.accumulate_grad_batches
-            behind = batches_behind(driver, at, accumulate)
+            accumulate, self._resumes_schedule = _accumulation(trainer, epoch), True
+            behind = batches_behind(training.leader, at, accumulate)
             progress.move_to_batch(trainer, behind if behind < limit else int(limit - 1) // accumulate * accumulate)
-        elif driver.had_last and not progress.skips_end_of_epoch(trainer):
+        elif training.leader.had_last and not progress.skips_end_of_epoch(trainer):
             progress.move_to_batch(trainer, limit if isinstance(limit, int) else at.batch)
         else:
-            driver.end_epoch()
+            training.end_epoch()
             self._epoch += at.phase == "done"
             progress.start_epoch(trainer, self._epoch)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._adopt(trainer)
+        training = self._follow(trainer)
+        if len(training.drivers) > 1 and training.leader.position.phase == "fresh":
+            training.end_epoch()  # which gives up what a hook has read, so that no pass seems to go round from it
+            training.begin_epoch(self._epoch)
+            progress.read_again(trainer)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        driver = self._adopt(trainer)
-        if driver.upcoming().ends_epoch:
+        self._commit(trainer, is_trained=True)
+
+    def _commit(self, trainer: Trainer, is_trained: bool) -> tuple[int, list[FrameworkDriver]]:
+        training = self._follow(trainer)
+        leader = training.leader
+        if self._resumes_schedule:  # the scheduler acts only as an epoch starts
+            trainer.accumulate_grad_batches, self._resumes_schedule = _accumulation(trainer, self._epoch), False
+        if training.upcoming_is_last():
             progress.make_last(trainer)
-        elif progress.ends_epoch(trainer):
-            driver.cut_epoch()
-        if pl_module.automatic_optimization:
-            remedy = "Keep accumulate_grad_batches the same all through the run."
-            driver.check_step(driver.upcoming().ends_step, progress.will_step(trainer), remedy)
-        if not driver.microbatch:
-            self._step_start = trainer.global_step, progress.batches_so_far(trainer)
-        self._step_before = trainer.global_step
-        driver.commit()
+        ends_epoch = progress.ends_epoch(trainer)
+        if trainer.lightning_module.automatic_optimization:
+            training.follow_accumulation(trainer.accumulate_grad_batches)
+            ends_step = is_trained and progress.will_step(trainer)
+            if leader.replays and not ends_epoch:
+                leader.check_step(leader.upcoming().ends_step, ends_step, "Accumulate as the recorded run did.")
+        else:
+            ends_step = is_trained and leader.upcoming().ends_step
+        if not leader.microbatch:
+            self._step_start = _StepStart(trainer.global_step, progress.batches_so_far(trainer), training.positions())
+        self._in_batch = trainer.global_step, training.commit(ends_epoch, ends_step)
+        return self._in_batch
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        driver, before, self._step_before = self._adopt(trainer), self._step_before, None
-        if before is None:
-            raise LedgerError(_NOT_TRAINED)
+        # Lightning passes over a batch that is None, with no call of on_train_batch_start.
+        is_trained = self._in_batch is not None
+        before, drivers = self._in_batch or self._commit(trainer, is_trained=False)
+        leader, has_stepped, self._in_batch = drivers[0], trainer.global_step != before, None
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-        if loss is not None:  # Lightning has divided it by the accumulation
-            driver.loader.log(loss=loss * trainer.accumulate_grad_batches)
-        if not pl_module.automatic_optimization:
+        if loss is not None:
+            for driver in drivers:  # Lightning has divided the loss by the accumulation
+                driver.loader.log(loss=loss * trainer.accumulate_grad_batches)
+        if is_trained and not pl_module.automatic_optimization:
             remedy = "With manual optimization, step when trainer.train_dataloader.current.ends_step is true."
-            driver.check_step(not driver.microbatch, trainer.global_step != before, remedy)
+            leader.check_step(not leader.microbatch, has_stepped, remedy)
+        elif not (leader.microbatch or has_stepped):
+            self._note_step_not_taken(
+                "The strategy carries its short last step over" if is_trained else "Its last batch is None"
+            )
+
+    def _note_step_not_taken(self, cause: str) -> None:
+        self._step_start = None
+        if not self._warned_of_steps:
+            self._warned_of_steps = True
+            warn(
+                f"Epoch {self._epoch} ends without a step of Lightning's. {cause}. Training is unchanged, but a "
+                "ledger's step ends with its epoch, so the ledger's steps gain one on global_step with each such "
+                "epoch. Where the two must agree, let every epoch end with a whole step."
+            )
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._step_before is not None:
-            raise LedgerError(_NOT_TRAINED)
-        driver = self._adopt(trainer)
+        training, was_left, self._in_batch = self._follow(trainer), self._in_batch is not None, None
         stopping = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
-        if driver.had_last or not stopping:  # this hook also fires where training stops in the middle of an epoch
-            driver.end_epoch()
+        if was_left or training.leader.had_last or not stopping:  # it also fires where training stops in mid-epoch
+            if was_left or training.leader.microbatch:
+                self._note_step_not_taken("It was left in the middle of one")
+            training.end_epoch()
             self._epoch += 1
-            trainer.should_stop |= driver.is_over
+            trainer.should_stop |= training.leader.is_over
 
     # Validation loaders that are recorded too.
 
@@ -158,7 +229,7 @@ class LedgerCallback(Callback):
             earlier = self._validation.pop(at, None)
             if not isinstance(loader, LedgerLoader):
                 continue
-            if loader is trainer.train_dataloader:
+            if any(loader is one for one in progress.training_loaders(trainer)[0]):
                 raise LedgerError(
                     "The training loader is also a validation loader, whose batches would count as trained on. "
                     "Validate with a plain DataLoader, or with one that records to a directory of its own."
@@ -166,8 +237,7 @@ class LedgerCallback(Callback):
             if earlier is not None and earlier.loader is loader:
                 self._validation[at] = earlier
                 continue
-            self._validation[at] = driver = FrameworkDriver(loader, "A validation loader")
-            driver.attach()
+            self._validation[at] = driver = self._intake.driver_of(trainer, loader)
             state = self._saved_validation.pop(at, None) if earlier is None else earlier.state_at_last_step()
             if state is not None and trainer.state.fn == "fit" and trainer.global_step:
                 driver.restore(state)
@@ -185,7 +255,21 @@ class LedgerCallback(Callback):
         for driver in self._validation.values():
             driver.end_epoch()
 
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._intake.stop()
+
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._intake.stop()
         if progress.ends_process(trainer):
-            for driver in filter(None, [self._driver, *self._validation.values()]):
+            for driver in *(self._training.drivers if self._training else {}).values(), *self._validation.values():
                 driver.loader.close()
+
+
+def _scheduler(trainer: Trainer) -> GradientAccumulationScheduler | None:
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    return next((one for one in callbacks if isinstance(one, GradientAccumulationScheduler)), None)
+
+
+def _accumulation(trainer: Trainer, epoch: int) -> int:
+    scheduler = _scheduler(trainer)
+    return trainer.accumulate_grad_batches if scheduler is None else scheduler.get_accumulate_grad_batches(epoch)

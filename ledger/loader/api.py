@@ -20,6 +20,7 @@ from ledger.loader.startup import start_recording, start_replay
 from ledger.loader.users_loader import UsersLoader, examine
 from ledger.order.adapters import ShardArgument
 from ledger.order.choosing import is_torch_batch_sampler
+from ledger.order.dealing import Dealing
 from ledger.order.wrapping import named_shard
 from ledger.samples.keys import KeysArgument, keys_of
 from ledger.samples.loading import Lookup
@@ -66,7 +67,9 @@ def record(
     return record_with(loader, path, options | {"on_error": on_error})
 
 
-def record_with(loader: Any, path: PathLike, arguments: dict[str, Any], trial: bool = False) -> LedgerLoader[Any]:
+def record_with(
+    loader: Any, path: PathLike, arguments: dict[str, Any], trial: bool = False, dealing: Dealing | None = None
+) -> LedgerLoader[Any]:
     """`record`, with all its keyword arguments in a dict. In a `trial`, this process records its shard alone."""
     found: list[tuple[UsersLoader, Lookup]] = []
 
@@ -89,7 +92,7 @@ def record_with(loader: Any, path: PathLike, arguments: dict[str, Any], trial: b
             made = make_options(path, plain.dataset, *batching, own_batch_sampler=sampler, **arguments)
         else:
             made = make_options(path, plain.dataset, sampler, 1 if lookup == "one" else None, False, **arguments)
-        return replace(made, trial=trial)
+        return replace(made, trial=trial, dealing=dealing)
 
     session, plan, checked = start_recording(options, arguments["local"] or trial)
     recorded = wrap(session, checked.adapter.sampler, Fetcher(*found[0], checked.digest), arguments["index_of"])

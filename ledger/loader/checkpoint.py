@@ -42,7 +42,7 @@ def decode(mapping: Any) -> State:
         found = f"the keys {list(mapping)[:8]!r:.200}" if isinstance(mapping, Mapping) else f"{mapping!r:.60}"
         raise LedgerError(
             f"This is not a ledger's state: that has a string under the key {KEY!r}, and here is {found}. "
-            "Pass what loader.state_dict() returned."
+            "Pass what loader.state_dict() returned. For a job that began without the ledger, call loader.start_at."
         )
     state = documents.decode(text, State, "The state", _REMEDY)
     place = state.place

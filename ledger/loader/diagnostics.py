@@ -58,9 +58,13 @@ class Diagnostics:
     def state_saved(self, is_iterating: bool) -> None:
         self._witness.saved(is_iterating)
 
-    def state_loaded(self) -> None:
+    def state_loaded(self, joined: bool) -> None:
+        if joined and (recording := self._writer.recording) is not None and recording.had_history:
+            warn(
+                f"{self._plan.path} has a history, and joining the job anew supersedes it. To go on with it, resume "
+                "from a checkpoint that has the loader's state."
+            )
         self._loaded_state, self._short_step = True, False
-        self.pass_undone()
 
     def check_start(self, start: Position) -> None:
         if start.epoch and not start.serial and self._supersedes_history():

@@ -1,15 +1,49 @@
 """All that an integration may do with a loader, beyond the loader's public members."""
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+from torch.utils.data import DataLoader
+
 from ledger.errors import LedgerError, warn
-from ledger.loader import checkpoint
-from ledger.loader.loader import LedgerLoader
+from ledger.format.directory import PathLike
+from ledger.loader import checkpoint, plain_draws, registry
+from ledger.loader.api import record, record_with
+from ledger.loader.loader import LedgerLoader, users_of
 from ledger.loader.mixin import session_of
 from ledger.loader.passes import Mode
-from ledger.order.position import Phase
+from ledger.loader.plan import Start
+from ledger.order.batches import Shard
+from ledger.order.dealing import Dealing, Ordering
+from ledger.order.position import Phase, Position
 from ledger.order.wrapping import named_shard
+
+__all__ = [
+    "Dealing",
+    "FrameworkDriver",
+    "Ordering",
+    "Position",
+    "SavedAt",
+    "Shard",
+    "Start",
+    "has_num_replicas",
+    "record_dealt",
+    "record_options",
+    "saved_at",
+]
+
+
+def record_options() -> dict[str, Any]:
+    """The keyword arguments of `ledger.record`, with their defaults."""
+    parameters = inspect.signature(record).parameters.values()
+    return {one.name: one.default for one in parameters if one.kind is one.KEYWORD_ONLY}
+
+
+def record_dealt(loader: DataLoader[Any], path: PathLike, dealing: Dealing, **options: Any) -> LedgerLoader[Any]:
+    """`ledger.record` and `FrameworkDriver.deal` in one start-up."""
+    return record_with(loader, path, record_options() | options, dealing=dealing)
 
 
 class SavedAt(NamedTuple):
@@ -19,12 +53,13 @@ class SavedAt(NamedTuple):
     batch: int
     phase: Phase
     of_replay: bool
+    accumulate: int
 
 
 def saved_at(state: Mapping[str, Any]) -> SavedAt:
     saved = checkpoint.decode(state)
     position = checkpoint.position_of(saved)
-    return SavedAt(position.step, position.batch, position.phase, saved.replay is not None)
+    return SavedAt(position.step, position.batch, position.phase, saved.replay is not None, saved.shape.accumulate)
 
 
 def has_num_replicas(sampler: Any) -> bool:
@@ -46,6 +81,7 @@ class FrameworkDriver:
     `commit` as the model gets each one, and `end_epoch` when the framework's epoch is over:
 
         driver.attach()
+        driver.deal(Dealing(...))
         for batch in loader:
             driver.commit()
             train(batch)
@@ -62,6 +98,7 @@ class FrameworkDriver:
         self.loader: LedgerLoader[Any] = loader
         self._session = session = session_of(loader)
         self._tracker, self._plan = session.tracker, session.plan
+        self._has_drawn = False
 
     def attach(self, any_thread: bool = False) -> None:
         """`any_thread` allows seeded loading on other threads, for a model that draws from no global generator."""
@@ -72,7 +109,63 @@ class FrameworkDriver:
             )
         self._session.attach_framework(any_thread)
 
+    def deal(self, dealing: Dealing) -> None:
+        """Give each rank the batches that the framework would give it. Every rank calls this."""
+        self._session.apply(self._session.deal, dealing)
+
+    def reserve(self) -> None:
+        """Until `unreserve`, another `ledger.record` with this path does not take the loader's place."""
+        if self._plan.path is not None:
+            registry.reserve(self._plan.path, self._session)
+
+    def unreserve(self) -> None:
+        if self._plan.path is not None:
+            registry.unreserve(self._plan.path, self._session)
+
+    def go_round(self, epoch: int) -> None:
+        """In that epoch of its own, the framework starts the loader again whenever it runs out."""
+        self._session.readahead.goes_round = True
+        self._plan.orderings.coming = replace(self._plan.orderings.coming, epoch=epoch)
+
+    def follow_accumulation(self, batches: int) -> None:
+        if not self.replays:
+            self._plan.accumulate = batches
+
+    # The global generators.
+
+    def draw_as_plain(self) -> None:
+        """From now on, an iterator over a whole epoch takes from the global generators what the plain one would."""
+        self._session.on_iter = self._draw_for_whole_pass
+
+    def _draw_for_whole_pass(self) -> None:
+        if self._plan.draws_as_plain(start := self._session.coming_start()):
+            self.draw(start.epoch)
+
+    def draw(self, epoch: int) -> bool:
+        """Draw for a pass of that epoch now. Returns whether its order depends on the global generators."""
+        plain_draws.draw_for_workers(self.loader, not (self._has_drawn or epoch))
+        orderings, self._has_drawn = self._plan.orderings, True
+        if orderings.coming.own_draws:
+            drawn = plain_draws.draw_for_sampler(users_of(self.loader).sampler, epoch)
+            orderings.coming = replace(orderings.coming, generators=drawn)
+        return bool(orderings.coming.generators)
+
+    def agree_on_draws(self, from_rank_0: Callable[[dict[str, str]], dict[str, str]]) -> None:
+        """Between `iter` and the first batch, on every rank. Their generators can part, and their order must not."""
+        orderings = self._plan.orderings
+        if orderings.coming.generators and not self.replays:
+            orderings.coming = replace(orderings.coming, generators=from_rank_0(orderings.coming.generators))
+
     # Where the loader stands.
+
+    @property
+    def place(self) -> str:
+        """The same for a loader that is made anew to take this one's place."""
+        return str(self._plan.path or self._session.describe(self._session.standing()).replay)
+
+    @property
+    def position(self) -> Position:
+        return self._tracker.position
 
     @property
     def replays(self) -> bool:
@@ -117,6 +210,10 @@ class FrameworkDriver:
 
     # Batches and epochs.
 
+    @property
+    def has_upcoming(self) -> bool:
+        return self._session.apply(self._tracker.oldest_pending) is not None
+
     def upcoming(self) -> Upcoming:
         if (pending := self._session.apply(self._tracker.oldest_pending)) is None:
             raise LedgerError(
@@ -131,15 +228,20 @@ class FrameworkDriver:
         self.upcoming()
         self._session.advance()
 
+    def decide_step(self, ends_step: bool) -> None:
+        """Whether the optimizer steps after the upcoming batch. It has no say on a pass's last, or in a replay."""
+        self.upcoming()
+        self._session.apply(self._tracker.decide_step, ends_step)
+
     def cut_epoch(self) -> None:
         """The framework's epoch is shorter than the loader's, and the upcoming batch ends it and its step."""
         if not self.upcoming().ends_epoch:
             self._refuse_to_cut_replay()
             self._session.apply(self._tracker.cut_epoch)
 
-    def end_epoch(self) -> None:
+    def end_epoch(self, in_mid_step: bool = False) -> None:
         """The framework's epoch is over. Batches that it took and did not commit are given up."""
-        if self.microbatch:
+        if self.microbatch and not in_mid_step:
             self.check_step(True, False, "End an epoch only where a step ends.")
         if self._tracker.position.phase == "under way":
             self._refuse_to_cut_replay()
@@ -168,10 +270,18 @@ class FrameworkDriver:
 
         No framework's checkpoint holds the gradients of a step under way, so a resume has to repeat its batches.
         """
+        standing = self._session.standing()
+        return self.state_at(standing.step_start if standing.position.microbatch or not stepped else None)
+
+    def state_at(self, earlier: Position | None) -> dict[str, str]:
+        """The state at a `position` of the step under way, or else the present one."""
         standing = self._session.save()
-        if standing.step_start is not None and (standing.position.microbatch or not stepped):
-            standing = standing._replace(position=standing.step_start)
-        return checkpoint.encode(self._session.describe(standing))
+        return checkpoint.encode(self._session.describe(standing._replace(position=earlier or standing.position)))
+
+    def join(self, start: Start) -> None:
+        """Go on with a job that began without the ledger."""
+        if not self.replays or start.step != self.loader.step:
+            self._session.start_at(start)
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """Load a state. A replay also takes that of a recording, if it starts at that very step."""

@@ -61,10 +61,15 @@ class LedgerLoader(LoaderMixin, DataLoader[T]):
         and one rank may use it alone."""
         return Unrecorded(self, self._session, self._fetcher)
 
-    def __iter__(self) -> LoaderIterator:  # type: ignore[override]
-        return self._new_iterator(None)
+    def __len__(self) -> int:
+        return len(self._fetcher.users.outer) if self._session.stands_by else super().__len__()
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        return iter(self._fetcher.users.outer) if self._session.stands_by else self._new_iterator(None)
 
     def _new_iterator(self, after: Pass | None) -> LoaderIterator:
+        if self._session.on_iter is not None:
+            self._session.on_iter()
         return LoaderIterator(self, self._session, self._fetcher, self._thread, after)
 
     def forever(self) -> Iterator[Any]:

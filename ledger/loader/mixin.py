@@ -4,10 +4,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from types import TracebackType
 from typing import Any, NoReturn, Self, TypeVar
 
-from ledger.errors import LedgerError
+from ledger.errors import LedgerError, check_int
 from ledger.loader import registry
 from ledger.loader.current import Current
 from ledger.loader.iterator import length_of
+from ledger.loader.plan import Start
 from ledger.loader.session import Session
 
 T = TypeVar("T")
@@ -49,6 +50,16 @@ class LoaderMixin:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a state, on any number of ranks. Every rank calls this."""
         self._session.load_state_dict(state)
+
+    def start_at(self, epoch: int, batch: int, step: int) -> None:
+        """Join a job that began without the ledger. Every rank calls this.
+
+        Args:
+            epoch: the epoch under way, from 0.
+            batch: how many of its batches each rank has had.
+            step: how many optimizer steps the whole job has taken.
+        """
+        self._session.start_at(Start(check_int("epoch", epoch), check_int("batch", batch), check_int("step", step)))
 
     def track(self, iterable: Iterable[T]) -> Iterator[T]:
         """Count each batch when it comes out of `iterable`, which may read ahead."""

@@ -15,6 +15,7 @@ from ledger.format.directory import PathLike, absolute
 from ledger.loader.shards import grouped, locate
 from ledger.order.adapters import SamplerAdapter, ShardArgument
 from ledger.order.choosing import adapt_sampler
+from ledger.order.dealing import Dealing
 from ledger.order.wrapping import named_shard
 from ledger.samples.keys import Keys, KeysArgument, keys_of, to_indices
 from ledger.samples.selection import rows_of, subset_of
@@ -42,6 +43,7 @@ class Options:
     on_error: str
     trial: bool = False
     """Whether this process records its shard alone, as `ledger.check` does."""
+    dealing: Dealing | None = None
 
 
 def dataset_length(dataset: Any) -> int:

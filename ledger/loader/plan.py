@@ -4,13 +4,27 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from ledger.arrays import Ints
+from ledger.format.attempts import Joined
 from ledger.format.states import Origin, State
+from ledger.loader.orderings import Orderings
 from ledger.loader.shards import ShardSpec
 from ledger.order.batches import BatchInfo, BatchRow, Shard
+from ledger.order.dealing import Dealing
 from ledger.order.position import Position
 from ledger.recording.recording import Recording, StartupInfo
 from ledger.recording.writer import Skip
 from ledger.samples.keys import Keys
+
+
+class Start(NamedTuple):
+    """Where a job that began without the ledger stands."""
+
+    epoch: int
+    batch: int
+    step: int
+    ends_epoch: bool = False
+    """Whether a framework has ended the epoch there, even if it has batches left."""
 
 
 class Resumption(NamedTuple):
@@ -24,6 +38,9 @@ class Resumption(NamedTuple):
     warnings: Sequence[str] = ()
     adopt: Callable[[], None] = lambda: None
     """Puts the plan where the state needs it, once all ranks have agreed."""
+    excluded: Ints | None = None
+    """What the loader excludes, if the state was saved with other exclusions."""
+    joined: Joined | None = None
 
 
 class Plan(Protocol):
@@ -44,6 +61,7 @@ class Plan(Protocol):
     sampler: Any
     """The sampler whose `set_epoch` the loader follows, if any."""
     raises_on_write_error: bool
+    orderings: Orderings
     steerable: bool
     """Whether `set_epoch`, `skip` and `set_order` apply. A record has their effects already."""
 
@@ -70,6 +88,10 @@ class Plan(Protocol):
     def preview(self, position: Position) -> Iterator[BatchInfo]:
         """All the batches of that epoch, for a look that changes nothing."""
 
+    def draws_as_plain(self, start: Position) -> bool:
+        """Whether, under a framework, that pass takes from the global generators what the plain loader would. The
+        rest of an epoch does not, since the checkpoint's generators are past that."""
+
     def loses_on_break(self) -> bool:
         """Whether the next pass goes on after what was read ahead for one that is left early."""
 
@@ -89,7 +111,7 @@ class Plan(Protocol):
         """The batches of that whole epoch, if they are known."""
 
     def batches_left(self, start: Position) -> int:
-        """How many `batches` would give."""
+        """How many `batches` would give. While the epoch has had one shape, it goes by `length`, as frameworks do."""
 
     def batches_per_step(self, position: Position) -> int:
         """Those of this process."""
@@ -110,6 +132,9 @@ class Plan(Protocol):
     def check_unchanged(self) -> None:
         """Before each pass, raise if the user has changed the dataset or the sampler in a way that is not followed."""
 
+    def deal(self, dealing: Dealing, start: Position) -> bool:
+        """Follow a framework from `start` on. Returns whether that changes the batches."""
+
     def close(self) -> None: ...
 
     # States.
@@ -121,3 +146,6 @@ class Plan(Protocol):
 
     def resumption(self, saved: State, present: State) -> Resumption:
         """Work out how to go on from a state that was checked. It changes nothing."""
+
+    def joining(self, start: Start) -> Resumption:
+        """The same, for a job that has no state."""

@@ -41,6 +41,8 @@ class ReadAhead:
     def __init__(self) -> None:
         self.track: Track | None = None
         """The one that is running."""
+        self.goes_round = False
+        """Whether a framework starts the next pass by itself when one runs out, as it does beside a longer loader."""
         self._counting_thread: int | None = None
 
     # What happens.
@@ -90,8 +92,9 @@ class ReadAhead:
         return track is not None and (track.waiting or _this_thread() is not track.thread)
 
     def is_prefetcher_of(self, reader: Reader) -> bool:
-        """Whether the caller is the one that reads that pass for the running `track`."""
-        return reader.track is self.track and reader.thread is _this_thread() and self.in_prefetcher()
+        """Whether the caller is the one that reads that pass for the running `track`, or for such a framework."""
+        is_tracked = reader.track is self.track and reader.thread is _this_thread() and self.in_prefetcher()
+        return is_tracked or self.goes_round
 
     def is_background_thread_of(self, reader: Reader) -> bool:
         """Whether the caller is a thread that reads that pass for a `track` on another thread, running or not."""

@@ -26,6 +26,21 @@ class Closable(Protocol):
 _open: dict[tuple[int, Path], Closable] = {}
 # Replays hold nothing open, and are closed only to say if passes were left.
 _replays: weakref.WeakKeyDictionary[Closable, int] = weakref.WeakKeyDictionary()
+_reserved: dict[tuple[int, Path], Closable] = {}
+"""The loaders that a framework is training on."""
+
+
+def reserve(path: Path, session: Closable) -> None:
+    _reserved[os.getpid(), path] = session
+
+
+def unreserve(path: Path, session: Closable) -> None:
+    if _reserved.get((os.getpid(), path)) is session:
+        del _reserved[os.getpid(), path]
+
+
+def is_reserved_for_other(path: Path, session: Closable) -> bool:
+    return _reserved.get((os.getpid(), path), session) is not session
 
 
 def watch(replay: Closable) -> None:
@@ -41,6 +56,7 @@ def claim(path: Path, session: Closable) -> None:
 
 
 def release(path: Path, session: Closable) -> None:
+    unreserve(path, session)
     if _open.get((os.getpid(), path)) is session:
         del _open[os.getpid(), path]
 

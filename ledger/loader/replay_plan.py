@@ -12,10 +12,12 @@ from ledger.format.attempts import Attempt, Replayed
 from ledger.format.states import BatchLayout, Origin, State
 from ledger.loader import checkpoint, shards
 from ledger.loader.checkpoint import DatasetFingerprint
-from ledger.loader.plan import Resumption
+from ledger.loader.orderings import Orderings
+from ledger.loader.plan import Resumption, Start
 from ledger.loader.recorded_steps import RecordedSteps
 from ledger.order.adapters import Probe
 from ledger.order.batches import BatchInfo, BatchRow, Shard
+from ledger.order.dealing import Dealing
 from ledger.order.position import Position
 from ledger.recording.recording import Recording, StartupInfo
 from ledger.recording.writer import Skip
@@ -62,17 +64,24 @@ class ReplayPlan:
         self.first_position = Position(first.epoch, step=first.first_step, serial=recorded.first_serial)
         self.pass_count: int | None = len(recorded.passes)
         self._recorded, self._first, self._dataset = recorded, first.attempt, dataset
-        self._recording: Recording | None = None
+        self.orderings = Orderings()
         recorded.check_world(self.shard.world_size)
 
     @property
     def shard(self) -> Shard:
         """This process's place in the replaying job. A sampler left over from a larger one has no say."""
-        if self._recording is not None:
-            return self._recording.shard
         named, group, local = self.shard_spec
+        if named is None and group is None and not local:
+            named = self._shared_as_recorded()
         fits = named and shards.grouped() and shards.launched_size() % named.world_size == 0
         return shards.locate(named if fits and group is None and not local else None, group, local)
+
+    def _shared_as_recorded(self) -> Shard | None:
+        """A job as large as the recorded one shares its shards as that did, under tensor parallelism for example."""
+        first = self._first
+        if first.world_size < len(first.processes) == shards.launched_size():
+            return Shard(first.processes[shards.locate(None, None, False).rank].rank, first.world_size)
+        return None
 
     @property
     def alone(self) -> bool:
@@ -100,6 +109,11 @@ class ReplayPlan:
         passes = self._recorded.passes
         playing = passes[min(position.passes, len(passes) - 1)]
         return self._recorded.batches(range(playing.first_step, playing.last_step + 1), self.shard)
+
+    def draws_as_plain(self, start: Position) -> bool:
+        """As in the recorded job. Release 0.1.0, which has no `notes_loading`, never drew."""
+        is_whole = start.phase == "fresh" and (start.passes > 0 or self.batch_number(start) == 0)
+        return is_whole and self._playing(start)[0].notes_loading
 
     def loses_on_break(self) -> bool:
         return False
@@ -172,7 +186,6 @@ class ReplayPlan:
         )
 
     def join(self, recording: Recording) -> None:
-        self._recording = recording
         mine = (self._recorded.ranks or ()) if recording.owns_shard else ()
         recording.coordinator.gather_and_decide(
             "start-up", lambda: mine, lambda all_: self._note_ranks(recording, all_)
@@ -189,6 +202,15 @@ class ReplayPlan:
 
     def check_unchanged(self) -> None:
         checkpoint.check_length(self._first.dataset_length, len(self._dataset))
+
+    def deal(self, dealing: Dealing, start: Position) -> bool:
+        """The record has the batches. The framework only says which processes share theirs."""
+        before, (_, group, local) = self.shard, self.shard_spec
+        self.orderings.follow(dealing.ordering)  # for what the plain sampler draws
+        if group is None and not local and shards.grouped():
+            self.shard_spec = shards.ShardSpec(dealing.shard)
+        self._recorded.check_world(self.shard.world_size)
+        return self.shard != before
 
     def close(self) -> None:
         """It holds nothing open."""
@@ -223,3 +245,6 @@ class ReplayPlan:
 
     def resumption(self, saved: State, present: State) -> Resumption:
         return Resumption(saved, checkpoint.position_of(saved), self.seed)
+
+    def joining(self, start: Start) -> Resumption:
+        raise LedgerError(f"A replay starts where its record says. Pass start={start.step} to ledger.replay.")

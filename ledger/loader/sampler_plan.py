@@ -12,15 +12,17 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from ledger.errors import LedgerError, warn
-from ledger.format.states import BatchLayout, Origin, SamplerProgress, State
-from ledger.loader import checkpoint, self_split, shards
+from ledger.format.states import BatchLayout, Origin, SamplerProgress, SavedOrdering, State
+from ledger.loader import checkpoint, joining, self_split, shards
 from ledger.loader.default_seeds import DefaultSeed
 from ledger.loader.options import Options
-from ledger.loader.plan import Resumption
+from ledger.loader.orderings import Orderings
+from ledger.loader.plan import Resumption, Start
 from ledger.order import seeds
 from ledger.order.adapters import PassKey, SamplerAdapter
 from ledger.order.batches import BatchInfo, BatchRow, Shard, order_changed
 from ledger.order.choosing import is_torch_batch_sampler
+from ledger.order.dealing import Dealing, Ordering
 from ledger.order.memory import SavedSampler
 from ledger.order.position import Position, reordered
 from ledger.order.sequential import SelfSplitOrder, SequentialOrder
@@ -48,6 +50,11 @@ class SamplerPlan:
         self.seeds_loading = options.seeding != "off"
         self._options, self._adapter = options, adapter
         self._recording: Recording | None = None
+        self.orderings = Orderings()
+        self._dealing: Dealing | None = None
+        self._dealt_shard: Shard | None = None
+        if options.dealing is not None:
+            self.deal(options.dealing, self.first_position)
 
     @property
     def seed(self) -> int:
@@ -59,7 +66,9 @@ class SamplerPlan:
 
     @property
     def shard(self) -> Shard:
-        return shards.locate(*self.shard_spec) if self._recording is None else self._recording.shard
+        return self._dealt_shard or (
+            shards.locate(*self.shard_spec) if self._recording is None else self._recording.shard
+        )
 
     @property
     def alone(self) -> bool:
@@ -74,6 +83,7 @@ class SamplerPlan:
     def batches(self, start: Position) -> Iterator[BatchInfo]:
         if start.phase == "done":
             return iter(())
+        self.orderings.begin(start)
         order = self._adapter.order(self._key(start, self.seed))
         if start.order is not None:
             batches = reordered(order, start.order)[start.offset :]
@@ -85,7 +95,11 @@ class SamplerPlan:
         """For the order that the pass at `position` takes its batches from. `set_order` can name another epoch's."""
         wanted = position.order
         epoch = position.epoch if wanted is None or wanted.epoch is None else wanted.epoch
-        return PassKey(epoch, self.shard, seed, position.passes)
+        return PassKey(epoch, self.shard, seed, position.passes, self.orderings.at(position))
+
+    def _epoch_key(self, position: Position) -> PassKey:
+        """For the order of that position's own epoch."""
+        return self._key(position, self.seed)._replace(epoch=position.epoch)
 
     def _seeded(self, numbered: Iterable[tuple[int, BatchInfo]], epoch: int) -> Iterator[BatchInfo]:
         seed, seeding = self.seed, self._options.seeding
@@ -97,8 +111,11 @@ class SamplerPlan:
 
     def preview(self, position: Position) -> Iterator[BatchInfo]:
         self.check_unchanged()
-        order = self._adapter.preview(PassKey(position.epoch, self.shard, self.seed, position.passes))
+        order = self._adapter.preview(self._epoch_key(position))
         return self._seeded(enumerate(order.batches()), position.epoch)
+
+    def draws_as_plain(self, start: Position) -> bool:
+        return start.phase == "fresh"
 
     def loses_on_break(self) -> bool:
         return self._adapter.loses_on_break()
@@ -109,7 +126,8 @@ class SamplerPlan:
 
     def row(self, batch: BatchInfo, position: Position) -> BatchRow:
         rank, world_size = self.shard
-        ends_step = batch.last or position.microbatch + 1 >= self.accumulate
+        is_due = position.microbatch + 1 >= self.accumulate if batch.ends_step is None else batch.ends_step
+        ends_step = batch.last or is_due
         epoch, step, serial, passes = position.epoch, position.step, position.serial, position.passes
         seed = seeds.derive(self.seed, seeds.MODEL, serial, rank) & 0xFFFFFFFF
         return BatchRow(epoch, step, rank, seed, serial, passes, world_size, ends_step, batch.last, ends_step)
@@ -121,17 +139,21 @@ class SamplerPlan:
         return ()
 
     def length(self, position: Position) -> int | None:
-        return self._adapter.length(PassKey(position.epoch, self.shard, self.seed, position.passes))
+        return self._adapter.length(self._epoch_key(position))
 
     def batches_left(self, start: Position) -> int:
-        adapter, shard = self._adapter, self.shard
-        if start.order is None:
-            each = 1 if adapter.splits_itself(shard) else (adapter.batch_size or 1) * shard.world_size
-            if start.offset == start.batch * each and not adapter.excluded.size:  # one shape all through the epoch
-                return max(0, (self.length(start) or 0) - start.batch)
-            if isinstance(order := adapter.order(self._key(start, self.seed)), SequentialOrder):
-                return sum(1 for _ in order.batches(start.offset, trial=True))
-        return sum(1 for _ in self.batches(start))
+        if start.order is not None:
+            return sum(1 for _ in self.batches(start))
+        order = self._adapter.order(self._key(start, self.seed)) if start.batch else None
+        last = order.pick({start.batch - 1}).get(start.batch - 1) if order else None
+        if order is None or (last is not None and last.end == start.offset):  # one shape all through the epoch
+            return max(0, (self.length(start) or 0) - start.batch)
+        rest = (
+            order.batches(start.offset, trial=True)
+            if isinstance(order, SequentialOrder)
+            else order.batches(start.offset)
+        )
+        return sum(1 for _ in rest)
 
     def batches_per_step(self, position: Position) -> int:
         return self.accumulate
@@ -156,7 +178,7 @@ class SamplerPlan:
             )
 
     def startup_info(self) -> StartupInfo:
-        options, adapter, shard = self._options, self._adapter, self.shard
+        options, adapter, shard, ordering = self._options, self._adapter, self.shard, self.orderings.coming
         adapter.check_shard(shard)
         splits_itself = adapter.splits_itself(shard)
         facts: dict[str, Any] = {
@@ -170,9 +192,10 @@ class SamplerPlan:
             "subset": options.subset,
         }
         settings = {name.replace("_", " "): value for name, value in facts.items()} | adapter.settings()
-        settings |= {"exclude": options.excluded_hash, "shard=": splits_itself}
+        settings |= {"exclude": options.excluded_hash, "shard=": splits_itself, "ordering": repr(ordering)}
         facts |= {
-            "sampler": adapter.describe(0),
+            "sampler": adapter.describe(0)
+            + ", shuffled again by the framework" * (ordering.reshuffle_seed is not None),
             "rows": self._rows,
             "seeds_held": True,
             "notes_loading": True,
@@ -189,7 +212,7 @@ class SamplerPlan:
             facts=facts,
             seed=options.seed,
             default_seed=self.default_seed.value(),
-            probe=lambda seed: adapter.probe(PassKey(0, shard, seed)),
+            probe=lambda seed: adapter.probe(PassKey(0, shard, seed, 0, ordering)),
             names_shard=self.shard_spec.named is not None,
             trial=options.trial,
             splits_itself=splits_itself,
@@ -199,7 +222,7 @@ class SamplerPlan:
     def join(self, recording: Recording) -> None:
         self._recording = recording
         self._use_seed(recording.seed)
-        key = PassKey(0, recording.shard, recording.seed)
+        key = PassKey(0, recording.shard, recording.seed, 0, self.orderings.coming)
         self._adapter.start(key, lambda mine: recording.coordinator.gather_and_decide("start-up", lambda: mine, _alike))
         if not self._adapter.is_repeatable(key):
             warn(
@@ -228,6 +251,22 @@ class SamplerPlan:
                 "ledger.record again on a DataLoader with the new settings, and load the state into that."
             )
 
+    def deal(self, dealing: Dealing, start: Position) -> bool:
+        """What the user has chosen stands: a group, and a sampler that splits itself."""
+        adapter, (named, group, local) = self._adapter, self.shard_spec
+        if dealing == self._dealing or named is not None or local:
+            return False
+        self._dealing, before = dealing, (self.shard, adapter.batching.rounds, self.orderings.coming)
+        if group is None:
+            self._dealt_shard = dealing.shard
+        if adapter.split is not False:
+            keeps_batches = adapter.batch_size is None or adapter.split == "batches" or self.length(start) is None
+            self.orderings.follow(
+                dataclasses.replace(dealing.ordering, reshuffle_seed=None) if keeps_batches else dealing.ordering
+            )
+            adapter.deal(dealing._replace(whole_batches=dealing.whole_batches and self.shard.world_size > 1))
+        return before != (self.shard, adapter.batching.rounds, self.orderings.coming)
+
     def close(self) -> None:
         self.default_seed.release()
 
@@ -244,7 +283,7 @@ class SamplerPlan:
         seed_is_agreed = recording is not None or options.seed is not None or shards.launched_size() == 1
         batches = self.length(position) if adapter.each_once else recording and recording.batches_per_epoch
         key = self._key(position, seed)
-        progress = adapter.save(key)
+        progress, ordering = adapter.save(key), self.orderings.latest(position)
         return State(
             origin=origin,
             place=checkpoint.saved_position(position),
@@ -263,6 +302,7 @@ class SamplerPlan:
             sampler=adapter.describe(key.epoch)[:120],
             rows=self._rows or UNSET,
             sampler_progress=UNSET if progress is None else SamplerProgress(**asdict(progress)),
+            ordering=UNSET if ordering == Ordering() else SavedOrdering(**asdict(ordering)),
             steps_per_epoch=-(-batches // self.accumulate) if batches else None,
         )
 
@@ -275,7 +315,8 @@ class SamplerPlan:
         was, now = ((one.shape.batching(), one.shape.accumulate) for one in (saved, present))
         if position.microbatch and was != now:  # a step is not made of two shapes
             position = replace(position, step=position.step + 1, microbatch=0)
-        key = self._key(position, seed)
+        ordering = Ordering(**asdict(saved.ordering)) if saved.ordering else Ordering()
+        key = self._key(position, seed)._replace(ordering=ordering)
         progress = SavedSampler(**asdict(saved.sampler_progress)) if saved.sampler_progress else None
         resumed = self._adapter.resumed(saved.sampler, progress, position, key)
         recent = _check_epoch_so_far(resumed.trial, position, key) if position.phase == "under way" else []
@@ -286,9 +327,24 @@ class SamplerPlan:
 
         def adopt() -> None:
             self._use_seed(seed)
+            self.orderings.restore(position, ordering)
             resumed.adopt()
 
-        return Resumption(saved, position, seed, recent, warnings, adopt)
+        excludes_others = saved.shape.excluded not in (None, present.shape.excluded)
+        return Resumption(
+            saved, position, seed, recent, warnings, adopt, self._adapter.excluded if excludes_others else None
+        )
+
+    def joining(self, start: Start) -> Resumption:
+        ordering = self.orderings.coming
+        key = PassKey(start.epoch, self.shard, self.seed, start.epoch, ordering)
+        position, sampler, joined, warnings = joining.locate(self._adapter, key, start, self.accumulate)
+        state = dataclasses.replace(
+            self.describe(position, None, self.seed),
+            sampler_progress=UNSET if sampler is None else SamplerProgress(**asdict(sampler)),
+            ordering=SavedOrdering(**asdict(ordering)),
+        )
+        return self.resumption(state, state)._replace(recent=(), warnings=warnings, joined=joined)
 
 
 def _check_epoch_so_far(adapter: SamplerAdapter, position: Position, key: PassKey) -> list[tuple[int, list[int]]]:

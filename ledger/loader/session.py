@@ -12,9 +12,10 @@ from ledger.loader import checkpoint, refusals, registry, resume, shards
 from ledger.loader.diagnostics import Diagnostics
 from ledger.loader.epochs import EpochRequests
 from ledger.loader.passes import Flow, Mode, ModeEvent, Pass
-from ledger.loader.plan import Plan
+from ledger.loader.plan import Plan, Resumption, Start
 from ledger.loader.readahead import ReadAhead, Track
 from ledger.loader.tracker import PassTracker
+from ledger.order.dealing import Dealing
 from ledger.order.epochs import SamplerEpochs
 from ledger.order.position import BatchOrder, Position
 from ledger.recording.recording import Recording
@@ -44,6 +45,7 @@ class Session:
         """How many states were loaded."""
         self.readahead = ReadAhead()
         self.on_close: list[Callable[[], None]] = []
+        self.on_iter: Callable[[], None] | None = None
         self._diagnostics = Diagnostics(plan, self.writer)
         requests = EpochRequests(None)
         if plan.sampler is not None:
@@ -93,6 +95,13 @@ class Session:
             raise refusals.closed()
 
     # Start-up and the end.
+
+    @property
+    def stands_by(self) -> bool:
+        """Whether a framework is training on another loader with this path. Until the framework takes this one in its
+        place, it is the user's plain loader: their hooks often make one for a look at the data."""
+        path = self.plan.path
+        return path is not None and self.writer.recording is None and registry.is_reserved_for_other(path, self)
 
     def start(self) -> Recording | None:
         """Start up with the other ranks, if the loader records and has not done so yet."""
@@ -280,19 +289,50 @@ class Session:
             return checkpoint.encode(state)
 
     def load_state_dict(self, mapping: Mapping[str, Any]) -> None:
-        for message in self.apply(self._load, mapping):
+        plan = self.plan
+
+        def checked(was_peek: bool = False) -> tuple[State, State]:
+            saved, present = checkpoint.decode(mapping), self.describe(self.standing())
+            if was_peek and saved.if_peek:
+                saved = replace(saved, place=saved.if_peek)
+            plan.check_state(saved, present)
+            return saved, present
+
+        self._go_on(checked, lambda was_peek: plan.resumption(*checked(was_peek)))
+
+    def start_at(self, start: Start) -> None:
+        self._go_on(lambda: self.plan.joining(start), lambda _: self.plan.joining(start))
+
+    def _go_on(self, refuse_early: Callable[[], object], check: Callable[[bool], Resumption]) -> None:
+        def load() -> Resumption:
+            self._require_open()
+            plan = self.plan
+            if self.writer.recording is None and (plan.path is None or not shards.grouped() or plan.alone):
+                refuse_early()  # ahead of start-up, since a refusal must not leave a new run behind
+            self.start()
+            resumption = self._move(check)
+            self._diagnostics.state_loaded(joined=resumption.joined is not None)
+            return resumption
+
+        for message in self.apply(load).warnings:
             warn(message)
 
-    def _load(self, mapping: Mapping[str, Any]) -> Iterable[str]:
-        self._require_open()
-        plan, writer = self.plan, self.writer
-        if writer.recording is None and (plan.path is None or not shards.grouped() or plan.alone):
-            # Checked ahead of start-up, since a state that is refused must not leave a new run behind.
-            plan.check_state(checkpoint.decode(mapping), self.describe(self.standing()))
-        recording = self.start()
-        resumption, attempt = resume.agree(plan, recording, mapping, self.describe(self.standing()), writer.used)
-        writer.enter(attempt, resumption.state.origin)
+    def _move(self, check: Callable[[bool], Resumption]) -> Resumption:
+        resumption, attempt = resume.agree(self.writer.recording, check, self.writer.used)
+        self.writer.enter(attempt, resumption.state.origin)
+        if resumption.joined is not None:
+            self.writer.begin_history()
         resumption.adopt()
         self.tracker.restore(resumption.position)
         self.loads += 1
-        return resumption.warnings
+        return resumption
+
+    def deal(self, dealing: Dealing) -> None:
+        """Every rank calls this. A loader that has started up with other batches in view does so again."""
+        self._require_open()
+        start, plan, recording = self.coming_start(), self.plan, self.writer.recording
+        if plan.deal(dealing, start) and recording is not None:
+            recording.deal_anew(plan.startup_info)
+            self.writer.start(recording)
+            origin = self.writer.origin if start.serial or start.step else None
+            self._move(lambda _: Resumption(plan.describe(start, origin, plan.seed), start, plan.seed))

@@ -23,6 +23,8 @@ def start_recording(make_options: Callable[[], Options], local: bool) -> tuple[S
         raise
     plan = SamplerPlan(options)
     session = Session(plan)
+    if session.stands_by:
+        return session, plan, options
     registry.claim(options.path, session)
     try:
         if local or shards.grouped():

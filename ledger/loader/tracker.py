@@ -405,9 +405,16 @@ class PassTracker:
 
     def cut_epoch(self) -> None:
         """Such an epoch is shorter than the pass: the oldest pending batch ends it, and its step."""
+        self._amend_oldest(last=True)
+
+    def decide_step(self, ends_step: bool) -> None:
+        """A framework says whether its optimizer steps after the oldest pending batch."""
+        self._amend_oldest(ends_step=ends_step)
+
+    def _amend_oldest(self, **facts: bool) -> None:
         one = next(one for one in self._open if one.undelivered)
         at = next(at for at, batch in enumerate(one.pending) if not batch.failed)
-        one.pending[at] = replace(one.pending[at], last=True)
+        one.pending[at] = replace(one.pending[at], **facts)
 
     # The user's other calls.
 
@@ -479,7 +486,7 @@ class PassTracker:
         """A state was loaded."""
         self._abandon()
         self._epochs.clear()
-        self._diagnostics.state_loaded()
+        self._diagnostics.pass_undone()
         self.position, self.step_start = position, None
         self._live, self._resuming, self._peeks_in_a_row = None, True, 0
 

@@ -1,5 +1,6 @@
 """What the loader needs from any sampler. `builtin_samplers.py` and `custom_samplers.py` provide it."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,11 +10,12 @@ import torch
 
 from ledger.arrays import Ints
 from ledger.errors import LedgerError
-from ledger.order.batches import Order, Shard
+from ledger.order.batches import NO_INDICES, Order, Shard
+from ledger.order.dealing import Dealing, Ordering
 from ledger.order.memory import SavedSampler
 from ledger.order.position import Position
 from ledger.order.sampler_reader import own_generators
-from ledger.order.sequential import Batching
+from ledger.order.sequential import Batching, Rounds
 from ledger.order.wrapping import named_shard
 
 ShardArgument = bool | Literal["batches"] | None
@@ -27,6 +29,7 @@ class PassKey(NamedTuple):
     seed: int
     number: int = 0
     """Of the pass. It matters to a sampler that remembers what it has given."""
+    ordering: Ordering = Ordering()
 
 
 class Probe(NamedTuple):
@@ -63,6 +66,8 @@ class SamplerAdapter(ABC):
     excluded: Ints
     index_of: Callable[[Any], int] | None = None
 
+    dealing: Dealing | None = None
+
     each_once = False
 
     @abstractmethod
@@ -79,6 +84,22 @@ class SamplerAdapter(ABC):
     @abstractmethod
     def resumed(self, description: str, saved: SavedSampler | None, position: Position, key: PassKey) -> Resumed:
         """`description` and `saved` are what `describe` and `save` gave for the state. It changes nothing."""
+
+    @abstractmethod
+    def is_plain_order(self, key: PassKey) -> bool:
+        """Whether a job without the ledger has that order too. It has not if the ledger's seed decides it."""
+
+    def after_epochs(self, key: PassKey) -> SavedSampler | None:
+        """What `save` would give in that pass, had the sampler been run through each epoch before it."""
+        return None
+
+    def deal(self, dealing: Dealing) -> None:
+        self.dealing = dealing
+
+    def without_exclusions(self) -> "SamplerAdapter":
+        other = copy.copy(self)
+        other.excluded = NO_INDICES
+        return other if self.excluded.size else self
 
     def preview(self, key: PassKey) -> Order:
         """An order to look at, which leaves the sampler and the coming passes as they are."""
@@ -112,7 +133,15 @@ class SamplerAdapter(ABC):
 
     @property
     def batching(self) -> Batching:
-        return Batching(self.batch_size, self.drop_last, self.split == "batches", self.excluded)
+        batching = Batching(self.batch_size, self.drop_last, self.split == "batches", self.excluded)
+        if (dealing := self.dealing) is None or not dealing.whole_batches:
+            return batching
+        size, drop_last = self.batch_size, self.drop_last
+        if size is None:  # a batch sampler may name both
+            size, drop_last = getattr(self.sampler, "batch_size", None), getattr(self.sampler, "drop_last", False)
+        if self.excluded.size and (batching.whole or self.batch_size is None):
+            size = None  # any batch may be left short
+        return batching._replace(rounds=Rounds(size, bool(drop_last), dealing.fills))
 
     @property
     def generator(self) -> torch.Generator:

@@ -62,6 +62,8 @@ class BatchInfo(msgspec.Struct, frozen=True, eq=False, gc=False):
     """A hash of the order up to here. A resume checks the order against it."""
     last: bool = False
     """Whether the pass has no batch after it."""
+    ends_step: bool | None = None
+    """A framework's word on whether its optimizer steps after it. A pass's last batch ends a step in any case."""
     number: int = 0
     """Within its epoch."""
     load_seed: int | None = None
@@ -106,6 +108,10 @@ class Order(ABC):
     @abstractmethod
     def check(self, offset: int, fingerprint: int) -> None:
         """Raise unless this is the order that had `fingerprint` at `offset`."""
+
+    @abstractmethod
+    def samples_before(self, offset: int) -> int:
+        """How many different samples all ranks have had at that offset, excluded ones aside."""
 
     @abstractmethod
     def pick(self, numbers: Collection[int]) -> dict[int, BatchInfo]:

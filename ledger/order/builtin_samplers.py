@@ -13,6 +13,7 @@ from ledger.order.batches import Order, Shard
 from ledger.order.memory import SavedSampler
 from ledger.order.permutations import Feistel, Identity, Permutation, Randperm
 from ledger.order.position import Position
+from ledger.order.rounds import RoundsOrder
 from ledger.order.sequential import SharedOrder
 from ledger.order.shuffle import ShuffleSampler
 from ledger.order.strided import PermutationBlocks, Split, StridedOrder
@@ -52,26 +53,47 @@ class BuiltinSampler(SamplerAdapter):
 
     def _split(self, shard: Shard) -> Split:
         drop_samples = self._distributed and self.sampler.drop_last
-        return Split(shard, self.batch_size or 1, drop_samples, self.drop_last)
+        return Split(shard, self.batch_size or 1, drop_samples, self.drop_last, self.batching.rounds is not None)
+
+    @property
+    def _is_strided(self) -> bool:
+        """Whether arithmetic gives any batch, without a walk from the epoch's start."""
+        rounds = self.batching.rounds
+        return not self.batching.whole and (rounds is None or rounds.fills or rounds.drop_last)
+
+    def _frameworks_seed(self, key: PassKey) -> int | None:
+        ordering = key.ordering
+        return ordering.shuffle_seed if ordering.reshuffle_seed is None and self._shuffles else ordering.reshuffle_seed
+
+    def _shuffle(self, key: PassKey) -> tuple[int, int] | None:
+        """The seed and the epoch that the pass is shuffled with."""
+        for seed in self._frameworks_seed(key), self._own_seed(key.epoch):
+            if seed is not None:
+                return seed, key.ordering.told(key.epoch)
+        return (key.seed, key.epoch) if self._shuffles else None
+
+    def is_plain_order(self, key: PassKey) -> bool:
+        return self._distributed or not self._shuffles or self._frameworks_seed(key) is not None
 
     def order(self, key: PassKey) -> Order:
-        seed = key.seed if (own := self._own_seed(key.epoch)) is None else own
-        facts = key.epoch, seed, self._shuffles, self._split(key.shard)
+        shuffle, batching = self._shuffle(key), self.batching
+        facts = shuffle, self._split(key.shard), batching.rounds, self.excluded.size
         if self._made is None or self._made[0] != facts:
             self._made = None  # one epoch's table at a time
-            permutation = self._permutation(key.epoch, seed)
+            permutation = Identity(self.dataset_length) if shuffle is None else self._permutation(*shuffle)
             order: Order
-            if self.batching.whole:
-                order = SharedOrder(PermutationBlocks(permutation), key.shard, self.batching)
-            else:
+            if self._is_strided:
                 order = StridedOrder(permutation, self._split(key.shard), self.excluded)
+            else:
+                kind = RoundsOrder if batching.rounds else SharedOrder
+                order = kind(PermutationBlocks(permutation), key.shard, batching)
             self._made = facts, order
         return self._made[1]
 
-    def _permutation(self, epoch: int, seed: int) -> Permutation:
+    def _permutation(self, seed: int, epoch: int) -> Permutation:
         if isinstance(self.sampler, ShuffleSampler):
             return Feistel(self.dataset_length, seed, epoch)
-        return Randperm(self.dataset_length, seed + epoch) if self._shuffles else Identity(self.dataset_length)
+        return Randperm(self.dataset_length, seed + epoch)
 
     def length(self, key: PassKey) -> int:
         if not self.batching.whole:

@@ -13,9 +13,11 @@ from ledger.errors import LedgerError
 from ledger.order.adapters import PassKey, Probe, Resumed, SamplerAdapter
 from ledger.order.batches import Shard
 from ledger.order.copies import can_copy, counters, detached
+from ledger.order.dealing import Dealing
 from ledger.order.memory import SamplerMemory, SavedSampler, state_of, stateful_layer
 from ledger.order.position import Position
-from ledger.order.sampler_reader import Block, Blocks, SamplerReader, own_generators
+from ledger.order.rounds import RoundsOrder
+from ledger.order.sampler_reader import BLOCK, Block, Blocks, SamplerReader, own_generators
 from ledger.order.sequential import SelfSplitOrder, SequentialOrder, SharedOrder
 
 # Start-up reads no more than this many indices of a sampler, which may be endless.
@@ -40,8 +42,12 @@ class CustomSampler(SamplerAdapter):
         own_seed = own[0].initial_seed() if own else key.seed
         gives_batches = self.batch_size is None
         return SamplerReader(
-            self.sampler, gives_batches, self.dataset_length, key.epoch, key.seed, own_seed, self.index_of
+            self.sampler, gives_batches, self.dataset_length, key.epoch, key.seed, own_seed, self.index_of, key.ordering
         )
+
+    def deal(self, dealing: Dealing) -> None:
+        super().deal(dealing)
+        self._examined, self._counted = self._memory is not None, None
 
     def memory(self, key: PassKey) -> SamplerMemory | None:
         """None for a sampler whose order depends on the epoch alone."""
@@ -71,7 +77,8 @@ class CustomSampler(SamplerAdapter):
         return (memory := self.memory(key)) is None or memory.can_copy
 
     def _order(self, blocks: Blocks, shard: Shard) -> SequentialOrder:
-        return (SelfSplitOrder if self.splits_itself(shard) else SharedOrder)(blocks, shard, self.batching)
+        shared = RoundsOrder if self.batching.rounds else SharedOrder
+        return (SelfSplitOrder if self.splits_itself(shard) else shared)(blocks, shard, self.batching)
 
     def order(self, key: PassKey) -> SequentialOrder:
         reader, memory = self._reader(key), self.memory(key)
@@ -121,7 +128,24 @@ class CustomSampler(SamplerAdapter):
             self._carries_state = is_alike(xxh3_64_hexdigest((state_of(self.sampler) or "").encode()))
 
     def _start(self, key: PassKey) -> int | None:
-        return next((block.fingerprint for block in self._reader(key).blocks(trial=True)), None)
+        return _first_fingerprint(self._reader(key))
+
+    def is_plain_order(self, key: PassKey) -> bool:
+        reader = self._reader(key)
+        reseeded = replace(reader, seed=reader.seed + 1, own_seed=reader.own_seed + 1)
+        return not self._can_try(key) or _first_fingerprint(reader) == _first_fingerprint(reseeded)
+
+    def after_epochs(self, key: PassKey) -> SavedSampler | None:
+        if self.memory(key) is None or not key.epoch:
+            return None
+        if self.length(key._replace(epoch=0)) is None:
+            raise LedgerError(
+                f"{type(self.sampler).__name__} remembers what it has given, and has no length, so nothing says how "
+                f"far {key.epoch} epoch(s) took it. Count all the batches so far as those of epoch 0."
+            )
+        count = len(self.sampler)  # the bound is for one that goes on past its length
+        blocks = (count if self.batch_size is None else count // BLOCK) + 2
+        return SavedSampler(key.number, key.epoch, 1, False, None, None, None, ((0, key.epoch, blocks),))
 
     def is_repeatable(self, key: PassKey) -> bool:
         return self.memory(key) is None or not self._can_try(key) or self._start(key) == self._start(key)
@@ -165,6 +189,10 @@ class CustomSampler(SamplerAdapter):
         }
 
 
+def _first_fingerprint(reader: SamplerReader) -> int | None:
+    return next((block.fingerprint for block in reader.blocks(trial=True)), None)
+
+
 class _Remembered:
     """The blocks of one pass of a sampler with a memory. A trial starts no tape, if a copy will do."""
 
@@ -173,6 +201,6 @@ class _Remembered:
 
     def blocks(self, trial: bool = False) -> Iterator[Block]:
         memory, reader = self._memory, self._reader
-        if trial and memory.can_copy and memory.find(self._number, reader.epoch) is None:
+        if trial and memory.can_copy and memory.find(self._number, reader) is None:
             return reader.blocks(trial=True)
         return memory.tape(self._number, reader).blocks()

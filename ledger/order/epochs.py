@@ -135,9 +135,10 @@ def _with_epochs(sampler: Any) -> list[Any]:
     return [one for one in layers(sampler) if has_set_epoch(one)]
 
 
-def tell_epoch(sampler: Any, epoch: int) -> None:
+def tell_epoch(sampler: Any, epoch: int, every_layer: bool = False) -> None:
+    """A batch sampler with `set_epoch` is trusted to pass it on, unless `every_layer`."""
     with quietly():
-        for one in _with_epochs(sampler)[:1]:
+        for one in _with_epochs(sampler)[: None if every_layer else 1]:
             type(one).set_epoch(one, epoch)
 
 

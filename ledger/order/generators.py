@@ -1,10 +1,14 @@
 """Seeding the global generators of torch, `random` and numpy for a while, and restoring them afterwards."""
 
+import base64
 import ctypes
 import random
+import zlib
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 
@@ -62,3 +66,22 @@ def restore_rng(saved: Saved) -> None:
         memory[:] = numpy_state
     else:
         np.random.set_state(numpy_state)
+
+
+def as_texts() -> dict[str, str]:
+    """The generators' states by name, for a loader's state. Numpy's is there if it is of the usual kind."""
+    states: dict[str, Any] = {"torch": torch.get_rng_state().numpy().tobytes(), "random": random.getstate()}
+    if type(_get_bit_generator()) is np.random.MT19937:
+        states["numpy"] = [part.tolist() if isinstance(part, np.ndarray) else part for part in np.random.get_state()]
+    return {name: base64.b64encode(zlib.compress(msgspec.msgpack.encode(one))).decode() for name, one in states.items()}
+
+
+def load_texts(texts: Mapping[str, str]) -> None:
+    for name, text in texts.items():
+        state = msgspec.msgpack.decode(zlib.decompress(base64.b64decode(text)))
+        if name == "torch":
+            torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+        elif name == "random":
+            random.setstate((state[0], tuple(state[1]), state[2]))
+        else:
+            np.random.set_state(tuple(state))

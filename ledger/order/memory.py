@@ -71,7 +71,7 @@ class Tape:
 
     def __init__(self, reader: SamplerReader, earlier: Runs) -> None:
         self.epoch, self.before, self.earlier = reader.epoch, state_of(reader.sampler), earlier
-        self.count, self.finished = 0, False
+        self.ordering, self.count, self.finished = reader.ordering, 0, False
         self.fingerprint: int | None = None
         self.source = reader.blocks()
         self._error: BaseException | None = None
@@ -138,16 +138,18 @@ class SamplerMemory:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_tapes": {}, "_unfinished": []}
 
-    def find(self, number: int, epoch: int) -> Tape | None:
-        tape = self._tapes.get(number)
+    def find(self, number: int, reader: SamplerReader) -> Tape | None:
+        if (tape := self._tapes.get(number)) is None:
+            return None
         # What a running iterator gave to a peek is not to be had again, so the pass gets it in any epoch.
-        return tape if tape is not None and (tape.epoch == epoch or not self.can_copy) else None
+        return tape if (tape.epoch, tape.ordering) == (reader.epoch, reader.ordering) or not self.can_copy else None
 
     def tape(self, number: int, reader: SamplerReader) -> Tape:
-        if (tape := self.find(number, reader.epoch)) is None:
+        if (tape := self.find(number, reader)) is None:
             if self._tapes:
                 latest = self._tapes[max(self._tapes)]
-                self._earlier = latest.runs()
+                left_no_trace = reader.ordering.own_draws and not latest.ordering.own_draws  # on its generators
+                self._earlier = latest.earlier if left_no_trace else latest.runs()
                 self._unfinished += [latest.source] * (not self.can_copy and not latest.finished)
             self._tapes = {at: one for at, one in self._tapes.items() if number - _TAPES_KEPT < at < number}
             self._tapes[number] = tape = Tape(replace(reader, sampler=self.sampler), self._earlier)

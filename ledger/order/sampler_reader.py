@@ -1,12 +1,14 @@
 """Running a sampler of the user's so that it gives the same order again."""
 
 import itertools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
+from torch.utils.data import RandomSampler
 from xxhash import xxh3_64
 
 from ledger.arrays import Ints
@@ -14,6 +16,7 @@ from ledger.errors import LedgerError
 from ledger.order import generators, seeds
 from ledger.order.batches import Items
 from ledger.order.copies import detached
+from ledger.order.dealing import Ordering
 from ledger.order.epochs import tell_epoch
 from ledger.order.wrapping import layers
 
@@ -57,6 +60,7 @@ class SamplerReader:
     own_seed: int
     """For a generator that the sampler holds itself."""
     index_of: Callable[[Any], int] | None = None
+    ordering: Ordering = field(default_factory=Ordering)
 
     def blocks(self, trial: bool = False) -> Iterator[Block]:
         """A `trial` runs a copy, so that a sampler which counts its iterations does not count this one."""
@@ -72,7 +76,7 @@ class SamplerReader:
             start += len(indices)
 
     def _seeded(self, sampler: Any) -> Iterator[list[Any]]:
-        own = own_generators(sampler)
+        own = [] if self.ordering.own_draws else own_generators(sampler)
         seed = seeds.derive(self.own_seed, seeds.SAMPLER, self.epoch, 1)
         own_states = [torch.Generator(one.device).manual_seed(seed).get_state() for one in own]
         source: Iterator[Any] | None = None
@@ -84,11 +88,13 @@ class SamplerReader:
                     one.set_state(state)
                 if source is None or ours is None:
                     generators.seed_all(seeds.derive(self.seed, seeds.SAMPLER, self.epoch))
-                    tell_epoch(sampler, self.epoch)
-                    source = iter(sampler)
+                    generators.load_texts(self.ordering.generators)
+                    tell_epoch(sampler, self.ordering.told(self.epoch), every_layer=self.ordering.own_draws)
+                    with self._shuffling_by_seed(sampler):
+                        items = self._take(source := self._iterate(sampler))
                 else:
                     generators.restore_rng(ours)
-                items = self._take(source)
+                    items = self._take(source)
                 ours, own_states = generators.save_rng(), [one.get_state() for one in own]
             finally:
                 generators.restore_rng(theirs)
@@ -97,6 +103,29 @@ class SamplerReader:
             if not items:
                 return
             yield items
+
+    def _generator(self, seed: int) -> torch.Generator:
+        return torch.Generator().manual_seed(seed + self.ordering.told(self.epoch))
+
+    @contextmanager
+    def _shuffling_by_seed(self, sampler: Any) -> Iterator[None]:
+        """A `RandomSampler` holds on to the generator that it has as it gives its first index."""
+        inner = layers(sampler)[-1]
+        if self.ordering.shuffle_seed is None or not isinstance(inner, RandomSampler):
+            yield
+            return
+        own, inner.generator = inner.generator, self._generator(self.ordering.shuffle_seed)
+        try:
+            yield
+        finally:
+            inner.generator = own
+
+    def _iterate(self, sampler: Collection[Any]) -> Iterator[Any]:
+        if self.ordering.reshuffle_seed is None:
+            return iter(sampler)
+        items = list(itertools.islice(sampler, len(sampler)))
+        places = torch.randperm(len(items), generator=self._generator(self.ordering.reshuffle_seed))
+        return map(items.__getitem__, places.tolist())
 
     def _take(self, source: Iterator[Any]) -> list[Any]:
         if not self.gives_batches:

@@ -2,7 +2,7 @@
 
 import itertools
 from abc import abstractmethod
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,15 @@ from ledger.order.batches import NO_INDICES, BatchInfo, Order, Shard, order_chan
 from ledger.order.sampler_reader import Block, Blocks
 
 
+class Rounds(NamedTuple):
+    """What a `RoundsOrder` goes by."""
+
+    size: int | None
+    """That of a full batch, if there is such a thing."""
+    drop_last: bool
+    fills: bool
+
+
 class Batching(NamedTuple):
     """How the samples of an order become batches."""
 
@@ -23,34 +32,38 @@ class Batching(NamedTuple):
     whole: bool
     """Whether batches of `size` are made first and then dealt out, as those of a batch sampler always are."""
     excluded: Ints
+    rounds: Rounds | None = None
 
     def per_rank(self, items: int, world_size: int) -> int:
         """Each rank's batches, if the sampler gives that many samples or batches."""
         size = self.size or 1
+        if self.rounds is not None:
+            each = size * world_size
+            return items // each if self.rounds.drop_last else -(-items // each)
         items = items if self.whole else -(-items // world_size)
         batches = items // size if self.drop_last else -(-items // size)
         return -(-batches // world_size) if self.whole else batches
 
 
-def _part(batch: BatchInfo, which: Any) -> BatchInfo:
+def part(batch: BatchInfo, which: Any) -> BatchInfo:
     """The samples that a slice or a mask picks."""
     items = None if batch.items is None else batch.items[which]
     return replace(batch, indices=batch.indices[which], offsets=batch.offsets[which], items=items)
 
 
-def _joined(first: BatchInfo, second: BatchInfo) -> BatchInfo:
+def joined(first: BatchInfo, second: BatchInfo) -> BatchInfo:
     indices, offsets = np.append(first.indices, second.indices), np.append(first.offsets, second.offsets)
     items = second.items if first.items is None or second.items is None else np.append(first.items, second.items)
     return replace(second, indices=indices, offsets=offsets, items=items)
 
 
-def _groups(blocks: Iterable[Block], size: int | None, start: int, leave_out: Ints) -> Iterator[BatchInfo]:
+def groups(blocks: Iterable[Block], size: int | None, start: int, leave_out: Ints) -> Iterator[BatchInfo]:
     """The order from `start` on, in groups of `size` or else in its own batches."""
     rest = BatchInfo(NO_INDICES, NO_INDICES, 0, 0, 0)
     for block in blocks:
         offsets = block.start + np.arange(len(block.indices))
         keep = (offsets >= start) & ~np.isin(block.indices, leave_out)
-        rest = _joined(rest, _part(BatchInfo(block.indices, offsets, 0, 0, block.fingerprint, items=block.items), keep))
+        rest = joined(rest, part(BatchInfo(block.indices, offsets, 0, 0, block.fingerprint, items=block.items), keep))
         if size is None:
             edges = np.cumsum(keep)[np.cumsum(block.sizes) - 1].tolist()
         else:
@@ -61,7 +74,7 @@ def _groups(blocks: Iterable[Block], size: int | None, start: int, leave_out: In
                 end, some = int(offsets[high - 1]) + 1, None if items is None else items[low:high]
                 yield BatchInfo(indices[low:high], offsets[low:high], 0, end, block.fingerprint, items=some)
         if edges:
-            rest = _part(rest, slice(edges[-1], None))
+            rest = part(rest, slice(edges[-1], None))
     if rest.indices.size:
         yield replace(rest, end=int(rest.offsets[-1]) + 1)
 
@@ -89,13 +102,12 @@ class SequentialOrder(Order):
 
     def _own_batches(self, blocks: Iterable[Block], start: int) -> Iterator[BatchInfo]:
         """The batches that the plain loader would make, with no sample left out."""
-        size, drop_last, _, _ = self._batching
-        groups = _groups(blocks, size, start, NO_INDICES)
-        return (group for group in groups if not drop_last or len(group.indices) == size)
+        size, drop_last = self._batching.size, self._batching.drop_last
+        return (one for one in groups(blocks, size, start, NO_INDICES) if not drop_last or len(one.indices) == size)
 
     def _without_excluded(self, batch: BatchInfo) -> BatchInfo:
         excluded = self._batching.excluded
-        return _part(batch, ~np.isin(batch.indices, excluded)) if excluded.size else batch
+        return part(batch, ~np.isin(batch.indices, excluded)) if excluded.size else batch
 
 
 class SharedOrder(SequentialOrder):
@@ -105,6 +117,11 @@ class SharedOrder(SequentialOrder):
         for block in self._checked(self._source.blocks(trial=True), offset, fingerprint):
             if block.start + len(block.indices) >= offset:
                 break
+
+    def samples_before(self, offset: int) -> int:
+        blocks = itertools.takewhile(lambda block: block.start < offset, self._source.blocks(trial=True))
+        had = [block.indices[: offset - block.start] for block in blocks]
+        return np.setdiff1d(np.concatenate([NO_INDICES, *had]), self._batching.excluded).size
 
     @staticmethod
     def _checked(blocks: Iterator[Block], offset: int, fingerprint: int | None) -> Iterator[Block]:
@@ -119,7 +136,7 @@ class SharedOrder(SequentialOrder):
 
     def _rounds(self, start: int, fingerprint: int | None, trial: bool) -> Iterator[BatchInfo]:
         rank, world_size = self._shard
-        size, drop_last, whole, excluded = self._batching
+        size, drop_last, whole, excluded, rounds = self._batching
         opening: list[Block] = []
 
         def first_units() -> list[BatchInfo]:
@@ -133,38 +150,43 @@ class SharedOrder(SequentialOrder):
                     enough = len(first_units()) > world_size
                 yield block
 
-        def padding(number: int) -> BatchInfo:
-            units = first_units()[:world_size]
-            return units[number % len(units)]
-
-        if size is None or whole:
-            batches = self._units(blocks(), start)
-            while dealt := list(itertools.islice(batches, world_size)):
-                end, seen = dealt[-1].end, dealt[-1].fingerprint
-                if rank < len(dealt):
-                    yield replace(dealt[rank], end=end, fingerprint=seen)
-                else:
-                    count = len((again := padding(rank - len(dealt))).indices)
-                    offsets = end + rank + world_size * np.arange(count)
-                    yield replace(again, offsets=offsets, padding=count, end=end, fingerprint=seen)
+        if size is None or whole or rounds:
+            yield from self._deal(self._units(blocks(), start), lambda: first_units()[:world_size])
             return
-        for group in _groups(blocks(), size * world_size, start, excluded):
+        for group in groups(blocks(), size * world_size, start, excluded):
             count = len(group.indices)
             each = -(-count // world_size)
             if drop_last and each < size:
                 return
-            mine = _part(group, slice(rank, None, world_size))
+            mine = part(group, slice(rank, None, world_size))
             if len(mine.indices) < each:
-                number = (rank - count) % world_size
-                filled = _joined(mine, replace(padding(number), offsets=np.array([group.end + number])))
+                number, spare = (rank - count) % world_size, first_units()[:world_size]
+                filled = joined(mine, replace(spare[number % len(spare)], offsets=np.array([group.end + number])))
                 mine = replace(filled, padding=1, end=group.end, fingerprint=group.fingerprint)
             yield mine
 
+    def _deal(self, batches: Iterator[BatchInfo], opening: Callable[[], list[BatchInfo]]) -> Iterator[BatchInfo]:
+        """`opening` gives the epoch's first round."""
+        while dealt := list(itertools.islice(batches, self._shard.world_size)):
+            yield self._share(dealt, opening)
+
+    def _share(self, dealt: list[BatchInfo], opening: Callable[[], list[BatchInfo]]) -> BatchInfo:
+        """This rank's batch of a round, or a repeat if the round has none for it."""
+        rank, world_size = self._shard
+        end, seen = dealt[-1].end, dealt[-1].fingerprint
+        if rank < len(dealt):
+            return replace(dealt[rank], end=end, fingerprint=seen)
+        spare = opening()
+        count = len((again := spare[(rank - len(dealt)) % len(spare)]).indices)
+        return replace(
+            again, offsets=end + rank + world_size * np.arange(count), padding=count, end=end, fingerprint=seen
+        )
+
     def _units(self, blocks: Iterable[Block], start: int) -> Iterator[BatchInfo]:
         """What is dealt out: single samples, or whole batches."""
-        size, _, whole, excluded = self._batching
+        size, _, whole, excluded, _ = self._batching
         if size is None or not whole:
-            return _groups(blocks, size and 1, start, excluded)
+            return groups(blocks, size and 1, start, excluded)
         return (one for one in map(self._without_excluded, self._own_batches(blocks, start)) if one.indices.size)
 
 
@@ -178,6 +200,11 @@ class SelfSplitOrder(SequentialOrder):
                 f"The state was saved after {offset} batches of its epoch, and the sampler now gives fewer. "
                 "Resume with the sampler that saved the state, or from a state saved between epochs."
             )
+
+    def samples_before(self, offset: int) -> int:
+        """The other ranks are taken to have had as many as this one."""
+        had = [batch.indices for batch in itertools.islice(self.unfiltered(0, trial=True), offset)]
+        return np.setdiff1d(np.concatenate([NO_INDICES, *had]), self._batching.excluded).size * self._shard.world_size
 
     def unfiltered(self, start: int, trial: bool) -> Iterator[BatchInfo]:
         rank, world_size = self._shard
@@ -200,6 +227,6 @@ class SelfSplitOrder(SequentialOrder):
         if batch.items is None:
             return replace(batch, indices=np.setdiff1d(np.arange(excluded.size + 1), excluded)[:1])
         # The dataset takes only what the sampler gives.
-        if (spare := next(_groups(self._source.blocks(trial=True), 1, 0, excluded), None)) is None:
+        if (spare := next(groups(self._source.blocks(trial=True), 1, 0, excluded), None)) is None:
             raise LedgerError("exclude leaves out all the samples of this rank. Leave some in.")
         return spare

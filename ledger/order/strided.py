@@ -25,10 +25,15 @@ class Split(NamedTuple):
     """The sampler's `drop_last`: cut the tail that does not go round, instead of padding it."""
     drop_batch: bool
     """The loader's `drop_last`."""
+    whole: bool = False
+    """Whether each rank in turn takes a whole batch, and the last round is filled up or dropped."""
 
     def samples(self, left: int) -> int:
         """How many of `left` samples each rank's batches hold."""
         world_size = self.shard.world_size
+        if self.whole:
+            each = world_size * self.batch_size
+            return (left // each if self.drop_batch else -(-left // each)) * self.batch_size
         each = left // world_size if self.drop_samples else -(-left // world_size)
         return each - each % self.batch_size if self.drop_batch else each
 
@@ -54,7 +59,7 @@ class PermutationBlocks:
 
 
 class StridedOrder(Order):
-    """Rank `r` of `n` takes every `n`th sample, from the `r`th on.
+    """Rank `r` of `n` takes every `n`th sample, or every `n`th batch, from the `r`th on.
 
     It counts in slots: the offsets that remain once those of the excluded indices are taken out.
     """
@@ -74,11 +79,14 @@ class StridedOrder(Order):
     def batches(self, start: int = 0, fingerprint: int | None = None) -> Iterator[BatchInfo]:
         if fingerprint is not None:
             self.check(start, fingerprint)
-        first = min(self._slots, start - int(np.searchsorted(self._holes, start)))
+        first = self.samples_before(start)
         count = self._split.batches(self._slots - first)
         stride = max(1, _CHUNK // self._split.batch_size)
         for batch in range(0, count, stride):
             yield from self._chunk(first, batch, min(count, batch + stride))
+
+    def samples_before(self, offset: int) -> int:
+        return min(self._slots, offset - int(np.searchsorted(self._holes, offset)))
 
     def pick(self, numbers: Collection[int]) -> dict[int, BatchInfo]:
         count = self._split.batches(self._slots)
@@ -93,10 +101,14 @@ class StridedOrder(Order):
         """Batches `start` to `stop` of the split that begins at slot `first`."""
         (rank, world_size), size = self._split.shard, self._split.batch_size
         samples = self._split.samples(self._slots - first)
-        slots = first + rank + world_size * np.arange(start * size, min(stop * size, samples))
+        own = np.arange(start * size, min(stop * size, samples))
+        if self._split.whole:
+            slots = first + (rank + world_size * (own // size)) * size + own % size
+        else:
+            slots = first + rank + world_size * own
         offsets = lookup = self._offsets(slots)
-        # Padding is less than one sample a rank, taken from the order's start, at offsets past its end.
-        padding = int(slots[-1] >= self._slots)
+        # Only the last batch has padding. It is taken from the order's start, at offsets past its end.
+        padding = int(np.count_nonzero(slots[-size:] >= self._slots))
         if padding:
             lookup = self._offsets(slots % self._slots)
         indices = self._permutation.at(lookup)

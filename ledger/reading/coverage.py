@@ -55,7 +55,8 @@ def pass_pieces(table: Table, pieces: Iterable[pa.Table]) -> Iterator[PassPiece]
 
 
 def coverage(history: History) -> pa.Table:
-    """One row per pass. Seen, skipped, excluded and missed add up to the dataset's length."""
+    """One row per pass. Seen, skipped, excluded and missed add up to the dataset's length, but for what an
+    epoch had had when `start_at` joined it."""
     warn_of_gaps(history)
     key = attrgetter("pass_and_epoch")
     # The merge is stable, so a pass's skips come after all that it received.
@@ -82,4 +83,6 @@ def _cover(history: History, number: int, epoch: int, group: Iterable[PassPiece]
     for attempt in map(history.snapshot.attempt, attempts):
         if len(excluded := history.excluded(attempt)):
             row["excluded"] += len(excluded) - len(met.add(excluded))
-    return row | {"missed": met.length - met.count}
+    joined = history.ancestors[0].attempt.joined
+    before = joined.samples if joined and joined.epoch == epoch == number else 0  # its passes count from the epoch
+    return row | {"missed": max(0, met.length - met.count - before)}

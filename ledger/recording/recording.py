@@ -60,6 +60,9 @@ class Recording:
     left and writes the new attempt. Each process then has a `journal` to append to, and a `gather` thread.
     """
 
+    _facts: Attempt
+    """On rank 0."""
+
     def __init__(self, path: Path, alone: bool, info: Callable[[], StartupInfo]) -> None:
         """Start up. What fails on one process, `info` included, is raised on all."""
         self.progress = Progress()
@@ -73,7 +76,9 @@ class Recording:
             self._release()
             raise
 
-    def _start(self, make_info: Callable[[], StartupInfo]) -> None:
+    def _compare_settings(self, make_info: Callable[[], StartupInfo]) -> tuple[int, int]:
+        """Take on this process's shard. Returns the seed, and the process that knows most of the run."""
+
         def describe() -> dict[str, Any]:
             self._info = info = make_info()
             return startup.describe_process(self._path, info.shard, {**info.settings, "seed": info.seed})
@@ -86,15 +91,18 @@ class Recording:
             ranks = [offer["rank"] for offer in offers]
             return self._info.default_seed if seed is None else seed, ranks, startup.best_informed(offers)
 
+        seed, ranks, best = self.coordinator.gather_and_decide("start-up", describe, check_and_choose_seed)
+        self.shard = self._info.shard
+        self.owns_shard = ranks.index(self.shard.rank) == self.coordinator.process
+        return seed, best
+
+    def _start(self, make_info: Callable[[], StartupInfo]) -> None:
         def probe() -> tuple[Probe, list[dict[str, Any]]]:
             directory = RunDirectory.find(self._path) if process == best != 0 else None
             return self._info.probe(self.seed), nodes.copies_after(directory, -1) if directory else []
 
         gather_and_decide, process = self.coordinator.gather_and_decide, self.coordinator.process
-        self.seed: int
-        self.seed, ranks, best = gather_and_decide("start-up", describe, check_and_choose_seed)
-        self.shard = self._info.shard
-        self.owns_shard = ranks.index(self.shard.rank) == process
+        self.seed, best = self._compare_settings(make_info)
         found = gather_and_decide("start-up", probe, lambda offers: self._open_run(offers, best))
         self.directory = RunDirectory(self._path, found["run_id"], storage_at(self._path))
         self.attempt: int = found["attempt"]
@@ -107,12 +115,33 @@ class Recording:
             warn(problem)
         self.gather.start()
 
+    def deal_anew(self, make_info: Callable[[], StartupInfo]) -> None:
+        """On every process: a framework has changed how batches are dealt out. The next `write_branch` says so."""
+
+        def restate(probes: list[Any]) -> int | None:
+            self._facts = replace(self._facts, **self._compare_probes(probes)[1], **self._info.facts)
+            return self._facts.batches_per_epoch
+
+        self._compare_settings(make_info)
+        self.batches_per_epoch = self.coordinator.gather_and_decide(
+            "start-up", lambda: self._info.probe(self.seed), restate
+        )
+
+    def _compare_probes(self, offered: list[Any]) -> tuple[list[str], dict[str, Any]]:
+        """On rank 0. Returns warnings, and the attempt's fields that say how the job is split."""
+        info, probes = self._info, [Probe(*one) for one in offered]
+        doubts = startup.check_probes(self._offers, probes, info.splits_itself, info.names_shard)
+        processes = tuple(Process(one["rank"], at, one["host"], one["device"]) for at, one in enumerate(self._offers))
+        return doubts, {
+            "world_size": info.shard.world_size,
+            "batches_per_epoch": probes[0].batches,
+            "processes": processes,
+        }
+
     def _open_run(self, offers: list[Any], best: int) -> dict[str, Any]:
         """On rank 0: the last checks, and only then the first writes."""
-        info, path, probes = self._info, self._path, [probe for probe, _ in offers]
-        doubts = startup.check_probes(
-            self._offers, [Probe(*one) for one in probes], info.splits_itself, info.names_shard
-        )
+        info, path = self._info, self._path
+        doubts, shape = self._compare_probes([probe for probe, _ in offers])
         self._lock = take_lock(path)
         directory = RunDirectory.find(path)
         attempts = attempt_numbers(storage_at(path))
@@ -128,23 +157,19 @@ class Recording:
                 f"Until attempt {elsewhere[-1]}, another node was rank 0, so {path} lacks batches from before now. "
                 f"Training goes on. If that node's directory turns up, join the two: `ledger recover {path} THAT_COPY`."
             )
-        processes = (Process(one["rank"], at, one["host"], one["device"]) for at, one in enumerate(self._offers))
         facts: dict[str, Any] = {
             "first_step": 0,
             "first_serial": 0,
             "parent": None,
             "replay_of": None,
-            "world_size": info.shard.world_size,
-            "batches_per_epoch": probes[0][0],
+            **shape,
             "seed": self.seed,
             "keys_file": files.get("key"),
             "excluded_file": files.get("index"),
             **info.facts,
         }
         number = max(snapshot.numbers, default=-1) + 1
-        self._facts = Attempt(
-            number=number, processes=tuple(processes), versions=_versions(), **_new_identity(), **facts
-        )
+        self._facts = Attempt(number=number, versions=_versions(), **_new_identity(), **facts)
         write_attempt(directory, self._facts)
         return {
             "run_id": directory.run_id,

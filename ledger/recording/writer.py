@@ -62,6 +62,10 @@ class RowWriter:
             self.recording.enter(attempt)
         self.origin, self.used, self._lone, self._seq = origin, False, None, 0
 
+    def begin_history(self) -> None:
+        """The attempt has joined a job. It alone says where, so whatever resumes from here descends from it."""
+        self._use()
+
     # Batches.
 
     def batch(self, batch: BatchInfo, row: BatchRow) -> RowId:

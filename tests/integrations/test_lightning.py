@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import (
     Checkpoint,
-    GradientAccumulationScheduler,
     ModelCheckpoint,
     OnExceptionCheckpoint,
 )
@@ -239,11 +238,6 @@ def test_manual_optimization_must_step_with_the_ledger(tmp_path):
         fit(recorded(tmp_path / "other"), module=Manual(lambda current: True), accumulate_grad_batches=1)
 
 
-class Leaves(Module):
-    def on_train_batch_start(self, batch, batch_idx):
-        return -1 if batch_idx == 2 else None
-
-
 class Fetches(Module):
     def training_step(self, dataloader_iter):
         next(dataloader_iter)
@@ -252,11 +246,6 @@ class Fetches(Module):
 def test_what_cannot_be_exact_is_refused(tmp_path):
     with pytest.raises(ledger.LedgerError, match=r"accumulate_grad_batches is 3.*accumulate=3"):
         fit(recorded(tmp_path / "a"), accumulate_grad_batches=3)
-    with pytest.raises(ledger.LedgerError, match="the same all through"):
-        fit(recorded(tmp_path / "b", accumulate=1), GradientAccumulationScheduler({1: 2}), accumulate_grad_batches=1)
-    assert ledger.open(tmp_path / "b/run").steps == range(13)
-    with pytest.raises(ledger.LedgerError, match="never reached training_step"):
-        fit(recorded(tmp_path / "c"), module=Leaves())
     with pytest.raises(ledger.LedgerError, match="dataloader_iter"):
         fit(recorded(tmp_path / "d"), module=Fetches())
     with pytest.raises(ledger.LedgerError, match="taken apart"):
@@ -266,11 +255,11 @@ def test_what_cannot_be_exact_is_refused(tmp_path):
         fit(both, validation=both)
     with pytest.raises(ledger.LedgerError, match="not a DataLoader"):
         trainer_with().fit(Module(), plain())
-    without = pl.Trainer(max_steps=2, accelerator="cpu", barebones=True)
-    without.fit(Module(), plain())
-    without.save_checkpoint(tmp_path / "without.ckpt")
-    with pytest.raises(ledger.LedgerError, match="step 2, and the loader has no state"):
-        fit(recorded(tmp_path / "e"), resume=tmp_path / "without.ckpt")
+    with (
+        recorded(tmp_path / "short", batch_size=13) as short,
+        pytest.raises(ledger.LedgerError, match="decides the epoch"),
+    ):
+        trainer_with().fit(Module(), [plain(), short])
 
 
 def on_two_ranks(rank, init, folder):

@@ -1,4 +1,3 @@
-import json
 import os
 import pickle
 import runpy
@@ -275,11 +274,10 @@ def test_what_cannot_be_exact_is_refused(tmp_path):
         build(tmp_path, trainer={"replay": ROWS})
     with pytest.raises(ledger.LedgerError, match="first among its bases"):
         type("Backwards", (Trainer, LedgerTrainerMixin), {})
-    state = json.loads((checkpoint / "trainer_state.json").read_text())
-    del state["stateful_callbacks"]["ledger"]
-    (checkpoint / "trainer_state.json").write_text(json.dumps(state))
-    with pytest.raises(ledger.LedgerError, match="has no ledger state"):
-        train(tmp_path, resume=checkpoint)
+    with pytest.raises(ledger.LedgerError, match=r"has 'excluded'.*It takes accumulate, seed"):
+        build(tmp_path, trainer={"ledger_options": {"excluded": [1]}})
+    with pytest.raises(ledger.LedgerError, match="must be a dict"):
+        build(tmp_path, trainer={"ledger_options": [1]})
     assert ledger.open(tmp_path / "ledger").steps == range(2)
 
 

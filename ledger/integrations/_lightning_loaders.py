@@ -1,0 +1,144 @@
+"""The loaders that Lightning takes from the user: dealing them out as it would, and training on several at once."""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from lightning.fabric.utilities.data import sized_len
+from lightning.pytorch import Trainer
+
+from ledger import LedgerLoader
+from ledger.errors import LedgerError
+from ledger.integrations import _lightning_progress as progress
+from ledger.integrations._common import replaced
+from ledger.loader.framework import Dealing, FrameworkDriver, Ordering, Position, Shard, Start
+
+
+class Intake:
+    """Sees each loader as Lightning takes it, before it is measured or read. No callback hook is that early, and one
+    could not tell Lightning's call of `train_dataloader()` from one that the user makes for a look at the data."""
+
+    def __init__(self) -> None:
+        self._drivers: dict[str, FrameworkDriver] = {}
+        self._watching = ExitStack()
+
+    def start(self, trainer: Trainer) -> None:
+        self.stop()
+        process = partial(self._take, trainer, trainer.strategy.process_dataloader)
+        self._watching.enter_context(replaced(trainer.strategy, "process_dataloader", process))
+
+    def stop(self) -> None:
+        self._watching.close()
+        for driver in self._drivers.values():
+            driver.unreserve()
+        self._drivers.clear()
+
+    def _take(self, trainer: Trainer, process: Callable[[Any], Any], loader: Any) -> Any:
+        if isinstance(loader, LedgerLoader) and not (trainer.testing or trainer.predicting):
+            self.driver_of(trainer, loader)
+        return process(loader)
+
+    def driver_of(self, trainer: Trainer, loader: LedgerLoader[Any]) -> FrameworkDriver:
+        """Every rank calls this. A second `fit` keeps its loaders, so those are first seen here."""
+        if known := [driver for driver in self._drivers.values() if driver.loader is loader]:
+            return known[0]
+        driver = FrameworkDriver(loader, "A loader")
+        self._drivers[driver.place] = driver
+        driver.reserve()
+        driver.attach()
+        if (dealing := _dealing(trainer)) is not None:
+            driver.deal(dealing)
+        driver.draw_as_plain()
+        return driver
+
+
+def _dealing(trainer: Trainer) -> Dealing | None:
+    if (split := trainer.distributed_sampler_kwargs) is None:
+        return None
+    seed = None
+    if trainer.training and progress.adds_sampler(trainer):  # that sampler shuffles, even after shuffle=False
+        seed = trainer.strategy.broadcast(int(split.get("seed", os.environ.get("PL_GLOBAL_SEED", 0))))
+    return Dealing(Shard(split["rank"], split["num_replicas"]), Ordering(reshuffle_seed=seed))
+
+
+class TrainingLoaders:
+    """The recorded ones among a fit's training loaders, by their place among all. Most fits have just one.
+
+    The `leader` is the one whose length is the epoch's. Lightning's counters follow it, and the others follow them.
+    """
+
+    def __init__(self, trainer: Trainer, intake: Intake) -> None:
+        self.loaders, self._mode = progress.training_loaders(trainer)
+        recorded = {at: one for at, one in enumerate(self.loaders) if isinstance(one, LedgerLoader)}
+        self.drivers = {at: intake.driver_of(trainer, one) for at, one in recorded.items()}
+        lengths = [math.inf if (length := sized_len(one)) is None else length for one in self.loaders]
+        deciding = min(lengths) if self._mode == "min_size" else max(lengths)
+        self.leads = next((at for at in self.drivers if lengths[at] == deciding), lengths.index(deciding))
+        what = "the training data" if len(lengths) == 1 else "the training loader that decides the epoch's length"
+        self.leader = self.drivers.get(self.leads) or FrameworkDriver(
+            self.loaders[self.leads], f"With LedgerCallback, {what}"
+        )
+        self._others = [driver for driver in self.drivers.values() if driver is not self.leader]
+        if len({driver.place for driver in self.drivers.values()}) < len(self.drivers):
+            raise LedgerError("Two training loaders record to one directory. Give each its own.")
+
+    def are_those_of(self, trainer: Trainer) -> bool:
+        return list(map(id, progress.training_loaders(trainer)[0])) == list(map(id, self.loaders))
+
+    # States.
+
+    def positions(self) -> dict[int, Position]:
+        return {at: driver.position for at, driver in self.drivers.items()}
+
+    def states(self, earlier: Mapping[int, Position] | None = None) -> dict[int, dict[str, str]]:
+        return {at: driver.state_at(earlier[at] if earlier else None) for at, driver in self.drivers.items()}
+
+    def restore(self, states: Mapping[int, Mapping[str, Any]]) -> None:
+        if states.keys() != self.drivers.keys():
+            raise LedgerError(
+                f"The training loaders number {sorted(states)} were recorded, and now number {sorted(self.drivers)} "
+                "are. Go on with the same loaders, in the same order."
+            )
+        for at, driver in self.drivers.items():
+            driver.restore(states[at])
+
+    def join(self, start: Start) -> None:
+        self.leader.join(start)
+        for driver in self._others:
+            epoch, batch, length = start.epoch, start.batch, driver.length
+            if length and self._mode == "max_size_cycle":
+                driver.go_round(epoch)
+                rounds = math.ceil((self.leader.length or 1) / length)
+                epoch, batch = epoch * rounds + batch // length, batch % length
+            driver.join(start._replace(epoch=epoch, batch=min(batch, length or batch)))
+
+    # Epochs and batches.
+
+    def begin_epoch(self, epoch: int) -> None:
+        for driver in self._others if self._mode == "max_size_cycle" else ():
+            driver.go_round(epoch)
+
+    def end_epoch(self) -> None:
+        for driver in self.drivers.values():
+            driver.end_epoch(in_mid_step=True)
+
+    def follow_accumulation(self, batches: int) -> None:
+        for driver in self.drivers.values():
+            driver.follow_accumulation(batches)
+
+    def upcoming_is_last(self) -> bool:
+        deciding = self.drivers.values() if self._mode == "min_size" else [self.leader]
+        return any(driver.upcoming().ends_epoch for driver in deciding)
+
+    def commit(self, ends_epoch: bool, ends_step: bool) -> list[FrameworkDriver]:
+        """Returns those that have a part in the batch. Under "max_size", one that has run out has none."""
+        present = [self.leader, *(driver for driver in self._others if driver.has_upcoming)]
+        for driver in present:
+            if ends_epoch:
+                driver.cut_epoch()
+            driver.decide_step(ends_step)
+            driver.commit()
+        return present

@@ -1,0 +1,73 @@
+"""`log_samples=True`: a causal language model's loss on each sample of a batch."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from ledger.errors import LedgerError
+
+IGNORED_LABEL = -100
+# Logits are the largest tensor of a step, so only so many are copied to float32 at a time.
+_TOKENS_AT_A_TIME = 1024
+
+
+@contextmanager
+def sample_losses(model: torch.nn.Module, inputs: Any, count: int) -> Iterator[list[torch.Tensor]]:
+    """Around a training step. Afterwards the list has one tensor, with a mean for each of the `count` samples."""
+    fields = dict(inputs) if isinstance(inputs, Mapping) else {}  # the step may take the labels out
+    found: list[torch.Tensor] = []
+
+    def note(module: torch.nn.Module, arguments: Any, output: Any) -> None:
+        logits = output.get("logits") if isinstance(output, Mapping) else None
+        if not found and isinstance(logits, torch.Tensor):
+            found.append(_by_sample(logits.detach(), fields, count))
+
+    with model.register_forward_hook(note):
+        yield found
+    if not found:
+        raise _refusal("this one returns no logits, as under a fused or chunked loss such as Liger's")
+
+
+def _refusal(cause: str) -> LedgerError:
+    return LedgerError(
+        f"log_samples=True needs a causal language model's logits and labels, and {cause}. Leave it off: the batch's "
+        "loss is still logged, and compute_loss can pass values of its own to self.get_train_dataloader().log."
+    )
+
+
+def _by_sample(logits: torch.Tensor, fields: dict[str, Any], count: int) -> torch.Tensor:
+    """It never waits for the GPU. A sample with no label to predict has 0."""
+    targets = fields.get("shift_labels")
+    if targets is None and isinstance(labels := fields.get("labels"), torch.Tensor) and labels.ndim == 2:
+        targets = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED_LABEL)
+    if targets is None or logits.ndim != 3 or len(logits) != len(targets) or logits.shape[1] < targets.shape[1]:
+        raise _refusal("this batch has no label for each token of the logits")
+    # Prompt tuning puts tokens of its own in front.
+    logits, targets = logits[:, -targets.shape[1] :], targets.to(logits.device)
+    losses = [
+        torch.nn.functional.cross_entropy(some.float(), wanted, ignore_index=IGNORED_LABEL, reduction="none")
+        for row, row_targets in zip(logits, targets, strict=True)
+        for some, wanted in zip(row.split(_TOKENS_AT_A_TIME), row_targets.split(_TOKENS_AT_A_TIME), strict=True)
+    ]
+    owners = _owners(targets, fields, count)
+    sums, labelled = (
+        torch.zeros(count, device=logits.device).index_add(0, owners, values)
+        for values in (torch.cat(losses), targets.ne(IGNORED_LABEL).flatten().float())
+    )
+    return sums / labelled.clamp(min=1)
+
+
+def _owners(targets: torch.Tensor, fields: dict[str, Any], count: int) -> torch.Tensor:
+    """The sample of each token."""
+    if len(targets) == count:
+        return torch.arange(count, device=targets.device)[:, None].expand_as(targets).flatten()
+    positions = fields.get("position_ids")
+    if len(targets) != 1 or not isinstance(positions, torch.Tensor) or positions.shape != targets.shape:
+        raise _refusal(f"this batch has {len(targets)} row(s) for its {count} samples")
+    # Without padding, the samples stand in one row, and the positions start again at each.
+    starts = positions.flatten().eq(0)
+    if not starts.is_cuda and int(starts.sum()) != count:
+        raise _refusal(f"this batch's one row has {int(starts.sum())} sequences for its {count} samples")
+    return (starts.to(targets.device).cumsum(0) - 1).clamp(0, count - 1)

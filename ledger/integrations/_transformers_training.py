@@ -1,0 +1,290 @@
+"""One call of `Trainer.train`: its loader, and what keeps that in step with the Trainer's counters."""
+
+import math
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_utils import get_last_checkpoint
+
+import ledger
+from ledger import LedgerLoader
+from ledger.errors import LedgerError, warn
+from ledger.format.directory import PathLike, RunDirectory, absolute
+from ledger.integrations._accelerate_dealing import dealing_of, from_rank_0
+from ledger.integrations._common import batches_behind, check_accumulation, replaced, set_dataset_epoch
+from ledger.integrations._transformers_loss import OwnLoss
+from ledger.integrations._transformers_samples import sample_losses
+from ledger.loader.framework import FrameworkDriver, Start, has_num_replicas, record_dealt, saved_at
+
+KEY = "ledger"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The arguments that `LedgerTrainerMixin` adds."""
+
+    directory: PathLike | None
+    replay: PathLike | LedgerLoader[Any] | None
+    options: dict[str, Any]
+    log_samples: bool
+
+
+@dataclass
+class Progress:
+    """What a checkpoint holds. The Trainer derives the epoch from the step, which fails on another shape."""
+
+    loader: dict[str, str] | None = None
+    epoch: int = 0
+    steps_per_epoch: int = 0
+    extra_steps: int = 0
+    """The steps taken beyond those that the present shape would have needed to get as far."""
+    replay_start: int = 0
+
+
+def read_checkpoint(args: TrainingArguments, checkpoint: str | bool | None) -> TrainerState | None:
+    if checkpoint is True:
+        checkpoint = get_last_checkpoint(args.output_dir)  # type: ignore[no-untyped-call]
+    if not checkpoint:
+        return None
+    if args.ignore_data_skip:
+        raise LedgerError(
+            "ignore_data_skip=True starts the interrupted epoch again. Leave it off: the ledger resumes "
+            "without loading the batches that it passes over."
+        )
+    path = os.path.join(str(checkpoint), TRAINER_STATE_NAME)
+    try:
+        return TrainerState.load_from_json(path)  # type: ignore[no-any-return]
+    except (OSError, ValueError) as error:
+        raise LedgerError(f"Cannot read {path}: {error}. Resume from a checkpoint that is whole.") from error
+
+
+@contextmanager
+def unprepared(trainer: Trainer) -> Iterator[None]:
+    """The Trainer builds its loader and prepares it in one method, and a prepared one cannot be recorded."""
+
+    def as_it_is(loader: Any, *args: Any, **kwargs: Any) -> Any:
+        return loader
+
+    with (
+        replaced(trainer.accelerator, "prepare", as_it_is),
+        replaced(trainer.accelerator, "prepare_data_loader", as_it_is),
+    ):
+        yield
+
+
+class Training(TrainerCallback):
+    """All its names are apart from the Trainer's, which subclasses fill with their own."""
+
+    driver: FrameworkDriver
+
+    def __init__(
+        self, trainer: Trainer, settings: Settings, resumed: TrainerState | None, default_directory: Callable[[], str]
+    ) -> None:
+        self._trainer, self._settings, self._default_directory = trainer, settings, default_directory
+        self._resumed_state = resumed
+        saved = resumed and resumed.stateful_callbacks.get(KEY)  # type: ignore[union-attr]
+        self._resumed = Progress(**saved) if saved else None
+        self._own_loss = OwnLoss(trainer)
+        self.progress = Progress()
+        self._batch_size: int | None = None
+        """That of the loader, once there is one. `auto_find_batch_size` starts again with a smaller one."""
+        self.batches_in_epoch = 0
+        """As the Trainer counts them."""
+        self.planned_epochs = 0
+        self._length: int | None = None
+        """The batches that the Trainer takes in an epoch."""
+        self._step_begun, self._epoch_has_begun = -1, False
+
+    @contextmanager
+    def running(self, batch_size: Callable[[], int]) -> Iterator[None]:
+        trainer = self._trainer
+        wrappers: dict[str, Callable[..., Any]] = {
+            "get_train_dataloader": lambda make: self._open(make, batch_size()),
+            "get_batch_samples": self._take_batches,
+            "training_step": self._step,
+        }
+        with ExitStack() as stack:
+            stack.push(self._close)
+            trainer.add_callback(self)
+            stack.callback(trainer.pop_callback, self)
+            for name, wrapper in wrappers.items():  # on the instance, since a subclass need not call its base
+                stack.enter_context(replaced(trainer, name, partial(wrapper, getattr(trainer, name))))
+            yield
+
+    def _close(self, *error: Any) -> None:
+        if self._batch_size is not None and self.driver.loader is not self._settings.replay:
+            self.driver.loader.__exit__(*error)
+
+    # The loader.
+
+    def _open(self, make: Callable[[], DataLoader[Any]], batch_size: int) -> DataLoader[Any]:
+        if self._batch_size == batch_size:
+            return self.driver.loader  # a subclass or a callback asks again while training
+        trainer, replay = self._trainer, self._settings.replay
+        self.progress, self.batches_in_epoch = Progress(), 0
+        with unprepared(trainer):
+            loader: DataLoader[Any] = replay if isinstance(replay, LedgerLoader) else make()
+        dealing = dealing_of(trainer.accelerator, own_draws=True)  # only now, since `make` may change its settings
+        if isinstance(replay, str | os.PathLike):
+            loader = self._replayed(loader, replay)
+        elif not isinstance(loader, LedgerLoader):
+            loader = record_dealt(loader, self._directory(), dealing, **self._options(loader))
+        elif self._settings.options:
+            raise LedgerError("ledger_options= is for a loader that the Trainer records. Pass them to ledger.record.")
+        self.driver = driver = FrameworkDriver(loader, "The training loader")
+        self._batch_size = batch_size
+        driver.attach()
+        driver.deal(dealing)
+        driver.draw_as_plain()
+        check_accumulation(driver, "gradient_accumulation_steps", trainer.args.gradient_accumulation_steps)
+        return loader
+
+    def _directory(self) -> PathLike:
+        return self._settings.directory or self._default_directory()
+
+    def _options(self, plain: DataLoader[Any]) -> dict[str, Any]:
+        trainer, args = self._trainer, self._trainer.args
+        if trainer.get_sp_size() > 1:
+            raise LedgerError(
+                "Under DeepSpeed's sequence parallelism, each rank trains on a part of several ranks' batches, which "
+                "the ledger cannot record. Use context parallelism, or the plain Trainer."
+            )
+        batches = getattr(plain, "batch_sampler", None)
+        sampler = getattr(plain, "sampler", None) if batches is None else batches
+        splits_itself = any(kind.__name__ == "BatchRebalanceSampler" for kind in type(sampler).__mro__)
+        return {
+            "accumulate": args.gradient_accumulation_steps,
+            "seed": args.seed if args.data_seed is None else args.data_seed,
+            "shard": None if has_num_replicas(sampler) else not splits_itself,
+        } | self._settings.options
+
+    def _replayed(self, plain: DataLoader[Any], path: PathLike) -> DataLoader[Any]:
+        start = 0 if self._resumed_state is None else self._resumed_state.global_step
+        if self._resumed is not None and self._resumed.loader is not None:
+            at = saved_at(self._resumed.loader)
+            start = self._resumed.replay_start if at.of_replay else at.step
+        self.progress.replay_start = start
+        in_place = self._settings.directory is None and absolute(self._directory()) == RunDirectory.open(path).path
+        return ledger.replay(plain, path, start=start, into=None if in_place else self._directory())
+
+    # Where training starts and ends.
+
+    def plan(self, epochs: int, steps_per_epoch: int, max_steps: int) -> tuple[int, int]:
+        """Resume. Returns the epochs that the Trainer's loop may run, and its last step."""
+        progress, by_steps = self.progress, self._trainer.args.max_steps > 0
+        progress.steps_per_epoch = steps_per_epoch
+        if self._resumed is not None:
+            self._resume(self._resumed)
+        elif self._resumed_state is not None:
+            self._join(self._resumed_state)
+        if not by_steps:
+            max_steps += progress.extra_steps
+        elif progress.extra_steps:
+            epochs = math.ceil((max_steps - progress.extra_steps) / steps_per_epoch)
+        self.planned_epochs, self._length = epochs, self.driver.length
+        # `skip` uses up data and no steps, so more epochs may be needed. `on_epoch_end` knows when to stop.
+        has_steps_left = by_steps and self.driver.loader.step < max_steps
+        return sys.maxsize if has_steps_left else epochs, max_steps
+
+    def _resume(self, saved: Progress) -> None:
+        driver, progress, state = self.driver, self.progress, saved.loader or {}
+        driver.restore(state)
+        at, accumulate = saved_at(state), self._trainer.args.gradient_accumulation_steps
+        progress.epoch, progress.extra_steps = saved.epoch + (at.phase == "done"), saved.extra_steps
+        if at.phase == "under way":
+            self.batches_in_epoch = batches_behind(driver, at, accumulate)
+        else:
+            driver.end_epoch()
+        if driver.length is not None and saved.steps_per_epoch != progress.steps_per_epoch:
+            at_epoch_end = at.step + math.ceil(driver.batches_left() / accumulate)
+            progress.extra_steps = at_epoch_end - (progress.epoch + 1) * progress.steps_per_epoch
+
+    def _join(self, state: TrainerState) -> None:
+        """From a plain Trainer's checkpoint, go on where that Trainer would."""
+        epoch, steps = divmod(state.global_step, self.progress.steps_per_epoch)
+        batches = steps * self._trainer.args.gradient_accumulation_steps
+        if batches and not self.driver.replays:
+            self._warn_of_other_shape(state, epoch + steps / self.progress.steps_per_epoch)
+            uses_generators = self.driver.draw(epoch)
+            self.driver.agree_on_draws(from_rank_0)
+            if uses_generators and epoch:
+                warn(
+                    f"The sampler shuffles with the global generators, and the checkpoint does not say how they stood "
+                    f"when epoch {epoch} began. As in the plain Trainer, the rest of that epoch has another order, "
+                    "which repeats some samples and misses others. To avoid that, join between two epochs."
+                )
+        self.driver.join(Start(epoch, batches, state.global_step))
+        self.progress.epoch, self.batches_in_epoch = epoch, batches
+
+    def _warn_of_other_shape(self, state: TrainerState, epochs: float) -> None:
+        if state.epoch is not None and abs(state.epoch - epochs) >= 1 / self.progress.steps_per_epoch:
+            warn(
+                f"The checkpoint was saved after {state.epoch:.2f} epochs, and on this shape its steps make "
+                f"{epochs:.2f}. As in the plain Trainer, training goes on from there, so samples are repeated or "
+                "missed. Join with the job's own batch size and ranks; after that they may change."
+            )
+
+    def on_epoch_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._epoch_has_begun = False
+        set_dataset_epoch(self.driver)
+
+    def on_epoch_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        driver, progress = self.driver, self.progress
+        if not self.batches_in_epoch and driver.position.steps_to_skip:
+            control.should_training_stop = False  # the Trainer takes an epoch that is skipped whole for an empty loader
+        if driver.had_last or not control.should_training_stop:  # a stop in mid-epoch comes here too
+            driver.end_epoch()
+            progress.epoch, self.batches_in_epoch = progress.epoch + 1, 0
+            made_up = math.ceil(driver.position.batches_skipped / (self._length or sys.maxsize)) * (args.max_steps > 0)
+            control.should_training_stop |= driver.is_over or progress.epoch >= self.planned_epochs + made_up
+
+    # Batches.
+
+    def _take_batches(self, take: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not self._epoch_has_begun:
+            self._epoch_has_begun = True
+            self.driver.agree_on_draws(from_rank_0)
+        return take(*args, **kwargs)
+
+    def _step(
+        self,
+        training_step: Callable[..., torch.Tensor],
+        model: torch.nn.Module,
+        inputs: Any,
+        num_items_in_batch: torch.Tensor | int | None = None,
+    ) -> torch.Tensor:
+        trainer, driver = self._trainer, self.driver
+        self.batches_in_epoch += 1
+        if (
+            self.batches_in_epoch == self._length and not driver.replays
+        ):  # the sampler may have more, if its length is an estimate
+            driver.cut_epoch()
+        remedy = "Keep gradient_accumulation_steps the same all through the run."
+        driver.check_step(driver.upcoming().ends_step, trainer.accelerator.sync_gradients, remedy)
+        self._step_begun = trainer.state.global_step
+        driver.commit()
+        step = partial(self._own_loss.step, model, partial(training_step, model, inputs), inputs, num_items_in_batch)
+        if self._settings.log_samples and (current := driver.loader.current) is not None:
+            with sample_losses(model, inputs, len(current.indices)) as losses:
+                loss, own = step()
+            driver.loader.log(loss=losses[0], batch_loss=own)
+        else:
+            loss, own = step()
+            driver.loader.log(loss=own)
+        return loss
+
+    def saved(self) -> dict[str, Any]:
+        """What goes into a checkpoint."""
+        self.progress.loader = self.driver.state_at_last_step(self._trainer.state.global_step != self._step_begun)
+        return asdict(self.progress)

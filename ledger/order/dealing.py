@@ -1,0 +1,37 @@
+"""How a framework orders an epoch and deals it out to its ranks, where that is not what `record` does by itself."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ledger.order.batches import Shard
+
+
+@dataclass(frozen=True)
+class Ordering:
+    """What a framework does to a sampler's order. A state holds that of its pass, so any loader can finish it."""
+
+    shuffle_seed: int | None = None
+    """A `RandomSampler` shuffles with this plus the epoch, as Accelerate's seedable sampler does."""
+    reshuffle_seed: int | None = None
+    """Whatever the sampler gives is shuffled with this plus the epoch, as Lightning does on several devices."""
+    own_draws: bool = False
+    """Whether the generators that the sampler holds run on from epoch to epoch, instead of being seeded for each."""
+    generators: dict[str, str] = field(default_factory=dict)
+    """The global generators that the sampler draws from, as they stood at the pass's start."""
+    epoch: int | None = None
+    """The framework's epoch, for a loader that it goes through several times in one."""
+
+    def told(self, epoch: int) -> int:
+        """What the sampler is told in that epoch of the loader."""
+        return epoch if self.epoch is None else self.epoch
+
+
+class Dealing(NamedTuple):
+    """What an integration knows of its framework's loader."""
+
+    shard: Shard
+    ordering: Ordering = Ordering()
+    whole_batches: bool = False
+    """Whether each rank in turn gets a whole batch, as in Accelerate, instead of a single sample."""
+    fills: bool = True
+    """Whether the last round of whole batches is filled up with samples from the epoch's start."""
