@@ -2,6 +2,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.helpers.crew import Crews
+from tests.helpers.launcher import Launcher
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck)
@@ -20,3 +21,10 @@ def crews():
     crews = Crews()
     yield crews
     crews.close()
+
+
+@pytest.fixture(scope="session")
+def launch():
+    launcher = Launcher()
+    yield launcher
+    launcher.close()

@@ -48,6 +48,11 @@ def flat(model):
     return torch.cat([weights.detach().flatten() for weights in model.parameters()]).tolist()
 
 
+def steps_taken(adam):
+    """By the optimizer's own count, which its checkpoint holds."""
+    return int(next(iter(adam.state.values()), {"step": 0})["step"])
+
+
 def assert_recorded(path, fed, rank=0):
     """The run's history is sound, and is what the model was fed: the same steps, samples and losses."""
     run = ledger.open(path)

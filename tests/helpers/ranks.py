@@ -68,12 +68,12 @@ def _rank_main(folder, rank, world_size, function, args, deadline, join):
 class Ranks:
     """Ranks that run while the test does something to them. `function(rank, *args)` must be importable."""
 
-    def __init__(self, world_size, function, *args, deadline=90, join=True):
+    def __init__(self, world_size, function, *args, deadline=90, join=True, context=FORKS):
         self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self._end = time.monotonic() + deadline
+        job = world_size, function, args, deadline, join
         self.processes = [
-            FORKS.Process(target=_rank_main, args=(self._folder.name, rank, world_size, function, args, deadline, join))
-            for rank in range(world_size)
+            context.Process(target=_rank_main, args=(self._folder.name, rank, *job)) for rank in range(world_size)
         ]
         for process in self.processes:
             process.start()

@@ -1,0 +1,37 @@
+import torch
+from accelerate import Accelerator, DataLoaderConfiguration
+
+import ledger
+from ledger.integrations.accelerate import prepare
+from tests.conformance.job import ACCUMULATE, EPOCHS, Regression
+from tests.helpers.framework_oracle import steps_taken
+
+
+def train(job):
+    seedable = DataLoaderConfiguration(use_seedable_sampler=True)
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=ACCUMULATE, dataloader_config=seedable)
+    model = Regression()
+    adam = torch.optim.Adam(model.parameters(), 0.05)
+    model, optimizer = accelerator.prepare(model, adam)
+    if job.recorded:
+        loader = prepare(accelerator, ledger.record(job.shuffled_loader(), job.run, accumulate=ACCUMULATE))
+    else:
+        loader = accelerator.prepare(job.shuffled_loader())
+    if job.resumes:
+        accelerator.load_state(job.checkpoint)
+
+    for _ in range(loader.epoch if job.recorded else 0, EPOCHS):
+        for batch in loader:
+            with accelerator.accumulate(model):
+                loss = model(**batch)["loss"]
+                job.feed(steps_taken(adam), batch["index"], loss)
+                accelerator.backward(loss)
+                optimizer.step()
+                optimizer.zero_grad()
+            if job.recorded:
+                loader.log(loss=loss)
+            if accelerator.sync_gradients and steps_taken(adam) % job.save_every == 0:
+                accelerator.save_state(job.checkpoint)
+    if job.recorded:
+        loader.close()
+    return model

@@ -1,0 +1,38 @@
+import torch
+from lightning.fabric import Fabric
+
+import ledger
+from tests.conformance.job import ACCUMULATE, EPOCHS, SEED, Regression
+from tests.helpers.framework_oracle import steps_taken
+
+
+def train(job):
+    fabric = Fabric(accelerator="cpu", devices=job.world_size, strategy="ddp" if job.world_size > 1 else "auto")
+    fabric.launch()
+    fabric.seed_everything(SEED, verbose=False)
+    model = Regression()
+    adam = torch.optim.Adam(model.parameters(), 0.05)
+    model, optimizer = fabric.setup(model, adam)
+    loader = fabric.setup_dataloaders(job.loader_to_distribute())
+    state = {"model": model, "optimizer": optimizer}
+    if job.recorded:
+        loader = state["data"] = ledger.record(loader, job.run, accumulate=ACCUMULATE)
+    if job.resumes:
+        fabric.load(job.checkpoint, state)
+
+    for _ in range(loader.epoch if job.recorded else 0, EPOCHS):
+        for number, batch in enumerate(loader, 1):
+            ends_step = loader.current.ends_step if job.recorded else number % ACCUMULATE == 0 or number == len(loader)
+            loss = model(**batch)["loss"]
+            job.feed(steps_taken(adam), batch["index"], loss)
+            fabric.backward(loss / ACCUMULATE)
+            if job.recorded:
+                loader.log(loss=loss)
+            if ends_step:
+                optimizer.step()
+                optimizer.zero_grad()
+                if steps_taken(adam) % job.save_every == 0:
+                    fabric.save(job.checkpoint, state)
+    if job.recorded:
+        loader.close()
+    return model

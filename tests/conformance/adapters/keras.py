@@ -1,0 +1,52 @@
+import itertools
+import os
+
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, StackDataset
+
+import ledger
+from tests.conformance.job import ACCUMULATE, EPOCHS, SEED, SIZE, Samples
+
+os.environ.setdefault("KERAS_BACKEND", "torch")
+
+import keras
+
+from ledger.integrations.keras import LedgerCallback
+
+
+def make_loader(job):
+    """Keras splits no `DataLoader` among ranks, so both sides have a `DistributedSampler`."""
+    features = Samples().features
+    data = StackDataset(features, torch.stack([features.sum(1), torch.arange(SIZE)], 1))  # the target and the index
+    # The callback needs an epoch to be a whole number of steps.
+    share = range(-(-SIZE // job.world_size))
+    lengths = ((size, len(DataLoader(share, size, drop_last=job.drop_last))) for size in itertools.count(2))
+    batch_size = next(size for size, length in lengths if length % ACCUMULATE == 0)
+    sampler = DistributedSampler(data, job.world_size, job.rank)
+    return DataLoader(data, batch_size, sampler=sampler, drop_last=job.drop_last)
+
+
+def train(job):
+    if job.world_size > 1:
+        keras.distribution.set_distribution(keras.distribution.DataParallel(auto_shard_dataset=False))
+    keras.utils.set_random_seed(SEED)
+    layers = keras.layers
+    # Each rank has moving averages of its own, which a resume has to give back to it.
+    model = keras.Sequential([keras.Input((3,)), layers.Dense(4), layers.BatchNormalization(), layers.Dense(1)])
+    optimizer = keras.optimizers.Adam(0.05, gradient_accumulation_steps=ACCUMULATE)
+
+    def loss(targets, outputs):
+        losses = keras.ops.square(outputs[:, 0] - targets[:, 0])
+        if getattr(losses, "requires_grad", False) and not losses.is_meta:  # Keras also calls this to find shapes
+            job.feed(int(optimizer.iterations.numpy()), targets[:, 1], losses.mean())
+        return losses
+
+    model.compile(optimizer, loss, jit_compile=False)
+    loader, callbacks = make_loader(job), []
+    if job.recorded:
+        loader = ledger.record(loader, job.run, accumulate=ACCUMULATE)
+        callbacks = [LedgerCallback(loader, backup_dir=job.checkpoint, save_freq=job.save_every)]
+    model.fit(loader, epochs=EPOCHS, shuffle=False, callbacks=callbacks, verbose=0)
+    if job.recorded:
+        loader.close()
+    return model

@@ -1,0 +1,47 @@
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+import ledger
+from ledger.integrations.lightning import LedgerCallback
+from tests.conformance.job import ACCUMULATE, EPOCHS, SEED, Regression
+
+
+class Module(pl.LightningModule):
+    def __init__(self, job):
+        super().__init__()
+        self.job, self.model = job, Regression()
+
+    def train_dataloader(self):
+        loader = self.job.loader_to_distribute()
+        return ledger.record(loader, self.job.run, accumulate=ACCUMULATE) if self.job.recorded else loader
+
+    def training_step(self, batch, batch_idx):
+        loss = self.model(**batch)["loss"]
+        self.job.feed(self.global_step, batch["index"], loss)
+        return loss
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters(), 0.05)
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
+
+
+def train(job):
+    pl.seed_everything(SEED, verbose=False)
+    saver = ModelCheckpoint(job.checkpoint, "last", every_n_train_steps=job.save_every, enable_version_counter=False)
+    trainer = pl.Trainer(
+        accelerator="cpu",
+        devices=job.world_size,
+        strategy="ddp" if job.world_size > 1 else "auto",
+        max_epochs=EPOCHS,
+        accumulate_grad_batches=ACCUMULATE,
+        callbacks=[LedgerCallback(), saver] if job.recorded else [saver],
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    module = Module(job)
+    trainer.fit(module, ckpt_path=job.checkpoint / "last.ckpt" if job.resumes else None)
+    if job.recorded:
+        trainer.train_dataloader.close()
+    return module

@@ -1,0 +1,30 @@
+from transformers import Trainer, TrainingArguments
+
+from ledger.integrations.transformers import LedgerTrainer
+from tests.conformance.job import ACCUMULATE, BATCH_SIZE, EPOCHS, SEED, Regression, Samples
+
+
+def train(job):
+    arguments = TrainingArguments(
+        str(job.folder),
+        num_train_epochs=EPOCHS,
+        per_device_train_batch_size=BATCH_SIZE,
+        gradient_accumulation_steps=ACCUMULATE,
+        dataloader_drop_last=job.drop_last,
+        learning_rate=0.05,
+        save_steps=job.save_every,
+        seed=SEED,
+        use_cpu=True,
+        ddp_find_unused_parameters=False,
+        disable_tqdm=True,
+        report_to=[],
+    )
+    model = Regression()
+    trainer = (LedgerTrainer if job.recorded else Trainer)(model, arguments, train_dataset=Samples())
+
+    def note(module, args, batch, output):
+        job.feed(trainer.state.global_step, batch["index"], output["loss"])
+
+    model.register_forward_hook(note, with_kwargs=True)
+    trainer.train(resume_from_checkpoint=job.resumes)
+    return model

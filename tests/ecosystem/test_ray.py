@@ -1,0 +1,6 @@
+from tests.conformance.adapters import ray as adapter
+from tests.conformance.suite import Conformance
+
+
+class TestRay(Conformance):
+    adapter = adapter
