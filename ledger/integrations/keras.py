@@ -15,6 +15,7 @@ with extra("keras", " Keras also needs its backend: set KERAS_BACKEND=torch, or 
     import keras
 
     from ledger.integrations import _keras_backup as backups
+    from ledger.integrations import _keras_ranks as ranks
 
 __all__ = ["LedgerCallback"]
 
@@ -47,6 +48,7 @@ class LedgerCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._pulls_itself = backend == "tensorflow"
         # Here, since Keras peeks before any hook. TensorFlow loads on a thread, and has generators of its own.
         self._driver.attach(any_thread=self._pulls_itself)
+        self._driver.number_epochs_from(1)
         self._finished = self._cut_short = self._begun = False
         self._epoch = self._in_step = 0
         self._resumed: backups.Backup | None = None
@@ -67,8 +69,8 @@ class LedgerCallback(keras.callbacks.Callback):  # type: ignore[misc]
                 f"With steps_per_epoch={self.params['steps']} on a loader of {driver.length} batches, a resumed fit "
                 "would end its epochs elsewhere. Leave out steps_per_epoch, or backup_dir."
             )
-        if driver.world_size > 1 and self._backup_dir is not None:
-            raise LedgerError(f"backup_dir is for one process, and this job has {driver.world_size}. Leave it out.")
+        if self._backup_dir is not None:
+            backups.check_job(driver.world_size)
         self._resumed = None if self._backup_dir is None or self._finished else backups.load(self._backup_dir)
         if (backup := self._resumed) is not None:
             backup.check(model)
@@ -121,13 +123,16 @@ class LedgerCallback(keras.callbacks.Callback):  # type: ignore[misc]
         for tracker in self._trackers:
             tracker.reset_state()
         logs = train(data)
-        if isinstance(logs, dict) and "loss" in logs:
-            driver.loader.log(loss=float(keras.ops.convert_to_numpy(logs["loss"])))
+        has_loss = isinstance(logs, dict) and "loss" in logs
+        tracker = next((one for one in self._trackers if has_loss and one.count.numpy()), None)
+        over_ranks = ranks.count() > 1  # then Keras's results are means over all of them
+        if has_loss:
+            loss = tracker.result() if tracker is not None and over_ranks else logs["loss"]
+            driver.loader.log(loss=float(keras.ops.convert_to_numpy(loss)))
         for variable, value in sums:
             variable.assign_add(value)
-        for tracker in self._trackers:
-            if isinstance(logs, dict) and "loss" in logs and tracker.count.numpy():
-                logs = {**logs, "loss": tracker.result()}
+        if tracker is not None:
+            logs = {**logs, "loss": self.model.get_metrics_result()["loss"] if over_ranks else tracker.result()}
         if not driver.had_last and driver.loader.step % self._save_freq == 0:
             self._back_up(self._epoch)
         return logs

@@ -131,6 +131,11 @@ class FrameworkDriver:
         if not self.replays:
             self._plan.accumulate = batches
 
+    def number_epochs_from(self, first: int) -> None:
+        """The framework would call `set_epoch(first)` on the user's sampler for a job's first epoch, if it can."""
+        if hasattr(users_of(self.loader).plain.sampler, "set_epoch"):
+            self._session.number_epochs_from(first)
+
     # The global generators.
 
     def draw_as_plain(self) -> None:

@@ -31,9 +31,10 @@ def _launch(world_size, grouped, function, args, may_die):
 
 
 class Launcher:
-    """`launch(2, function, *args)` gives the results of `function(rank, *args)` on two new ranks, set up as by torchrun.
+    """`launch(2, function, *args)` gives the results of `function(rank, *args)` on two new ranks.
 
-    A lone rank is a plain process, unless it is `grouped`. With `killed`, every rank must end by SIGKILL.
+    They are set up as by torchrun. A lone rank is a plain process, unless it is `grouped`. With `killed`, every rank
+    must end by SIGKILL.
     """
 
     def __init__(self):

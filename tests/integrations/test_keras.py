@@ -6,7 +6,7 @@ import signal
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 import ledger
 from tests.helpers import framework_oracle as oracle
@@ -218,6 +218,86 @@ def test_what_cannot_be_exact_is_refused(tmp_path):
     with pytest.raises(ledger.LedgerError, match="Cannot read the backup"):
         fit(recorded(tmp_path), backup=tmp_path)
     assert ledger.open(tmp_path / "run").batches().num_rows == 3
+
+
+def test_a_samplers_epochs_are_those_of_plain_keras_also_when_the_job_starts_again(tmp_path):
+    def loader():
+        return DataLoader(Indexed(SIZE), 4, sampler=DistributedSampler(range(SIZE), 1, 0))
+
+    model, witness = build()
+    model.fit(loader(), epochs=3, callbacks=[witness], verbose=0)
+    fit(ledger.record(loader(), tmp_path, accumulate=2))
+    with pytest.warns(ledger.LedgerWarning, match="starts again at step 0"):
+        fed, _ = fit(ledger.record(loader(), tmp_path, accumulate=2))
+    assert [one[:2] for one in fed] == [one[:2] for one in witness.fed]
+    assert sorted(set(ledger.open(tmp_path).batches()["epoch"].to_pylist())) == [1, 2, 3]
+
+
+needs_torch = pytest.mark.skipif(keras.backend.backend() != "torch", reason="Keras has DDP on the torch backend")
+
+
+def on_a_rank(rank, folder, stop_after=None):
+    """Only rank 0 sees the backup, as on nodes without a shared disk. Each rank has its own dropout."""
+    model, witness = build(after(stop_after, stop))
+    torch.manual_seed(rank)
+    loader = recorded(folder, batch_size=4 // int(os.environ.get("WORLD_SIZE", 1)))
+    return *fit(loader, backup=folder / f"node-{rank}", built=(model, witness)), witness.shown
+
+
+@needs_torch
+def test_two_ranks_resume_with_their_own_dropout_and_show_the_mean_of_both(tmp_path, launch):
+    whole = launch(2, on_a_rank, tmp_path / "whole")
+    launch(2, on_a_rank, tmp_path, 8)
+    resumed = launch(2, on_a_rank, tmp_path)
+    for rank, (fed, weights, shown) in enumerate(whole):
+        assert resumed[rank][:2] == (since(fed, 4), weights)
+        assert_recorded(tmp_path / "run", fed, rank)
+        means = np.mean([[one.loss for one in other[:6]] for other, _, _ in whole], axis=0)
+        assert shown[:6] == pytest.approx(means.cumsum() / np.arange(1, 7), rel=1e-5)
+    assert not (tmp_path / "node-1").exists()
+
+
+@needs_torch
+@pytest.mark.parametrize(("first", "then"), [(2, 1), (1, 2)])
+def test_a_backup_resumes_on_another_number_of_ranks(tmp_path, launch, first, then):
+    launch(first, on_a_rank, tmp_path, 8)
+    resumed = launch(then, on_a_rank, tmp_path)
+    assert [fed[0].step for fed, _, _ in resumed] == [4] * then
+    assert resumed[0][1] == resumed[-1][1]
+    assert_whole_epochs(tmp_path / "run", 3, SIZE)
+
+
+def refused_on_a_rank(rank, folder):
+    with pytest.raises(ledger.LedgerError, match="Cannot read the backup"):
+        on_a_rank(rank, folder)
+    distribution = keras.distribution
+    mesh = distribution.DeviceMesh((2, 1), ["batch", "model"], distribution.list_devices())
+    split = distribution.ModelParallel(layout_map=distribution.LayoutMap(mesh), auto_shard_dataset=False)
+    with split.scope(), recorded(folder / "split", accumulate=1) as loader:
+        model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2)])
+        model.compile("sgd", "mse")
+        with pytest.raises(ledger.LedgerError, match="ModelParallel"):
+            model.fit(loader, callbacks=[LedgerCallback(loader, backup_dir=folder)], verbose=0)
+        model.fit(loader, callbacks=[LedgerCallback(loader)], verbose=0)
+
+
+@needs_torch
+def test_every_rank_refuses_a_damaged_backup_and_a_split_model(tmp_path, launch):
+    (tmp_path / "node-0").mkdir()
+    (tmp_path / "node-0" / "backup.npz").write_bytes(b"PK")
+    launch(2, refused_on_a_rank, tmp_path)
+    assert_whole_epochs(tmp_path / "split" / "run", 1, SIZE)
+
+
+def page_on_a_rank(rank, folder):
+    os.chdir(folder)
+    oracle.run_page("keras.md", "ranks.py")
+
+
+@needs_torch
+def test_the_docs_script_for_two_ranks(tmp_path, launch):
+    launch(2, page_on_a_rank, tmp_path)
+    assert ledger.open(tmp_path / "runs/ranks").batches()["rank"].to_pylist() == [0, 1] * 6
 
 
 def test_the_docs_page(tmp_path, monkeypatch):
