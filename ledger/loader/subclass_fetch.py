@@ -109,7 +109,8 @@ class Relay:
                 self._start_waiting()
                 try:
                     # A subclass that sets the sampler's epoch as it starts means this pass, which has its epoch.
-                    with epochs.quietly():
+                    # Its own count may be another: Lightning Fabric's starts from 0 again after a resume.
+                    with epochs.quietly(drops=True):
                         theirs = iter(self._stand_in()) if theirs is None else theirs
                         output = next(theirs)
                 except StopIteration:
@@ -204,7 +205,8 @@ class Relay:
             with self._changed:
                 self._changed.wait_for(lambda: self._ready or self._loop_thread is not None or self._closed)
                 if not (self._ready or self._closed):
-                    self._top_up()
+                    with epochs.quietly():  # the sampler may call its own set_epoch
+                        self._top_up()
                 if self._closed or not self._ready:
                     return
                 request = self._ready.popleft()

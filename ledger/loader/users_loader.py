@@ -13,6 +13,8 @@ from ledger.order.copies import CannotCopy, detached
 from ledger.order.wrapping import torch_twin
 from ledger.samples.loading import Lookup
 
+_WHAT_IS_LOADED = "dataset", "sampler", "batch_sampler"
+
 
 @dataclass(frozen=True)
 class UsersLoader:
@@ -77,11 +79,19 @@ class UsersLoader:
         return "list" if is_many else "one"
 
 
+def _only_wraps(outer: DataLoader[Any], inner: DataLoader[Any]) -> bool:
+    """Whether `outer` is a `DataLoader` only to pass for one, as Ray Train's is: it has no data or order of its own."""
+    return all(vars(outer)[name] is getattr(inner, name) for name in _WHAT_IS_LOADED if name in vars(outer))
+
+
 def examine(given: Any) -> UsersLoader:
     inside = [name for name, value in getattr(given, "__dict__", {}).items() if isinstance(value, DataLoader)]
-    if issubclass(type(given), DataLoader) and not (inside and UsersLoader(given, given).subclass_iterates):
-        return UsersLoader(given, given)
-    if issubclass(type(given), DataLoader) or isinstance(given, DataLoader):  # Accelerate's only claims to be one
+    if issubclass(type(given), DataLoader):
+        if not (inside and UsersLoader(given, given).subclass_iterates):
+            return UsersLoader(given, given)
+        if len(inside) == 1 and _only_wraps(given, getattr(given, inside[0])):
+            return UsersLoader(given, getattr(given, inside[0]), inside[0])
+    if isinstance(given, DataLoader):  # also Accelerate's, which only claims to be one
         raise LedgerError(
             f"{type(given).__name__} iterates over another loader inside it. Record that loader before it is wrapped, "
             "and for a framework use its module in ledger.integrations."

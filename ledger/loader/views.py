@@ -7,6 +7,7 @@ from torch.utils.data import BatchSampler, DistributedSampler
 
 from ledger.errors import LedgerError
 from ledger.loader.iterator import length_of
+from ledger.loader.outer_wrappers import calling_wrapper
 from ledger.loader.session import Session
 from ledger.order.choosing import is_torch_batch_sampler
 from ledger.order.wrapping import named_shard
@@ -38,7 +39,8 @@ class _View:
             setattr(self._own, name, value)
 
     def set_epoch(self, epoch: int) -> None:
-        self._session.set_epoch(epoch)
+        if calling_wrapper(self._session) is None:  # a wrapper counts its passes from 0, also after a resume
+            self._session.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[Any]:
         raise LedgerError(TAKEN_APART)

@@ -24,18 +24,21 @@ class _Quiet(threading.local):
     """Whether this thread's calls of a sampler's `set_epoch` are kept from its loader."""
 
     on = False
+    drops = False
+    """Whether they are kept from the sampler too."""
 
 
 _quiet = _Quiet()
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
-    before, _quiet.on = _quiet.on, True
+def quietly(drops: bool = False) -> Iterator[None]:
+    before = _quiet.on, _quiet.drops
+    _quiet.on, _quiet.drops = True, drops
     try:
         yield
     finally:
-        _quiet.on = before
+        _quiet.on, _quiet.drops = before
 
 
 class _Tap:
@@ -62,6 +65,8 @@ class _Tap:
 def _heard(method: Callable[..., Any], listeners: "weakref.WeakSet[Listener]") -> Callable[..., Any]:
     @functools.wraps(method)
     def set_epoch(*args: Any, **kwargs: Any) -> Any:
+        if _quiet.drops and any(isinstance(listener, SamplerEpochs) for listener in listeners):
+            return None
         if args or kwargs:
             epoch = args[0] if args else kwargs.get("epoch", next(iter(kwargs.values())))
             for listener in list(listeners):

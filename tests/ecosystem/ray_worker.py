@@ -34,6 +34,6 @@ def as_ray_worker(rank, world_size, storage):
     with (
         mock.patch.object(ray, "init", side_effect=AssertionError("no test starts a Ray cluster")),
         mock.patch.multiple(ray.train, get_context=lambda: context, report=report, get_checkpoint=get_checkpoint),
-        mock.patch.object(ray.train.torch, "get_device", lambda: torch.device("cpu")),
+        mock.patch.object(ray.train.torch, "get_device", return_value=torch.device("cpu")),
     ):
         yield

@@ -1,7 +1,42 @@
-from tests.conformance.adapters import deepspeed as adapter
+"""The recipe of docs/deepspeed.md."""
+
+import os
+
+import pytest
+import torch
+
+import ledger
+from tests.conformance.adapters import deepspeed as deepspeed_adapter
+from tests.conformance.job import Regression, Samples
 from tests.conformance.suite import Conformance
+from tests.ecosystem.cpu_deepspeed import deepspeed
+from tests.helpers.framework_oracle import assert_whole_epochs, run_page
 
 
 class TestDeepSpeed(Conformance):
-    adapter = adapter
+    adapter = deepspeed_adapter
     needs_process_group = True
+
+
+def record_the_engines_loader(rank, run):
+    model = Regression()
+    options = {"optimizer": torch.optim.Adam(model.parameters()), "config": {"train_batch_size": 4}}
+    _, _, loader, _ = deepspeed.initialize(model=model, training_data=Samples(), **options)
+    with pytest.raises(ledger.LedgerError, match=r"not a DeepSpeedDataLoader\. Wrap the dataset in a DataLoader"):
+        ledger.record(loader, run)
+
+
+def test_the_loader_of_training_data_is_refused(run, launch):
+    launch(1, record_the_engines_loader, run, grouped=True)
+
+
+def page(rank, folder):
+    os.chdir(folder)
+    run_page("deepspeed.md")
+
+
+def test_the_docs_page(tmp_path, launch):
+    launch(2, page, tmp_path)
+    assert_whole_epochs(tmp_path / "runs/deepspeed", 2, 100)
+    # An epoch is 13 batches in 7 steps, so step 10 starts at the 20th batch.
+    assert ledger.open(tmp_path / "runs/deepspeed").batches(rank=0)["attempt"].to_pylist() == [0] * 19 + [1] * 7

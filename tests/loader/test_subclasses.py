@@ -267,6 +267,26 @@ class ItsOwnIterator:
         return batch
 
 
+class PassingForOne(ItsOwnIterator, DataLoader):
+    """Like Ray Train's: it is a `DataLoader` in name, with the attributes of the one inside it."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        vars(self).update(vars(self.loader))
+
+
+def test_a_subclass_that_only_wraps_another_loader_is_a_wrapper(run):
+    with ledger.record(make(PassingForOne), run) as loader:
+        received = [(batch.tolist(), loader.current.indices) for batch in loader]
+    assert received == [(batch, batch) for batch in oracle(1, 30)]
+
+
+def test_a_subclass_with_its_own_data_and_a_second_loader_is_refused(run):
+    both = make(Finishing)
+    both.second = DataLoader(range(5))
+    assert "iterates over another loader" in refusal(lambda: ledger.record(both, run))
+
+
 def test_a_look_in_the_middle_of_a_pass_leaves_a_wrapper_alone(run):
     received = []
     with ledger.record(make(ItsOwnIterator), run) as loader:

@@ -12,7 +12,8 @@ from tests.helpers.trainer_jobs import script
 
 ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
-RUN_ELSEWHERE = {f"docs/{name}.md" for name in ("accelerate", "keras", "libraries", "lightning", "transformers")}
+FRAMEWORKS = "accelerate", "deepspeed", "fabric", "keras", "lightning", "ray", "transformers"
+RUN_ELSEWHERE = {f"docs/{name}.md" for name in (*FRAMEWORKS, "libraries")}
 
 
 def blocks(page):
