@@ -49,7 +49,9 @@ class LedgerCallback(keras.callbacks.Callback):  # type: ignore[misc]
         # Here, since Keras peeks before any hook. TensorFlow loads on a thread, and has generators of its own.
         self._driver.attach(any_thread=self._pulls_itself)
         self._driver.number_epochs_from(1)
-        self._finished = self._cut_short = self._begun = False
+        if not self._pulls_itself:  # on the CPU, dropout draws from the generator that torch's iterators draw from
+            self._driver.draw_as_plain()
+        self._finished = self._cut_short = self._begun = self._ran_whole_epoch = False
         self._epoch = self._in_step = 0
         self._resumed: backups.Backup | None = None
         self._trackers: list[Any] = []
@@ -84,7 +86,7 @@ class LedgerCallback(keras.callbacks.Callback):  # type: ignore[misc]
         return getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._epoch = epoch
+        self._epoch, self._ran_whole_epoch = epoch, False
         if self._begun:
             return
         self._begun, chosen = True, self.model._initial_epoch
@@ -137,12 +139,18 @@ class LedgerCallback(keras.callbacks.Callback):  # type: ignore[misc]
             self._back_up(self._epoch)
         return logs
 
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._ran_whole_epoch = batch + 1 == self._driver.length and not self.model.stop_training
+
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         # With steps_per_epoch, Keras's next epoch goes on with the same pass.
         ended = self._driver.had_last or not (self.model.stop_training or self._cut_short)
         if ended:
             self._driver.end_epoch()
             self.model.stop_training |= self._driver.is_over
+            if not (self._ran_whole_epoch or self._cut_short or self._driver.is_over):
+                # After a whole epoch Keras makes an iterator that it never uses. A resumed one must draw as much.
+                iter(self._driver.loader)
         self._back_up(epoch + ended)
 
     def on_train_end(self, logs: Any = None) -> None:

@@ -17,7 +17,7 @@ SIZE, BATCH_SIZE, ACCUMULATE, EPOCHS, SEED = 37, 3, 2, 3, 7
 
 
 class Samples(Dataset):
-    """Nothing is random in loading or in the model, since the plain side could not repeat it."""
+    """Nothing is random in loading, since the ledger seeds that in its own way."""
 
     def __init__(self):
         self.features = torch.randn(SIZE, 3, generator=torch.Generator().manual_seed(1))
@@ -30,9 +30,11 @@ class Samples(Dataset):
 
 
 class Regression(torch.nn.Module):
-    def __init__(self):
+    """Dropout is for the integrations, which draw from the global generator what the plain loader would."""
+
+    def __init__(self, dropout=0.0):
         super().__init__()
-        self.net = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Tanh(), torch.nn.Linear(4, 1))
+        self.net = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Dropout(dropout), torch.nn.Linear(4, 1))
 
     def forward(self, features, target, index):
         return {"loss": torch.nn.functional.mse_loss(self.net(features), target)}

@@ -10,7 +10,7 @@ from tests.helpers.framework_oracle import steps_taken
 def train(job):
     seedable = DataLoaderConfiguration(use_seedable_sampler=True)
     accelerator = Accelerator(cpu=True, gradient_accumulation_steps=ACCUMULATE, dataloader_config=seedable)
-    model = Regression()
+    model = Regression(dropout=0.2)
     adam = torch.optim.Adam(model.parameters(), 0.05)
     model, optimizer = accelerator.prepare(model, adam)
     if job.recorded:

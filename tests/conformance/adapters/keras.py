@@ -32,7 +32,8 @@ def train(job):
     keras.utils.set_random_seed(SEED)
     layers = keras.layers
     # Each rank has moving averages of its own, which a resume has to give back to it.
-    model = keras.Sequential([keras.Input((3,)), layers.Dense(4), layers.BatchNormalization(), layers.Dense(1)])
+    hidden = [layers.Dense(4), layers.BatchNormalization(), layers.Dropout(0.2)]
+    model = keras.Sequential([keras.Input((3,)), *hidden, layers.Dense(1)])
     optimizer = keras.optimizers.Adam(0.05, gradient_accumulation_steps=ACCUMULATE)
 
     def loss(targets, outputs):

@@ -10,7 +10,7 @@ from tests.conformance.job import ACCUMULATE, EPOCHS, SEED, Regression
 class Module(pl.LightningModule):
     def __init__(self, job):
         super().__init__()
-        self.job, self.model = job, Regression()
+        self.job, self.model = job, Regression(dropout=0.2)
 
     def train_dataloader(self):
         loader = self.job.loader_to_distribute()
@@ -20,6 +20,18 @@ class Module(pl.LightningModule):
         loss = self.model(**batch)["loss"]
         self.job.feed(self.global_step, batch["index"], loss)
         return loss
+
+    # Lightning saves no generator. Rank 0's serves all, since the ranks start alike and draw alike.
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["generator"] = torch.get_rng_state()
+
+    def on_load_checkpoint(self, checkpoint):
+        self.generator = checkpoint["generator"]
+
+    def on_train_start(self):
+        if self.job.resumes:  # only now, since Lightning makes its first iterator before it restores the loop
+            torch.set_rng_state(self.generator)
 
     def configure_optimizers(self):
         optimizer = torch.optim.Adam(self.parameters(), 0.05)

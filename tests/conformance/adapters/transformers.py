@@ -19,7 +19,7 @@ def train(job):
         disable_tqdm=True,
         report_to=[],
     )
-    model = Regression()
+    model = Regression(dropout=0.2)
     trainer = (LedgerTrainer if job.recorded else Trainer)(model, arguments, train_dataset=Samples())
 
     def note(module, args, batch, output):
