@@ -6,21 +6,15 @@ import pytest
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DataLoaderConfiguration
-from accelerate.state import AcceleratorState, GradientState
-from accelerate.utils import GradientAccumulationPlugin, set_seed
+from accelerate.utils import GradientAccumulationPlugin, find_executable_batch_size, set_seed
+from torch.utils.data import DataLoader
 
 import ledger
 from ledger.integrations.accelerate import prepare
 from tests.helpers import framework_oracle as oracle
 from tests.helpers.framework_oracle import Fed, assert_recorded, assert_whole_epochs, before, flat, plain, since
+from tests.helpers.loops import new_step_count_expected
 from tests.helpers.ranks import run_ranks
-
-
-@pytest.fixture(autouse=True)
-def _fresh_accelerate():
-    yield
-    AcceleratorState._reset_state(reset_partial_state=True)
-    GradientState._reset_state()
 
 
 def recorded(folder, accumulate=2, **settings):
@@ -185,3 +179,89 @@ def test_the_docs_page(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     oracle.run_page("accelerate.md")
     assert_whole_epochs("runs/accelerate", 2, 96)
+
+
+def retried(folder, resume):
+    accelerator, fed = Accelerator(cpu=True), []
+
+    @find_executable_batch_size(starting_batch_size=6)
+    def attempt(batch_size):
+        accelerator.free_memory()
+        loader = prepare(accelerator, recorded(folder, accumulate=1, batch_size=batch_size))
+        if resume:
+            accelerator.load_state(folder / "checkpoint")
+        for batch in loader:
+            if batch_size > 4:
+                raise RuntimeError("CUDA out of memory.")
+            fed.append(batch[2].tolist())
+            if len(fed) == 3 and not resume:
+                accelerator.save_state(folder / "checkpoint")
+                break
+        loader.close()
+
+    attempt()
+    return fed
+
+
+def test_a_restart_after_find_executable_batch_size(tmp_path):
+    fed = retried(tmp_path, resume=False)
+    with new_step_count_expected():
+        fed += retried(tmp_path, resume=True)
+    assert ledger.open(tmp_path / "run").batches()["indices"].to_pylist() == fed
+    assert_whole_epochs(tmp_path / "run", 1)
+
+
+def beside_plain_accelerate(rank, folder):
+    oracle.as_launched(rank, 2)
+    own = torch.randperm(oracle.SIZE, generator=torch.Generator().manual_seed(0)).tolist()
+    for name, order, options in ("seedable", {"shuffle": True}, {}), ("own", {"sampler": own}, {"shard": True}):
+        accelerator = Accelerator(
+            cpu=True, dataloader_config=DataLoaderConfiguration(use_seedable_sampler=True, data_seed=9)
+        )
+        set_seed(0)
+        theirs = accelerator.prepare(DataLoader(range(oracle.SIZE), 4, **order))
+        batches = [(batch.tolist(), torch.rand(()).item()) for _ in range(3) for batch in theirs]
+        accelerator.free_memory()
+        accelerator.save_state(folder / "plain")
+        accelerator.wait_for_everyone()
+
+        loader = ledger.record(DataLoader(range(oracle.SIZE), 4, **order), folder / name, **options)
+        next(iter(loader))  # a look at the data, before Accelerate has a say
+        with prepare(accelerator, loader) as ours:
+            set_seed(0)
+            assert [(batch.tolist(), torch.rand(()).item()) for _ in range(3) for batch in ours] == batches
+        assert ledger.open(folder / name).batches(rank=rank)["indices"].to_pylist() == [one for one, _ in batches]
+
+        accelerator = Accelerator(cpu=True, dataloader_config=accelerator.dataloader_config)
+        accelerator.load_state(folder / "plain")
+        loader = ledger.record(DataLoader(range(oracle.SIZE), 4, **order), folder / f"joined {name}", **options)
+        with prepare(accelerator, loader) as ours:
+            ours.start_at(1, 2, 6)
+            assert [batch.tolist() for _ in range(2) for batch in ours] == [one for one, _ in batches[6:]]
+
+
+def with_the_pages_schedule(rank, folder):
+    oracle.as_launched(rank, 2)
+    accelerator, page = Accelerator(cpu=True, gradient_accumulation_steps=2), {}
+    exec(oracle.python_blocks("accelerate.md")[1], page)
+    with prepare(accelerator, recorded(folder)) as loader:
+        optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(()))], 1.0)
+        total = page["scheduler_steps"](accelerator, loader, 2)
+        _, scheduler = accelerator.prepare(
+            optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda at: at / total)
+        )
+        for _ in range(2):
+            for _ in loader:
+                with accelerator.accumulate():
+                    scheduler.step()
+        return scheduler.get_last_lr()
+
+
+def test_the_pages_schedule_ends_with_the_run(tmp_path):
+    assert run_ranks(2, with_the_pages_schedule, tmp_path) == [[1.0], [1.0]]
+
+
+def test_two_ranks_have_plain_accelerates_batches_and_draws_and_join_its_job(tmp_path):
+    run_ranks(2, beside_plain_accelerate, tmp_path, deadline=240)
+    assert_whole_epochs(tmp_path / "seedable", 3)
+    assert ledger.open(tmp_path / "joined own").coverage()["missed"].to_pylist() == [0, 0]

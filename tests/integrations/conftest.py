@@ -1,0 +1,12 @@
+import sys
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def _fresh_accelerate():
+    """It keeps its settings in its classes. The environment with TensorFlow does not have it."""
+    yield
+    if (state := sys.modules.get("accelerate.state")) is not None:
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+        state.GradientState._reset_state()
