@@ -84,6 +84,7 @@ class SavedOrdering:
     own_draws: bool
     generators: dict[str, str]
     epoch: Count | None
+    first_epoch: Count
 
 
 @dataclass(frozen=True, kw_only=True)

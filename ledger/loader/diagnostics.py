@@ -26,8 +26,6 @@ class Diagnostics:
         self._short_step = False
         """Whether the last batch ended a step that had fewer than `accumulate` batches."""
         self._checks_short_steps = plan.steerable
-        self.first_epoch = 0
-        """The epoch in which a job starts that does not resume."""
         self._witness = Witness()
         self._watches = plan.steerable
         self._witnessed = -1
@@ -69,7 +67,7 @@ class Diagnostics:
         self._loaded_state, self._short_step = True, False
 
     def check_start(self, start: Position) -> None:
-        if start.epoch > self.first_epoch and not start.serial and self._supersedes_history():
+        if start.epoch and not start.serial and self._supersedes_history():
             raise LedgerError(
                 f"{self._plan.path} has a history, and this job starts at epoch {start.epoch} without a "
                 "state, so nothing says which batches its weights have seen. Save loader.state_dict() with "

@@ -134,7 +134,7 @@ class FrameworkDriver:
     def number_epochs_from(self, first: int) -> None:
         """The framework would call `set_epoch(first)` on the user's sampler for a job's first epoch, if it can."""
         if hasattr(users_of(self.loader).plain.sampler, "set_epoch"):
-            self._session.number_epochs_from(first)
+            self._plan.orderings.coming = replace(self._plan.orderings.coming, first_epoch=first)
 
     # The global generators.
 

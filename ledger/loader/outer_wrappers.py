@@ -30,7 +30,7 @@ def warn_of_wrapper(session: Session) -> None:
     """As a pass is made. A loop that counts the batches by `track` or `advance` has seen to it."""
     if session.readahead.track is None and not session.readahead.has_counted and (kind := calling_wrapper(session)):
         warn(
-            f"A {kind.__name__} was put around the recorded loader, so the framework has not split the data among its "
-            "ranks, and what the wrapper reads ahead counts as trained on. Give the framework the plain loader and "
+            f"A {kind.__name__} was put around the recorded loader, so the framework has no say in how the data is "
+            "split, and what the wrapper reads ahead counts as trained on. Give the framework the plain loader and "
             "record what it returns, as in ledger.record(fabric.setup_dataloaders(plain), path)."
         )

@@ -218,12 +218,6 @@ class Session:
         self._diagnostics.trust_steps()
         self.any_thread = any_thread
 
-    def number_epochs_from(self, first: int) -> None:
-        self._diagnostics.first_epoch = first
-        position = self.standing().position
-        if self.plan.steerable and not (position.serial or position.epoch):
-            self.apply(self.tracker.set_epoch, first)
-
     # The user's other calls.
 
     def log(self, values: Mapping[str, Any]) -> None:

@@ -20,10 +20,12 @@ class Ordering:
     """The global generators that the sampler draws from, as they stood at the pass's start."""
     epoch: int | None = None
     """The framework's epoch, for a loader that it goes through several times in one."""
+    first_epoch: int = 0
+    """The number that the framework gives the sampler for epoch 0. Keras counts from 1."""
 
     def told(self, epoch: int) -> int:
         """What the sampler is told in that epoch of the loader."""
-        return epoch if self.epoch is None else self.epoch
+        return epoch + self.first_epoch if self.epoch is None else self.epoch
 
 
 class Dealing(NamedTuple):

@@ -84,13 +84,16 @@ def as_launched(rank, world_size):
     os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "OMP_NUM_THREADS": "1"}
 
 
+def python_blocks(name):
+    return re.findall(r"^```python\n(.*?)^```", (ROOT / "docs" / name).read_text(), re.DOTALL | re.MULTILINE)
+
+
 def run_page(name, script=None):
     """Run a page's Python blocks in order, in the working directory.
 
     A block whose first line names a file is a job of its own, and runs only as the `script` of that name.
     """
-    blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs" / name).read_text(), re.DOTALL | re.MULTILINE)
-    blocks = [block for block in blocks if next(iter(re.findall(r"\A# (\w+\.py)\n", block)), None) == script]
+    blocks = [one for one in python_blocks(name) if next(iter(re.findall(r"\A# (\w+\.py)\n", one)), None) == script]
     assert blocks
     names = {"__name__": "page"}
     for block in blocks:

@@ -230,7 +230,7 @@ def test_a_samplers_epochs_are_those_of_plain_keras_also_when_the_job_starts_aga
     with pytest.warns(ledger.LedgerWarning, match="starts again at step 0"):
         fed, _ = fit(ledger.record(loader(), tmp_path, accumulate=2))
     assert [one[:2] for one in fed] == [one[:2] for one in witness.fed]
-    assert sorted(set(ledger.open(tmp_path).batches()["epoch"].to_pylist())) == [1, 2, 3]
+    assert sorted(set(ledger.open(tmp_path).batches()["epoch"].to_pylist())) == [0, 1, 2]
 
 
 needs_torch = pytest.mark.skipif(keras.backend.backend() != "torch", reason="Keras has DDP on the torch backend")

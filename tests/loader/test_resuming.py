@@ -222,11 +222,16 @@ def test_a_step_is_not_made_of_two_shapes(run):
     assert ledger.open(run).verify() == []
 
 
+def with_fewer_exclusions(rank, run, state, exclude):
+    with pytest.warns(ledger.LedgerWarning, match=r"11 sample\(s\) that were excluded are trained on again"):
+        return train(rank, run, None, state, exclude=exclude)
+
+
 def test_exclude_may_change_at_a_resume(crews, run):
     order = oracle(1, 96, 96)[0]
     first, second = order[2:60:5], order[50:53]
     before, state = launch(crews, 2, run, 3, exclude=first)
-    after, _ = launch(crews, 3, run, None, state, exclude=second)
+    after, _ = zip(*crews(3, with_fewer_exclusions, run, state, second), strict=True)
     kept = [index for index in order if index not in first][:24]
     assert samples(*before) == kept
     assert samples(*after) == [index for index in order[order.index(kept[-1]) + 1 :] if index not in second]
