@@ -173,7 +173,7 @@ def beside_plain(rank, job, folder):
         return plain, unseeded, recorded("one", seed=1), recorded("two", seed=2)
 
 
-def assert_equals_plain(job, folder, augments=True):
+def assert_equals_plain(job, folder, augments):
     """Unseeded, the recorded loader draws what the plain one draws. Seeded, its augmentation follows the run's seed."""
     for plain, unseeded, one, two in run_ranks(job.ranks, beside_plain, job, folder):
         assert len(set(plain)) == STEPS
@@ -193,8 +193,19 @@ def assert_passes_check(job):
         assert [bool(job.warning) and job.warning in one for one in found] == [True] * bool(job.warning), found
 
 
-def each(jobs):
-    return pytest.mark.parametrize("job", jobs.values(), ids=jobs)
+class JobTests:
+    """A library's file subclasses this, and has a `job` fixture that gives each of its jobs."""
+
+    augments = True
+
+    def test_it_equals_the_plain_loader(self, job, tmp_path):
+        assert_equals_plain(job, tmp_path, self.augments)
+
+    def test_it_passes_check(self, job):
+        assert_passes_check(job)
+
+    def test_it_survives_a_kill(self, job, tmp_path):
+        assert_survives_a_kill(job, tmp_path)
 
 
 def picture(index, side=24):

@@ -3,11 +3,12 @@
 from functools import partial
 
 import albumentations as A
+import pytest
 from albumentations.pytorch import ToTensorV2
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from tests.ecosystem import harness
-from tests.ecosystem.harness import Job, each
+from tests.ecosystem.harness import Job
 
 
 class Segmented(Dataset):
@@ -31,28 +32,22 @@ def loader(batch_size, seed=None, **options):
     return DataLoader(data, batch_size, sampler=DistributedSampler(data), **options)
 
 
-def job(*args, ranks=1, options=None, **settings):
+def job_of(*args, ranks=1, options=None, **settings):
     make = partial(loader, *args, **settings)
     return Job(make, ranks=ranks, options=options or {}, make_plain=partial(make, seed=3))
 
 
 JOBS = {
-    "no workers": job(8, options={"digest": True}),
-    "workers and a seed": job(4, seed=3, num_workers=2, ranks=2),
-    "seeded by sample": job(8, num_workers=1, persistent_workers=True, options={"seeding": "sample"}),
+    "no workers": job_of(8, options={"digest": True}),
+    "workers and a seed": job_of(4, seed=3, num_workers=2, ranks=2),
+    "seeded by sample": job_of(8, num_workers=1, persistent_workers=True, options={"seeding": "sample"}),
 }
 
 
-@each(JOBS)
-def test_it_equals_the_plain_loader(job, tmp_path):
-    harness.assert_equals_plain(job, tmp_path)
+@pytest.fixture(params=JOBS)
+def job(request):
+    return JOBS[request.param]
 
 
-@each(JOBS)
-def test_it_passes_check(job):
-    harness.assert_passes_check(job)
-
-
-@each(JOBS)
-def test_it_survives_a_kill(job, tmp_path):
-    harness.assert_survives_a_kill(job, tmp_path)
+class TestJobs(harness.JobTests):
+    pass

@@ -13,7 +13,7 @@ from torch_geometric.transforms import RandomJitter
 
 import ledger
 from tests.ecosystem import harness
-from tests.ecosystem.harness import Job, each
+from tests.ecosystem.harness import Job
 
 
 def graph(seed, nodes):
@@ -68,19 +68,13 @@ JOBS = {
 }
 
 
-@each(JOBS)
-def test_it_equals_the_plain_loader(job, tmp_path):
-    harness.assert_equals_plain(job, tmp_path)
+@pytest.fixture(params=JOBS)
+def job(request):
+    return JOBS[request.param]
 
 
-@each(JOBS)
-def test_it_passes_check(job):
-    harness.assert_passes_check(job)
-
-
-@each(JOBS)
-def test_it_survives_a_kill(job, tmp_path):
-    harness.assert_survives_a_kill(job, tmp_path)
+class TestJobs(harness.JobTests):
+    pass
 
 
 def typed(one):

@@ -9,7 +9,7 @@ from monai.data import CacheDataset, DataLoader, Dataset, DistributedSampler, Th
 
 import ledger
 from tests.ecosystem import harness
-from tests.ecosystem.harness import Job, each
+from tests.ecosystem.harness import Job
 
 BOTH = ["image", "label"]
 
@@ -40,33 +40,27 @@ def tensors(batch):
     return [batch["image"].as_tensor(), batch["label"].as_tensor(), batch["image"].affine]
 
 
-def job(*args, ranks=1, warning=None, **settings):
+def job_of(*args, ranks=1, warning=None, **settings):
     make = partial(loader, *args, **settings)
     return Job(make, tensors, ranks, {"digest": True}, partial(make, seed=3), warning)
 
 
 JOBS = {
-    "no workers": job(DataLoader),
-    "cached, in workers": job(DataLoader, 2, cached=True, num_workers=1, ranks=2),
-    "thread": job(ThreadDataLoader, cached=True, buffer_size=3, warning="loads on a thread"),
-    "thread and workers": job(ThreadDataLoader, num_workers=2),
-    "thread as worker": job(ThreadDataLoader, num_workers=1, use_thread_workers=True, warning="loads on a thread"),
+    "no workers": job_of(DataLoader),
+    "cached, in workers": job_of(DataLoader, 2, cached=True, num_workers=1, ranks=2),
+    "thread": job_of(ThreadDataLoader, cached=True, buffer_size=3, warning="loads on a thread"),
+    "thread and workers": job_of(ThreadDataLoader, num_workers=2),
+    "thread as worker": job_of(ThreadDataLoader, num_workers=1, use_thread_workers=True, warning="loads on a thread"),
 }
 
 
-@each(JOBS)
-def test_it_equals_the_plain_loader(job, tmp_path):
-    harness.assert_equals_plain(job, tmp_path)
+@pytest.fixture(params=JOBS)
+def job(request):
+    return JOBS[request.param]
 
 
-@each(JOBS)
-def test_it_passes_check(job):
-    harness.assert_passes_check(job)
-
-
-@each(JOBS)
-def test_it_survives_a_kill(job, tmp_path):
-    harness.assert_survives_a_kill(job, tmp_path)
+class TestJobs(harness.JobTests):
+    pass
 
 
 @pytest.mark.parametrize(

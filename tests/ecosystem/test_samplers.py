@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import pytest
 import torch
 from mmengine.dataset import DefaultSampler, InfiniteSampler
 from pytorch_metric_learning.samplers import MPerClassSampler
@@ -11,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import ledger
 from tests.ecosystem import harness
-from tests.ecosystem.harness import Job, each
+from tests.ecosystem.harness import Job
 from tests.helpers.loops import refusal
 from tests.helpers.ranks import run_ranks
 
@@ -54,19 +55,13 @@ JOBS = {
 }
 
 
-@each(JOBS)
-def test_it_equals_the_plain_loader(job, tmp_path):
-    harness.assert_equals_plain(job, tmp_path, augments=False)
+@pytest.fixture(params=JOBS)
+def job(request):
+    return JOBS[request.param]
 
 
-@each(JOBS)
-def test_it_passes_check(job):
-    harness.assert_passes_check(job)
-
-
-@each(JOBS)
-def test_it_survives_a_kill(job, tmp_path):
-    harness.assert_survives_a_kill(job, tmp_path)
+class TestJobs(harness.JobTests):
+    augments = False
 
 
 def test_each_rank_gets_whole_classes_of_its_own(tmp_path):

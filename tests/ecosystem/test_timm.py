@@ -8,7 +8,7 @@ from timm.data import FastCollateMixup, ImageDataset, create_loader
 
 import ledger
 from tests.ecosystem import harness
-from tests.ecosystem.harness import Job, each
+from tests.ecosystem.harness import Job
 from tests.helpers.ranks import run_ranks
 
 
@@ -41,19 +41,13 @@ JOBS = {
 }
 
 
-@each(JOBS)
-def test_it_equals_the_plain_loader(job, tmp_path):
-    harness.assert_equals_plain(job, tmp_path)
+@pytest.fixture(params=JOBS)
+def job(request):
+    return JOBS[request.param]
 
 
-@each(JOBS)
-def test_it_passes_check(job):
-    harness.assert_passes_check(job)
-
-
-@each(JOBS)
-def test_it_survives_a_kill(job, tmp_path):
-    harness.assert_survives_a_kill(job, tmp_path)
+class TestJobs(harness.JobTests):
+    pass
 
 
 def test_the_repeats_of_a_sample_are_augmented_apart(tmp_path):
