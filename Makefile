@@ -29,8 +29,8 @@ bench: $(VENV)/.has-bench  ## measure cost and scale beside other loaders; ARGS=
 test-tensorflow: $(TENSORFLOW_VENV)/.ready  ## test Keras on TensorFlow, in a large environment of its own
 	KERAS_BACKEND=tensorflow $(TENSORFLOW_VENV)/bin/pytest tests/integrations/test_keras.py $(ARGS)
 
-test-ecosystem: $(ECOSYSTEM_VENV)/.ready  ## test timm, MONAI and other data libraries, in a large environment of its own
-	NO_ALBUMENTATIONS_UPDATE=1 $(ECOSYSTEM_VENV)/bin/pytest tests/ecosystem $(ARGS)
+test-ecosystem: $(ECOSYSTEM_VENV)/.ready  ## test TRL, DeepSpeed, timm and other libraries, in a large environment of its own
+	$(ECOSYSTEM_VENV)/bin/pytest tests/ecosystem $(ARGS)
 
 %/bin/python:
 	$(PYTHON) -m venv $*

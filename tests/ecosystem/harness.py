@@ -2,10 +2,7 @@
 
 import hashlib
 import itertools
-import pickle
 import random
-import signal
-import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -18,21 +15,8 @@ import torch.distributed as dist
 from PIL import Image
 
 import ledger
-from tests.helpers.ranks import FORKS, Ranks, run_ranks
-
-# Each takes seconds to import, so the ranks are forked with them. A module that is missing is passed over.
-FORKS.set_forkserver_preload(
-    [
-        "ledger.checking",
-        "pytest",
-        "timm.data",
-        "albumentations",
-        "monai",
-        "torch_geometric",
-        "pytorch_metric_learning.samplers",
-        "mmengine.dataset",
-    ]
-)
+from tests.ecosystem.killing import run_until_killed, wait_to_be_killed
+from tests.helpers.ranks import run_ranks
 
 # A job's epochs have 5 to 7 batches, so the checkpoint is inside the second, and the job ends in the third or later.
 SAVED_AT, KILLED_AT, STEPS = 8, 11, 17
@@ -119,28 +103,15 @@ def train(rank, job, folder, launch, mode="record"):
             if loader.step == SAVED_AT and mode == "die" and rank == 0:
                 torch.save({"model": model.state_dict(), "data": loader.state_dict()}, folder / "checkpoint.pt")
             if loader.step == KILLED_AT and mode == "die":
-                (folder / f"{rank}.seen").write_bytes(pickle.dumps(seen))
-                (folder / f"{rank}.waits").touch()
-                time.sleep(60)
+                wait_to_be_killed(folder, rank, seen)
             if loader.step == STEPS:
                 return seen, model.weight.tolist()
-
-
-def train_until_killed(job, folder):
-    with Ranks(job.ranks, train, job, folder, 2, "die") as ranks:
-        everyone = range(job.ranks)
-        ranks.wait_for(lambda: len(list(folder.glob("*.waits"))) == job.ranks or any(map(ranks.settled, everyone)))
-        if any(map(ranks.settled, everyone)):
-            pytest.fail(f"the job ended before it was killed: {ranks.results()}")
-        ranks.kill()
-        assert [process.exitcode for process in ranks.processes] == [-signal.SIGKILL] * job.ranks
-    return [pickle.loads((folder / f"{rank}.seen").read_bytes()) for rank in everyone]
 
 
 def assert_survives_a_kill(job, folder):
     """Returns what each rank of the unbroken run received."""
     unbroken = run_ranks(job.ranks, train, job, folder / "unbroken", 1)
-    killed = train_until_killed(job, folder)
+    killed = run_until_killed(folder, job.ranks, train, job, folder, 2, "die")
     resumed = run_ranks(job.ranks, train, job, folder, 3, "resume")
     replayed = run_ranks(job.ranks, train, job, folder, 4, "replay")
     run = ledger.open(folder / "run")
