@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
+import pytest
 import torch
 import torch.distributed as dist
 from transformers import TrainerCallback, set_seed
@@ -127,7 +129,7 @@ def assert_goes_on(plain, ours, step, recorded_from=0):
 
 class PlainRun(NamedTuple):
     job: TrainerJob
-    folder: object
+    folder: Path
     ranks: list
 
 
@@ -142,8 +144,9 @@ class TrainerTests:
     def test_it_trains_as_the_plain_trainer_does(self, plain, tmp_path):
         assert_goes_on(plain.ranks, run_ranks(plain.job.ranks, train, plain.job, tmp_path, True), 0)
 
-    def test_it_survives_a_kill_in_the_second_epoch(self, plain, tmp_path):
-        job, saved = plain.job, step_inside(1, plain.ranks[0].fed)
+    @pytest.mark.parametrize("epoch", [0, 1], ids=["first epoch", "second epoch"])
+    def test_it_survives_a_kill(self, plain, tmp_path, epoch):
+        job, saved = plain.job, step_inside(epoch, plain.ranks[0].fed)
         killed = run_until_killed(tmp_path, job.ranks, train_until_killed, job, tmp_path, saved + 1)
         assert killed == [[one for one in rank.fed if one.step <= saved] for rank in plain.ranks]
         resumed = run_ranks(job.ranks, train, job, tmp_path, True, tmp_path / f"checkpoint-{saved}")
