@@ -47,7 +47,7 @@ def train(rank, job, folder, mode):
     if mode == "plain":
         model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
     else:
-        loader = prepare(accelerator, ledger.record(loader, folder / "run", accumulate=2))
+        loader = prepare(accelerator, ledger.record(loader, folder / "run", accumulate=2, shard="batches"))
         model, optimizer = accelerator.prepare(model, optimizer)
     assert model.train_micro_batch_size_per_gpu() == BATCH_SIZE
     if mode == "resume":
