@@ -81,10 +81,10 @@ def test_grpo_compares_a_completion_only_with_those_of_its_prompt(tmp_path):
     assert run_ranks(2, advantages, job, tmp_path) == [[0] * 24] * 2
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_sft_logs_the_loss_of_each_sample(tmp_path, ranks):
-    job = replace(SFT, ranks=ranks, arguments={"learning_rate": 0}, options={"log_samples": True})
-    [outcome, *_] = run_ranks(ranks, trainers.train, job, tmp_path, True)
+@pytest.mark.parametrize("name", ["sft", "sft on 2 ranks", "sft without padding"])
+def test_sft_logs_the_loss_of_each_sample(tmp_path, name):
+    job = replace(JOBS[name], arguments=JOBS[name].arguments | {"learning_rate": 0}, options={"log_samples": True})
+    [outcome, *_] = run_ranks(job.ranks, trainers.train, job, tmp_path, True)
     model = tiny.language_model()
     torch.nn.utils.vector_to_parameters(torch.tensor(outcome.weights), model.parameters())
     rows = [torch.tensor([[*map(int, tiny.text(index).split()), tiny.END]]) for index in range(26)]
