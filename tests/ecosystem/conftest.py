@@ -5,6 +5,9 @@ import pytest
 from tests.helpers.ranks import FORKS
 
 SLOW_TO_IMPORT = [
+    # These two set variables before their imports, so they come first.
+    "tests.ecosystem.cpu_deepspeed",
+    "tests.ecosystem.ray_worker",
     "timm.data",
     "albumentations",
     "monai",
@@ -19,8 +22,6 @@ SLOW_TO_IMPORT = [
     "trl.trainer.dpo_trainer",
     "trl.trainer.grpo_trainer",
     "sentence_transformers",
-    "deepspeed",
-    "ray.train.torch",
 ]
 
 

@@ -1,10 +1,10 @@
 """What the tests of DeepSpeed under other frameworks share."""
 
-import deepspeed
 import torch
 from accelerate import DistributedType, PartialState
 from torch.utils.data import Sampler
 
+from tests.ecosystem.cpu_deepspeed import deepspeed
 from tests.helpers.framework_oracle import as_launched
 
 ZERO = {"zero_optimization": {"stage": 1}, "zero_allow_untested_optimizer": True}
@@ -13,7 +13,6 @@ ZERO = {"zero_optimization": {"stage": 1}, "zero_allow_untested_optimizer": True
 def start_on_cpu(rank, world_size):
     """For a rank's own process, which it changes for good."""
     as_launched(rank, world_size)
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would be compiled at its first use
     deepspeed.init_distributed("gloo")
     # Accelerate leaves DeepSpeed out with cpu=True. Without it, and without a GPU, it takes each rank for the only one.
     PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_CPU)
