@@ -9,9 +9,9 @@ from packaging.version import InvalidVersion, Version
 from ledger.errors import LedgerError, warn
 
 SUPPORTED = {
-    "lightning": ["lightning>=2.6,<3"],
-    "accelerate": ["accelerate>=1.16,<2"],
-    "transformers": ["transformers>=5.27,<6", "accelerate>=1.16,<2"],
+    "lightning": ["lightning>=2.6.1,<3"],
+    "accelerate": ["accelerate>=1.10,<2"],
+    "transformers": ["transformers>=5.27.1,<6", "accelerate>=1.16,<2"],
     "keras": ["keras>=3.16,<4"],
 }
 """The extras of pyproject.toml, which a test holds equal. A copy that is not installed has no metadata to ask."""
