@@ -2,7 +2,21 @@
 
 from collections.abc import Callable, Iterator
 
-from benchmarks import disk, find, first_batch, gather, growth, histories, keys, loop, shuffle, step, training, witness
+from benchmarks import (
+    adapt,
+    disk,
+    find,
+    first_batch,
+    gather,
+    growth,
+    histories,
+    keys,
+    loop,
+    shuffle,
+    step,
+    training,
+    witness,
+)
 from benchmarks.figures import Figure
 from benchmarks.workspace import Workspace
 
@@ -13,6 +27,7 @@ BENCHMARKS: dict[str, Callable[[Workspace], Iterator[Figure]]] = {
     "training": training.figures,
     "first-batch": first_batch.usual,
     "first-batch-large": first_batch.large,
+    "adapt": adapt.figures,
     "shuffle": shuffle.figures,
     "disk": disk.figures,
     "step": step.figures,

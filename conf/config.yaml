@@ -28,6 +28,7 @@ start: null  # go back to this step, through the last checkpoint at or before it
 stop: null  # end before this step
 skip: 0  # at `start`, pass over the data of this many steps
 exclude: []  # indices or keys to leave out, or a file of them
+resume: exact  # or adapt, to go on when the data has changed on purpose
 
 # Hydra writes nothing: ranks that start a second apart would each get a folder of their own.
 hydra:

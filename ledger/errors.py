@@ -18,6 +18,10 @@ class LedgerError(Exception):
     """A refusal or a failure. The message names the cause and what to do."""
 
 
+class DataChanged(LedgerError):
+    """A state does not fit the present dataset or order. `resume="adapt"` can go on all the same."""
+
+
 class LedgerWarning(UserWarning):
     """The job can go on and no data is lost, but someone should look."""
 

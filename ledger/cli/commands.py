@@ -98,7 +98,7 @@ def find(
     if not (given := arguments.samples(samples, file, as_keys)):
         raise LedgerError("Give the indices or keys to find, or a file of them with --file.")
     with progress(history.snapshot):
-        found = finding.find(history, finding.resolve(history, given), superseded=superseded)
+        found = finding.find(history, finding.Wanted(history, given), superseded=superseded)
     if as_json:
         show_json(found)
     else:
@@ -131,7 +131,7 @@ def seen(
         write("".join(f"{index}\n" for index in piece.tolist()) for piece in pieces)
     elif given:
         with progress(history.snapshot):
-            counts = counting.counts_of(history, finding.resolve(history, given), stop)
+            counts = counting.counts_of(history, finding.Wanted(history, given), stop)
         show_json(counts) if as_json else views.rows(counts, limit)
     else:
         with progress(history.snapshot):

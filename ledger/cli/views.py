@@ -46,6 +46,10 @@ def summary(found: Summary, limit: int) -> None:
         for attempt in found.attempts
     ]
     rows(attempts[::-1], limit, "Attempts, newest first")
+    if found.changes:
+        say("", "Changes of the data", *(f"Step {one.step}: {one.what}" for one in found.changes[: limit or None]))
+        if 0 < limit < len(found.changes):
+            say(f"... and {len(found.changes) - limit:,} more; --limit 0 shows all.")
     epochs = [
         {
             "epoch": span(row["epoch"], row["last_epoch"]),

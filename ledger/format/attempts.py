@@ -59,6 +59,20 @@ class Joined:
     """Those that the epoch had had by then, excluded ones aside. They are not in the record, and were not missed."""
 
 
+@dataclass(frozen=True)
+class Change:
+    """What `resume="adapt"` found to differ from the state that an attempt started from."""
+
+    what: str
+    """With what it did, as the user was told."""
+    keeps_indices: bool
+    """Whether each index of the parent's dataset still names the same sample."""
+    within_pass: Count | None
+    """The pass that was under way, if any."""
+    ends_pass: bool
+    """Whether the change left nothing of that pass."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Attempt:
     """All that stays the same during one attempt, and that a reader or a replay needs besides the rows."""
@@ -98,6 +112,7 @@ class Attempt:
     notes_loading: bool = False
     """Whether a batch has details if the dataset had been given an epoch, or samples were dropped."""
     joined: Joined | None = None
+    change: Change | None = None
 
 
 def _file_name(number: int) -> str:

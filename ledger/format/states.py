@@ -87,6 +87,21 @@ class SavedOrdering:
     first_epoch: Count
 
 
+@dataclass(frozen=True)
+class SavedRest:
+    """Where `resume="adapt"` put the pass under way on a new order."""
+
+    serial: Count
+    skips: Count
+    batch: Count
+    position: Count
+    """The offset in the new order at which it went on."""
+    leaves_out: bool
+    """Whether that order is without the samples that the record has before this point."""
+    batches: Count | None
+    """Each rank's batches in it, if the sampler splits itself."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class State:
     """A position, and enough about the loader to tell whether another one can go on from there."""
@@ -106,9 +121,10 @@ class State:
     """The fingerprints of a `datasets.Dataset`, from `ledger.samples.selection.rows_of`."""
     sampler_progress: SamplerProgress | UnsetType = UNSET
     ordering: SavedOrdering | UnsetType = UNSET
+    rest: SavedRest | UnsetType = UNSET
     if_peek: SavedPosition | UnsetType = UNSET
     """The place before the last batch, which holds instead if the record says that a later pass took that back."""
 
     @property
     def version(self) -> int:
-        return 1 if self.sampler_progress is UNSET and self.ordering is UNSET else 2
+        return 2 if self.sampler_progress or self.ordering or self.rest else 1

@@ -199,12 +199,13 @@ class Training(TrainerCallback):
         driver, progress, state = self.driver, self.progress, saved.loader or {}
         driver.restore(state)
         at, accumulate = saved_at(state), self._trainer.args.gradient_accumulation_steps
-        progress.epoch, progress.extra_steps = saved.epoch + (at.phase == "done"), saved.extra_steps
-        if at.phase == "under way":
+        is_done = at.phase == "done" or driver.had_last  # a change of the data can leave nothing of the epoch
+        progress.epoch, progress.extra_steps = saved.epoch + is_done, saved.extra_steps
+        if at.phase == "under way" and not is_done:
             self.batches_in_epoch = batches_behind(driver, at, accumulate)
         else:
             driver.end_epoch()
-        if driver.length is not None and saved.steps_per_epoch != progress.steps_per_epoch:
+        if driver.length is not None and (driver.has_adapted or saved.steps_per_epoch != progress.steps_per_epoch):
             at_epoch_end = at.step + math.ceil(driver.batches_left() / accumulate)
             progress.extra_steps = at_epoch_end - (progress.epoch + 1) * progress.steps_per_epoch
 

@@ -43,6 +43,7 @@ def record(
     exclude: Iterable[Any] = (),
     index_of: Callable[[Any], int] | None = None,
     on_error: Literal["raise", "warn"] = "raise",
+    resume: Literal["exact", "adapt"] = "exact",
 ) -> LedgerLoader[T]:
     """A loader that gives the same batches as `loader`, and records each under `path`. Every rank calls this.
 
@@ -61,10 +62,12 @@ def record(
         exclude: indices or keys to leave out.
         index_of: gives the index inside what the sampler yields, if that is more than an index.
         on_error: with "warn", a rank that cannot write its journal trains on, and the record has a gap.
+        resume: with "adapt", training goes on when the dataset or its order has changed, with the samples that the
+            epoch has not had.
     """
     options = {"accumulate": accumulate, "seed": seed, "seeding": seeding, "shard": shard, "group": group}
     options |= {"local": local, "keys": keys, "digest": digest, "exclude": exclude, "index_of": index_of}
-    return record_with(loader, path, options | {"on_error": on_error})
+    return record_with(loader, path, options | {"on_error": on_error, "resume": resume})
 
 
 def record_with(

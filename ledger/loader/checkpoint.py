@@ -6,8 +6,9 @@ from dataclasses import fields
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
-from ledger.errors import LIMIT, LedgerError
+from ledger.errors import LIMIT, DataChanged, LedgerError
 from ledger.format import documents
 from ledger.format.states import BatchLayout, SavedPosition, State
 from ledger.order.position import Position
@@ -77,6 +78,14 @@ def _fingerprint(state: State) -> DatasetFingerprint:
     return DatasetFingerprint(state.dataset_length, state.keys, state.subset, state.rows or None)
 
 
+def is_other_dataset(saved: State, present: State) -> bool:
+    try:
+        check_dataset(_fingerprint(saved), _fingerprint(present))
+    except DataChanged:
+        return True
+    return False
+
+
 def doubts(recorded: DatasetFingerprint, present: DatasetFingerprint) -> Iterator[str]:
     """Warnings about a dataset that `check_dataset` has let pass."""
     if recorded.rows and present.rows and recorded.rows[1] != present.rows[1] and not (recorded.keys and present.keys):
@@ -89,25 +98,25 @@ def doubts(recorded: DatasetFingerprint, present: DatasetFingerprint) -> Iterato
 
 def check_length(recorded: int, present: int) -> None:
     if recorded != present:
-        raise LedgerError(f"The dataset had {recorded} samples, and now has {present}. {_SAME_DATASET}")
+        raise DataChanged(f"The dataset had {recorded} samples, and now has {present}. {_SAME_DATASET}")
 
 
 def check_dataset(recorded: DatasetFingerprint, present: DatasetFingerprint) -> None:
     remedy = _SAME_DATASET
     check_length(recorded.length, present.length)
     if recorded.keys and present.keys and recorded.keys != present.keys:
-        raise LedgerError(
+        raise DataChanged(
             f"The dataset's keys had the fingerprint {recorded.keys}, and now have {present.keys}: it has other "
             f"samples, or the same in another order. {remedy}"
         )
     keys_vouch = recorded.keys and present.keys
     if recorded.subset and present.subset and recorded.subset != present.subset and not keys_vouch:
-        raise LedgerError(
+        raise DataChanged(
             f"The dataset is a Subset whose indices had the fingerprint {recorded.subset}, and now have "
             f"{present.subset}. Seed what picks them, such as random_split or shuffle. {remedy}"
         )
     if recorded.rows and present.rows and all(map(operator.ne, recorded.rows, present.rows)) and not keys_vouch:
-        raise LedgerError(
+        raise DataChanged(
             f"The dataset's rows were picked in an order with the fingerprint {recorded.rows[0]}, and now in one with "
             f"{present.rows[0]}. Give shuffle and train_test_split the seed that they had. {remedy}"
         )
@@ -125,20 +134,30 @@ def _check_layout(position: Position, saved: BatchLayout, present: BatchLayout) 
         )
     if position.phase == "under way" and (saved.splits_itself or present.splits_itself):
         if not same:
-            raise LedgerError(
+            raise DataChanged(
                 f"{both} A sampler that splits itself cannot be split anew in the middle of an epoch. Finish "
                 "the epoch on the saved shape, or resume from a state saved between epochs."
             )
         if saved.splits_itself != present.splits_itself:
             was, now = ("split itself", "is split") if saved.splits_itself else ("was split", "splits itself")
-            raise LedgerError(f"The saved sampler {was}, and this one {now}. Finish the epoch as it began.")
+            raise DataChanged(f"The saved sampler {was}, and this one {now}. Finish the epoch as it began.")
+
+
+def on_shape(position: Position, saved: BatchLayout, present: BatchLayout) -> Position:
+    """A step is not made of two shapes, so one that is open is closed."""
+    is_same = (saved.batching(), saved.accumulate) == (present.batching(), present.accumulate)
+    return position if is_same or not position.microbatch else replace(position, step=position.step + 1, microbatch=0)
+
+
+def other_step_count(saved: State, present: State) -> Iterator[str]:
+    steps = saved.steps_per_epoch, present.steps_per_epoch
+    if None not in steps and steps[0] != steps[1]:
+        yield f"An epoch had {steps[0]} steps, and now has {steps[1]}. Check any schedule that counts on it."
 
 
 def changes(saved: State, present: State) -> Iterator[str]:
     """A warning for each difference that a resume allows, and that the user may not have meant."""
-    steps = saved.steps_per_epoch, present.steps_per_epoch
-    if None not in steps and steps[0] != steps[1]:
-        yield f"An epoch had {steps[0]} steps, and now has {steps[1]}. Check any schedule that counts on it."
+    yield from other_step_count(saved, present)
     if saved.sampler != present.sampler and saved.place.phase != "under way":
         yield f"The sampler was {saved.sampler}, and now is {present.sampler}. The coming epochs follow the new one."
     yield from doubts(*map(_fingerprint, (saved, present)))

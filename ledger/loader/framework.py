@@ -195,6 +195,11 @@ class FrameworkDriver:
         return self._tracker.position.microbatch
 
     @property
+    def has_adapted(self) -> bool:
+        """Whether the latest state that was loaded did not fit the data."""
+        return self._session.has_adapted
+
+    @property
     def had_last(self) -> bool:
         """Whether the pass has had its last batch, and has not been ended yet."""
         return self._tracker.position.phase == "done"

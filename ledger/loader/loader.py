@@ -138,6 +138,7 @@ def wrap(
     vars(loader).update(sampler=view, batch_size=plain.batch_size, drop_last=plain.drop_last)
     vars(loader).update(_session=session, _fetcher=fetcher, _index_of=index_of, _thread=threading.get_ident())
     session.on_close.append(fetcher.close)
+    session.on_new_dataset.append(fetcher.drop_workers)  # each has a copy of the earlier one
     return loader
 
 

@@ -1,15 +1,16 @@
 """The arguments of `record` and `LedgerSampler`, checked."""
 
 import operator
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import IterableDataset
 from xxhash import xxh3_64_hexdigest
 
+from ledger.arrays import Ints
 from ledger.errors import LedgerError, check_int
 from ledger.format.directory import PathLike, absolute
 from ledger.loader.shards import grouped, locate
@@ -19,6 +20,13 @@ from ledger.order.dealing import Dealing
 from ledger.order.wrapping import named_shard
 from ledger.samples.keys import Keys, KeysArgument, keys_of, to_indices
 from ledger.samples.selection import rows_of, subset_of
+
+
+class Naming(NamedTuple):
+    """The user's `keys=` and `exclude=`, which are read again when the dataset changes."""
+
+    keys: KeysArgument
+    exclude: Iterable[Any]
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,8 @@ class Options:
     digest: bool
     excluded_hash: str | None
     on_error: str
+    adapts: Naming | None
+    """None with resume="exact"."""
     trial: bool = False
     """Whether this process records its shard alone, as `ledger.check` does."""
     dealing: Dealing | None = None
@@ -79,6 +89,7 @@ def make_options(
     exclude: Iterable[Any] | None,
     index_of: Callable[[Any], int] | None,
     on_error: str,
+    resume: str,
     own_batch_sampler: Any = None,
 ) -> Options:
     """`own_batch_sampler` is the one that a `DataLoader` has made around `sampler`."""
@@ -89,16 +100,16 @@ def make_options(
         raise LedgerError(f'seeding must be "batch", "sample" or "off", not {seeding!r}.')
     if on_error not in ("raise", "warn"):
         raise LedgerError(f'on_error must be "raise" or "warn", not {on_error!r}.')
+    if resume not in ("exact", "adapt"):
+        raise LedgerError(f'resume must be "exact" or "adapt", not {resume!r}.')
     if seed is not None:
         if not hasattr(seed, "__index__") or not -(2**63) <= operator.index(seed) < 2**64:
             raise LedgerError(f"seed must be a whole number that fits 64 bits, not {seed!r}.")
         seed = operator.index(seed)
     if batch_size is not None:
         batch_size = check_int("batch_size", batch_size, 1)
-    found = keys_of(dataset, keys)
-    excluded = np.unique(to_indices("exclude", () if exclude is None else exclude, length, found))
-    if length and excluded.size == length:
-        raise LedgerError(f"exclude leaves out all {length} samples. Leave some in.")
+    naming = Naming(_lasting(keys), () if exclude is None else _lasting(exclude))
+    excluded, facts = _read_dataset(dataset, naming)
     adapter = adapt_sampler(sampler, length, batch_size, bool(drop_last), shard, excluded, index_of)
     if local or group is not None or grouped():
         adapter.check_shard(locate(named_shard(adapter.sampler), group, local))
@@ -112,10 +123,37 @@ def make_options(
         seeding=seeding,
         group=group,
         local=bool(local),
-        keys=found,
-        subset=subset_of(dataset),
-        rows=rows_of(dataset),
         on_error=on_error,
         digest=bool(digest),
-        excluded_hash=xxh3_64_hexdigest(excluded.tobytes()) if excluded.size else None,
+        adapts=naming if resume == "adapt" else None,
+        **facts,
     )
+
+
+def _lasting(given: Any) -> Any:
+    return list(given) if isinstance(given, Iterator) else given
+
+
+def _read_dataset(dataset: Any, naming: Naming) -> tuple[Ints, dict[str, Any]]:
+    """The excluded indices, and the fields of `Options` that depend on the dataset."""
+    length, keys = len(dataset), keys_of(dataset, naming.keys)
+    excluded = np.unique(to_indices("exclude", naming.exclude, length, keys))
+    if length and excluded.size == length:
+        raise LedgerError(f"exclude leaves out all {length} samples. Leave some in.")
+    excluded_hash = xxh3_64_hexdigest(excluded.tobytes()) if excluded.size else None
+    return excluded, {
+        "keys": keys,
+        "subset": subset_of(dataset),
+        "rows": rows_of(dataset),
+        "excluded_hash": excluded_hash,
+    }
+
+
+def with_present_dataset(options: Options) -> Options:
+    """The same options, made anew from the dataset as it is now."""
+    assert options.adapts is not None
+    excluded, facts = _read_dataset(options.dataset, options.adapts)
+    old, length = options.adapter, len(options.dataset)
+    adapter = adapt_sampler(old.sampler, length, old.batch_size, old.drop_last, old.split, excluded, old.index_of)
+    adapter.dealing = old.dealing
+    return replace(options, adapter=adapter, **facts)

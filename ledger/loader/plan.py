@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from ledger.arrays import Ints
-from ledger.format.attempts import Joined
+from ledger.format.attempts import Change, Joined
 from ledger.format.states import Origin, State
 from ledger.loader.orderings import Orderings
 from ledger.loader.shards import ShardSpec
 from ledger.order.batches import BatchInfo, BatchRow, Shard
 from ledger.order.dealing import Dealing
 from ledger.order.position import Position
+from ledger.order.rest import Had
 from ledger.recording.recording import Recording, StartupInfo
 from ledger.recording.writer import Skip
 from ledger.samples.keys import Keys
@@ -41,6 +42,7 @@ class Resumption(NamedTuple):
     excluded: Ints | None = None
     """What the loader excludes, if the state was saved with other exclusions."""
     joined: Joined | None = None
+    change: Change | None = None
 
 
 class Plan(Protocol):
@@ -62,6 +64,8 @@ class Plan(Protocol):
     """The sampler whose `set_epoch` the loader follows, if any."""
     raises_on_write_error: bool
     orderings: Orderings
+    adapts: bool
+    """Whether it goes on when the data has changed."""
     steerable: bool
     """Whether `set_epoch`, `skip` and `set_order` apply. A record has their effects already."""
 
@@ -110,6 +114,9 @@ class Plan(Protocol):
     def length(self, position: Position) -> int | None:
         """The batches of that whole epoch, if they are known."""
 
+    def coming_length(self, position: Position) -> int | None:
+        """The same, with the dataset as it is now. It raises as `check_unchanged` does."""
+
     def batches_left(self, start: Position) -> int:
         """How many `batches` would give. While the epoch has had one shape, it goes by `length`, as frameworks do."""
 
@@ -132,6 +139,9 @@ class Plan(Protocol):
     def check_unchanged(self) -> None:
         """Before each pass, raise if the user has changed the dataset or the sampler in a way that is not followed."""
 
+    def follow_dataset(self) -> bool:
+        """Before a pass of a loader that adapts: take on the dataset as it is now. Returns whether it has changed."""
+
     def deal(self, dealing: Dealing, start: Position) -> bool:
         """Follow a framework from `start` on. Returns whether that changes the batches."""
 
@@ -144,8 +154,11 @@ class Plan(Protocol):
     def check_state(self, saved: State, present: State) -> None:
         """Raise unless a loader that `present` describes can take the state. It needs no start-up."""
 
-    def resumption(self, saved: State, present: State) -> Resumption:
-        """Work out how to go on from a state that was checked. It changes nothing."""
+    def resumption(self, saved: State, present: State, had: Had | None = None) -> Resumption:
+        """Work out how to go on from a state that was checked. It changes nothing.
+
+        `had` is what the state's `rest` leaves out.
+        """
 
     def joining(self, start: Start) -> Resumption:
         """The same, for a job that has no state."""

@@ -7,28 +7,28 @@ from typing import Any
 
 import pyarrow as pa
 
-from ledger.errors import LedgerError, warn
+from ledger.errors import LedgerError
 from ledger.format.attempts import Attempt, Replayed
 from ledger.format.states import BatchLayout, Origin, State
 from ledger.loader import checkpoint, shards
-from ledger.loader.checkpoint import DatasetFingerprint
 from ledger.loader.orderings import Orderings
 from ledger.loader.plan import Resumption, Start
 from ledger.loader.recorded_steps import RecordedSteps
+from ledger.loader.replayed_dataset import attempt_with
 from ledger.order.adapters import Probe
 from ledger.order.batches import BatchInfo, BatchRow, Shard
 from ledger.order.dealing import Dealing
 from ledger.order.position import Position
+from ledger.order.rest import Had
 from ledger.recording.recording import Recording, StartupInfo
 from ledger.recording.writer import Skip
 from ledger.samples.keys import Keys
-from ledger.samples.selection import rows_of, subset_of
 
 _COPIED_FACTS = (
     *("world_size", "batch_size", "drop_last", "accumulate", "batches_per_epoch", "sampler", "each_once"),
-    *("seed", "seeding", "digest", "dataset_length", "keys_fingerprint", "keys_given", "subset", "excluded"),
-    *("rows", "seeds_held", "notes_loading"),
+    *("seed", "seeding", "digest", "excluded", "seeds_held", "notes_loading"),
 )
+_DATASET_FACTS = "dataset_length", "keys_fingerprint", "keys_given", "subset", "rows"
 
 
 class ReplayPlan:
@@ -38,23 +38,14 @@ class ReplayPlan:
     """
 
     sampler: Any = None
-    steerable = False
+    steerable = adapts = False
     raises_on_write_error = True
 
     def __init__(
         self, recorded: RecordedSteps, dataset: Any, keys: Keys | None, into: Path | None, shard_spec: shards.ShardSpec
     ) -> None:
-        subset, rows = subset_of(dataset), rows_of(dataset)
-        doubts: set[str] = set()
-        for attempt in recorded.attempts.values():
-            # Keys that were given to `record` say nothing about the paths found in a dataset.
-            comparable = keys is not None and (keys.given or not attempt.keys_given)
-            present = DatasetFingerprint(len(dataset), keys.fingerprint if keys and comparable else None, subset, rows)
-            then = DatasetFingerprint(attempt.dataset_length, attempt.keys_fingerprint, attempt.subset, attempt.rows)
-            checkpoint.check_dataset(then, present)
-            doubts.update(checkpoint.doubts(then, present))
-        for doubt in doubts:
-            warn(doubt)
+        self._given = attempt_with(recorded, dataset, keys)
+        """The attempt that had the dataset which is given here."""
         if into == recorded.path:
             raise LedgerError(f"into= is the run that is replayed, {into}. Give the replay a directory of its own.")
         first = recorded.passes[0]
@@ -151,6 +142,10 @@ class ReplayPlan:
         attempt, ranks = self._playing(position)
         return attempt.batches_per_epoch and attempt.batches_per_epoch * ranks
 
+    def coming_length(self, position: Position) -> int | None:
+        self.check_unchanged()
+        return self.length(position)
+
     def batches_left(self, start: Position) -> int:
         return sum(1 for _ in self.batches(start))
 
@@ -171,8 +166,11 @@ class ReplayPlan:
     def startup_info(self) -> StartupInfo:
         recorded, first = self._recorded, self._first
         facts = {name: getattr(first, name) for name in _COPIED_FACTS}
+        facts |= {name: getattr(self._given, name) for name in _DATASET_FACTS}
         facts |= {"first_step": recorded.steps.start, "first_serial": recorded.first_serial}
-        columns = {} if recorded.history.keys is None else {"key": recorded.history.keys}
+        datasets = recorded.history.datasets
+        keys = datasets.keys(datasets.of(first.number))
+        columns = {} if keys is None else {"key": keys[: self._given.dataset_length]}
         if first.excluded:
             columns["index"] = pa.array(recorded.history.excluded(first))
         return StartupInfo(
@@ -201,7 +199,10 @@ class ReplayPlan:
         recording.write_branch(False, None, replay_of=played)
 
     def check_unchanged(self) -> None:
-        checkpoint.check_length(self._first.dataset_length, len(self._dataset))
+        checkpoint.check_length(self._given.dataset_length, len(self._dataset))
+
+    def follow_dataset(self) -> bool:
+        return False
 
     def deal(self, dealing: Dealing, start: Position) -> bool:
         """The record has the batches. The framework only says which processes share theirs."""
@@ -228,7 +229,7 @@ class ReplayPlan:
             origin=origin,
             place=checkpoint.saved_position(position),
             shape=BatchLayout(self.shard.world_size, first.batch_size, first.drop_last, first.accumulate, False, None),
-            dataset_length=first.dataset_length,
+            dataset_length=self._given.dataset_length,
             replay=self._name(),
         )
 
@@ -243,7 +244,7 @@ class ReplayPlan:
                 f"replay on {now} cannot take that step up there. Save a replay when current.ends_step is true."
             )
 
-    def resumption(self, saved: State, present: State) -> Resumption:
+    def resumption(self, saved: State, present: State, had: Had | None = None) -> Resumption:
         return Resumption(saved, checkpoint.position_of(saved), self.seed)
 
     def joining(self, start: Start) -> Resumption:

@@ -1,113 +1,116 @@
 """`load_state_dict` on several ranks: each checks the state, and only then does rank 0 write the new attempt."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-from msgspec import UNSET
-from xxhash import xxh3_64_hexdigest
+from msgspec.structs import replace as replace_fields
 
-from ledger.arrays import Ints
-from ledger.format.attempts import Parent
+from ledger.errors import DataChanged, LedgerError
 from ledger.format.states import State
-from ledger.format.tables import PEEKS
-from ledger.loader import checkpoint, self_split
-from ledger.loader.plan import Resumption
-from ledger.reading.history import History
-from ledger.reading.snapshot import Snapshot
-from ledger.recording.recording import Recording
+from ledger.loader import adapting, checkpoint, epoch_so_far
+from ledger.loader.branching import Branching, Offers, fingerprint_of
+from ledger.loader.plan import Plan, Resumption
+from ledger.loader.sampler_plan import SamplerPlan
+from ledger.order.rest import Had
 from ledger.recording.startup import require_same
 
-_UNCHECKED = (
-    "The sampler splits itself, and this run has no record of the batches before the state, so its order "
-    "could not be checked. The resume is exact only if the sampler gives what it gave then."
-)
-_FLUSH_SECONDS = 10.0
+Agreed = tuple[Resumption, dict[str, Any] | None]
+"""How to go on, and the attempt that records it."""
 
 
-def agree(
-    recording: Recording | None, check: Callable[[bool], Resumption], used: bool
-) -> tuple[Resumption, dict[str, Any] | None]:
-    """How to go on, and the attempt that records it. An error on any rank is raised on all.
+@contextmanager
+def noting_changes(plan: Plan) -> Iterator[list[DataChanged]]:
+    """If the loader adapts, a change of the data goes into the list. Otherwise it is refused."""
+    changes: list[DataChanged] = []
+    try:
+        yield changes
+    except DataChanged as change:
+        if plan.adapts:
+            changes.append(change)
+        else:
+            hint = ' If the change is meant, record with resume="adapt".' * plan.steerable
+            raise LedgerError(f"{change}{hint}") from None
 
-    `check` is told whether the state's last batch was a peek. `used` says whether this rank has delivered batches in
-    this attempt.
-    """
-    if recording is None:
-        return check(False), None
-    checked: list[Resumption] = []
 
-    def offer(was_peek: bool) -> dict[str, Any]:
-        checked[:] = [mine := check(was_peek)]
-        if mine.recent:  # rank 0 compares them with the record, so it needs this rank's journal
-            recording.gather.flush(min(_FLUSH_SECONDS, recording.coordinator.seconds / 2))
-        fingerprint = xxh3_64_hexdigest(repr(checkpoint.encode(_common_part(mine.state))).encode())
-        return {"state": fingerprint, "used": used, "rank": recording.shard.rank, "recent": mine.recent}
+def without_record(plan: Plan, saved: State, present: State) -> Agreed:
+    with noting_changes(plan):
+        plan.check_state(saved, present)
+    return plan.resumption(saved, present), None
 
-    def decide(offers: Sequence[dict[str, Any]], was_peek: bool) -> tuple[dict[str, Any], list[str]] | None:
-        """None asks all to offer again, for the place before the peek."""
-        if not was_peek and _was_peek(recording, checked[0].state):
-            return None
-        return _start_attempt(recording, checked[0], offers)
 
-    def agree_on(was_peek: bool) -> Any:
-        return recording.coordinator.gather_and_decide(
-            "load_state_dict", lambda: offer(was_peek), lambda offers: decide(offers, was_peek)
+def settled(branching: Branching, make: Callable[[], Resumption]) -> Agreed:
+    """For a resumption that each rank can make without asking the record."""
+    made: list[Resumption] = []
+
+    def offer() -> dict[str, Any]:
+        made.append(make())
+        return branching.offer(made[0])
+
+    attempt, warnings = branching.ask(offer, lambda offers: branching.write(made[0], offers))
+    return made[0]._replace(warnings=[*made[0].warnings, *warnings]), attempt
+
+
+class Loading:
+    """Rounds of offers, until rank 0 has written the attempt. Most loads take one."""
+
+    def __init__(self, plan: Plan, branching: Branching, read: Callable[[], State], present: State) -> None:
+        self._plan, self._branching, self._read, self._present = plan, branching, read, present
+        self._was_peek = False
+        self._had: Had | None = None
+        self._resumption: Resumption | None = None
+
+    def agree(self) -> Agreed:
+        while True:
+            match self._branching.ask(self._offer, self._decide):
+                case ["was a peek"]:
+                    self._was_peek = True
+                case ["had", text]:
+                    self._had = Had.from_text(text, self._present.dataset_length)
+                case ["changed"]:
+                    assert isinstance(self._plan, SamplerPlan)
+                    adapted = adapting.adapt(self._plan, self._branching, self._saved(), self._present)
+                    return settled(self._branching, lambda: adapted)  # noqa: B023 (it is called at once)
+                case ["written", attempt, warnings]:
+                    assert self._resumption is not None
+                    return self._resumption._replace(warnings=[*self._resumption.warnings, *warnings]), attempt
+
+    def _saved(self) -> State:
+        saved = self._read()
+        return replace(saved, place=saved.if_peek) if self._was_peek and saved.if_peek else saved
+
+    def _offer(self) -> dict[str, Any]:
+        saved = self._saved()
+        with noting_changes(self._plan):
+            self._plan.check_state(saved, self._present)
+            if saved.rest and saved.rest.leaves_out and self._had is None:
+                self._branching.flush()
+                return {"state": fingerprint_of(saved), "needs": "had"}
+            self._resumption = self._plan.resumption(saved, self._present, self._had)
+            return self._branching.offer(self._resumption)
+        return {"state": fingerprint_of(saved), "needs": "to adapt"}
+
+    def _decide(self, offers: Offers) -> list[Any]:
+        """On rank 0."""
+        require_same("state", [one["state"] for one in offers])
+        saved, needs = self._saved(), {one.get("needs") for one in offers}
+        if not self._was_peek and self._branching.was_peek(saved):
+            return ["was a peek"]
+        if "to adapt" in needs:
+            return ["changed"]
+        if "had" in needs:
+            return ["had", self._had_at_change(saved).to_text()]
+        assert self._resumption is not None
+        with noting_changes(self._plan):
+            return ["written", *self._branching.write(self._resumption, offers)]
+        return ["changed"]
+
+    def _had_at_change(self, saved: State) -> Had:
+        """The state is from an epoch that was adapted, and its offset counts in the order of the rest."""
+        assert saved.rest
+        cut = {"serial": saved.rest.serial, "batches_skipped": saved.rest.skips, "batch": saved.rest.batch}
+        position = replace_fields(checkpoint.position_of(saved), **cut)
+        return Had.of(
+            epoch_so_far.samples_had(self._branching.history_of(saved), position, self._branching.attempt, None)
         )
-
-    attempt, warnings = agree_on(False) or agree_on(True)
-    return checked[0]._replace(warnings=[*checked[0].warnings, *warnings]), attempt
-
-
-def _was_peek(recording: Recording, state: State) -> bool:
-    """Whether the job went on to take back the batch that the state was saved after."""
-    origin = state.origin
-    if not state.if_peek or origin is None or not recording.knows(origin.run_id, origin.attempt, origin.attempt_id):
-        return False
-    rows = Snapshot(recording.directory).rows(PEEKS, origin.attempt).to_pylist()
-    named = [(row["rank"], row["seq"], row["kept"]) for row in rows if row["step"] == state.if_peek.step]
-    return any(kept and (rank, seq, False) in named for rank, seq, kept in named)
-
-
-def _common_part(state: State) -> State:
-    """Without what the user's own sampler or dataset may make differ from rank to rank."""
-    return replace(state, rows=UNSET, sampler_progress=UNSET, if_peek=UNSET)
-
-
-def _start_attempt(
-    recording: Recording, resumption: Resumption, offers: Sequence[dict[str, Any]]
-) -> tuple[dict[str, Any], list[str]]:
-    """On rank 0. Returns the attempt, and the warnings that only the record can give."""
-    require_same("state", [one["state"] for one in offers])
-    saved, parent = checkpoint.position_of(resumption.state), None
-    if (origin := resumption.state.origin) is not None:
-        attempt = origin.attempt if recording.knows(origin.run_id, origin.attempt, origin.attempt_id) else None
-        parent = Parent(origin.run_id, attempt, saved.step, saved.serial, saved.batches_skipped)
-    unchecked = bool(offers[0]["recent"])
-    if unchecked and parent and parent.attempt is not None:
-        unchecked = not self_split.compare(recording.directory, parent.attempt, saved, offers)
-    warnings = [_UNCHECKED] * unchecked
-    if resumption.excluded is not None:
-        warnings += _dropped_exclusions(recording, parent.attempt if parent else None, resumption.excluded)
-    start = resumption.position
-    facts = {
-        "first_step": start.step,
-        "first_serial": start.serial,
-        "seed": resumption.seed,
-        "joined": resumption.joined,
-    }
-    return recording.write_branch(any(one["used"] for one in offers), parent, **facts), warnings
-
-
-def _dropped_exclusions(recording: Recording, parent: int | None, excluded: Ints) -> list[str]:
-    """A state has only a hash of them, so the parent attempt says which they were."""
-    remedy = "Unless that is meant, pass the earlier ones to exclude= too."
-    if parent is None:
-        return (
-            [] if excluded.size else [f"The state was saved with exclude=, and this loader excludes nothing. {remedy}"]
-        )
-    history = History(Snapshot(recording.directory), parent)
-    back = np.setdiff1d(history.excluded(history.snapshot.attempt(parent)), excluded)
-    message = f"{back.size} sample(s) that were excluded are trained on again, such as {back[:8].tolist()}. {remedy}"
-    return [message] if back.size else []

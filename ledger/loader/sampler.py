@@ -42,6 +42,7 @@ class LedgerSampler(LoaderMixin, Sampler[list[int]]):
         exclude: Iterable[Any] = (),
         index_of: Callable[[Any], int] | None = None,
         on_error: Literal["raise", "warn"] = "raise",
+        resume: Literal["exact", "adapt"] = "exact",
     ) -> None:
         def options() -> Options:
             return make_options(
@@ -57,6 +58,7 @@ class LedgerSampler(LoaderMixin, Sampler[list[int]]):
                 exclude=exclude,
                 index_of=index_of,
                 on_error=on_error,
+                resume=resume,
             )
 
         self._session, plan, checked = start_recording(options, local)

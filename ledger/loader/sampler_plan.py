@@ -3,19 +3,21 @@
 import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-from msgspec import UNSET
+from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
+from ledger.arrays import Ints
 from ledger.errors import LedgerError, warn
-from ledger.format.states import BatchLayout, Origin, SamplerProgress, SavedOrdering, State
+from ledger.format.states import BatchLayout, Origin, SamplerProgress, SavedOrdering, SavedRest, State
 from ledger.loader import checkpoint, joining, self_split, shards
 from ledger.loader.default_seeds import DefaultSeed
-from ledger.loader.options import Options
+from ledger.loader.options import Options, with_present_dataset
 from ledger.loader.orderings import Orderings
 from ledger.loader.plan import Resumption, Start
 from ledger.order import seeds
@@ -25,10 +27,29 @@ from ledger.order.choosing import is_torch_batch_sampler
 from ledger.order.dealing import Dealing, Ordering
 from ledger.order.memory import SavedSampler
 from ledger.order.position import Position, reordered
+from ledger.order.rest import Had, Rest
 from ledger.order.sequential import SelfSplitOrder, SequentialOrder
 from ledger.order.wrapping import named_shard
 from ledger.recording.recording import Recording, StartupInfo
 from ledger.recording.writer import Skip
+from ledger.samples.selection import begins_as
+
+
+class Trial(NamedTuple):
+    """The present sampler in the pass of a state that it does not fit."""
+
+    adapter: SamplerAdapter
+    key: PassKey
+    progress: SamplerProgress | UnsetType
+    """The state's, if the sampler can still be brought there."""
+
+
+class _Adapted(NamedTuple):
+    """A pass that went on in a new order."""
+
+    number: int
+    saved: SavedRest
+    rest: Rest | None
 
 
 class SamplerPlan:
@@ -51,6 +72,8 @@ class SamplerPlan:
         self._options, self._adapter = options, adapter
         self._recording: Recording | None = None
         self.orderings = Orderings()
+        self.adapts = options.adapts is not None
+        self._adapted: _Adapted | None = None
         self._dealing: Dealing | None = None
         self._dealt_shard: Shard | None = None
         if options.dealing is not None:
@@ -95,11 +118,16 @@ class SamplerPlan:
         """For the order that the pass at `position` takes its batches from. `set_order` can name another epoch's."""
         wanted = position.order
         epoch = position.epoch if wanted is None or wanted.epoch is None else wanted.epoch
-        return PassKey(epoch, self.shard, seed, position.passes, self.orderings.at(position))
+        adapted = self._adapted_at(position)
+        return PassKey(epoch, self.shard, seed, position.passes, self.orderings.at(position), adapted and adapted.rest)
+
+    def _adapted_at(self, position: Position) -> _Adapted | None:
+        adapted = self._adapted
+        return adapted if adapted and adapted.number == position.passes and position.phase == "under way" else None
 
     def _epoch_key(self, position: Position) -> PassKey:
-        """For the order of that position's own epoch."""
-        return self._key(position, self.seed)._replace(epoch=position.epoch)
+        """For the whole order of that position's own epoch."""
+        return self._key(position, self.seed)._replace(epoch=position.epoch, rest=None)
 
     def _seeded(self, numbered: Iterable[tuple[int, BatchInfo]], epoch: int) -> Iterator[BatchInfo]:
         seed, seeding = self.seed, self._options.seeding
@@ -110,8 +138,7 @@ class SamplerPlan:
             yield replace(batch, number=number, load_seed=load_seed, per_sample=seeding == "sample")
 
     def preview(self, position: Position) -> Iterator[BatchInfo]:
-        self.check_unchanged()
-        order = self._adapter.preview(self._epoch_key(position))
+        order = self._coming_adapter().preview(self._epoch_key(position))
         return self._seeded(enumerate(order.batches()), position.epoch)
 
     def draws_as_plain(self, start: Position) -> bool:
@@ -141,11 +168,22 @@ class SamplerPlan:
     def length(self, position: Position) -> int | None:
         return self._adapter.length(self._epoch_key(position))
 
+    def coming_length(self, position: Position) -> int | None:
+        return self._coming_adapter().length(self._epoch_key(position))
+
+    def _coming_adapter(self) -> SamplerAdapter:
+        """For a question that one rank may ask alone. A changed dataset is taken on only as a pass starts."""
+        if not self.adapts:
+            self.check_unchanged()
+        elif len(self._options.dataset) != self._adapter.dataset_length:
+            return with_present_dataset(self._options).adapter
+        return self._adapter
+
     def batches_left(self, start: Position) -> int:
         if start.order is not None:
             return sum(1 for _ in self.batches(start))
         order = self._adapter.order(self._key(start, self.seed)) if start.batch else None
-        last = order.pick({start.batch - 1}).get(start.batch - 1) if order else None
+        last = order.pick({start.batch - 1}).get(start.batch - 1) if order and not self._adapted_at(start) else None
         if order is None or (last is not None and last.end == start.offset):  # one shape all through the epoch
             return max(0, (self.length(start) or 0) - start.batch)
         rest = (
@@ -233,9 +271,14 @@ class SamplerPlan:
 
     def check_unchanged(self) -> None:
         if (length := len(self._options.dataset)) != self._adapter.dataset_length:
+            remedy = (
+                "Something has read ahead past the epoch's end. Let it start anew for each epoch."
+                if self.adapts
+                else 'If that is meant, record with resume="adapt".'
+            )
             raise LedgerError(
                 f"The dataset had {self._adapter.dataset_length} samples when recording began, and now has "
-                f"{length}, so its indices may name other samples. Record the new dataset to another directory."
+                f"{length}, so its indices may name other samples. {remedy}"
             )
         if self.keys is not None:
             self.keys.check_unmoved()
@@ -250,6 +293,19 @@ class SamplerPlan:
                 f"{change}, which a loader cannot follow while it records. Take state = loader.state_dict(), call "
                 "ledger.record again on a DataLoader with the new settings, and load the state into that."
             )
+
+    def follow_dataset(self) -> bool:
+        old, new = self._options, with_present_dataset(self._options)
+
+        def fingerprint(options: Options) -> tuple[Any, ...]:
+            keys = options.keys and options.keys.fingerprint
+            return options.adapter.dataset_length, keys, options.subset, options.rows and options.rows[0]
+
+        if fingerprint(old) == fingerprint(new):
+            return False
+        self._adapter = self._adapter.follow_dataset(new.adapter)
+        self._options, self.keys = dataclasses.replace(new, adapter=self._adapter), new.keys
+        return True
 
     def deal(self, dealing: Dealing, start: Position) -> bool:
         """What the user has chosen stands: a group, and a sampler that splits itself."""
@@ -283,7 +339,7 @@ class SamplerPlan:
         seed_is_agreed = recording is not None or options.seed is not None or shards.launched_size() == 1
         batches = self.length(position) if adapter.each_once else recording and recording.batches_per_epoch
         key = self._key(position, seed)
-        progress, ordering = adapter.save(key), self.orderings.latest(position)
+        progress, ordering, adapted = adapter.save(key), self.orderings.latest(position), self._adapted_at(position)
         return State(
             origin=origin,
             place=checkpoint.saved_position(position),
@@ -303,23 +359,30 @@ class SamplerPlan:
             rows=self._rows or UNSET,
             sampler_progress=UNSET if progress is None else SamplerProgress(**asdict(progress)),
             ordering=UNSET if ordering == Ordering() else SavedOrdering(**asdict(ordering)),
+            rest=adapted.saved if adapted else UNSET,
             steps_per_epoch=-(-batches // self.accumulate) if batches else None,
         )
 
     def check_state(self, saved: State, present: State) -> None:
         checkpoint.check(saved, present)
 
-    def resumption(self, saved: State, present: State) -> Resumption:
-        position = checkpoint.position_of(saved)
+    def _saved_key(self, saved: State) -> PassKey:
         seed = saved.seed if saved.seed is not None else self._recording.seed if self._recording else self.seed
-        was, now = ((one.shape.batching(), one.shape.accumulate) for one in (saved, present))
-        if position.microbatch and was != now:  # a step is not made of two shapes
-            position = replace(position, step=position.step + 1, microbatch=0)
         ordering = Ordering(**asdict(saved.ordering)) if saved.ordering else Ordering()
-        key = self._key(position, seed)._replace(ordering=ordering)
+        return self._key(checkpoint.position_of(saved), seed)._replace(ordering=ordering, rest=None)
+
+    def resumption(self, saved: State, present: State, had: Had | None = None) -> Resumption:
+        position = checkpoint.on_shape(checkpoint.position_of(saved), saved.shape, present.shape)
+        rest = Rest(had, saved.rest.batches) if had is not None and saved.rest else None
+        key = self._saved_key(saved)._replace(rest=rest)
+        seed = key.seed
         progress = SavedSampler(**asdict(saved.sampler_progress)) if saved.sampler_progress else None
         resumed = self._adapter.resumed(saved.sampler, progress, position, key)
-        recent = _check_epoch_so_far(resumed.trial, position, key) if position.phase == "under way" else []
+        recent = (
+            _check_epoch_so_far(resumed.trial, position, key, saved.rest or None)
+            if position.phase == "under way"
+            else []
+        )
         present = dataclasses.replace(present, sampler=resumed.trial.describe(key.epoch)[:120])
         warnings = [*checkpoint.changes(saved, present), *resumed.warnings]
         if self._options.seed not in (None, seed):
@@ -327,13 +390,31 @@ class SamplerPlan:
 
         def adopt() -> None:
             self._use_seed(seed)
-            self.orderings.restore(position, ordering)
+            self.orderings.restore(position, key.ordering)
+            self._adapted = _Adapted(position.passes, saved.rest, rest) if saved.rest else None
             resumed.adopt()
 
         excludes_others = saved.shape.excluded not in (None, present.shape.excluded)
         return Resumption(
             saved, position, seed, recent, warnings, adopt, self._adapter.excluded if excludes_others else None
         )
+
+    @property
+    def excluded(self) -> Ints:
+        return self._adapter.excluded
+
+    def has_only_grown(self, saved: State) -> bool:
+        """As far as can be told without keys."""
+        return begins_as(self._options.dataset, saved.dataset_length, saved.subset, saved.rows or None)
+
+    def trial(self, saved: State) -> Trial:
+        position, key = checkpoint.position_of(saved), self._saved_key(saved)
+        if saved.sampler_progress:
+            with suppress(LedgerError):  # it has remembered other data, so it is taken as it is
+                progress = SavedSampler(**asdict(saved.sampler_progress))
+                if not (resumed := self._adapter.resumed(saved.sampler, progress, position, key)).warnings:
+                    return Trial(resumed.trial, key, saved.sampler_progress)
+        return Trial(self._adapter.resumed(saved.sampler, None, position, key).trial, key, UNSET)
 
     def joining(self, start: Start) -> Resumption:
         ordering = self.orderings.coming
@@ -347,7 +428,9 @@ class SamplerPlan:
         return self.resumption(state, state)._replace(recent=(), warnings=warnings, joined=joined)
 
 
-def _check_epoch_so_far(adapter: SamplerAdapter, position: Position, key: PassKey) -> list[tuple[int, list[int]]]:
+def _check_epoch_so_far(
+    adapter: SamplerAdapter, position: Position, key: PassKey, rest: SavedRest | None
+) -> list[tuple[int, list[int]]]:
     """Raise if the order is not the saved one. Returns the batches that only the record can vouch for."""
     wanted, order = position.order, adapter.order(key)
     if wanted is None:
@@ -356,9 +439,10 @@ def _check_epoch_so_far(adapter: SamplerAdapter, position: Position, key: PassKe
         raise order_changed(position.fingerprint, made)
     if not isinstance(order, SelfSplitOrder):
         return []
-    numbers = range(position.offset) if wanted is None else set(wanted.batches[: position.offset])
+    first, shift = (rest.position, rest.batch - rest.position) if rest else (0, 0)
+    numbers = range(first, position.offset) if wanted is None else set(wanted.batches[: position.offset])
     batches = itertools.islice(order.unfiltered(0, trial=True), max(numbers, default=0) + 1)
-    return self_split.recent((number, batch) for number, batch in enumerate(batches) if number in numbers)
+    return self_split.recent((number + shift, batch) for number, batch in enumerate(batches) if number in numbers)
 
 
 def _fixed_settings(sampler: Any) -> dict[str, Any]:

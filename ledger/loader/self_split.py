@@ -10,14 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from ledger.errors import LedgerError
-from ledger.format.directory import RunDirectory
+from ledger.errors import DataChanged
 from ledger.format.tables import BATCHES
 from ledger.order.batches import BatchInfo
 from ledger.order.position import Position
 from ledger.reading.details import details_of
 from ledger.reading.history import History
-from ledger.reading.snapshot import Snapshot
 
 _RECENT = 16
 
@@ -26,9 +24,10 @@ def recent(numbered: Iterable[tuple[int, BatchInfo]]) -> list[tuple[int, list[in
     return [(number, batch.indices.tolist()) for number, batch in deque(numbered, _RECENT)]
 
 
-def compare(directory: RunDirectory, attempt: int, position: Position, offers: Sequence[dict[str, Any]]) -> bool:
+def compare(history: History | None, position: Position, offers: Sequence[dict[str, Any]]) -> bool:
     """Raise if a rank's sampler gave something else. Returns whether any row was there to compare."""
-    history = History(Snapshot(directory), attempt)
+    if history is None:
+        return False
     excluded = {one.attempt.number: history.excluded(one.attempt) for one in history.ancestors}
     made = {(offer["rank"], number): indices for offer in offers for number, indices in offer["recent"]}
     compared = False
@@ -42,7 +41,7 @@ def compare(directory: RunDirectory, attempt: int, position: Position, offers: S
         compared = True
         if row["indices"] == np.array(again)[~np.isin(again, excluded[row["attempt"]])].tolist():
             continue
-        raise LedgerError(
+        raise DataChanged(
             f"This epoch's order is not the one that was recorded: batch {row['batch']} of rank {row['rank']} "
             f"had {row['indices'][:8]}, and the sampler now gives {again[:8]}. Resume with the sampler that "
             "saved the state, or from a state saved between epochs."

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 from ledger.errors import LedgerError, check_int, warn
 from ledger.format.states import Origin, State
 from ledger.loader import checkpoint, refusals, registry, resume, shards
+from ledger.loader.branching import Branching
 from ledger.loader.diagnostics import Diagnostics
 from ledger.loader.epochs import EpochRequests
 from ledger.loader.passes import Flow, Mode, ModeEvent, Pass
@@ -43,8 +44,12 @@ class Session:
         """Lets seeded loading run on another thread, for a model that draws from no global generator."""
         self.loads = 0
         """How many states were loaded."""
+        self.has_adapted = False
         self.readahead = ReadAhead()
         self.on_close: list[Callable[[], None]] = []
+        self.on_new_dataset: list[Callable[[], None]] = []
+        self._unfollowed: State | None = None
+        """The state before a change of the dataset, until an attempt has taken that on."""
         self.on_iter: Callable[[], None] | None = None
         self._diagnostics = Diagnostics(plan, self.writer)
         requests = EpochRequests(None)
@@ -150,6 +155,8 @@ class Session:
         self._require_open()
         if (recording := self.start()) is not None:
             recording.raise_drift()
+            if self.plan.adapts and not self.tracker.has_batches_on_their_way(after):
+                self._follow_dataset(recording)
         self.plan.check_unchanged()
         return self.tracker.open(after)
 
@@ -178,8 +185,7 @@ class Session:
         return True
 
     def length(self) -> int | None:
-        self.plan.check_unchanged()
-        return self.plan.length(self.tracker.position)
+        return self.plan.coming_length(self.tracker.position)
 
     # Counting behind something that reads ahead.
 
@@ -283,48 +289,54 @@ class Session:
 
     def state_dict(self) -> dict[str, str]:
         with self._lock:
-            state, peek = self.describe(self.save()), self.tracker.peek()
+            state, peek = self._unfollowed or self.describe(self.save()), self.tracker.peek()
             if peek is not None and self._before_change is None and not self._is_iterating():
                 state = replace(state, if_peek=checkpoint.saved_position(peek.start))
             return checkpoint.encode(state)
 
     def load_state_dict(self, mapping: Mapping[str, Any]) -> None:
-        plan = self.plan
+        def refuse_early() -> None:
+            with resume.noting_changes(self.plan):
+                self.plan.check_state(checkpoint.decode(mapping), self.describe(self.standing()))
 
-        def checked(was_peek: bool = False) -> tuple[State, State]:
-            saved, present = checkpoint.decode(mapping), self.describe(self.standing())
-            if was_peek and saved.if_peek:
-                saved = replace(saved, place=saved.if_peek)
-            plan.check_state(saved, present)
-            return saved, present
-
-        self._go_on(checked, lambda was_peek: plan.resumption(*checked(was_peek)))
+        self._go_on(refuse_early, lambda: self._agree_on(lambda: checkpoint.decode(mapping)))
 
     def start_at(self, start: Start) -> None:
-        self._go_on(lambda: self.plan.joining(start), lambda _: self.plan.joining(start))
+        self._go_on(lambda: self.plan.joining(start), lambda: self._settle(lambda: self.plan.joining(start)))
 
-    def _go_on(self, refuse_early: Callable[[], object], check: Callable[[bool], Resumption]) -> None:
+    def _agree_on(self, read: Callable[[], State]) -> resume.Agreed:
+        present, recording = self.describe(self.standing()), self.writer.recording
+        if recording is None:
+            return resume.without_record(self.plan, read(), present)
+        return resume.Loading(self.plan, Branching(recording, self.writer.used), read, present).agree()
+
+    def _settle(self, make: Callable[[], Resumption]) -> resume.Agreed:
+        recording = self.writer.recording
+        return (make(), None) if recording is None else resume.settled(Branching(recording, self.writer.used), make)
+
+    def _go_on(self, refuse_early: Callable[[], object], agree: Callable[[], resume.Agreed]) -> None:
         def load() -> Resumption:
             self._require_open()
             plan = self.plan
             if self.writer.recording is None and (plan.path is None or not shards.grouped() or plan.alone):
                 refuse_early()  # ahead of start-up, since a refusal must not leave a new run behind
             self.start()
-            resumption = self._move(check)
+            resumption = self._move(*agree())
+            self.loads += 1
             self._diagnostics.state_loaded(joined=resumption.joined is not None)
             return resumption
 
         for message in self.apply(load).warnings:
             warn(message)
 
-    def _move(self, check: Callable[[bool], Resumption]) -> Resumption:
-        resumption, attempt = resume.agree(self.writer.recording, check, self.writer.used)
+    def _move(self, resumption: Resumption, attempt: dict[str, Any] | None) -> Resumption:
         self.writer.enter(attempt, resumption.state.origin)
-        if resumption.joined is not None:
-            self.writer.begin_history()
+        if resumption.joined is not None or resumption.change is not None:
+            self.writer.become_origin()
         resumption.adopt()
+        self.has_adapted = resumption.change is not None
+        self._unfollowed = None
         self.tracker.restore(resumption.position)
-        self.loads += 1
         return resumption
 
     def deal(self, dealing: Dealing) -> None:
@@ -332,7 +344,24 @@ class Session:
         self._require_open()
         start, plan, recording = self.coming_start(), self.plan, self.writer.recording
         if plan.deal(dealing, start) and recording is not None:
-            recording.deal_anew(plan.startup_info)
+            recording.restate(plan.startup_info)
             self.writer.start(recording)
-            origin = self.writer.origin if start.serial or start.step else None
-            self._move(lambda _: Resumption(plan.describe(start, origin, plan.seed), start, plan.seed))
+            self._move(*self._settle(lambda: Resumption(self._state_at(start), start, plan.seed)))
+
+    def _state_at(self, start: Position) -> State:
+        return self.plan.describe(start, self.writer.origin if start.serial or start.step else None, self.plan.seed)
+
+    def _follow_dataset(self, recording: Recording) -> None:
+        """A dataset that has changed in place since the last pass is resumed on, as in a new launch."""
+        if self._unfollowed is None:
+            before = self._state_at(self.coming_start())
+            if not self.plan.follow_dataset():
+                return
+            self._unfollowed = before
+        before = self._unfollowed
+        for renew in self.on_new_dataset:
+            renew()
+        recording.restate(self.plan.startup_info)
+        warnings = self._move(*self._agree_on(lambda: before)).warnings
+        for message in warnings:
+            warn(message)

@@ -173,6 +173,10 @@ class PassTracker:
         drained = one.deferred and one.flow is Flow.DRAINED
         return drained and (one is after or self._readahead.is_prefetcher_of(one.reader))
 
+    def has_batches_on_their_way(self, after: Pass | None) -> bool:
+        """Whether a pass that opens now queues behind one whose batches the loop has not all had."""
+        return any(one.pending for one in self._open) and self._is_read_past(self._open[-1], after)
+
     def _start_behind(self, newest: Pass) -> Position:
         """The start of a pass that queues behind one whose batches are not all counted. `_begin` adds the counts."""
         start, order = self._plan.next_pass(replace(newest.start, phase="done")), self.position.next_order

@@ -14,6 +14,7 @@ from ledger.order.batches import NO_INDICES, Order, Shard
 from ledger.order.dealing import Dealing, Ordering
 from ledger.order.memory import SavedSampler
 from ledger.order.position import Position
+from ledger.order.rest import Rest
 from ledger.order.sampler_reader import own_generators
 from ledger.order.sequential import Batching, Rounds
 from ledger.order.wrapping import named_shard
@@ -30,6 +31,7 @@ class PassKey(NamedTuple):
     number: int = 0
     """Of the pass. It matters to a sampler that remembers what it has given."""
     ordering: Ordering = Ordering()
+    rest: Rest | None = None
 
 
 class Probe(NamedTuple):
@@ -89,6 +91,17 @@ class SamplerAdapter(ABC):
     def is_plain_order(self, key: PassKey) -> bool:
         """Whether a job without the ledger has that order too. It has not if the ledger's seed decides it."""
 
+    def gives_each_once(self, key: PassKey) -> bool:
+        """Whether no sample comes twice in this rank's order, and the order ends."""
+        return True
+
+    def follow_dataset(self, other: "SamplerAdapter") -> "SamplerAdapter":
+        """`other` was made for the same sampler once the dataset had changed. Returns the one to go on with."""
+        if type(other) is not type(self):
+            return other
+        self.dataset_length, self.excluded = other.dataset_length, other.excluded
+        return self
+
     def after_epochs(self, key: PassKey) -> SavedSampler | None:
         """What `save` would give in that pass, had the sampler been run through each epoch before it."""
         return None
@@ -142,6 +155,14 @@ class SamplerAdapter(ABC):
         if self.excluded.size and (batching.whole or self.batch_size is None):
             size = None  # any batch may be left short
         return batching._replace(rounds=Rounds(size, bool(drop_last), dealing.fills))
+
+    def batching_for(self, key: PassKey) -> Batching:
+        """In the rest of an epoch, the ledger's own batches are made anew, and a batch sampler's are thinned."""
+        batching = self.batching
+        if key.rest is None:
+            return batching
+        rounds = batching.rounds and batching.rounds._replace(size=self.batch_size)
+        return batching._replace(whole=False, rounds=rounds, rest=key.rest)
 
     @property
     def generator(self) -> torch.Generator:

@@ -13,7 +13,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ledger.arrays import Ints
-from ledger.errors import LedgerError
+from ledger.errors import DataChanged
 
 NO_INDICES: Ints = np.empty(0, np.int64)
 Items = npt.NDArray[np.object_]
@@ -110,6 +110,10 @@ class Order(ABC):
         """Raise unless this is the order that had `fingerprint` at `offset`."""
 
     @abstractmethod
+    def fingerprint_at(self, offset: int) -> int | None:
+        """What a position at that offset holds. None if no batch comes after it."""
+
+    @abstractmethod
     def samples_before(self, offset: int) -> int:
         """How many different samples all ranks have had at that offset, excluded ones aside."""
 
@@ -118,9 +122,9 @@ class Order(ABC):
         """The epoch's batches with those numbers, as far as they exist."""
 
 
-def order_changed(saved: int, present: int | None) -> LedgerError:
+def order_changed(saved: int, present: int | None) -> DataChanged:
     now = "ends before that position" if present is None else f"has {present:016x}"
-    return LedgerError(
+    return DataChanged(
         f"This epoch's order is not the one that was saved: the state has the fingerprint {saved:016x}, and "
         f"the order made now {now}. The sampler, its seed, its weights or torch's shuffle has changed. Resume "
         "with the sampler and the torch version that saved the state, or from a state saved between epochs."

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 
+from ledger.arrays import Ints
 from ledger.errors import LedgerError
 from ledger.order.adapters import PassKey, Resumed, SamplerAdapter, describe
 from ledger.order.batches import Order, Shard
@@ -30,7 +31,8 @@ class BuiltinSampler(SamplerAdapter):
     """
 
     each_once = True
-    _made: tuple[tuple[Any, ...], Order] | None = None
+    _made: tuple[tuple[Any, ...], Permutation] | None = None
+    _strided: tuple[Split, Ints, Order] | None = None
     _inherited_seed: int | None = None
     """For `shuffle=True`: the seed of the `DistributedSampler` that it took over from."""
     _inherited_epoch: int | None = None
@@ -55,12 +57,6 @@ class BuiltinSampler(SamplerAdapter):
         drop_samples = self._distributed and self.sampler.drop_last
         return Split(shard, self.batch_size or 1, drop_samples, self.drop_last, self.batching.rounds is not None)
 
-    @property
-    def _is_strided(self) -> bool:
-        """Whether arithmetic gives any batch, without a walk from the epoch's start."""
-        rounds = self.batching.rounds
-        return not self.batching.whole and (rounds is None or rounds.fills or rounds.drop_last)
-
     def _frameworks_seed(self, key: PassKey) -> int | None:
         ordering = key.ordering
         return ordering.shuffle_seed if ordering.reshuffle_seed is None and self._shuffles else ordering.reshuffle_seed
@@ -76,19 +72,18 @@ class BuiltinSampler(SamplerAdapter):
         return self._distributed or not self._shuffles or self._frameworks_seed(key) is not None
 
     def order(self, key: PassKey) -> Order:
-        shuffle, batching = self._shuffle(key), self.batching
-        facts = shuffle, self._split(key.shard), batching.rounds, self.excluded.size
+        shuffle, batching, split = self._shuffle(key), self.batching_for(key), self._split(key.shard)
+        facts = shuffle, self.dataset_length
         if self._made is None or self._made[0] != facts:
-            self._made = None  # one epoch's table at a time
-            permutation = Identity(self.dataset_length) if shuffle is None else self._permutation(*shuffle)
-            order: Order
-            if self._is_strided:
-                order = StridedOrder(permutation, self._split(key.shard), self.excluded)
-            else:
-                kind = RoundsOrder if batching.rounds else SharedOrder
-                order = kind(PermutationBlocks(permutation), key.shard, batching)
-            self._made = facts, order
-        return self._made[1]
+            self._made = self._strided = None  # one epoch's table at a time
+            self._made = facts, Identity(self.dataset_length) if shuffle is None else self._permutation(*shuffle)
+        rounds, permutation = batching.rounds, self._made[1]
+        if batching.whole or batching.rest or (rounds and not (rounds.fills or rounds.drop_last)):
+            kind = RoundsOrder if rounds else SharedOrder  # arithmetic cannot give these batches, so they are walked to
+            return kind(PermutationBlocks(permutation), key.shard, batching._replace(drop_samples=split.drop_samples))
+        if self._strided is None or self._strided[0] != split or self._strided[1] is not self.excluded:
+            self._strided = split, self.excluded, StridedOrder(permutation, split, self.excluded)
+        return self._strided[2]
 
     def _permutation(self, seed: int, epoch: int) -> Permutation:
         if isinstance(self.sampler, ShuffleSampler):

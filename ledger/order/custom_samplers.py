@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from torch.utils.data import DistributedSampler
 from xxhash import xxh3_64_hexdigest
 
-from ledger.errors import LedgerError
+from ledger.errors import DataChanged, LedgerError
 from ledger.order.adapters import PassKey, Probe, Resumed, SamplerAdapter
 from ledger.order.batches import Shard
 from ledger.order.copies import can_copy, counters, detached
@@ -19,6 +20,7 @@ from ledger.order.position import Position
 from ledger.order.rounds import RoundsOrder
 from ledger.order.sampler_reader import BLOCK, Block, Blocks, SamplerReader, own_generators
 from ledger.order.sequential import SelfSplitOrder, SequentialOrder, SharedOrder
+from ledger.order.wrapping import layers
 
 # Start-up reads no more than this many indices of a sampler, which may be endless.
 _PROBE = 1 << 18
@@ -76,13 +78,30 @@ class CustomSampler(SamplerAdapter):
     def _can_try(self, key: PassKey) -> bool:
         return (memory := self.memory(key)) is None or memory.can_copy
 
-    def _order(self, blocks: Blocks, shard: Shard) -> SequentialOrder:
+    def _order(self, blocks: Blocks, key: PassKey) -> SequentialOrder:
         shared = RoundsOrder if self.batching.rounds else SharedOrder
-        return (SelfSplitOrder if self.splits_itself(shard) else shared)(blocks, shard, self.batching)
+        return (SelfSplitOrder if self.splits_itself(key.shard) else shared)(blocks, key.shard, self.batching_for(key))
+
+    def _blocks(self, key: PassKey) -> Blocks:
+        reader, memory = self._reader(key), self.memory(key)
+        return reader if memory is None else _Remembered(memory, key.number, reader)
 
     def order(self, key: PassKey) -> SequentialOrder:
-        reader, memory = self._reader(key), self.memory(key)
-        return self._order(reader if memory is None else _Remembered(memory, key.number, reader), key.shard)
+        return self._order(self._blocks(key), key)
+
+    def gives_each_once(self, key: PassKey) -> bool:
+        if any(getattr(one, "replacement", None) is True for one in layers(self.sampler)):
+            return False
+        given = np.zeros(self.dataset_length, bool)
+        for block in self._blocks(key).blocks(trial=True):
+            if given[block.indices].any() or len(np.unique(block.indices)) < len(block.indices):
+                return False
+            given[block.indices] = True
+        return True
+
+    def follow_dataset(self, other: SamplerAdapter) -> SamplerAdapter:
+        self._counted = None
+        return super().follow_dataset(other)
 
     def preview(self, key: PassKey) -> SequentialOrder:
         if not self._can_try(key):
@@ -90,7 +109,7 @@ class CustomSampler(SamplerAdapter):
                 f"{type(self.sampler).__name__} keeps one running iterator, so a pass beside training would take its "
                 "samples away from training. Use a DataLoader of its own over loader.dataset."
             )
-        return self._order(replace(self._reader(key), sampler=detached(self.sampler)), key.shard)
+        return self._order(replace(self._reader(key), sampler=detached(self.sampler)), key)
 
     def length(self, key: PassKey) -> int | None:
         try:
@@ -170,7 +189,7 @@ class CustomSampler(SamplerAdapter):
                 "Or give it a state_dict and a load_state_dict that hold what it remembers."
             )
             if position.phase == "under way":
-                raise LedgerError(f"This epoch's order is not the one that was saved. {message}")
+                raise DataChanged(f"This epoch's order is not the one that was saved. {message}")
             return Resumed(self, warnings=[f"The coming epochs' orders are not those of an unbroken run. {message}"])
         trial, (trial_memory, go) = copy.copy(self), found
         vars(trial).update(sampler=trial_memory.sampler, _memory=trial_memory)

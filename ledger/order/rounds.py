@@ -20,9 +20,7 @@ class RoundsOrder(SharedOrder):
 
     def _units(self, blocks: Iterable[Block], start: int) -> Iterator[BatchInfo]:
         batching = self._batching
-        return (
-            super()._units(blocks, start) if batching.whole else groups(blocks, batching.size, start, batching.excluded)
-        )
+        return super()._units(blocks, start) if batching.whole else groups(blocks, batching.size, start, batching.keeps)
 
     def _deal(self, batches: Iterator[BatchInfo], opening: Callable[[], list[BatchInfo]]) -> Iterator[BatchInfo]:
         (rank, world_size), rounds = self._shard, self._batching.rounds

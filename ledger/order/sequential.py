@@ -9,8 +9,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from ledger.arrays import Ints
-from ledger.errors import LedgerError
+from ledger.errors import DataChanged, LedgerError
 from ledger.order.batches import NO_INDICES, BatchInfo, Order, Shard, order_changed
+from ledger.order.rest import Mask, Rest
 from ledger.order.sampler_reader import Block, Blocks
 
 
@@ -33,6 +34,13 @@ class Batching(NamedTuple):
     """Whether batches of `size` are made first and then dealt out, as those of a batch sampler always are."""
     excluded: Ints
     rounds: Rounds | None = None
+    rest: Rest | None = None
+    drop_samples: bool = False
+    """A `DistributedSampler`'s `drop_last`: cut the tail that does not go round, instead of padding it."""
+
+    def keeps(self, indices: Ints) -> Mask:
+        kept = ~np.isin(indices, self.excluded)
+        return kept if self.rest is None else kept & ~self.rest.had.holds(indices)
 
     def per_rank(self, items: int, world_size: int) -> int:
         """Each rank's batches, if the sampler gives that many samples or batches."""
@@ -57,12 +65,18 @@ def joined(first: BatchInfo, second: BatchInfo) -> BatchInfo:
     return replace(second, indices=indices, offsets=offsets, items=items)
 
 
-def groups(blocks: Iterable[Block], size: int | None, start: int, leave_out: Ints) -> Iterator[BatchInfo]:
+def groups(
+    blocks: Iterable[Block], size: int | None, start: int, keeps: Callable[[Ints], Mask] | None = None
+) -> Iterator[BatchInfo]:
     """The order from `start` on, in groups of `size` or else in its own batches."""
     rest = BatchInfo(NO_INDICES, NO_INDICES, 0, 0, 0)
     for block in blocks:
+        if block.start + len(block.indices) <= start:
+            continue
         offsets = block.start + np.arange(len(block.indices))
-        keep = (offsets >= start) & ~np.isin(block.indices, leave_out)
+        keep = offsets >= start if keeps is None else (offsets >= start) & keeps(block.indices)
+        if not keep.any():
+            continue
         rest = joined(rest, part(BatchInfo(block.indices, offsets, 0, 0, block.fingerprint, items=block.items), keep))
         if size is None:
             edges = np.cumsum(keep)[np.cumsum(block.sizes) - 1].tolist()
@@ -103,7 +117,7 @@ class SequentialOrder(Order):
     def _own_batches(self, blocks: Iterable[Block], start: int) -> Iterator[BatchInfo]:
         """The batches that the plain loader would make, with no sample left out."""
         size, drop_last = self._batching.size, self._batching.drop_last
-        return (one for one in groups(blocks, size, start, NO_INDICES) if not drop_last or len(one.indices) == size)
+        return (one for one in groups(blocks, size, start) if not drop_last or len(one.indices) == size)
 
     def _without_excluded(self, batch: BatchInfo) -> BatchInfo:
         excluded = self._batching.excluded
@@ -123,6 +137,13 @@ class SharedOrder(SequentialOrder):
         had = [block.indices[: offset - block.start] for block in blocks]
         return np.setdiff1d(np.concatenate([NO_INDICES, *had]), self._batching.excluded).size
 
+    def fingerprint_at(self, offset: int) -> int | None:
+        if next(self.batches(offset, trial=True), None) is None:
+            return None
+        return next(
+            one for one in self._source.blocks(trial=True) if one.start + len(one.indices) >= offset
+        ).fingerprint
+
     @staticmethod
     def _checked(blocks: Iterator[Block], offset: int, fingerprint: int | None) -> Iterator[Block]:
         for block in blocks:
@@ -136,29 +157,33 @@ class SharedOrder(SequentialOrder):
 
     def _rounds(self, start: int, fingerprint: int | None, trial: bool) -> Iterator[BatchInfo]:
         rank, world_size = self._shard
-        size, drop_last, whole, excluded, rounds = self._batching
+        batching = self._batching
+        size, rest = batching.size, batching.rest
         opening: list[Block] = []
 
         def first_units() -> list[BatchInfo]:
-            return list(itertools.islice(self._units(opening, 0), world_size + 1))
+            # The rest of an epoch can be spread thinly over all of the order, so it is read again instead of held.
+            return list(
+                itertools.islice(self._units(self._source.blocks(trial=True) if rest else opening, 0), world_size + 1)
+            )
 
         def blocks() -> Iterator[Block]:
-            enough = False  # padding comes from the order's start, so enough of that is held on to
+            enough = rest is not None  # padding comes from the order's start, so enough of that is held on to
             for block in self._checked(self._source.blocks(trial), start, fingerprint):
                 if not enough:
                     opening.append(block)
                     enough = len(first_units()) > world_size
                 yield block
 
-        if size is None or whole or rounds:
+        if size is None or batching.whole or batching.rounds:
             yield from self._deal(self._units(blocks(), start), lambda: first_units()[:world_size])
             return
-        for group in groups(blocks(), size * world_size, start, excluded):
+        for group in groups(blocks(), size * world_size, start, batching.keeps):
             count = len(group.indices)
-            each = -(-count // world_size)
-            if drop_last and each < size:
+            each = count // world_size if batching.drop_samples else -(-count // world_size)
+            if each < (size if batching.drop_last else 1):
                 return
-            mine = part(group, slice(rank, None, world_size))
+            mine = part(group, slice(rank, each * world_size, world_size))
             if len(mine.indices) < each:
                 number, spare = (rank - count) % world_size, first_units()[:world_size]
                 filled = joined(mine, replace(spare[number % len(spare)], offsets=np.array([group.end + number])))
@@ -184,9 +209,9 @@ class SharedOrder(SequentialOrder):
 
     def _units(self, blocks: Iterable[Block], start: int) -> Iterator[BatchInfo]:
         """What is dealt out: single samples, or whole batches."""
-        size, _, whole, excluded, _ = self._batching
-        if size is None or not whole:
-            return groups(blocks, size and 1, start, excluded)
+        size = self._batching.size
+        if size is None or not self._batching.whole:
+            return groups(blocks, size and 1, start, self._batching.keeps)
         return (one for one in map(self._without_excluded, self._own_batches(blocks, start)) if one.indices.size)
 
 
@@ -196,10 +221,13 @@ class SelfSplitOrder(SequentialOrder):
 
     def check(self, offset: int, fingerprint: int) -> None:
         if offset and next(self.unfiltered(offset - 1, trial=True), None) is None:
-            raise LedgerError(
+            raise DataChanged(
                 f"The state was saved after {offset} batches of its epoch, and the sampler now gives fewer. "
                 "Resume with the sampler that saved the state, or from a state saved between epochs."
             )
+
+    def fingerprint_at(self, offset: int) -> int | None:
+        return None if next(self.unfiltered(offset, trial=True), None) is None else 0
 
     def samples_before(self, offset: int) -> int:
         """The other ranks are taken to have had as many as this one."""
@@ -208,10 +236,23 @@ class SelfSplitOrder(SequentialOrder):
 
     def unfiltered(self, start: int, trial: bool) -> Iterator[BatchInfo]:
         rank, world_size = self._shard
-        for count, group in itertools.islice(
-            enumerate(self._own_batches(self._source.blocks(trial), 0), 1), start, None
-        ):
+        blocks, rest = self._source.blocks(trial), self._batching.rest
+        batches = self._own_batches(blocks, 0) if rest is None else self._rest(blocks, rest)
+        for count, group in itertools.islice(enumerate(batches, 1), start, None):
             yield replace(group, offsets=group.offsets * world_size + rank, end=count, fingerprint=0)
+
+    def _rest(self, blocks: Iterable[Block], rest: Rest) -> Iterator[BatchInfo]:
+        """What this rank has left, and then whole batches of padding for as long as another rank has more."""
+        size, drop_last, count = self._batching.size, self._batching.drop_last, 0
+        for batch in groups(blocks, size, 0, lambda indices: ~rest.had.holds(indices)):
+            if not drop_last or len(batch.indices) == size:
+                count += 1
+                yield batch
+        if rest.batches is not None:
+            again = itertools.cycle(self._own_batches(self._source.blocks(trial=True), 0))
+            yield from (
+                replace(one, padding=len(one.indices)) for one in itertools.islice(again, max(0, rest.batches - count))
+            )
 
     def _rounds(self, start: int, fingerprint: int | None, trial: bool) -> Iterator[BatchInfo]:
         for batch in self.unfiltered(start, trial):
@@ -219,7 +260,7 @@ class SelfSplitOrder(SequentialOrder):
             if not (left := self._without_excluded(batch)).indices.size:
                 spare = self._spare(batch)
                 left = replace(batch, indices=spare.indices, items=spare.items, offsets=batch.offsets[:1], padding=1)
-            yield left
+            yield replace(left, padding=len(left.indices)) if batch.padding else left
 
     def _spare(self, batch: BatchInfo) -> BatchInfo:
         """One sample that is not excluded."""
@@ -227,6 +268,8 @@ class SelfSplitOrder(SequentialOrder):
         if batch.items is None:
             return replace(batch, indices=np.setdiff1d(np.arange(excluded.size + 1), excluded)[:1])
         # The dataset takes only what the sampler gives.
-        if (spare := next(groups(self._source.blocks(trial=True), 1, 0, excluded), None)) is None:
+        if (
+            spare := next(groups(self._source.blocks(trial=True), 1, 0, lambda some: ~np.isin(some, excluded)), None)
+        ) is None:
             raise LedgerError("exclude leaves out all the samples of this rank. Leave some in.")
         return spare

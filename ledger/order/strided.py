@@ -85,6 +85,9 @@ class StridedOrder(Order):
         for batch in range(0, count, stride):
             yield from self._chunk(first, batch, min(count, batch + stride))
 
+    def fingerprint_at(self, offset: int) -> int | None:
+        return self._fingerprint if self._split.batches(self._slots - self.samples_before(offset)) else None
+
     def samples_before(self, offset: int) -> int:
         return min(self._slots, offset - int(np.searchsorted(self._holes, offset)))
 

@@ -29,6 +29,8 @@ class AttemptFacts:
     dataset_length: int
     excluded: int
     """How many indices `exclude=` left out."""
+    change: str | None
+    """What `resume="adapt"` found to have changed since the parent, and what it did."""
     is_replay: bool
     processes: tuple[Process, ...]
     versions: dict[str, str]
@@ -61,6 +63,7 @@ def _facts(history: History, number: int) -> AttemptFacts:
         seeding=attempt.seeding,
         dataset_length=attempt.dataset_length,
         excluded=attempt.excluded,
+        change=attempt.change.what if attempt.change else None,
         is_replay=attempt.replay_of is not None,
         processes=attempt.processes,
         versions=attempt.versions,

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from ledger.arrays import Ints
+from ledger.format.attempts import Attempt
 from ledger.format.tables import BATCHES, SKIPS, Table
 from ledger.reading.gaps import warn_of_gaps
 from ledger.reading.history import History
@@ -54,25 +55,53 @@ def pass_pieces(table: Table, pieces: Iterable[pa.Table]) -> Iterator[PassPiece]
             )
 
 
+class PassDatasets:
+    """Says which dataset a pass is counted against: the last that it had."""
+
+    def __init__(self, history: History) -> None:
+        self._history = history
+        self._changes = {one.change.within_pass: one for one, _ in history.ancestors if one.change}
+
+    def attempt_of(self, number: int, first: PassPiece) -> Attempt:
+        """One that had that dataset. `first` is any piece of the pass."""
+        return self._changes.get(number) or self._history.snapshot.attempt(int(first.columns["attempt"][0]))
+
+    def indices(self, piece: PassPiece, attempt: Attempt) -> Ints:
+        """The piece's samples by their index in that attempt's dataset; -1 for those that it lacks."""
+        datasets = self._history.datasets
+        if not datasets.is_renumbered:
+            return piece.indices.values
+        attempts = piece.columns["attempt"][piece.indices.rows()]
+        found = datasets.translate_each(piece.indices.values, attempts, datasets.of(attempt.number))
+        return np.where(found < attempt.dataset_length, found, -1)  # that dataset may have grown since
+
+
 def coverage(history: History) -> pa.Table:
-    """One row per pass. Seen, skipped, excluded and missed add up to the dataset's length, but for what an
+    """One row per pass. Seen, skipped, excluded and missed add up to the length of its dataset, but for what an
     epoch had had when `start_at` joined it."""
     warn_of_gaps(history)
-    key = attrgetter("pass_and_epoch")
+    key, datasets = attrgetter("pass_and_epoch"), PassDatasets(history)
     # The merge is stable, so a pass's skips come after all that it received.
     streams = (pass_pieces(table, history.scan(table, columns=PASS_COLUMNS)) for table in (BATCHES, SKIPS))
     passes = itertools.groupby(heapq.merge(*streams, key=key), key)
-    rows = [_cover(history, number, epoch, group) for (number, epoch), group in passes]
+    rows = [_cover(history, datasets, number, epoch, group) for (number, epoch), group in passes]
     return pa.Table.from_pylist(rows, SCHEMA)
 
 
-def _cover(history: History, number: int, epoch: int, group: Iterable[PassPiece]) -> dict[str, Any]:
-    met = IndexSet(history.dataset_length)
-    row: dict[str, Any] = {"epoch": epoch, "pass": number, "finished": False, **dict.fromkeys(_COUNTS, 0)}
-    attempts: set[int] = set()
-    for table, _, columns, indices in group:
-        again = len(met.add(indices.values))
-        row["seen" if table is BATCHES else "skipped"] += len(indices.values) - again
+def _cover(
+    history: History, datasets: PassDatasets, number: int, epoch: int, group: Iterator[PassPiece]
+) -> dict[str, Any]:
+    first = next(group)
+    last = datasets.attempt_of(number, first)
+    met, change = IndexSet(last.dataset_length), last.change
+    is_ended = change is not None and change.within_pass == number and change.ends_pass
+    row: dict[str, Any] = {"epoch": epoch, "pass": number, "finished": is_ended, **dict.fromkeys(_COUNTS, 0)}
+    attempts = {last.number}
+    for piece in itertools.chain([first], group):
+        table, columns, indices = piece.table, piece.columns, datasets.indices(piece, last)
+        indices = indices[indices >= 0] if history.datasets.is_renumbered else indices
+        again = len(met.add(indices))
+        row["seen" if table is BATCHES else "skipped"] += len(indices) - again
         row["finished"] |= bool(columns["ends_pass"].any())
         attempts.update(columns["attempt"].tolist())
         if table is BATCHES:
@@ -80,8 +109,10 @@ def _cover(history: History, number: int, epoch: int, group: Iterable[PassPiece]
             row["padded"] += int(columns["padding"].sum())
             row.setdefault("first_step", int(columns["step"][0]))
             row["last_step"] = int(columns["step"][-1])
-    for attempt in map(history.snapshot.attempt, attempts):
-        if len(excluded := history.excluded(attempt)):
+    for attempt in attempts:
+        numberings = history.datasets.of(attempt), history.datasets.of(last.number)
+        excluded = history.datasets.translate(history.excluded(history.snapshot.attempt(attempt)), *numberings)
+        if len(excluded := excluded[(excluded >= 0) & (excluded < met.length)]):
             row["excluded"] += len(excluded) - len(met.add(excluded))
     joined = history.ancestors[0].attempt.joined
     before = joined.samples if joined and joined.epoch == epoch == number else 0  # its passes count from the epoch

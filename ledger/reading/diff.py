@@ -1,8 +1,8 @@
 """Comparing two histories, to find the first step where they differ and to say how."""
 
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -16,7 +16,7 @@ from ledger.reading.samples import Flat, unpadded
 
 Kind = Literal["samples", "order", "split", "missing", "keys", "content"]
 _LAYOUT = ["step", "rank", "indices", "padding"]
-_COLUMNS = [*_LAYOUT, "digest"]
+_COLUMNS = [*_LAYOUT, "digest", "attempt"]
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,12 @@ class Difference:
 
 
 def diff(here: History, there: History, *, step: Filter = None, samples_only: bool = False) -> Difference | None:
-    renamed = _renamed(here, there)
-    for ours, theirs in _side_by_side(*(side.scan(BATCHES, step=step, columns=_COLUMNS) for side in (here, there))):
+    """Where a history's indices have changed on the way, samples are compared by their keys."""
+    sides = here, there
+    by_key = any(side.datasets.is_renumbered for side in sides) and all(side.datasets.has_keys for side in sides)
+    renamed = np.empty(0, np.int64) if by_key else _renamed(here, there)
+    for recorded in _side_by_side(*(side.scan(BATCHES, step=step, columns=_COLUMNS) for side in sides)):
+        ours, theirs = _numbered_by_key(sides, recorded) if by_key else recorded
         candidates = [_first_renamed(ours, renamed)]
         if not ours.select(_LAYOUT).equals(theirs.select(_LAYOUT)):
             view = _sorted_samples if samples_only else _laid_out_samples
@@ -44,9 +48,46 @@ def diff(here: History, there: History, *, step: Filter = None, samples_only: bo
         if not samples_only:
             candidates.append(_first_other_content(ours, theirs))
         if (first := min((at for at in candidates if at is not None), default=None)) is not None:
-            at_step = (rows.filter(pc.equal(rows["step"], first)) for rows in (ours, theirs))
-            return _explain(here, there, first, renamed, *at_step)
+            own, other, ours, theirs = (
+                rows.filter(pc.equal(rows["step"], first)) for rows in (*recorded, ours, theirs)
+            )
+            found = _explain(here, there, first, renamed, ours, theirs)
+            return replace(
+                found,
+                only_here=_as_recorded(found.only_here, ours, own),
+                only_there=_as_recorded(found.only_there, theirs, other),
+            )
     return None
+
+
+def _numbered_by_key(sides: Sequence[History], pieces: Sequence[pa.Table]) -> list[pa.Table]:
+    """The pieces, with one number for each key in place of the indices."""
+    flats = [Flat.of(rows["indices"]) for rows in pieces]
+    names = [_names(side, rows, flat) for side, rows, flat in zip(sides, pieces, flats, strict=True)]
+    numbers = np.split(
+        pc.dictionary_encode(pa.concat_arrays(names)).indices.to_numpy().astype(np.int64), [len(names[0])]
+    )
+    lists = (
+        pa.ListArray.from_arrays(flat.offsets.astype(np.int32), some) for flat, some in zip(flats, numbers, strict=True)
+    )
+    return [
+        rows.drop_columns("indices").append_column("indices", some) for rows, some in zip(pieces, lists, strict=True)
+    ]
+
+
+def _names(side: History, rows: pa.Table, flat: Flat) -> pa.Array:
+    """A path counts without the dataset's folder, and a sample without a key goes by its index."""
+    datasets, attempts = side.datasets, rows["attempt"].to_numpy()[flat.rows()]
+    names = datasets.keys_then(flat.values, attempts)
+    for attempt in np.unique(attempts).tolist():
+        if root := datasets.root(datasets.of(attempt)):
+            names = pc.if_else(attempts == attempt, pc.utf8_slice_codeunits(names, len(root)), names)
+    return pc.coalesce(names, pa.array(flat.values).cast(pa.string()))
+
+
+def _as_recorded(numbers: list[int], compared: pa.Table, recorded: pa.Table) -> list[int]:
+    indices = dict(zip(unpadded(compared).tolist(), unpadded(recorded).tolist(), strict=True))
+    return sorted(indices[number] for number in numbers)
 
 
 def side_names(here: History, there: History) -> tuple[str, str]:
@@ -100,9 +141,11 @@ def _first_other_content(ours: pa.Table, theirs: pa.Table) -> int | None:
 
 def _renamed(here: History, there: History) -> Ints:
     """The indices that have a key in both runs, and not the same."""
-    if here.keys_fingerprint == there.keys_fingerprint or here.keys is None or there.keys is None:
+    if here.datasets.present.keys_fingerprint == there.datasets.present.keys_fingerprint:
         return np.empty(0, np.int64)
-    ours, theirs = here.keys, there.keys
+    ours, theirs = (side.datasets.keys(side.datasets.present) for side in (here, there))
+    if ours is None or theirs is None:
+        return np.empty(0, np.int64)
     shared = min(len(ours), len(theirs))
     return np.flatnonzero(pc.not_equal(ours[:shared], theirs[:shared]).fill_null(False).to_numpy())
 
@@ -127,7 +170,7 @@ def _explain(here: History, there: History, step: int, renamed: Ints, ours: pa.T
         kind = "samples"
         how = f"the samples differ ({len(only_here)} only in {first}, {len(only_there)} in {second})"
     elif len(changed := np.intersect1d(Flat.of(ours["indices"]).values, renamed)[:1]):
-        was, now = (side.keys_of(changed)[0].as_py() for side in (here, there))
+        was, now = (side.datasets.keys_of(changed, side.datasets.present)[0].as_py() for side in (here, there))
         kind, how = "keys", f"index {changed[0]} is {was!r} in {first}, and {now!r} in {second}"
     elif _shares(ours) != _shares(theirs):
         kind, how = "split", "the samples are the same, split differently among ranks or batches"

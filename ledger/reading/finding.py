@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from ledger.arrays import Ints
 from ledger.errors import LedgerError, check_int
 from ledger.format.tables import BATCHES
+from ledger.reading.datasets import Numbering
 from ledger.reading.gaps import warn_of_gaps
 from ledger.reading.history import Filter, History, empty
 from ledger.reading.key_lookup import indices_by_key
@@ -26,45 +27,81 @@ _THREADS = 4
 _SIEVE = 1 << 20
 
 
-def resolve(history: History, samples: Samples) -> Ints:
-    """The indices that these indices and keys stand for, sorted and each once."""
-    given: Any = samples.tolist() if hasattr(samples, "tolist") else samples
-    if isinstance(given, str | bytes) or not isinstance(given, Iterable):
-        given = [given]
-    keys, indices = [], []
-    for sample in given:
-        if isinstance(sample, str | os.PathLike):
-            keys.append(os.fspath(sample))
-        else:
-            indices.append(check_int("A sample that is not a key (a string)", sample))
-    if history.ancestors and indices and max(indices) >= history.dataset_length:
-        raise LedgerError(
-            f"There is no index {max(indices)}: the dataset of {history.path} has "
-            f"{history.dataset_length} samples, numbered from 0."
+class Wanted:
+    """The samples that a user has named. An index is one of the present dataset, and a key may be of any."""
+
+    def __init__(self, history: History, samples: Samples) -> None:
+        given: Any = samples.tolist() if hasattr(samples, "tolist") else samples
+        if isinstance(given, str | bytes) or not isinstance(given, Iterable):
+            given = [given]
+        keys, indices = [], []
+        for sample in given:
+            if isinstance(sample, str | os.PathLike):
+                keys.append(os.fspath(sample).encode(errors="backslashreplace").decode())
+            else:
+                indices.append(check_int("A sample that is not a key (a string)", sample))
+        if history.ancestors and indices and max(indices) >= history.dataset_length:
+            raise LedgerError(
+                f"There is no index {max(indices)}: the dataset of {history.path} has "
+                f"{history.dataset_length} samples, numbered from 0."
+            )
+        self._datasets = datasets = history.datasets
+        self.named = {datasets.present: np.array(indices, np.int64)}
+        """Each sample under the newest numbering that has it, sorted and each once."""
+        for numbering in reversed(datasets.numberings):
+            known = datasets.keys(numbering) if keys else None
+            found = {} if known is None else indices_by_key(known, keys)
+            keys = [key for key in keys if key not in found]
+            more = np.array([index for some in found.values() for index in some], np.int64)
+            self.named[numbering] = np.union1d(self.named.get(numbering, more), more)
+        if keys:
+            raise _unknown(history, keys)
+
+    def under(self, numbering: Numbering) -> Ints:
+        """Their indices in that numbering, sorted."""
+        found = np.concatenate(
+            [self._datasets.translate(some, source, numbering) for source, some in self.named.items() if len(some)]
+            or [np.empty(0, np.int64)]
         )
-    found = np.array(indices, np.int64)
-    return np.unique(np.concatenate([found, _indices_of(history, keys)]) if keys else found)
+        return np.unique(found[found >= 0])
 
 
-def _indices_of(history: History, keys: list[str]) -> Ints:
-    if history.keys is None:
-        raise LedgerError(
-            f"{history.path} has no keys, so {keys[0]!r} names no sample. Give an index, or record with keys=."
+def _unknown(history: History, unknown: list[str]) -> LedgerError:
+    datasets = history.datasets
+    if (keyed := next((one for one in reversed(datasets.numberings) if one.keys_file), None)) is None:
+        return LedgerError(
+            f"{history.path} has no keys, so {unknown[0]!r} names no sample. Give an index, or record with keys=."
         )
-    wanted = [key.encode(errors="backslashreplace").decode() for key in keys]
-    found = indices_by_key(history.keys, wanted)
-    if unknown := [key for key in wanted if key not in found]:
-        near = history.keys.filter(pc.match_substring(history.keys, os.path.basename(unknown[0])))
-        example = (near if len(near) else history.keys.drop_null())[:1].to_pylist()
-        more = f" (nor {len(unknown) - 1} more of those given)" if len(unknown) > 1 else ""
-        hint = f" Its keys look like {example[0]!r}." if example else ""
-        raise LedgerError(f"{history.path} has no key {unknown[0]!r}{more}.{hint}")
-    return np.array([index for key in wanted for index in found[key]], np.int64)
+    keys = history.column(keyed.keys_file or "")
+    near = keys.filter(pc.match_substring(keys, os.path.basename(unknown[0])))
+    example = (near if len(near) else keys.drop_null())[:1].to_pylist()
+    more = f" (nor {len(unknown) - 1} more of those given)" if len(unknown) > 1 else ""
+    hint = f" Its keys look like {example[0]!r}." if example else ""
+    return LedgerError(f"{history.path} has no key {unknown[0]!r}{more}.{hint}")
 
 
-def find(history: History, wanted: Ints, *, step: Filter = None, superseded: bool = False) -> pa.Table:
-    """The sample rows of `wanted`, which is sorted."""
+def find(history: History, wanted: Wanted, *, step: Filter = None, superseded: bool = False) -> pa.Table:
+    """Their sample rows."""
+    return sample_rows(history, deliveries(history, wanted, step, superseded))
+
+
+def deliveries(history: History, wanted: Wanted, step: Filter = None, superseded: bool = False) -> pa.Table:
+    """Each as a batch of one sample."""
     warn_of_gaps(history, step if isinstance(step, range) else None)
+    tasks: dict[Numbering, list[ScanTask]] = {}
+    for task in history.tasks(BATCHES, step=step, columns=SAMPLE_SOURCE, superseded=superseded):
+        tasks.setdefault(history.datasets.of(task.attempt), []).append(task)
+    pieces = [
+        piece for numbering, some in tasks.items() for piece in _search(some, wanted.under(numbering), superseded)
+    ]
+    if not pieces:
+        return empty(BATCHES, SAMPLE_SOURCE, superseded)
+    return pa.concat_tables(pieces).sort_by([(name, "ascending") for name in BATCHES.order])
+
+
+def _search(tasks: list[ScanTask], wanted: Ints, superseded: bool) -> list[pa.Table]:
+    if not len(wanted):
+        return []
     sieve = np.zeros(_SIEVE, bool)
     sieve[wanted % _SIEVE] = True
 
@@ -75,7 +112,6 @@ def find(history: History, wanted: Ints, *, step: Filter = None, superseded: boo
         return np.asarray(maybe[wanted.take(np.searchsorted(wanted, values[maybe]), mode="clip") == values[maybe]])
 
     def search(task: ScanTask) -> list[pa.Table]:
-        """Each hit as a batch of one sample."""
         found = []
         for rows in task.read():
             flat = Flat.of(rows["indices"])
@@ -87,16 +123,8 @@ def find(history: History, wanted: Ints, *, step: Filter = None, superseded: boo
                 found.append(hits.append_column("indices", singles).append_column("padding", [padding * 1]))
         return found
 
-    tasks = [
-        task
-        for task in history.tasks(BATCHES, step=step, columns=SAMPLE_SOURCE, superseded=superseded)
-        if len(wanted) and history.has_same_dataset(np.array([task.attempt])).all()
-    ]
     pool = ThreadPoolExecutor(min(_THREADS, pa.cpu_count()))
     try:
-        pieces = [piece for found in pool.map(search, tasks) for piece in found]
+        return [piece for found in pool.map(search, tasks) for piece in found]
     finally:
         pool.shutdown(cancel_futures=True)
-    if not pieces:
-        return sample_rows(history, empty(BATCHES, SAMPLE_SOURCE, superseded))
-    return sample_rows(history, pa.concat_tables(pieces).sort_by([(name, "ascending") for name in BATCHES.order]))

@@ -6,7 +6,7 @@ rows are superseded.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, cached_property, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,8 +21,10 @@ from ledger.format.attempts import Attempt, Parent
 from ledger.format.columns import read_column
 from ledger.format.directory import PathLike, RunDirectory
 from ledger.format.tables import BATCHES, METRICS, PEEKS, SKIPS, Table, in_order
+from ledger.reading.datasets import Datasets
 from ledger.reading.snapshot import ANY, Bounds, ScanTask, Snapshot
 
+_COLUMNS_KEPT = 8
 Filter = int | range | None
 Mask = npt.NDArray[np.bool_]
 
@@ -53,7 +55,9 @@ class History:
         self.snapshot = snapshot
         self._asked = None if attempt is None else check_int("attempt", attempt)
         self._peeks: dict[int, pa.Table] = {}
-        self.column: Callable[[str], pa.ChunkedArray] = cache(partial(read_column, snapshot.directory))
+        self.column: Callable[[str], pa.ChunkedArray] = lru_cache(_COLUMNS_KEPT)(
+            partial(read_column, snapshot.directory)
+        )
         if self._asked is not None and self._asked not in snapshot.numbers:
             known = f"0 to {snapshot.numbers[-1]}" if snapshot.numbers else "none yet"
             raise LedgerError(
@@ -121,47 +125,8 @@ class History:
         return f"the history of attempt {self.attempt} has steps {self.steps[0]} to {self.steps[-1]}"
 
     @cached_property
-    def _keyed(self) -> Attempt | None:
-        return next((attempt for attempt, _ in reversed(self.ancestors) if attempt.keys_file), None)
-
-    @property
-    def keys_file(self) -> str | None:
-        return self._keyed.keys_file if self._keyed else None
-
-    @property
-    def keys_fingerprint(self) -> str | None:
-        """Unlike the keys themselves, it stays the same when a folder of samples is moved."""
-        return self._keyed.keys_fingerprint if self._keyed else None
-
-    @property
-    def keys(self) -> pa.ChunkedArray | None:
-        """Each index's key, from the newest attempt that had keys."""
-        return self.column(self.keys_file) if self.keys_file else None
-
-    def keys_of(self, indices: Ints) -> pa.Array:
-        """The key of each index, null where there is none."""
-        # Chunk by chunk, since Arrow's own `take` first copies all the chunks into one.
-        chunks = [] if self.keys is None else self.keys.chunks
-        starts = np.cumsum([0, *map(len, chunks)])
-        order = np.argsort(indices)
-        edges = np.searchsorted(indices[order], starts)
-        found = [
-            chunks[at].take(indices[order[edges[at] : edges[at + 1]]] - starts[at]).cast(pa.string())
-            for at in np.flatnonzero(np.diff(edges))
-        ]
-        below, above = pa.nulls(edges[0], pa.string()), pa.nulls(len(indices) - edges[-1], pa.string())
-        return pa.concat_arrays([below, *found, above]).take(np.argsort(order))
-
-    def has_same_dataset(self, attempts: Ints) -> Mask:
-        """Whether an index means in those attempts what it means here. After a fresh start it may not."""
-        others = [self.snapshot.attempt(n) for n in np.unique(attempts).tolist() if n not in self.cuts]
-        unlike = [
-            other.number
-            for other in others
-            if other.dataset_length != self.dataset_length
-            or len({other.keys_fingerprint, self.keys_fingerprint} - {None}) > 1
-        ]
-        return ~np.isin(attempts, unlike)
+    def datasets(self) -> Datasets:
+        return Datasets([attempt for attempt, _ in self.ancestors], self.snapshot.attempt, self.column)
 
     def excluded(self, attempt: Attempt) -> Ints:
         """The indices that the attempt left out, sorted."""

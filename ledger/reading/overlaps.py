@@ -7,7 +7,7 @@ from operator import attrgetter
 import numpy as np
 
 from ledger.format.tables import BATCHES
-from ledger.reading.coverage import PASS_COLUMNS, pass_pieces
+from ledger.reading.coverage import PASS_COLUMNS, PassDatasets, pass_pieces
 from ledger.reading.history import History
 from ledger.reading.index_set import IndexSet
 
@@ -43,10 +43,14 @@ def repeated_samples(history: History) -> Iterator[str]:
     if not promised:
         return
     stream = pass_pieces(BATCHES, history.scan(BATCHES, columns=PASS_COLUMNS))
-    for (_, epoch), group in itertools.groupby(stream, attrgetter("pass_and_epoch")):
-        samples, batches = IndexSet(history.dataset_length), IndexSet(2**63 - 1)
+    datasets = PassDatasets(history)
+    for (number, epoch), group in itertools.groupby(stream, attrgetter("pass_and_epoch")):
+        opening = next(group)
+        last = datasets.attempt_of(number, opening)
+        samples, batches = IndexSet(last.dataset_length), IndexSet(2**63 - 1)
         count, first = 0, ""
-        for _, _, columns, indices in group:
+        for piece in itertools.chain([opening], group):
+            columns, indices = piece.columns, piece.indices._replace(values=datasets.indices(piece, last))
             # `set_order` may deliver a whole batch again, under its own number.
             ids = columns["rank"] << 40 | columns["batch"]
             counted = np.zeros(len(ids), bool)
@@ -54,7 +58,7 @@ def repeated_samples(history: History) -> Iterator[str]:
             counted &= ~batches.holds(ids) & np.isin(columns["attempt"], promised)
             batches.add(ids)
             values = indices.values if counted.all() else indices.values[counted[indices.rows()]]
-            if len(again := samples.add(values)) and not count:
+            if len(again := samples.add(values[values != -1])) and not count:
                 row = indices.rows()[indices.values == again[0]][-1]
                 first = f"index {again[0]}, on rank {columns['rank'][row]} at step {columns['step'][row]}"
             count += len(again)

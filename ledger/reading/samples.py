@@ -49,14 +49,23 @@ def unpadded(rows: pa.Table) -> Ints:
     return flat.values[~flat.is_padding(padding)] if padding.any() else flat.values
 
 
+def names_of(history: History, indices: Ints, attempts: Ints) -> dict[str, pa.Array]:
+    """In a run with keys: each sample's `key`, and `index_now` if indices have changed on the way."""
+    datasets = history.datasets
+    names = {"key": datasets.keys_then(indices, attempts)}
+    if datasets.is_renumbered:
+        now = datasets.translate_each(indices, attempts, datasets.present)
+        names["index_now"] = pa.array(now, mask=now < 0)
+    return names
+
+
 def sample_rows(history: History, batches: pa.Table) -> pa.Table:
     flat = Flat.of(batches["indices"])
     row = flat.rows()
     columns = {name: batches[name].to_numpy()[row] for name in PLACE}
     columns |= {"index": flat.values, "padding": flat.is_padding(batches["padding"].to_numpy())}
-    if history.keys is not None:
-        known = history.has_same_dataset(batches["attempt"].to_numpy())[row]
-        columns["key"] = history.keys_of(np.where(known, flat.values, -1))
+    if history.datasets.has_keys:
+        columns |= names_of(history, flat.values, batches["attempt"].to_numpy()[row])
     if "superseded" in batches.column_names:
         columns["superseded"] = batches["superseded"].take(row)
     return pa.table(columns)

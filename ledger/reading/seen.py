@@ -11,7 +11,7 @@ import pyarrow as pa
 from ledger.arrays import Ints
 from ledger.errors import LedgerError, check_int, disk
 from ledger.format.tables import BATCHES
-from ledger.reading.finding import find
+from ledger.reading.finding import Wanted, deliveries
 from ledger.reading.gaps import warn_of_gaps
 from ledger.reading.history import History
 from ledger.reading.index_set import IndexSet, inside
@@ -45,10 +45,16 @@ def steps_before(history: History, stop: int | None) -> range:
 
 
 def _received(history: History, stop: int | None) -> Iterator[Ints]:
+    """By their indices in the present dataset; -1 for a sample that it lacks."""
+    datasets = history.datasets
     warn_of_gaps(history, None if stop is None else steps_before(history, stop))
     for task in history.tasks(BATCHES, step=steps_before(history, stop), columns=["indices"]):
         for rows in task.read():
-            yield Flat.of(rows["indices"]).values
+            yield datasets.translate(Flat.of(rows["indices"]).values, datasets.of(task.attempt), datasets.present)
+
+
+def _still_there(history: History, indices: Ints) -> Ints:
+    return indices[indices >= 0] if history.datasets.is_renumbered else indices
 
 
 def counts(history: History, stop: int | None) -> npt.NDArray[np.int32]:
@@ -59,16 +65,23 @@ def counts(history: History, stop: int | None) -> npt.NDArray[np.int32]:
         with disk("count in", tempfile.gettempdir()), tempfile.TemporaryFile() as sparse:
             times = np.asarray(np.memmap(sparse, np.int32, "w+", shape=(length,)))
     for indices in _received(history, stop):
-        np.add.at(times, inside(indices, len(times)), np.int32(1))
+        np.add.at(times, inside(_still_there(history, indices), len(times)), np.int32(1))
     return times
 
 
-def counts_of(history: History, wanted: Ints, stop: int | None) -> pa.Table:
-    """How often each of `wanted`, which is sorted, was received."""
-    hits = find(history, wanted, step=steps_before(history, stop))["index"].to_numpy()
-    keys = {} if history.keys is None else {"key": history.keys_of(wanted)}
-    times = np.bincount(np.searchsorted(wanted, hits), minlength=len(wanted))
-    return pa.table({"index": wanted, **keys, "times": times})
+def counts_of(history: History, wanted: Wanted, stop: int | None) -> pa.Table:
+    """How often each was received. One that the present dataset lacks has no index."""
+    datasets, hits = history.datasets, deliveries(history, wanted, steps_before(history, stop))
+    indices, attempts = Flat.of(hits["indices"]).values, hits["attempt"].to_numpy()
+    tables = []
+    for numbering, named in wanted.named.items():
+        if len(named) or numbering == datasets.present:
+            found = datasets.translate_each(indices, attempts, numbering)
+            times = np.bincount(np.searchsorted(named, found[np.isin(found, named)]), minlength=len(named))
+            keys = {"key": datasets.keys_of(named, numbering)} if datasets.has_keys else {}
+            index = pa.array(named, mask=np.full(len(named), numbering != datasets.present))
+            tables.append(pa.table({"index": index, **keys, "times": times}))
+    return pa.concat_tables(tables)
 
 
 def totals(history: History, stop: int | None) -> Totals:
@@ -76,7 +89,7 @@ def totals(history: History, stop: int | None) -> Totals:
     once, twice = IndexSet(length), IndexSet(length)
     for indices in _received(history, stop):
         received += len(indices)
-        twice.add(once.add(indices))
+        twice.add(once.add(_still_there(history, indices)))
     return Totals(steps_before(history, stop).stop, length, received, once.count, length - once.count, twice.count)
 
 
@@ -84,5 +97,5 @@ def listed(history: History, stop: int | None, seen: bool) -> Iterator[Ints]:
     """The indices that were received, or those that were not, in order and in pieces."""
     once = IndexSet(history.dataset_length)
     for indices in _received(history, stop):
-        once.add(indices)
+        once.add(_still_there(history, indices))
     return once.listed(seen)

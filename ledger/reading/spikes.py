@@ -17,7 +17,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from ledger.errors import LedgerError
 from ledger.reading.history import History, Selection
 from ledger.reading.metrics import METRIC_COLUMNS, batches_behind, scan_metrics
-from ledger.reading.samples import PLACE, Flat
+from ledger.reading.samples import PLACE, Flat, names_of
 
 Floats = npt.NDArray[np.float64]
 
@@ -171,6 +171,7 @@ def _with_worst_sample(history: History, found: pa.Table) -> pa.Table:
         index[row], value[row] = batch[at].as_py(), each[at].as_py()
     table = found.select(["attempt", "serial", "values", *PLACE, "value", "baseline", "score", "last_step"])
     table = table.append_column("index", pa.array(index, mask=index < 0))
-    if history.keys is not None:
-        table = table.append_column("key", history.keys_of(index))
+    if history.datasets.has_keys:
+        for name, column in names_of(history, index, found["attempt"].to_numpy()).items():
+            table = table.append_column(name, column)
     return table.append_column("sample_value", pa.array(value, mask=index < 0))

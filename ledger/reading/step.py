@@ -59,15 +59,16 @@ def describe_step(history: History, step: int, rank: int | None = None) -> Step:
     numbers = {*rows["attempt"].to_pylist(), *skips["attempt"].to_pylist()}
     # Of the processes that share a shard, the first is the one that records.
     places = {(n, at.rank): at for n in numbers for at in reversed(history.snapshot.attempt(n).processes)}
-    batches = []
+    batches, datasets = [], history.datasets
     for row, more in zip(rows.to_pylist(), details_of(history, rows), strict=True):
         place, metrics = places.get((row["attempt"], row["rank"])), logged[row["rank"], row["serial"]]
+        keys = datasets.keys_of(np.array(row["indices"], int), datasets.of(row["attempt"]))
         batches.append(
             StepBatch(
                 **{name: row[name] for name in columns if name not in ("step", "serial", "seq")},
                 host=place.host if place else None,
                 device=place.device if place else None,
-                keys=None if history.keys is None else history.keys_of(np.array(row["indices"], int)).to_pylist(),
+                keys=keys.to_pylist() if datasets.has_keys else None,
                 metrics={metric["name"]: metric["value"] for metric in metrics},
                 sample_metrics={metric["name"]: metric["values"] for metric in metrics if metric["values"]},
                 dropped=[more.asked[at] for at in more.dropped],

@@ -26,6 +26,15 @@ class Skipped:
 
 
 @dataclass(frozen=True)
+class Changed:
+    """A change of the data that `resume="adapt"` followed, just before a step."""
+
+    step: int
+    attempt: int
+    what: str
+
+
+@dataclass(frozen=True)
 class Summary:
     """A history's steps, attempts, logged names and skips, with the coverage of each pass in `epochs`."""
 
@@ -39,6 +48,7 @@ class Summary:
     attempts: list[AttemptFacts]
     epochs: pa.Table
     skips: list[Skipped]
+    changes: list[Changed]
 
 
 def summarise(history: History) -> Summary:
@@ -48,11 +58,12 @@ def summarise(history: History) -> Summary:
         attempt=history.attempt,
         steps=history.steps,
         dataset_length=history.dataset_length,
-        has_keys=history.keys_file is not None,
+        has_keys=history.datasets.has_keys,
         metrics=metric_names(history),
         attempts=attempt_facts(history),
         epochs=coverage(history),
         skips=list(_skipped(history)),
+        changes=[Changed(one.first_step, one.number, one.change.what) for one, _ in history.ancestors if one.change],
     )
 
 

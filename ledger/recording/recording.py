@@ -60,8 +60,8 @@ class Recording:
     left and writes the new attempt. Each process then has a `journal` to append to, and a `gather` thread.
     """
 
-    _facts: Attempt
-    """On rank 0."""
+    facts: Attempt
+    """On rank 0: the attempt that is being recorded."""
 
     def __init__(self, path: Path, alone: bool, info: Callable[[], StartupInfo]) -> None:
         """Start up. What fails on one process, `info` included, is raised on all."""
@@ -115,17 +115,23 @@ class Recording:
             warn(problem)
         self.gather.start()
 
-    def deal_anew(self, make_info: Callable[[], StartupInfo]) -> None:
-        """On every process: a framework has changed how batches are dealt out. The next `write_branch` says so."""
+    def restate(self, make_info: Callable[[], StartupInfo]) -> None:
+        """On every process: the dataset has changed, or how it is dealt out. The next `write_branch` says so."""
 
-        def restate(probes: list[Any]) -> int | None:
-            self._facts = replace(self._facts, **self._compare_probes(probes)[1], **self._info.facts)
-            return self._facts.batches_per_epoch
+        def note(probes: list[Any]) -> int | None:
+            self.facts = replace(
+                self.facts, **self._compare_probes(probes)[1], **self._write_columns(self.directory), **self._info.facts
+            )
+            return self.facts.batches_per_epoch
 
         self._compare_settings(make_info)
         self.batches_per_epoch = self.coordinator.gather_and_decide(
-            "start-up", lambda: self._info.probe(self.seed), restate
+            "start-up", lambda: self._info.probe(self.seed), note
         )
+
+    def _write_columns(self, directory: RunDirectory) -> dict[str, Any]:
+        files = {name: write_column(directory, name, values) for name, values in self._info.columns.items()}
+        return {"keys_file": files.get("key"), "excluded_file": files.get("index")}
 
     def _compare_probes(self, offered: list[Any]) -> tuple[list[str], dict[str, Any]]:
         """On rank 0. Returns warnings, and the attempt's fields that say how the job is split."""
@@ -151,7 +157,7 @@ class Recording:
         nodes.keep_copies(directory, offers[best][1])
         problems = doubts + seal_leftovers(directory).problems
         snapshot = Snapshot(directory)
-        files = {name: write_column(directory, name, values) for name, values in info.columns.items()}
+        files = self._write_columns(directory)
         if (elsewhere := nodes.take_over(directory)) and elsewhere[-1] == attempt_numbers(directory.storage)[-1]:
             problems.append(
                 f"Until attempt {elsewhere[-1]}, another node was rank 0, so {path} lacks batches from before now. "
@@ -164,19 +170,18 @@ class Recording:
             "replay_of": None,
             **shape,
             "seed": self.seed,
-            "keys_file": files.get("key"),
-            "excluded_file": files.get("index"),
+            **files,
             **info.facts,
         }
         number = max(snapshot.numbers, default=-1) + 1
-        self._facts = Attempt(number=number, versions=_versions(), **_new_identity(), **facts)
-        write_attempt(directory, self._facts)
+        self.facts = Attempt(number=number, versions=_versions(), **_new_identity(), **facts)
+        write_attempt(directory, self.facts)
         return {
             "run_id": directory.run_id,
             "attempt": number,
-            "attempt_id": self._facts.id,
+            "attempt_id": self.facts.id,
             "had_history": _has_history(snapshot),
-            "batches_per_epoch": self._facts.batches_per_epoch,
+            "batches_per_epoch": self.facts.batches_per_epoch,
             "problems": problems,
             "copies": nodes.copies_after(directory, min(one["attempt"] for one in self._offers)) if offers[1:] else [],
         }
@@ -220,11 +225,11 @@ class Recording:
 
     def write_branch(self, used: bool, parent: Parent | None, **facts: Any) -> dict[str, Any]:
         """On rank 0: a state was loaded. An attempt that has delivered nothing yet just takes on that parent."""
-        attempt = replace(self._facts, parent=parent, **facts)
+        attempt = replace(self.facts, parent=parent, **facts)
         if used:
             attempt = replace(attempt, number=attempt.number + 1, **_new_identity())
         write_attempt(self.directory, attempt)
-        self._facts = attempt
+        self.facts = attempt
         return nodes.copy_of(attempt)
 
     def enter(self, described: dict[str, Any]) -> None:

@@ -62,8 +62,8 @@ class RowWriter:
             self.recording.enter(attempt)
         self.origin, self.used, self._lone, self._seq = origin, False, None, 0
 
-    def begin_history(self) -> None:
-        """The attempt has joined a job. It alone says where, so whatever resumes from here descends from it."""
+    def become_origin(self) -> None:
+        """Whatever resumes from here descends from this attempt, which has noted a change or where it joined a job."""
         self._use()
 
     # Batches.

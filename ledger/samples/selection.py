@@ -1,7 +1,9 @@
 """Fingerprints that tell a dataset without keys from the same one in another order."""
 
+import copy
 import sys
-from typing import Any
+from collections.abc import Sized
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -64,3 +66,34 @@ def rows_of(dataset: Any) -> tuple[str, str] | None:
         columns = [column for column in rows.columns if not pa.types.is_struct(column.type)]
         stored.update(ascii(sorted(ascii(column.to_pylist()) for column in columns)).encode())
     return picked.hexdigest(), stored.hexdigest()
+
+
+def begins_as(dataset: Any, length: int, subset: str | None, rows: tuple[str, str] | None) -> bool:
+    """Whether its first `length` samples have those fingerprints. A dataset that has none is taken on trust."""
+    if len(dataset) < length:
+        return False
+    start = _start_of(dataset, length)
+    pairs = (subset, subset_of(start)), (rows, rows_of(start))
+    return all(then == now for then, now in pairs if then and now)
+
+
+def _start_of(dataset: Any, length: int) -> Any:
+    """A dataset with the fingerprints that this one had while it was that long."""
+    if len(dataset) == length:
+        return dataset
+    if _is_arrow_dataset(dataset):
+        return dataset.select(range(length))
+    if isinstance(dataset, ConcatDataset):
+        starts = [0, *dataset.cumulative_sizes]
+        parts = zip(dataset.datasets, starts, dataset.cumulative_sizes, strict=False)
+        return ConcatDataset(
+            [_start_of(part, min(end, length) - start) for part, start, end in parts if start < length]
+        )
+    shorter = copy.copy(dataset) if hasattr(dataset, "__dict__") else dataset
+    for name, value in getattr(shorter, "__dict__", {}).items():
+        picks_rows = name in ("indices", "_indices") and isinstance(value, Sized) and len(value) == len(dataset)
+        if picks_rows:
+            vars(shorter)[name] = cast(Any, value)[:length]
+        elif _is_arrow_dataset(value) and len(value) == len(dataset) and not isinstance(dataset, Subset):
+            vars(shorter)[name] = value.select(range(length))
+    return shorter

@@ -49,6 +49,7 @@ class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     stop: Count | None
     skip: Count
     exclude: list[int | str] | Location
+    resume: Literal["exact", "adapt"] = "exact"
 
     def to_yaml(self) -> str:
         return OmegaConf.to_yaml(msgspec.to_builtins(self))

@@ -25,8 +25,8 @@ class Launch(NamedTuple):
 def plan_launch(config: Config) -> Launch:
     exclude = ledger.read_indices(config.exclude) if isinstance(config.exclude, str) else config.exclude
     settings = msgspec.to_builtins(config)
-    # Neither moving the run nor renaming the file of indices changes what is trained. Editing that file does.
-    del settings["run_dir"]
+    # Moving the run, allowing changes or renaming the file of indices does not change what is trained. Editing it does.
+    del settings["run_dir"], settings["resume"]
     fingerprint = hashlib.sha256(repr(exclude).encode()).hexdigest()[:12]
     settings["exclude"] = f"a list of {len(exclude)} ({fingerprint})" if exclude else "empty"
     checkpoint = _for_replay(config, config.replay) if config.replay else _for_resume(config, settings)

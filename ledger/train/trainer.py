@@ -106,6 +106,7 @@ def make_loader(config: Config, launch: Launch, device: torch.device, request: S
         seed=config.seed,
         seeding=config.seeding,
         exclude=launch.exclude,
+        resume=config.resume,
     )
 
 

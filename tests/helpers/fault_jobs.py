@@ -34,6 +34,8 @@ class Job:
     accumulate: int = 1
     workers: int = 0
     save_every: int = 5
+    keys: tuple[str, ...] | None = None
+    """With these, the job adapts to changes of its data."""
 
     @property
     def run(self):
@@ -55,6 +57,7 @@ class Job:
         return DataLoader(data, self.batch_size, sampler=sampler, num_workers=self.workers, collate_fn=list)
 
     def record(self, rank, **options):
+        options |= {"keys": self.keys, "resume": "adapt"} if self.keys else {}
         return ledger.record(self.plain(rank), self.directory(self.nodes[rank]), accumulate=self.accumulate, **options)
 
     def saved(self):
@@ -146,7 +149,10 @@ def resume(job, loader):
     if (saved := job.saved()) is None:
         warnings.filterwarnings("ignore", ".*this job loaded no state")
         return []
-    warnings.filterwarnings("ignore", "An epoch had")
+    warnings.filterwarnings(
+        "ignore",
+        "An epoch had|The dataset.* By their keys|The dataset had .* goes on with|The dataset had .* starts with",
+    )
     loader.load_state_dict(saved["data"])
     return saved["behind"]
 

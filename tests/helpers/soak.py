@@ -1,7 +1,7 @@
 """The soak: real ranks, killed at random moments and resumed on random shapes. `python -m tests.helpers.soak --help`.
 
 Meanwhile connections are reset, processes pause, clocks differ, and the helper fails to write or is killed. None of
-that may stop a launch.
+that may stop a launch. In every other round, samples are also added, removed and reordered between launches.
 
 A seed fixes a round's data, its shapes and where each kill aims. Where a kill lands also depends on the scheduler.
 """
@@ -16,7 +16,7 @@ import sys
 import tempfile
 import time
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -83,6 +83,21 @@ def reshaped(job, rng):
     )
 
 
+def with_other_data(job, rng):
+    keys = [key for key in job.keys if rng.random() < rng.choice([1, 0.7])] or list(job.keys)
+    keys += [f"{job.launch}-{number}" for number in range(rng.randint(0, 40))]
+    if rng.random() < 0.5:
+        rng.shuffle(keys)
+    return replace(job, size=len(keys), keys=tuple(keys))
+
+
+def recover_absent(job):
+    """A launch gathers from its own nodes. Returns whether other nodes had anything left."""
+    absent = [job.directory(node) for node in range(3) if node not in job.nodes and journals_in(job.directory(node))]
+    assert not absent or recover(job.run, absent).problems == []
+    return bool(absent)
+
+
 def kill(job, rng, figures):
     """Launch, and kill one rank or all. Returns the phase that rank 0 was in, or None if the job ended first."""
     everyone = range(len(job.nodes))
@@ -118,6 +133,7 @@ def play(home, seed, kills):
     """One round: a run that is killed `kills` times and then ends. Returns its launches and its figures."""
     rng = random.Random(seed)
     job = reshaped(Job(home, size=rng.randint(5, 400), epochs=rng.randint(3, 5)), rng)
+    job = replace(job, keys=tuple(f"first-{number}" for number in range(job.size))) if seed % 2 else job
     launches, figures = [], Counter(rounds=1)
     for _ in range(kills):
         landed = kill(job, rng, figures)
@@ -127,18 +143,17 @@ def play(home, seed, kills):
         if (job.run / "ledger.json").exists():
             ledger.open(job.run).batches(superseded=True)
         job = reshaped(job.next(), rng)
+        if job.keys:
+            recover_absent(job)  # the rest of an epoch is worked out from its whole record
+            job = with_other_data(job, rng) if rng.random() < 0.7 else job
     behind = (job.saved() or {"behind": []})["behind"]
     with launch(job, train) as ranks, Troubles(ranks, rng.random()) as troubles:
         ranks.results()
     figures.update(troubles.made)
     figures["connections set to be reset"] += (home / "resets").stat().st_size if (home / "resets").exists() else 0
     launches.append((job, attempt_numbers(LocalStorage(job.run))))
-    # The last launch has gathered from its own nodes. Only the others are left to `recover`.
-    absent = [job.directory(node) for node in range(3) if node not in job.nodes and journals_in(job.directory(node))]
     assert not [file for node in job.nodes for file in journals_in(job.directory(node))], "journals were left"
-    if absent:
-        assert recover(job.run, absent).problems == []
-        figures["rounds that needed recover"] += 1
+    figures["rounds that needed recover"] += recover_absent(job)
     return launches, [*behind, [job.launch, None]], figures
 
 
@@ -153,7 +168,7 @@ def check(launches, behind):
         for number, count in behind
         for together in zip(*(jobs[number].notes(rank)[:count] for rank in range(len(jobs[number].nodes))), strict=True)
     ]
-    _check_epochs(jobs[0], history)
+    _check_epochs_by_keys(jobs, behind, run) if jobs[0].keys else _check_epochs(jobs[0], history)
     noted = by_step(itertools.chain(*history))
     assert recorded(run.path) == noted, "the history is not what the loops received"
     assert run.metrics("total")["value"].to_pylist() == [sum(row["indices"]) for row in noted], "logged values differ"
@@ -170,6 +185,7 @@ def check(launches, behind):
     return {
         "launches": len(jobs),
         "epochs": jobs[0].epochs,
+        "changes of the data": sum(attempt.change is not None for attempt in run.attempts),
         "batches in histories": len(noted),
         "batches rolled back": len(rows) - len(noted),
         "samples in histories": sum(len(row["indices"]) for row in noted),
@@ -187,6 +203,27 @@ def _check_epochs(job, history):
         padding = sum(row["padding"] for row in group[-1])
         assert padding < len(group[-1]), f"epoch {epoch} has too much padding"
         assert dealt[: len(dealt) - padding] == list(sampler), f"epoch {epoch} does not have each sample once, in order"
+
+
+def _check_epochs_by_keys(jobs, behind, run):
+    received, last, keys = defaultdict(list), {}, []
+    for turn, (number, count) in enumerate(behind):
+        job = jobs[number]
+        rows = by_step(row for rank in range(len(job.nodes)) for row in job.notes(rank)[:count])
+        keys += [job.keys[index] for row in rows for index in row["indices"]]
+        for row in rows:
+            received[row["epoch"]] += [
+                job.keys[index] for index in row["indices"][: len(row["indices"]) - row["padding"]]
+            ]
+            last[row["epoch"]] = turn
+    assert list(received) == list(range(jobs[0].epochs)), "an epoch was lost or repeated"
+    assert run.samples()["key"].to_pylist() == keys, "the record has other keys than the loops received"
+    for epoch, some in received.items():
+        assert len(some) == len(set(some)), f"epoch {epoch} has a sample twice"
+        # The next launch's data is the epoch's last if that left nothing of it.
+        datasets = [jobs[number].keys for number, _ in behind[last[epoch] : last[epoch] + 2]]
+        assert any(set(some) >= set(dataset) for dataset in datasets), f"epoch {epoch} lacks samples"
+    assert set(run.coverage()["missed"].to_pylist()) == {0}
 
 
 def main(arguments=None):

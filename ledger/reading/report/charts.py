@@ -57,16 +57,18 @@ def attempts_chart(attempts: Sequence[AttemptFacts]) -> str:
     return _svg(axes)
 
 
-def coverage_chart(epochs: pa.Table, dataset_length: int) -> str:
-    """Stacked shares of the dataset. In a long run, a bar is the mean of several passes."""
+def coverage_chart(epochs: pa.Table) -> str:
+    """Stacked shares of each pass's dataset. In a long run, a bar is the mean of several passes."""
     in_order = bool((np.diff(epochs["epoch"].to_numpy()) == 1).all())
     axes = _axes(2.0, "epoch" if in_order else "pass")
     starts = np.arange(0, len(epochs), -(-len(epochs) // _MOST_BARS))
     edges = np.append(starts, len(epochs))
     places = edges - 0.5 + epochs["epoch" if in_order else "pass"][0].as_py()
     bottom = np.zeros(len(starts))
-    for name, color in ("seen", _BLUE), ("skipped", _AMBER), ("excluded", _PURPLE), ("missed", _GREY):
-        share = np.add.reduceat(epochs[name].to_numpy(), starts) / np.diff(edges) * 100 / max(1, dataset_length)
+    colors = {"seen": _BLUE, "skipped": _AMBER, "excluded": _PURPLE, "missed": _GREY}
+    lengths = np.maximum(1, sum(epochs[name].to_numpy() for name in colors))
+    for name, color in colors.items():
+        share = np.add.reduceat(epochs[name].to_numpy() / lengths, starts) / np.diff(edges) * 100
         if share.any():
             axes.stairs(bottom + share, places, baseline=bottom, fill=True, color=color, label=name)
         bottom = bottom + share

@@ -33,7 +33,7 @@ def render(history: History, name: str | None) -> str:
         parts |= {"spikes": spikes, "spike_count": len(found), "loss_chart": chart}
     parts["attempts_chart"] = summary.attempts and charts.attempts_chart(summary.attempts)
     parts["epochs"] = alike_epochs(summary.epochs)
-    parts["coverage_chart"] = parts["epochs"] and charts.coverage_chart(summary.epochs, summary.dataset_length)
+    parts["coverage_chart"] = parts["epochs"] and charts.coverage_chart(summary.epochs)
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -46,6 +46,7 @@ def render(history: History, name: str | None) -> str:
 def _with_samples(history: History, spikes: pa.Table) -> list[dict[str, Any]]:
     """Each spike with the samples of its batch, the worst first where that is known."""
     rows: list[dict[str, Any]] = spikes.to_pylist()
+    datasets = history.datasets
     for row, batch in zip(rows, batches_behind(history, spikes)["indices"], strict=True):
         indices, values = batch.values.to_numpy(), row["values"]
         order = np.argsort(-badness(np.array(values)), kind="stable") if values else np.arange(len(indices))
@@ -53,6 +54,8 @@ def _with_samples(history: History, spikes: pa.Table) -> list[dict[str, Any]]:
         row["size"] = len(indices)
         row["samples"] = [
             {"index": int(indices[at]), "key": key, "value": values[at] if values else None}
-            for at, key in zip(order, history.keys_of(indices[order]).to_pylist(), strict=True)
+            for at, key in zip(
+                order, datasets.keys_of(indices[order], datasets.of(row["attempt"])).to_pylist(), strict=True
+            )
         ]
     return rows

@@ -1,0 +1,160 @@
+"""`resume="adapt"`: going on from a state that the present data or order does not fit. All ranks do it together.
+
+Between two epochs the new data simply starts. Within one, a sampler that gives each sample once goes through its new
+order without the samples that the record shows the epoch to have had. Any other goes on from the same position.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import UNSET
+from msgspec.structs import replace
+
+from ledger.errors import LedgerError
+from ledger.format.attempts import Change
+from ledger.format.states import SavedRest, State
+from ledger.loader import checkpoint, epoch_so_far
+from ledger.loader.branching import Branching
+from ledger.loader.plan import Resumption
+from ledger.loader.sampler_plan import SamplerPlan, Trial
+from ledger.order.batches import Order
+from ledger.order.position import Position
+from ledger.order.rest import Had, Rest
+from ledger.order.sequential import SelfSplitOrder
+
+
+class _Found(NamedTuple):
+    """What rank 0 makes of the ranks' offers and the record."""
+
+    keeps_indices: bool
+    had: str | None
+    """The samples to leave out, unless the epoch is over or goes on from the same position."""
+    sentence: str
+
+
+def adapt(plan: SamplerPlan, branching: Branching, saved: State, present: State) -> Resumption:
+    """It changes nothing."""
+    position = checkpoint.position_of(saved)
+    if position.next_order or (position.order and position.phase != "done"):
+        raise LedgerError(
+            "The data or its order has changed, so the batch numbers of the state's set_order would name other "
+            "samples. Finish that pass on the earlier data."
+        )
+    is_within, is_new_dataset = position.phase == "under way", checkpoint.is_other_dataset(saved, present)
+    trials: list[Trial] = []
+
+    def offer() -> dict[str, bool]:
+        trials.append(trial := plan.trial(saved))
+        branching.flush()
+        return {
+            "grew": not is_new_dataset or plan.has_only_grown(saved),
+            "once": is_within and trial.adapter.gives_each_once(trial.key),
+        }
+
+    def decide(offers: Sequence[dict[str, bool]]) -> _Found:
+        grew, once = (all(one[name] for one in offers) for name in ("grew", "once"))
+        return _find(branching, saved, present, is_new_dataset, grew, once)
+
+    found = _Found(*branching.ask(offer, decide))
+    adapter, key, progress = trials[0]
+    rest: SavedRest | None = None
+    had = None if found.had is None else Had.from_text(found.had, present.dataset_length)
+    if is_within:
+        batches = None
+        if had is not None and present.shape.splits_itself:
+            own = adapter.order(key._replace(rest=Rest(had)))
+            assert isinstance(own, SelfSplitOrder)
+            batches = branching.ask(lambda: sum(1 for _ in own.unfiltered(0, trial=True)), max)
+        order = adapter.order(key._replace(rest=None if had is None else Rest(had, batches)))
+        offset = 0 if had is not None else _same_position(order, position, saved, present)
+        rest = SavedRest(position.serial, position.batches_skipped, position.batch, offset, had is not None, batches)
+        position = _moved(position, order, offset)
+    state = dataclasses.replace(
+        present,
+        origin=saved.origin,
+        seed=saved.seed,
+        place=checkpoint.saved_position(checkpoint.on_shape(position, saved.shape, present.shape)),
+        sampler=adapter.describe(key.epoch)[:120],
+        sampler_progress=progress,
+        ordering=saved.ordering,
+        rest=rest if rest is not None and position.phase == "under way" else UNSET,
+    )
+    resumption = plan.resumption(state, present, had)
+    change = Change(
+        what=f"{found.sentence} {_what_follows(position, is_within, had is not None, present)}",
+        keeps_indices=found.keeps_indices,
+        within_pass=position.passes if is_within else None,
+        ends_pass=is_within and position.phase == "done",
+    )
+    warnings = [" ".join([change.what, *checkpoint.other_step_count(saved, present)]), *resumption.warnings]
+    excluded = plan.excluded if saved.shape.excluded else None
+    return resumption._replace(recent=(), warnings=warnings, excluded=excluded, change=change)
+
+
+def _find(branching: Branching, saved: State, present: State, is_new_dataset: bool, grew: bool, once: bool) -> _Found:
+    """On rank 0."""
+    history, position = branching.history_of(saved), checkpoint.position_of(saved)
+    keeps_indices, numbering = not is_new_dataset or branching.keeps_indices(history, grew), None
+    sentence = _what_changed(saved, present, is_new_dataset)
+    if not keeps_indices:
+        numbering = branching.own_numbering
+        if history is not None and (before := history.datasets.present).keys_file and numbering.keys_file:
+            kept = np.count_nonzero(history.datasets.translate(np.arange(saved.dataset_length), before, numbering) >= 0)
+            new, gone = present.dataset_length - kept, saved.dataset_length - kept
+            sentence += f" By their keys, {new:,} are new and {gone:,} are gone."
+    elif is_new_dataset and not (saved.keys and present.keys):
+        sentence += " Without keys, it is taken to have grown at its end."
+    if not once:
+        return _Found(keeps_indices, None, sentence)
+    had = epoch_so_far.samples_had(history, position, branching.attempt, numbering)
+    return _Found(keeps_indices, Had.of(had).to_text(), sentence)
+
+
+def _what_changed(saved: State, present: State, is_new_dataset: bool) -> str:
+    if is_new_dataset:
+        if saved.dataset_length == present.dataset_length:
+            return f"The dataset's {saved.dataset_length:,} samples are not the same, or not in the same order."
+        return f"The dataset had {saved.dataset_length:,} samples, and now has {present.dataset_length:,}."
+    if (
+        saved.shape.splits_itself or present.shape.splits_itself
+    ) and saved.shape.batching() != present.shape.batching():
+        return f"The job had {saved.shape.batching()}, and now has {present.shape.batching()}."
+    if saved.sampler != present.sampler:
+        return f"The sampler was {saved.sampler}, and now is {present.sampler}."
+    return "The sampler gives another order than it did."
+
+
+def _what_follows(position: Position, is_within: bool, leaves_out: bool, present: State) -> str:
+    if not is_within:
+        return f"The new data starts with epoch {position.epoch + (position.phase == 'done')}."
+    if position.phase == "done":
+        return f"That leaves nothing of epoch {position.epoch}."
+    if not leaves_out:
+        return f"Epoch {position.epoch} goes on from the same position, in the new order."
+    thinned = " They keep their places in the batch sampler's batches, so those are shorter." * (
+        not present.shape.batch_size
+    )
+    return f"Epoch {position.epoch} goes on with the samples that it has not had.{thinned}"
+
+
+def _same_position(order: Order, position: Position, saved: State, present: State) -> int:
+    """The offset in the new order that is as far in as the epoch has come."""
+    was, now = saved.shape, present.shape
+    counts_from_start = not (saved.rest and saved.rest.leaves_out)
+    if counts_from_start and not (was.splits_itself or now.splits_itself):
+        return position.offset
+    had = position.offset if was.splits_itself and counts_from_start else position.batch
+    sizes = (was.batch_size, now.batch_size) if was.batch_size and now.batch_size else (1, 1)
+    rounds = had * was.world_size * sizes[0] // (now.world_size * sizes[1])
+    if isinstance(order, SelfSplitOrder) or not rounds:
+        return rounds
+    last = order.pick({rounds - 1}).get(rounds - 1)
+    return 2**61 if last is None else last.end
+
+
+def _moved(position: Position, order: Order, offset: int) -> Position:
+    if (fingerprint := order.fingerprint_at(offset)) is None:
+        return replace(position, phase="done")
+    return replace(position, offset=offset, fingerprint=fingerprint)

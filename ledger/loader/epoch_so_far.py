@@ -1,0 +1,93 @@
+"""On rank 0: reading from the record which samples of the present dataset an epoch has had."""
+
+from collections import Counter
+from collections.abc import Iterator
+from fractions import Fraction
+
+import numpy as np
+import pyarrow as pa
+
+from ledger.errors import LedgerError
+from ledger.format.attempts import Attempt
+from ledger.format.tables import BATCHES, SKIPS
+from ledger.order.position import Position
+from ledger.order.rest import Mask
+from ledger.reading.datasets import Numbering
+from ledger.reading.gaps import find_gaps
+from ledger.reading.history import History
+from ledger.reading.index_set import inside
+from ledger.reading.samples import unpadded
+
+# Each rank is sent a bit for each sample, in one message.
+_MOST_SAMPLES = 10**9
+_COLUMNS = ("attempt", "pass", "serial", "seq", "world_size", "indices", "padding")
+BETWEEN_EPOCHS = "resume from a state that was saved between two epochs"
+
+
+def samples_had(history: History | None, position: Position, present: Attempt, numbering: Numbering | None) -> Mask:
+    """Those that were received or skipped before `position`, by the index that they have in `present`.
+
+    `history` leads to the state, and `numbering` is that of `present` if it is not the history's own.
+    """
+    if present.dataset_length > _MOST_SAMPLES:
+        raise LedgerError(
+            f"The rest of an epoch can be worked out for up to {_MOST_SAMPLES:,} samples, and the dataset has "
+            f"{present.dataset_length:,}. Finish the epoch on the earlier data, or {BETWEEN_EPOCHS}."
+        )
+    if history is None:
+        raise LedgerError(
+            f"Only the record says which samples epoch {position.epoch} has had, and the state is from another run "
+            f"than this directory's. Record to that run's directory or to a copy of it, or {BETWEEN_EPOCHS}."
+        )
+    datasets, had = history.datasets, np.zeros(present.dataset_length, bool)
+    target = numbering or datasets.present
+    rows_by_size: Counter[int] = Counter()
+    for rows in _rows_before(history, position):
+        sizes, counts = np.unique(rows["world_size"].to_numpy(), return_counts=True)
+        rows_by_size.update(dict(zip(sizes.tolist(), counts.tolist(), strict=True)))
+        for attempt in np.unique(attempts := rows["attempt"].to_numpy()).tolist():
+            source = datasets.of(attempt)
+            if source != target and not (source.keys_file and target.keys_file):
+                raise without_keys(position.epoch)
+            indices = datasets.translate(
+                unpadded(rows if (attempts == attempt).all() else rows.filter(attempts == attempt)), source, target
+            )
+            had[inside(indices if source == target else indices[indices >= 0], len(had))] = True
+    # Each round of batches has a row for each of its ranks.
+    if sum(Fraction(count, size) for size, count in rows_by_size.items()) != position.batch:
+        raise _incomplete(history, position)
+    return had
+
+
+def _rows_before(history: History, position: Position) -> Iterator[pa.Table]:
+    steps = range(position.step + 1)
+    for task in history.tasks(BATCHES, epoch=position.epoch, step=steps, columns=_COLUMNS):
+        for rows in task.read():
+            keep = (rows["pass"].to_numpy() == position.passes) & (rows["serial"].to_numpy() < position.serial)
+            yield rows if keep.all() else rows.filter(keep)
+    for rows in history.scan(SKIPS, epoch=position.epoch, step=steps, columns=[*_COLUMNS, "failed"]):
+        serial, seq = rows["serial"].to_numpy(), rows["seq"].to_numpy()
+        is_before = np.where(rows["failed"].to_numpy(), serial < position.serial, seq < position.batches_skipped)
+        yield rows.filter((rows["pass"].to_numpy() == position.passes) & is_before)
+
+
+def without_keys(epoch: int) -> LedgerError:
+    return LedgerError(
+        f"The dataset has not only grown at its end, and without keys nothing says which of its samples epoch {epoch} "
+        "has had. Resume once with the earlier dataset and keys=, train a step and save, and then change the data. "
+        f"Or {BETWEEN_EPOCHS}."
+    )
+
+
+def _incomplete(history: History, position: Position) -> LedgerError:
+    needs = f"Only the record says which samples epoch {position.epoch} has had"
+    first_step = max(history.steps.start, position.step - position.batch)
+    if gaps := find_gaps(history, range(first_step, position.step + bool(position.microbatch))):
+        return LedgerError(
+            f"{needs}, and it has a gap: {gaps[-1]}. If that node's journal is left, pass it to `ledger recover`. "
+            f"Otherwise resume from a state before the gap, or {BETWEEN_EPOCHS}."
+        )
+    return LedgerError(
+        f"{needs}, and it lacks some of that epoch's {position.batch} batches: it has steps {history.steps.start} to "
+        f"{history.steps.stop - 1}. Finish the epoch on the earlier data, or {BETWEEN_EPOCHS}."
+    )

@@ -1,0 +1,87 @@
+"""Checking that a replay is given the dataset that its steps had."""
+
+from typing import Any
+
+from ledger.errors import DataChanged, LedgerError, warn
+from ledger.format.attempts import Attempt
+from ledger.loader import checkpoint
+from ledger.loader.checkpoint import DatasetFingerprint
+from ledger.loader.recorded_steps import RecordedSteps
+from ledger.samples.keys import Keys
+from ledger.samples.selection import rows_of, subset_of
+
+_MOST_LISTED = 6
+
+
+def attempt_with(recorded: RecordedSteps, dataset: Any, keys: Keys | None) -> Attempt:
+    """The attempt that had this dataset. It may be a later one than the steps', if the dataset only grew since."""
+    subset, rows = subset_of(dataset), rows_of(dataset)
+
+    def compare(attempt: Attempt) -> list[str]:
+        # Keys that were given to `record` say nothing about the paths found in a dataset.
+        comparable = keys is not None and (keys.given or not attempt.keys_given)
+        present = DatasetFingerprint(len(dataset), keys.fingerprint if keys and comparable else None, subset, rows)
+        checkpoint.check_dataset(_fingerprint(attempt), present)
+        return list(checkpoint.doubts(_fingerprint(attempt), present))
+
+    history, played = recorded.history, sorted(recorded.attempts.values(), key=lambda attempt: attempt.number)
+    datasets, last = history.datasets, played[-1]
+    if len({datasets.of(one.number) for one in played}) > 1:
+        raise LedgerError(f"Those steps had different datasets. {_which(recorded)} Replay them with start= and stop=.")
+    grown = [
+        one
+        for one, _ in history.ancestors
+        if one.dataset_length == len(dataset) > last.dataset_length
+        and datasets.of(one.number) == datasets.of(last.number)
+    ]
+    alike = grown or [one for one in played if one.dataset_length == last.dataset_length]
+    try:
+        doubts = {doubt for one in alike for doubt in compare(one)}
+    except DataChanged as error:
+        has_changed = datasets.is_renumbered or history.ancestors[0].attempt.dataset_length != history.dataset_length
+        raise LedgerError(f"{error} {_which(recorded)}" if has_changed else str(error)) from None
+    if datasets.is_renumbered and last.keys_given and not (keys and keys.given):
+        doubts |= _doubt_of_same_length(recorded, last)
+    for doubt in doubts:
+        warn(doubt)
+    return alike[0]
+
+
+def _fingerprint(attempt: Attempt) -> DatasetFingerprint:
+    return DatasetFingerprint(attempt.dataset_length, attempt.keys_fingerprint, attempt.subset, attempt.rows)
+
+
+def _doubt_of_same_length(recorded: RecordedSteps, played: Attempt) -> set[str]:
+    datasets = recorded.history.datasets
+    others = (one for one, _ in recorded.history.ancestors if datasets.of(one.number) != datasets.of(played.number))
+    if all(one.dataset_length != played.dataset_length for one in others):
+        return set()
+    return {
+        f"This run had several datasets of {played.dataset_length} samples, and without their keys nothing shows that "
+        f"the one given is right. {_which(recorded)} To have it checked, replay a loader from ledger.record with keys=."
+    }
+
+
+def _which(recorded: RecordedSteps) -> str:
+    """The steps that are replayed, by the dataset that they need."""
+    history, stretches = recorded.history, list[tuple[Attempt, int, int]]()
+    for attempt, cut in history.ancestors:
+        first, stop = (
+            max(attempt.first_step, recorded.steps.start),
+            min(cut.step if cut else recorded.steps.stop, recorded.steps.stop),
+        )
+        earlier = stretches[-1][0] if stretches else None
+        if (
+            earlier
+            and earlier.dataset_length == attempt.dataset_length
+            and not (attempt.change and not attempt.change.keeps_indices)
+        ):
+            stretches[-1] = earlier, stretches[-1][1], max(stop, stretches[-1][2])
+        elif first < stop:
+            stretches.append((attempt, first, stop))
+    parts = [
+        f"steps {first} to {stop - 1} need the dataset of {attempt.dataset_length} samples "
+        f"that attempt {attempt.number} had, on {attempt.started[:10]}"
+        for attempt, first, stop in stretches[:_MOST_LISTED]
+    ]
+    return f"In {history.path}, {'; '.join(parts)}{', and so on' * (len(stretches) > _MOST_LISTED)}."

@@ -1,0 +1,145 @@
+"""The datasets of a history. With `resume="adapt"` there can be several, and an index means what it meant at its step.
+
+Attempts share a *numbering* as long as each index keeps its sample, which it does while a dataset only grows at its
+end. From one numbering to another, samples are followed by their keys.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache
+
+import numpy as np
+import pyarrow as pa
+
+from ledger.arrays import Ints
+from ledger.format.attempts import Attempt
+from ledger.reading.key_lookup import root_of
+from ledger.reading.key_matching import match
+
+# Each takes 8 bytes a sample, and a job can have new data in every epoch.
+_MATCHES_KEPT = 4
+
+
+@dataclass(frozen=True)
+class Numbering:
+    """One meaning of the indices."""
+
+    first_attempt: int
+    length: int
+    """The most that its dataset had."""
+    keys_file: str | None
+    keys_fingerprint: str | None
+    """Unlike the keys themselves, it stays the same when a folder of samples is moved."""
+    keys_given: bool
+
+    @classmethod
+    def of(cls, attempts: Sequence[Attempt]) -> "Numbering":
+        keyed = next((one for one in reversed(attempts) if one.keys_file), attempts[-1])
+        fingerprint = keyed.keys_fingerprint if keyed.keys_file else None
+        return cls(attempts[0].number, attempts[-1].dataset_length, keyed.keys_file, fingerprint, keyed.keys_given)
+
+
+class Datasets:
+    """Knows each attempt's numbering. The last of the history is the present one, in which users give their indices."""
+
+    def __init__(
+        self,
+        ancestors: Sequence[Attempt],
+        attempt: Callable[[int], Attempt],
+        column: Callable[[str], pa.ChunkedArray],
+    ) -> None:
+        stretches: list[list[Attempt]] = []
+        for one in ancestors:
+            if not stretches or (one.change is not None and not one.change.keeps_indices):
+                stretches.append([])
+            stretches[-1].append(one)
+        self.numberings = [Numbering.of(stretch) for stretch in stretches] or [Numbering(0, 0, None, None, False)]
+        self.present = self.numberings[-1]
+        self._of = {
+            one.number: found for found, stretch in zip(self.numberings, stretches, strict=False) for one in stretch
+        }
+        self._ancestors, self._attempt, self._column = ancestors, attempt, column
+        self.root = cache(self._root)
+        """The folder that a numbering's keys lie in, if they are paths that were found in the dataset."""
+        self._matched = lru_cache(_MATCHES_KEPT)(self._match)
+
+    @property
+    def has_keys(self) -> bool:
+        return any(one.keys_file for one in self.numberings)
+
+    @property
+    def is_renumbered(self) -> bool:
+        return len(self.numberings) > 1
+
+    def of(self, attempt: int) -> Numbering:
+        """An attempt outside the history shares a numbering of the history if it has the same dataset."""
+        if attempt not in self._of:
+            other = self._attempt(attempt)
+            alike = (
+                self._of[one.number]
+                for one in reversed(self._ancestors)
+                if one.dataset_length == other.dataset_length
+                and len({one.keys_fingerprint, other.keys_fingerprint} - {None}) < 2
+            )
+            self._of[attempt] = next(alike, Numbering.of([other]))
+        return self._of[attempt]
+
+    def keys(self, numbering: Numbering) -> pa.ChunkedArray | None:
+        return self._column(numbering.keys_file) if numbering.keys_file else None
+
+    def _root(self, numbering: Numbering) -> str:
+        keys = self.keys(numbering)
+        return "" if keys is None or numbering.keys_given or keys.null_count == len(keys) else root_of(keys)
+
+    def keys_of(self, indices: Ints, numbering: Numbering) -> pa.Array:
+        """The key of each index, null where there is none."""
+        # Chunk by chunk, since Arrow's own `take` first copies all the chunks into one.
+        keys = self.keys(numbering)
+        chunks = [] if keys is None else keys.chunks
+        starts = np.cumsum([0, *map(len, chunks)])
+        order = np.argsort(indices)
+        edges = np.searchsorted(indices[order], starts)
+        found = [
+            chunks[at].take(indices[order[edges[at] : edges[at + 1]]] - starts[at]).cast(pa.string())
+            for at in np.flatnonzero(np.diff(edges))
+        ]
+        below, above = pa.nulls(edges[0], pa.string()), pa.nulls(len(indices) - edges[-1], pa.string())
+        return pa.concat_arrays([below, *found, above]).take(np.argsort(order))
+
+    def keys_then(self, indices: Ints, attempts: Ints) -> pa.Array:
+        """The key that each index had in its attempt."""
+        groups = self._grouped(attempts)
+        found = [self.keys_of(indices[at], numbering) for numbering, at in groups]
+        if len(found) < 2:
+            return found[0] if found else pa.array([], pa.string())
+        return pa.concat_arrays(found).take(np.argsort(np.concatenate([at for _, at in groups])))
+
+    def translate(self, indices: Ints, source: Numbering, target: Numbering) -> Ints:
+        """What those samples' indices are in `target`; -1 for one that it lacks, or that has no key to tell."""
+        if source == target:
+            return indices
+        known = self._matched(source, target)
+        return np.asarray(known[np.where((indices >= 0) & (indices < len(known)), indices, -1)])
+
+    def translate_each(self, indices: Ints, attempts: Ints, target: Numbering) -> Ints:
+        """The same, for indices of several attempts."""
+        groups = self._grouped(attempts)
+        if all(numbering == target for numbering, _ in groups):
+            return indices
+        found = np.empty_like(indices)
+        for numbering, at in groups:
+            found[at] = self.translate(indices[at], numbering, target)
+        return found
+
+    def _grouped(self, attempts: Ints) -> list[tuple[Numbering, Ints]]:
+        """The numberings of those attempts, each with its places."""
+        numbers: dict[Numbering, list[int]] = {}
+        for number in np.unique(attempts[np.flatnonzero(np.diff(attempts, prepend=-1))]).tolist():
+            numbers.setdefault(self.of(number), []).append(number)
+        return [(numbering, np.flatnonzero(np.isin(attempts, some))) for numbering, some in numbers.items()]
+
+    def _match(self, source: Numbering, target: Numbering) -> Ints:
+        """It ends in a -1, for the indices that have no key."""
+        old, new = self.keys(source), self.keys(target)
+        are_paths = not (source.keys_given or target.keys_given)
+        return np.append(np.empty(0, np.int64) if old is None or new is None else match(old, new, are_paths), -1)
