@@ -42,5 +42,5 @@ def _processes_to_a_batch(accelerator: Accelerator) -> int:
     """Those of one tensor-parallel or context-parallel group are neighbours, and get the same batches."""
     if config := deepspeed_config(accelerator):
         return max(1, int(config.get("tensor_parallel", {}).get("autotp_size", 1)))
-    parallelism = accelerator.parallelism_config
+    parallelism = getattr(accelerator, "parallelism_config", None)  # it came with Accelerate 1.10
     return 1 if parallelism is None else int(parallelism.tp_size * parallelism.cp_size)

@@ -9,8 +9,8 @@ from packaging.version import InvalidVersion, Version
 from ledger.errors import LedgerError, warn
 
 SUPPORTED = {
-    "lightning": ["lightning>=2.6.1,<3"],
-    "accelerate": ["accelerate>=1.10,<2"],
+    "lightning": ["lightning>=2.5,<3"],
+    "accelerate": ["accelerate>=1.1,<2"],
     "transformers": ["transformers>=5.27.1,<6", "accelerate>=1.16,<2"],
     "keras": ["keras>=3.16,<4"],
 }

@@ -90,6 +90,9 @@ def _watched(number: torch.Tensor, divisions: list[bool]) -> torch.Tensor:
     """The same number. It notes when it, or a copy on another device, takes part in a division."""
 
     class Watched(torch.Tensor):
+        def __reduce_ex__(self, protocol: Any) -> Any:  # DeepSpeed sends a first batch to its tensor-parallel ranks
+            return number.__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
         @classmethod
         def __torch_function__(
             cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None

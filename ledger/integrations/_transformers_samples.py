@@ -20,9 +20,12 @@ def sample_losses(model: torch.nn.Module, inputs: Any, count: int) -> Iterator[l
     found: list[torch.Tensor] = []
 
     def note(module: torch.nn.Module, arguments: Any, output: Any) -> None:
-        logits = output.get("logits") if isinstance(output, Mapping) else None
-        if not found and isinstance(logits, torch.Tensor):
+        if found or not isinstance(output, Mapping):
+            return
+        if isinstance(logits := output.get("logits"), torch.Tensor):
             found.append(_by_sample(logits.detach(), fields, count))
+        elif "log_probs" in output and "label_mask" in output:  # TRL's fused head
+            found.append(_from_log_probs(output["log_probs"].detach(), output["label_mask"], fields, count))
 
     with model.register_forward_hook(note):
         yield found
@@ -51,10 +54,20 @@ def _by_sample(logits: torch.Tensor, fields: dict[str, Any], count: int) -> torc
         for row, row_targets in zip(logits, targets, strict=True)
         for some, wanted in zip(row.split(_TOKENS_AT_A_TIME), row_targets.split(_TOKENS_AT_A_TIME), strict=True)
     ]
-    owners = _owners(targets, fields, count)
+    return _means(torch.cat(losses), targets.ne(IGNORED_LABEL), fields, count)
+
+
+def _from_log_probs(log_probs: torch.Tensor, mask: torch.Tensor, fields: dict[str, Any], count: int) -> torch.Tensor:
+    if "shift_labels" not in fields:  # the last token has no column
+        log_probs, mask = (torch.nn.functional.pad(one, (0, 1)) for one in (log_probs, mask))
+    return _means(-log_probs.float().flatten(), mask, fields, count)
+
+
+def _means(losses: torch.Tensor, mask: torch.Tensor, fields: dict[str, Any], count: int) -> torch.Tensor:
+    owners = _owners(mask, fields, count)
     sums, labelled = (
-        torch.zeros(count, device=logits.device).index_add(0, owners, values)
-        for values in (torch.cat(losses), targets.ne(IGNORED_LABEL).flatten().float())
+        torch.zeros(count, device=losses.device).index_add(0, owners, values)
+        for values in (losses, mask.flatten().float())
     )
     return sums / labelled.clamp(min=1)
 
@@ -68,6 +81,6 @@ def _owners(targets: torch.Tensor, fields: dict[str, Any], count: int) -> torch.
         raise _refusal(f"this batch has {len(targets)} row(s) for its {count} samples")
     # Without padding, the samples stand in one row, and the positions start again at each.
     starts = positions.flatten().eq(0)
-    if not starts.is_cuda and int(starts.sum()) != count:
+    if int(starts.sum()) != count:  # the batch as it was loaded is on the CPU
         raise _refusal(f"this batch's one row has {int(starts.sum())} sequences for its {count} samples")
     return (starts.to(targets.device).cumsum(0) - 1).clamp(0, count - 1)

@@ -184,6 +184,18 @@ def test_the_loss_survives_a_spike_and_keras_still_shows_its_running_mean(tmp_pa
     assert history.history["loss"] == witness.shown[-1:]
 
 
+def test_a_backup_resumes_on_a_dataset_that_has_grown(tmp_path):
+    def go(size, after_batch=lambda witness: None):
+        loader = ledger.record(DataLoader(Indexed(size), 4, shuffle=True), tmp_path / "run", seed=0, resume="adapt")
+        return fit(loader, backup=tmp_path, built=build(after_batch, accumulate=1), epochs=2)[0]
+
+    first = go(20, after(3, stop))
+    with pytest.warns(ledger.LedgerWarning, match="had 20 samples, and now has 30"):
+        second = go(30)
+    assert_recorded(tmp_path / "run", first + second)
+    assert_whole_epochs(tmp_path / "run", 2, 30)
+
+
 def test_a_callback_outside_a_list(tmp_path, whole):
     model, _ = build()
     with recorded(tmp_path) as loader:

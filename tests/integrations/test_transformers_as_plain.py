@@ -1,5 +1,6 @@
 """`LedgerTrainer` beside the plain `Trainer`: other samplers, joining its job, and the options that it adds."""
 
+import json
 import random
 
 import pytest
@@ -209,7 +210,7 @@ def test_the_options_of_record_and_a_resume_that_drops_exclusions(tmp_path):
     assert {index for one in trainer.fed for index in one.indices} == set(range(SIZE)) - {3, 17}
     run = ledger.open(tmp_path)
     assert run.find("row 4").num_rows == 3
-    assert run.batches()["digest"].null_count == 0
+    assert json.loads((tmp_path / "ledger/attempts/000000.json").read_text())["digest"]
     assert "row 4" in CliRunner().invoke(app, ["find", str(tmp_path), "4"]).output
     settings = {"resume": tmp_path / "checkpoint-8", "max_steps": 9}
     train(tmp_path, trainer={"ledger_options": {"keys": keys, "exclude": [3, 17, 20]}}, **settings)

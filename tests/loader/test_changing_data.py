@@ -17,7 +17,9 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, WeightedRandomSa
 
 import ledger
 from ledger.loader import epoch_so_far
+from ledger.recording.recovery import recover
 from tests.helpers.changing_data import KINDS, Launch, assert_each_once, keys_in, named, train
+from tests.helpers.fault_jobs import Job, crash, finish
 from tests.helpers.loops import Folder, refusal, seat
 
 EPOCHS = 3
@@ -320,3 +322,24 @@ def test_a_ledger_sampler_takes_the_option(run):
             return [batch.tolist() for batch in itertools.islice(batches, count)], sampler.state_dict()
 
     assert go(14, go(10, count=2)[1])[0] == [[8, 9, 10, 11], [12, 13]]
+
+
+def refused_for_the_gap(rank, job):
+    with job.record(rank) as loader:
+        return refusal(loader.load_state_dict, job.saved()["data"])
+
+
+def test_a_lost_nodes_batches_are_needed_and_recover_supplies_them(tmp_path):
+    job = Job(tmp_path, nodes=(0, 1), epochs=1, keys=tuple(named(range(97))))
+    crash(job, 7)
+    behind, changed = job.saved()["behind"], job.next(nodes=(0, 2), size=90, keys=tuple(named(range(109, 19, -1))))
+    for message in finish(changed, refused_for_the_gap):
+        assert "it has a gap: rank 1 has no record of steps 0 to 4" in message
+    recover(job.run, [job.directory(1)])
+    finish(changed)
+    rows = [(job, row) for rank in range(2) for row in job.notes(rank)[: behind[0][1]]]
+    rows += [(changed, row) for row in changed.all_notes()]
+    assert_each_once(
+        [one.keys[at] for one, row in rows for at in row["indices"][: len(row["indices"]) - row["padding"]]],
+        changed.keys,
+    )

@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from ledger.loader.tracker import PassTracker
+from ledger.order.rest import Had
 from ledger.recording.journal import Journal
 from tests.helpers import soak
 from tests.helpers.fault_jobs import Job, crash, finish, train, train_and_crash
@@ -46,3 +47,23 @@ def test_the_soak_finds_a_fault_that_was_put_in(tmp_path, first, second, finding
     finish(job.next(), second)
     with pytest.raises(AssertionError, match=finding):
         soak.check([(job, [0]), (job.next(), [0, 1])], [*behind, [1, None]])
+
+
+def forget_one_sample_that_was_had(rank, job):
+    of = Had.of
+
+    def one_fewer(mask):
+        mask[mask.argmax()] = False
+        return of(mask)
+
+    Had.of = one_fewer
+    train(rank, job)
+
+
+def test_it_finds_one_in_the_rest_of_a_changed_epoch(tmp_path):
+    job = Job(tmp_path, epochs=1, keys=tuple(map(str, range(97))))
+    crash(job, 7)
+    behind, grown = job.saved()["behind"], job.next(size=98, keys=(*job.keys, "new"))
+    finish(grown, forget_one_sample_that_was_had)
+    with pytest.raises(AssertionError, match="has a sample twice"):
+        soak._check_epochs_by_keys([job, grown], [*behind, [1, None]], ledger.open(job.run))
