@@ -1,8 +1,11 @@
 """What several integrations do alike to keep a framework's counters and the loader in step."""
 
-from collections.abc import Callable, Iterator
+import json
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
+
+import torch.distributed as dist
 
 from ledger.errors import LedgerError
 from ledger.loader.framework import FrameworkDriver, SavedAt
@@ -38,6 +41,24 @@ def batches_behind(driver: FrameworkDriver, saved: SavedAt, accumulate: int) -> 
     """
     behind = saved.batch if driver.length is None else min(saved.batch, driver.length - driver.batches_left())
     return max(0, behind) // accumulate * accumulate
+
+
+def with_all_ranks(driver: FrameworkDriver, state: dict[str, str]) -> dict[str, str]:
+    """A framework keeps rank 0's state for all, and under `local=True` each rank has its own. Every rank calls this."""
+    if not (driver.is_local and dist.is_available() and dist.is_initialized()):
+        return state
+    states: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(states, state)
+    return state | {f"rank {rank}": json.dumps(one) for rank, one in enumerate(states)}
+
+
+def own_part(driver: FrameworkDriver, state: Mapping[str, Any]) -> Mapping[str, Any]:
+    own = (
+        state.get(f"rank {dist.get_rank()}")
+        if driver.is_local and dist.is_available() and dist.is_initialized()
+        else None
+    )
+    return state if own is None else json.loads(own)
 
 
 def set_dataset_epoch(driver: FrameworkDriver) -> None:

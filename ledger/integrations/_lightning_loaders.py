@@ -2,6 +2,7 @@
 
 import math
 import os
+import traceback
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -11,10 +12,10 @@ from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Trainer
 
 from ledger import LedgerLoader
-from ledger.errors import LedgerError
+from ledger.errors import LedgerError, warn
 from ledger.integrations import _lightning_progress as progress
-from ledger.integrations._common import replaced
-from ledger.loader.framework import Dealing, FrameworkDriver, Ordering, Position, Shard, Start
+from ledger.integrations._common import own_part, replaced, with_all_ranks
+from ledger.loader.framework import Dealing, FrameworkDriver, Ordering, Position, Shard, Start, standing_by
 
 
 class Intake:
@@ -29,15 +30,17 @@ class Intake:
         self.stop()
         process = partial(self._take, trainer, trainer.strategy.process_dataloader)
         self._watching.enter_context(replaced(trainer.strategy, "process_dataloader", process))
+        self._watching.enter_context(standing_by(partial(_is_inside, "train_dataloader")))
 
     def stop(self) -> None:
         self._watching.close()
         for driver in self._drivers.values():
             driver.unreserve()
+            driver.lend(False)
         self._drivers.clear()
 
     def _take(self, trainer: Trainer, process: Callable[[Any], Any], loader: Any) -> Any:
-        if isinstance(loader, LedgerLoader) and not (trainer.testing or trainer.predicting):
+        if is_recorded(trainer, loader) and not (trainer.testing or trainer.predicting):
             self.driver_of(trainer, loader)
         return process(loader)
 
@@ -51,8 +54,24 @@ class Intake:
         driver.attach()
         if (dealing := _dealing(trainer)) is not None:
             driver.deal(dealing)
+            if driver.is_split_unasked and not progress.adds_sampler(trainer):
+                warn(
+                    "With use_distributed_sampler=False, Lightning would give each rank all of this loader, and the "
+                    "ledger splits it among them. If that is meant, pass shard=True to ledger.record. If each rank has "
+                    "data of its own, pass local=True and a directory for each rank."
+                )
         driver.draw_as_plain()
         return driver
+
+
+def _is_inside(function: str) -> bool:
+    return any(frame.f_code.co_name == function for frame, _ in traceback.walk_stack(None))
+
+
+def is_recorded(trainer: Trainer, loader: Any) -> bool:
+    """What `train_dataloader()` makes for a validation or a test stays the plain loader."""
+    is_ours = isinstance(loader, LedgerLoader)
+    return is_ours and (trainer.training or not FrameworkDriver(loader, "A loader").waits_for_framework)
 
 
 def _dealing(trainer: Trainer) -> Dealing | None:
@@ -94,7 +113,10 @@ class TrainingLoaders:
         return {at: driver.position for at, driver in self.drivers.items()}
 
     def states(self, earlier: Mapping[int, Position] | None = None) -> dict[int, dict[str, str]]:
-        return {at: driver.state_at(earlier[at] if earlier else None) for at, driver in self.drivers.items()}
+        return {
+            at: with_all_ranks(driver, driver.state_at(earlier[at] if earlier else None))
+            for at, driver in self.drivers.items()
+        }
 
     def restore(self, states: Mapping[int, Mapping[str, Any]]) -> None:
         if states.keys() != self.drivers.keys():
@@ -103,7 +125,7 @@ class TrainingLoaders:
                 "are. Go on with the same loaders, in the same order."
             )
         for at, driver in self.drivers.items():
-            driver.restore(states[at])
+            driver.restore(own_part(driver, states[at]))
 
     def join(self, start: Start) -> None:
         self.leader.join(start)
@@ -118,6 +140,7 @@ class TrainingLoaders:
     # Epochs and batches.
 
     def begin_epoch(self, epoch: int) -> None:
+        self.leader.lend(False)
         for driver in self._others if self._mode == "max_size_cycle" else ():
             driver.go_round(epoch)
 
@@ -136,6 +159,7 @@ class TrainingLoaders:
     def commit(self, ends_epoch: bool, ends_step: bool) -> list[FrameworkDriver]:
         """Returns those that have a part in the batch. Under "max_size", one that has run out has none."""
         present = [self.leader, *(driver for driver in self._others if driver.has_upcoming)]
+        self.leader.lend(True)
         for driver in present:
             if ends_epoch:
                 driver.cut_epoch()

@@ -27,6 +27,8 @@ class Unrecorded(NamedTuple):
     phase: str
     batches: int | None
     """The total to go back to, if it was saved in the middle of a step."""
+    length: float | None = None
+    """The batches of each earlier epoch, if it has had any."""
 
 
 def read_checkpoint(checkpoint: dict[str, Any], accumulation: Callable[[int], int]) -> Unrecorded | None:
@@ -45,7 +47,8 @@ def read_checkpoint(checkpoint: dict[str, Any], accumulation: Callable[[int], in
         return Unrecorded(epoch + 1, 0, "fresh", None) if has_ended else Unrecorded(epoch, trained, "done", None)
     batch = trained - trained % accumulation(epoch)
     batches = None if batch == taken else progress["total"]["ready"] - (taken - batch)
-    return Unrecorded(epoch, batch, "under way" if batch else "fresh", batches)
+    length = (progress["total"]["ready"] - taken) / epoch if epoch else None
+    return Unrecorded(epoch, batch, "under way" if batch else "fresh", batches, length)
 
 
 def edit_checkpoint(checkpoint: dict[str, Any], epoch: int, phase: str, batches: int | None) -> None:

@@ -30,7 +30,7 @@ class OwnLoss:
         trainer = self._trainer
         if self._divides is None and trainer.args.torch_compile:  # a compiled step cannot be watched
             own_scaling = trainer.compute_loss_func is not None or bool(trainer.loss_is_scaled_for_ga)
-            self._divides = own_scaling or self._shifts_labels()
+            self._divides = own_scaling or self.shifts_labels()
         items = self._items(inputs) if step_items is not None and self._divides is not False else None
         if self._divides is None and isinstance(step_items, torch.Tensor):
             divisions: list[bool] = []
@@ -60,11 +60,12 @@ class OwnLoss:
     def _items(self, inputs: Any) -> torch.Tensor | None:
         """The labels that the loss is summed over. The step may take them out of `inputs`."""
         labels = inputs.get("shift_labels")
-        if labels is None and isinstance(labels := inputs.get("labels"), torch.Tensor) and self._shifts_labels():
+        if labels is None and isinstance(labels := inputs.get("labels"), torch.Tensor) and self.shifts_labels():
             labels = labels[..., 1:]
         return labels.ne(IGNORED_LABEL).sum() if isinstance(labels, torch.Tensor) else None
 
-    def _shifts_labels(self) -> bool:
+    def shifts_labels(self) -> bool:
+        """Whether the model is a causal language model."""
         model: Any = self._trainer.model
         base = model.get_base_model() if hasattr(model, "get_base_model") else model
         # The Trainer's own flag misses older models, GPT-2 among them.

@@ -14,8 +14,10 @@ _TOKENS_AT_A_TIME = 1024
 
 
 @contextmanager
-def sample_losses(model: torch.nn.Module, inputs: Any, count: int) -> Iterator[list[torch.Tensor]]:
+def sample_losses(model: torch.nn.Module, inputs: Any, count: int, is_causal: bool) -> Iterator[list[torch.Tensor]]:
     """Around a training step. Afterwards the list has one tensor, with a mean for each of the `count` samples."""
+    if not is_causal:
+        raise _refusal("this model is of another kind")
     fields = dict(inputs) if isinstance(inputs, Mapping) else {}  # the step may take the labels out
     found: list[torch.Tensor] = []
 

@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
@@ -20,12 +21,20 @@ from ledger import LedgerLoader
 from ledger.errors import LedgerError, warn
 from ledger.format.directory import PathLike, RunDirectory, absolute
 from ledger.integrations._accelerate_dealing import dealing_of, from_rank_0
-from ledger.integrations._common import batches_behind, check_accumulation, replaced, set_dataset_epoch
+from ledger.integrations._common import (
+    batches_behind,
+    check_accumulation,
+    own_part,
+    replaced,
+    set_dataset_epoch,
+    with_all_ranks,
+)
 from ledger.integrations._transformers_loss import OwnLoss
 from ledger.integrations._transformers_samples import sample_losses
-from ledger.loader.framework import FrameworkDriver, Start, has_num_replicas, record_dealt, saved_at
+from ledger.loader.framework import FrameworkDriver, SavedAt, Start, has_num_replicas, record_dealt, saved_at
 
 KEY = "ledger"
+_meant_for_accelerate: weakref.WeakSet[DataLoader[Any]] = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,14 @@ class Progress:
     extra_steps: int = 0
     """The steps taken beyond those that the present shape would have needed to get as far."""
     replay_start: int = 0
+    global_step: int | None = None
+    """A plain Trainer that resumes from a checkpoint copies all of this into its own, where it is out of date."""
+
+    def is_of(self, state: TrainerState) -> bool:
+        if self.global_step is not None:
+            return self.global_step == state.global_step
+        at = saved_at(self.loader or {})  # release 0.1.0
+        return at.of_replay or at.step == state.global_step
 
 
 def read_checkpoint(args: TrainingArguments, checkpoint: str | bool | None) -> TrainerState | None:
@@ -67,11 +84,23 @@ def read_checkpoint(args: TrainingArguments, checkpoint: str | bool | None) -> T
         raise LedgerError(f"Cannot read {path}: {error}. Resume from a checkpoint that is whole.") from error
 
 
+def _warn_of_other_shape(state: TrainerState, steps_per_epoch: int) -> None:
+    epochs = state.global_step / steps_per_epoch
+    if state.epoch is not None and abs(state.epoch - epochs) >= 1 / steps_per_epoch:
+        warn(
+            f"The checkpoint was saved after {state.epoch:.2f} epochs, and on this shape its steps make "
+            f"{epochs:.2f}. As in the plain Trainer, training goes on from there, so samples are repeated or "
+            "missed. Join with the job's own batch size and ranks; after that they may change."
+        )
+
+
 @contextmanager
 def unprepared(trainer: Trainer) -> Iterator[None]:
     """The Trainer builds its loader and prepares it in one method, and a prepared one cannot be recorded."""
 
     def as_it_is(loader: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(loader, DataLoader):
+            _meant_for_accelerate.add(loader)
         return loader
 
     with (
@@ -92,7 +121,7 @@ class Training(TrainerCallback):
         self._trainer, self._settings, self._default_directory = trainer, settings, default_directory
         self._resumed_state = resumed
         saved = resumed and resumed.stateful_callbacks.get(KEY)  # type: ignore[union-attr]
-        self._resumed = Progress(**saved) if saved else None
+        self._resumed = Progress(**saved) if resumed and saved and Progress(**saved).is_of(resumed) else None
         self._own_loss = OwnLoss(trainer)
         self.progress = Progress()
         self._batch_size: int | None = None
@@ -123,6 +152,8 @@ class Training(TrainerCallback):
     def _close(self, *error: Any) -> None:
         if self._batch_size is not None and self.driver.loader is not self._settings.replay:
             self.driver.loader.__exit__(*error)
+        elif self._batch_size is not None:
+            self.driver.lend(False)
 
     # The loader.
 
@@ -145,6 +176,7 @@ class Training(TrainerCallback):
         driver.attach()
         driver.deal(dealing)
         driver.draw_as_plain()
+        driver.lend(True)
         check_accumulation(driver, "gradient_accumulation_steps", trainer.args.gradient_accumulation_steps)
         return loader
 
@@ -161,6 +193,14 @@ class Training(TrainerCallback):
         batches = getattr(plain, "batch_sampler", None)
         sampler = getattr(plain, "sampler", None) if batches is None else batches
         splits_itself = any(kind.__name__ == "BatchRebalanceSampler" for kind in type(sampler).__mro__)
+        is_said = splits_itself or has_num_replicas(sampler) or self._settings.options.keys() & {"shard", "local"}
+        if trainer.accelerator.num_processes > 1 and not is_said and plain not in _meant_for_accelerate:
+            warn(
+                "get_train_dataloader returns a loader that Accelerate has not prepared, so the plain Trainer would "
+                "give each rank all of it, and the ledger splits it among them. If that is meant, pass "
+                'ledger_options={"shard": True}. If each rank has data of its own, pass {"local": True} and a '
+                "ledger_dir for each rank."
+            )
         return {
             "accumulate": args.gradient_accumulation_steps,
             "seed": args.seed if args.data_seed is None else args.data_seed,
@@ -196,46 +236,49 @@ class Training(TrainerCallback):
         return sys.maxsize if has_steps_left else epochs, max_steps
 
     def _resume(self, saved: Progress) -> None:
-        driver, progress, state = self.driver, self.progress, saved.loader or {}
-        driver.restore(state)
-        at, accumulate = saved_at(state), self._trainer.args.gradient_accumulation_steps
+        self.driver.restore(own_part(self.driver, saved.loader or {}))
+        self.progress.extra_steps = saved.extra_steps
+        is_reshaped = self.driver.has_adapted or saved.steps_per_epoch != self.progress.steps_per_epoch
+        self._move_trainer(saved.epoch, saved_at(saved.loader or {}), is_reshaped)
+
+    def _move_trainer(self, epoch: int, at: SavedAt, is_reshaped: bool) -> None:
+        """Put its counters where the loader has been put."""
+        driver, progress, accumulate = self.driver, self.progress, self._trainer.args.gradient_accumulation_steps
         is_done = at.phase == "done" or driver.had_last  # a change of the data can leave nothing of the epoch
-        progress.epoch, progress.extra_steps = saved.epoch + is_done, saved.extra_steps
+        progress.epoch = epoch + is_done
         if at.phase == "under way" and not is_done:
             self.batches_in_epoch = batches_behind(driver, at, accumulate)
         else:
             driver.end_epoch()
-        if driver.length is not None and (driver.has_adapted or saved.steps_per_epoch != progress.steps_per_epoch):
-            at_epoch_end = at.step + math.ceil(driver.batches_left() / accumulate)
+        if driver.length is not None and is_reshaped:
+            assert self._resumed_state is not None
+            at_epoch_end = self._resumed_state.global_step + math.ceil(driver.batches_left() / accumulate)
             progress.extra_steps = at_epoch_end - (progress.epoch + 1) * progress.steps_per_epoch
 
     def _join(self, state: TrainerState) -> None:
-        """From a plain Trainer's checkpoint, go on where that Trainer would."""
-        epoch, steps = divmod(state.global_step, self.progress.steps_per_epoch)
-        batches = steps * self._trainer.args.gradient_accumulation_steps
-        if batches and not self.driver.replays:
-            self._warn_of_other_shape(state, epoch + steps / self.progress.steps_per_epoch)
-            uses_generators = self.driver.draw(epoch)
-            self.driver.agree_on_draws(from_rank_0)
+        """From a plain Trainer's checkpoint, go on where that Trainer would. It had no exclusions."""
+        driver, accumulate = self.driver, self._trainer.args.gradient_accumulation_steps
+        length = driver.length_without_exclusions
+        per_epoch = math.ceil(length / accumulate) if length else self.progress.steps_per_epoch
+        epoch, steps = divmod(state.global_step, per_epoch)
+        if not driver.replays:
+            _warn_of_other_shape(state, per_epoch)
+        if steps and not driver.replays:
+            uses_generators = driver.draw(epoch)
+            driver.agree_on_draws(from_rank_0)
             if uses_generators and epoch:
                 warn(
                     f"The sampler shuffles with the global generators, and the checkpoint does not say how they stood "
                     f"when epoch {epoch} began. As in the plain Trainer, the rest of that epoch has another order, "
                     "which repeats some samples and misses others. To avoid that, join between two epochs."
                 )
-        self.driver.join(Start(epoch, batches, state.global_step))
-        self.progress.epoch, self.batches_in_epoch = epoch, batches
-
-    def _warn_of_other_shape(self, state: TrainerState, epochs: float) -> None:
-        if state.epoch is not None and abs(state.epoch - epochs) >= 1 / self.progress.steps_per_epoch:
-            warn(
-                f"The checkpoint was saved after {state.epoch:.2f} epochs, and on this shape its steps make "
-                f"{epochs:.2f}. As in the plain Trainer, training goes on from there, so samples are repeated or "
-                "missed. Join with the job's own batch size and ranks; after that they may change."
-            )
+        driver.join(Start(epoch, steps * accumulate, state.global_step))
+        at = SavedAt(state.global_step, steps * accumulate, "under way" if steps else "fresh", False, accumulate)
+        self._move_trainer(epoch, at, is_reshaped=length != driver.length)
 
     def on_epoch_begin(self, *args: Any, **kwargs: Any) -> None:
         self._epoch_has_begun = False
+        self.driver.lend(False)  # until the Trainer has made its iterator
         set_dataset_epoch(self.driver)
 
     def on_epoch_end(
@@ -245,7 +288,13 @@ class Training(TrainerCallback):
         if not self.batches_in_epoch and driver.position.steps_to_skip:
             control.should_training_stop = False  # the Trainer takes an epoch that is skipped whole for an empty loader
         if driver.had_last or not control.should_training_stop:  # a stop in mid-epoch comes here too
-            driver.end_epoch()
+            if driver.microbatch:
+                self._step_begun = -1
+                warn(
+                    f"Epoch {progress.epoch} was ended in the middle of a step. Training is unchanged, but a ledger's "
+                    "step ends with its epoch, so from here on the ledger's steps are one more ahead of global_step."
+                )
+            driver.end_epoch(in_mid_step=True)
             progress.epoch, self.batches_in_epoch = progress.epoch + 1, 0
             made_up = math.ceil(driver.position.batches_skipped / (self._length or sys.maxsize)) * (args.max_steps > 0)
             control.should_training_stop |= driver.is_over or progress.epoch >= self.planned_epochs + made_up
@@ -255,6 +304,7 @@ class Training(TrainerCallback):
     def _take_batches(self, take: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not self._epoch_has_begun:
             self._epoch_has_begun = True
+            self.driver.lend(True)
             self.driver.agree_on_draws(from_rank_0)
         return take(*args, **kwargs)
 
@@ -277,7 +327,7 @@ class Training(TrainerCallback):
         driver.commit()
         step = partial(self._own_loss.step, model, partial(training_step, model, inputs), inputs, num_items_in_batch)
         if self._settings.log_samples and (current := driver.loader.current) is not None:
-            with sample_losses(model, inputs, len(current.indices)) as losses:
+            with sample_losses(model, inputs, len(current.indices), self._own_loss.shifts_labels()) as losses:
                 loss, own = step()
             driver.loader.log(loss=losses[0], batch_loss=own)
         else:
@@ -287,5 +337,7 @@ class Training(TrainerCallback):
 
     def saved(self) -> dict[str, Any]:
         """What goes into a checkpoint."""
-        self.progress.loader = self.driver.state_at_last_step(self._trainer.state.global_step != self._step_begun)
+        state = self.driver.state_at_last_step(self._trainer.state.global_step != self._step_begun)
+        self.progress.loader = with_all_ranks(self.driver, state)
+        self.progress.global_step = self._trainer.state.global_step
         return asdict(self.progress)

@@ -1,10 +1,10 @@
 """Lightning: `Trainer(callbacks=[LedgerCallback()])`."""
 
 import inspect
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ledger import LedgerLoader
 from ledger.errors import LedgerError, warn
 from ledger.integrations._common import batches_behind, check_accumulation, require_history
 from ledger.integrations._extras import extra
@@ -16,7 +16,7 @@ with extra("lightning"):
     from lightning.pytorch.utilities import CombinedLoader
 
     from ledger.integrations import _lightning_progress as progress
-    from ledger.integrations._lightning_loaders import Intake, TrainingLoaders
+    from ledger.integrations._lightning_loaders import Intake, TrainingLoaders, is_recorded
 
 __all__ = ["LedgerCallback"]
 
@@ -100,10 +100,7 @@ class LedgerCallback(Callback):
         if self._saved is not None:
             self._resume(trainer, training, self._saved)
         elif (at := self._unrecorded) is not None:
-            steps = trainer.global_step // max(1, len(trainer.optimizers))
-            training.follow_accumulation(self._batches_to_a_step(trainer, training, at.epoch))
-            training.join(Start(at.epoch, at.batch, steps, at.phase == "done"))
-            self._move_lightning(trainer, training, at.epoch, training.leader.state_at(None))
+            self._join(trainer, training, at)
         self._saved = self._unrecorded = None
         if trainer.global_step:
             remedy = "Save a checkpoint, and pass it to fit as ckpt_path."
@@ -127,10 +124,24 @@ class LedgerCallback(Callback):
         self._training = training
         return training
 
-    @staticmethod
-    def _batches_to_a_step(trainer: Trainer, training: TrainingLoaders, epoch: int) -> int:
-        is_automatic = trainer.lightning_module.automatic_optimization
-        return _accumulation(trainer, epoch) if is_automatic else training.leader.accumulate
+    def _join(self, trainer: Trainer, training: TrainingLoaders, at: progress.Unrecorded) -> None:
+        step, length = trainer.global_step, training.leader.length_without_exclusions
+        is_limited = trainer.num_training_batches != training.leader.length
+        length = int(trainer.num_training_batches) if is_limited and length else length
+        if trainer.lightning_module.automatic_optimization:
+            training.follow_accumulation(_accumulation(trainer, at.epoch))
+        else:  # global_step counts the steps of each optimizer
+            each = training.leader.accumulate
+            step = at.epoch * math.ceil((length or 0) / each) + math.ceil(at.batch / each)
+        reloads = trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
+        if at.batch and at.length and length and at.length != length and not reloads:
+            warn(
+                f"The checkpoint's epochs had {at.length:g} batches, and now have {length}, so its {at.batch} batches "
+                "name another place in the epoch: samples are repeated or missed. Join with the job's own batch size "
+                "and ranks; after that they may change."
+            )
+        training.join(Start(at.epoch, at.batch, step, at.phase == "done"))
+        self._move_lightning(trainer, training, at.epoch, training.leader.state_at(None))
 
     def _resume(self, trainer: Trainer, training: TrainingLoaders, saved: dict[str, Any]) -> None:
         states = {saved.get("leads", 0): saved["loader"], **saved.get("others", {})}
@@ -155,9 +166,9 @@ class LedgerCallback(Callback):
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         training = self._follow(trainer)
+        training.begin_epoch(self._epoch)
         if len(training.drivers) > 1 and training.leader.position.phase == "fresh":
             training.end_epoch()  # which gives up what a hook has read, so that no pass seems to go round from it
-            training.begin_epoch(self._epoch)
             progress.read_again(trainer)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
@@ -227,7 +238,7 @@ class LedgerCallback(Callback):
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for at, loader in enumerate(CombinedLoader(trainer.val_dataloaders).flattened):
             earlier = self._validation.pop(at, None)
-            if not isinstance(loader, LedgerLoader):
+            if not is_recorded(trainer, loader):
                 continue
             if any(loader is one for one in progress.training_loaders(trainer)[0]):
                 raise LedgerError(

@@ -1,7 +1,8 @@
 """All that an integration may do with a loader, beyond the loader's public members."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -32,6 +33,7 @@ __all__ = [
     "record_dealt",
     "record_options",
     "saved_at",
+    "standing_by",
 ]
 
 
@@ -44,6 +46,16 @@ def record_options() -> dict[str, Any]:
 def record_dealt(loader: DataLoader[Any], path: PathLike, dealing: Dealing, **options: Any) -> LedgerLoader[Any]:
     """`ledger.record` and `FrameworkDriver.deal` in one start-up."""
     return record_with(loader, path, record_options() | options, dealing=dealing)
+
+
+@contextmanager
+def standing_by(rule: Callable[[], bool]) -> Iterator[None]:
+    """Meanwhile, a loader that is made where `rule` holds is the user's plain one until it is attached."""
+    registry.stand_by_rules.append(rule)
+    try:
+        yield
+    finally:
+        registry.stand_by_rules.remove(rule)
 
 
 class SavedAt(NamedTuple):
@@ -122,6 +134,10 @@ class FrameworkDriver:
         if self._plan.path is not None:
             registry.unreserve(self._plan.path, self._session)
 
+    def lend(self, is_lent: bool) -> None:
+        """While the framework has its iterator, another one gives a hook an unrecorded look and disturbs nothing."""
+        self._session.is_lent = is_lent
+
     def go_round(self, epoch: int) -> None:
         """In that epoch of its own, the framework starts the loader again whenever it runs out."""
         self._session.readahead.goes_round = True
@@ -162,6 +178,23 @@ class FrameworkDriver:
             orderings.coming = replace(orderings.coming, generators=from_rank_0(orderings.coming.generators))
 
     # Where the loader stands.
+
+    @property
+    def is_local(self) -> bool:
+        return self._plan.shard_spec.local
+
+    @property
+    def waits_for_framework(self) -> bool:
+        return self._session.waits_for_framework
+
+    @property
+    def is_split_unasked(self) -> bool:
+        """Whether the ledger splits it among the ranks, and the user has not said so with `shard=` or a sampler."""
+        return self.world_size > 1 and self._plan.splits_unasked
+
+    @property
+    def length_without_exclusions(self) -> int | None:
+        return self._plan.length_without_exclusions(self._tracker.position)
 
     @property
     def place(self) -> str:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from torch.utils.data import DataLoader
 from xxhash import xxh3_64_intdigest
@@ -13,6 +13,7 @@ from ledger.loader.iterator import LoaderIterator
 from ledger.loader.mixin import LoaderMixin
 from ledger.loader.outer_wrappers import warn_of_wrapper
 from ledger.loader.passes import Pass
+from ledger.loader.plain_draws import draw_for_workers
 from ledger.loader.session import Session
 from ledger.loader.unrecorded import Unrecorded
 from ledger.loader.users_loader import UsersLoader
@@ -66,7 +67,12 @@ class LedgerLoader(LoaderMixin, DataLoader[T]):
         return len(self._fetcher.users.outer) if self._session.stands_by else super().__len__()
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        return iter(self._fetcher.users.outer) if self._session.stands_by else self._new_iterator(None)
+        if self._session.stands_by:
+            return iter(cast(Iterable[Any], self._fetcher.users.outer))
+        if self._session.is_lent:
+            draw_for_workers(self, is_first_pass=False)
+            return iter(self.unrecorded())
+        return self._new_iterator(None)
 
     def _new_iterator(self, after: Pass | None) -> LoaderIterator:
         if self._session.on_iter is not None:

@@ -64,6 +64,8 @@ class Plan(Protocol):
     """The sampler whose `set_epoch` the loader follows, if any."""
     raises_on_write_error: bool
     orderings: Orderings
+    splits_unasked: bool
+    """Whether neither `shard=` nor the sampler says how the ranks share the data."""
     adapts: bool
     """Whether it goes on when the data has changed."""
     steerable: bool
@@ -113,6 +115,8 @@ class Plan(Protocol):
 
     def length(self, position: Position) -> int | None:
         """The batches of that whole epoch, if they are known."""
+
+    def length_without_exclusions(self, position: Position) -> int | None: ...
 
     def coming_length(self, position: Position) -> int | None:
         """The same, with the dataset as it is now. It raises as `check_unchanged` does."""

@@ -5,6 +5,7 @@ import multiprocessing.util
 import os
 import sys
 import weakref
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Protocol
@@ -28,6 +29,8 @@ _open: dict[tuple[int, Path], Closable] = {}
 _replays: weakref.WeakKeyDictionary[Closable, int] = weakref.WeakKeyDictionary()
 _reserved: dict[tuple[int, Path], Closable] = {}
 """The loaders that a framework is training on."""
+stand_by_rules: list[Callable[[], bool]] = []
+"""A running framework's way to tell that the loader being made is for it to take, or else for a look at the data."""
 
 
 def reserve(path: Path, session: Closable) -> None:

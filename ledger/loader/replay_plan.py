@@ -38,7 +38,7 @@ class ReplayPlan:
     """
 
     sampler: Any = None
-    steerable = adapts = False
+    steerable = adapts = splits_unasked = False
     raises_on_write_error = True
 
     def __init__(
@@ -141,6 +141,9 @@ class ReplayPlan:
     def length(self, position: Position) -> int | None:
         attempt, ranks = self._playing(position)
         return attempt.batches_per_epoch and attempt.batches_per_epoch * ranks
+
+    def length_without_exclusions(self, position: Position) -> int | None:
+        return self.length(position)
 
     def coming_length(self, position: Position) -> int | None:
         self.check_unchanged()

@@ -72,6 +72,7 @@ class SamplerPlan:
         self._options, self._adapter = options, adapter
         self._recording: Recording | None = None
         self.orderings = Orderings()
+        self.splits_unasked = adapter.split is None and self.shard_spec.named is None and options.group is None
         self.adapts = options.adapts is not None
         self._adapted: _Adapted | None = None
         self._dealing: Dealing | None = None
@@ -167,6 +168,9 @@ class SamplerPlan:
 
     def length(self, position: Position) -> int | None:
         return self._adapter.length(self._epoch_key(position))
+
+    def length_without_exclusions(self, position: Position) -> int | None:
+        return self._adapter.without_exclusions().length(self._epoch_key(position))
 
     def coming_length(self, position: Position) -> int | None:
         return self._coming_adapter().length(self._epoch_key(position))

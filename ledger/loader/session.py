@@ -50,6 +50,9 @@ class Session:
         self.on_new_dataset: list[Callable[[], None]] = []
         self._unfollowed: State | None = None
         """The state before a change of the dataset, until an attempt has taken that on."""
+        self._made_under = next((rule for rule in registry.stand_by_rules if rule()), None)
+        self.is_lent = False
+        """Whether a framework has its iterator for the epoch, so that any other is a look at the data."""
         self.on_iter: Callable[[], None] | None = None
         self._diagnostics = Diagnostics(plan, self.writer)
         requests = EpochRequests(None)
@@ -103,10 +106,16 @@ class Session:
 
     @property
     def stands_by(self) -> bool:
-        """Whether a framework is training on another loader with this path. Until the framework takes this one in its
-        place, it is the user's plain loader: their hooks often make one for a look at the data."""
+        """Whether a framework has yet to take this loader, or trains on another with this path. It is then the user's
+        plain loader: their hooks often make one for its length, or for a look at the data."""
         path = self.plan.path
-        return path is not None and self.writer.recording is None and registry.is_reserved_for_other(path, self)
+        if path is None or self.writer.recording is not None:
+            return False
+        return self.waits_for_framework or registry.is_reserved_for_other(path, self)
+
+    @property
+    def waits_for_framework(self) -> bool:
+        return self._made_under in registry.stand_by_rules and self.tracker.mode is not Mode.FRAMEWORK
 
     def start(self) -> Recording | None:
         """Start up with the other ranks, if the loader records and has not done so yet."""

@@ -83,7 +83,7 @@ def test_a_run_in_memory_reads_like_the_one_on_disk(on_disk, in_memory):
     assert history.ancestors == expected.ancestors
     for table in BATCHES, METRICS, SKIPS:
         assert history.read(table, superseded=True) == expected.read(table, superseded=True)
-    assert history.keys.to_pylist() == list(jobs.KEYS)
+    assert history.datasets.keys(history.datasets.present).to_pylist() == list(jobs.KEYS)
     assert history.excluded(history.ancestors[-1].attempt).tolist() == [7]
     assert verify(history) == []
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, OnExceptionCheckpoint
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import CombinedLoader
-from torch.utils.data import DataLoader, DistributedSampler, default_collate
+from torch.utils.data import DataLoader, DistributedSampler, Subset, default_collate
 
 import ledger
 from tests.helpers import framework_oracle as oracle
@@ -153,6 +153,12 @@ class Looking(Module):
     def on_train_epoch_end(self):
         self.look()
 
+    on_fit_start = on_train_epoch_end
+
+    def configure_optimizers(self):
+        self.look()
+        return super().configure_optimizers()
+
 
 @pytest.mark.parametrize("reload", [0, 1])
 def test_a_hook_that_makes_the_loader_again_gets_the_plain_one(tmp_path, reload):
@@ -162,6 +168,56 @@ def test_a_hook_that_makes_the_loader_again_gets_the_plain_one(tmp_path, reload)
     assert ours.validated == plain.validated
     assert_recorded(tmp_path / "run", plain.fed)
     assert len(ledger.open(tmp_path / "run").attempts) == (3 if reload else 1)
+
+
+class Evaluating(Module):
+    """It looks at Lightning's own loader in mid-epoch, and validates and tests on the training data."""
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        next(iter(self.trainer.train_dataloader))
+
+    def val_dataloader(self):
+        return self.train_dataloader()
+
+    test_dataloader, test_step = val_dataloader, Module.validation_step
+
+
+def test_looks_validations_and_tests_on_the_training_data_leave_the_history_alone(tmp_path):
+    plain, module = Evaluating(repeatable), Evaluating(lambda: ledger.record(repeatable(), tmp_path, accumulate=2))
+    for one, records in (plain, False), (module, True):
+        trainer = trainer_with(records=records)
+        trainer.fit(one)
+        loader = trainer.train_dataloader
+        trainer.test(one, verbose=False)
+    loader.close()
+    assert_goes_on(plain, module, 0)
+    assert len(module.validated) == len(plain.validated) == 4 * 13
+    assert_recorded(tmp_path, plain.fed)
+
+
+class TwoOptimizers(Module):
+    def __init__(self, make):
+        super().__init__(make)
+        self.automatic_optimization = False
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD([weights], 0.01) for weights in self.parameters()]
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(super().training_step(batch, batch_idx))
+        for optimizer in self.optimizers()[: 1 + (batch_idx % 3 == 0)]:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def test_joining_counts_steps_under_manual_optimization_and_warns_of_another_shape(tmp_path):
+    settings = {"kind": TwoOptimizers, "accumulate_grad_batches": 1}
+    run(tmp_path, one, saver(tmp_path, save_on_train_epoch_end=True), records=False, **settings)
+    run(tmp_path, one, resume=tmp_path / "step=18.ckpt", **settings)
+    assert ledger.open(tmp_path / "run").steps == range(13, 39)
+    run(tmp_path, one, every_step(tmp_path / "steps"), records=False)
+    with pytest.warns(ledger.LedgerWarning, match="epochs had 13 batches, and now have 7"):
+        run(tmp_path / "other", lambda record: record(repeatable(batch_size=4)), resume=tmp_path / "steps/step=9.ckpt")
 
 
 def test_a_schedule_of_accumulation(tmp_path):
@@ -288,6 +344,17 @@ def on_two_ranks(rank, folder):
         assert_goes_on(plain, together(path / "joined", resume=path / "plain/step=5.ckpt"), 5)
         again = together(path, lambda _, path=path: ledger.replay(DataLoader(Still(), 2), path / "run"), kind=Module)
         assert_goes_on(plain, again, 0)
+    unsplit = {"strategy": DDPStrategy, "kind": Module, "use_distributed_sampler": False}
+    with pytest.warns(ledger.LedgerWarning, match="would give each rank all of this loader"):
+        together(folder / "unsplit", ON_TWO_RANKS["in order"][0], **unsplit)
+
+    def own_data(record):
+        return record(DataLoader(Subset(Still(), range(rank, SIZE, 2)), 2), f"rank {rank}", local=True)
+
+    plain = together(folder, own_data, records=False, **unsplit)
+    assert_goes_on(plain, together(folder / "local", own_data, every_step(folder / "local"), **unsplit), 0)
+    assert_goes_on(plain, together(folder / "local", own_data, resume=folder / "local/step=5.ckpt", **unsplit), 5)
+    assert ledger.open(folder / f"local/rank {rank}").steps == range(12)
     make = ON_TWO_RANKS["shuffled"][0]
     plain = together(folder, make, strategy=DDPStrategy, kind=Dropping, records=False)
     assert flat(together(folder / "dropout", make, strategy=DDPStrategy, kind=Dropping)) == flat(plain)

@@ -7,7 +7,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler
-from transformers import DataCollatorWithFlattening, Trainer, TrainerCallback, TrainingArguments
+from transformers import (
+    BertConfig,
+    BertForMaskedLM,
+    DataCollatorWithFlattening,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
 from typer.testing import CliRunner
 
 import ledger
@@ -245,3 +252,68 @@ def test_log_samples_says_what_a_model_without_logits_lacks(tmp_path):
     trainer.model.register_forward_hook(lambda module, args, output: {"loss": output.loss})
     with pytest.raises(ledger.LedgerError, match=r"returns no logits.*Leave it off"):
         trainer.train()
+
+
+@pytest.mark.parametrize("step", [6, STEPS, 2 * STEPS + 5])
+def test_joining_with_exclusions_leaves_out_those_and_no_others(tmp_path, step):
+    plain, bad = train(tmp_path, Trainer, **saving(step)), [1, 8, 9, 17, 25]
+    joined = train(tmp_path, resume=tmp_path / f"checkpoint-{step}", trainer={"ledger_options": {"exclude": bad}})
+    expected = [index for one in since(plain.fed, step) for index in one.indices if index not in bad]
+    assert [index for one in joined.fed for index in one.indices] == expected
+    assert joined.state.global_step == joined.state.max_steps
+
+
+def test_a_state_that_a_plain_trainer_has_carried_along_is_not_resumed_from(tmp_path):
+    whole = train(tmp_path, **saving(5))
+    train(tmp_path / "plain", Trainer, resume=tmp_path / "checkpoint-5", **saving(5))
+    assert_goes_on(whole, train(tmp_path / "plain", resume=tmp_path / "plain/checkpoint-10"), 10)
+
+
+class Meddling(TrainerCallback):
+    def on_step_end(self, args, state, control, train_dataloader, **kwargs):
+        next(iter(train_dataloader))
+
+    def on_epoch_end(self, args, state, control, train_dataloader, **kwargs):
+        assert len(list(train_dataloader)) == 13
+
+    def on_substep_end(self, args, state, control, **kwargs):
+        control.should_epoch_stop |= state.global_step == 3 and not hasattr(self, "stopped")
+        if control.should_epoch_stop:
+            self.stopped = True
+
+
+def test_callbacks_may_look_at_the_data_and_end_an_epoch_inside_a_step(tmp_path):
+    settings = {"train_sampling_strategy": "sequential"}
+    plain = train(tmp_path / "plain", Trainer, trainer={"callbacks": [Meddling()]}, **settings)
+    with pytest.warns(ledger.LedgerWarning, match="ended in the middle of a step"):
+        assert_goes_on(plain, train(tmp_path, trainer={"callbacks": [Meddling()]}, **settings), 0)
+    assert ledger.open(tmp_path).batches()["indices"].to_pylist() == [one.indices for one in plain.fed]
+
+
+class OwnData(Trainer):
+    def get_train_dataloader(self):
+        collate = self._get_collator_with_removed_columns(self.data_collator)
+        return DataLoader(ROWS[self.args.process_index :: 2], 2, collate_fn=collate)
+
+
+def with_data_of_its_own(rank, folder):
+    oracle.as_launched(rank, 2)
+    kind, settings = type("Recorded", (LedgerTrainerMixin, OwnData), {}), {"ddp_backend": "gloo", "num_train_epochs": 1}
+    with pytest.warns(ledger.LedgerWarning, match="Accelerate has not prepared"):
+        train(folder / "split", kind, **settings)
+    local = {"ledger_options": {"local": True}, "ledger_dir": folder / f"rank {rank}"}
+    plain = train(folder, OwnData, **settings)
+    assert_goes_on(plain, train(folder, kind, trainer=local, **settings, **saving(2)), 0)
+    dist.barrier()
+    assert_goes_on(plain, train(folder, kind, trainer=local, resume=folder / "checkpoint-2", **settings), 2)
+    assert_recorded(local["ledger_dir"], plain.fed)
+
+
+def test_a_loader_that_was_not_prepared_warns_and_the_remedy_gives_the_plain_job(tmp_path):
+    run_ranks(2, with_data_of_its_own, tmp_path, deadline=200)
+
+
+def test_log_samples_refuses_a_model_that_is_not_causal(tmp_path):
+    config = BertConfig(vocab_size=SIZE, hidden_size=8, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8)
+    with pytest.raises(ledger.LedgerError, match="of another kind"):
+        train(tmp_path, make=lambda: BertForMaskedLM(config), trainer={"log_samples": True})

@@ -243,13 +243,13 @@ def test_answers_do_not_depend_on_how_files_are_cut(tmp_path):
     assert (cut.diff(whole), whole.diff(cut), cut.verify()) == (None, None, [])
 
 
-def test_a_fresh_start_on_other_data_lends_no_keys_to_the_old_rows(tmp_path):
+def test_a_fresh_start_on_other_data_leaves_the_old_rows_their_own_keys(tmp_path):
     train(tmp_path, size=8, keys=list("abcdefgh"))
     with pytest.warns(ledger.LedgerWarning):
         train(tmp_path, size=4, keys=list("wxyz"))
     run = ledger.open(tmp_path)
     rows = run.samples(superseded=True).to_pylist()
-    assert [row["key"] for row in rows] == [None if row["superseded"] else "wxyz"[row["index"]] for row in rows]
+    assert [row["key"] for row in rows] == [("abcdefgh" if row["superseded"] else "wxyz")[row["index"]] for row in rows]
     assert run.find("w", superseded=True)["superseded"].to_pylist() == [False]
 
 

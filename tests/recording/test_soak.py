@@ -3,6 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
+import ledger
 from ledger.loader.tracker import PassTracker
 from ledger.order.rest import Had
 from ledger.recording.journal import Journal
