@@ -306,7 +306,8 @@ def with_data_of_its_own(rank, folder):
     assert_goes_on(plain, train(folder, kind, trainer=local, **settings, **saving(2)), 0)
     dist.barrier()
     assert_goes_on(plain, train(folder, kind, trainer=local, resume=folder / "checkpoint-2", **settings), 2)
-    assert_recorded(local["ledger_dir"], plain.fed)
+    recorded = ledger.open(local["ledger_dir"]).samples()["index"].to_pylist()
+    assert [2 * index + rank for index in recorded] == [row for one in plain.fed for row in one.indices]
 
 
 def test_a_loader_that_was_not_prepared_warns_and_the_remedy_gives_the_plain_job(tmp_path):
