@@ -3,18 +3,15 @@
 import math
 import os
 import sys
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
-from transformers.trainer import TRAINER_STATE_NAME
-from transformers.trainer_utils import get_last_checkpoint
 
 import ledger
 from ledger import LedgerLoader
@@ -30,84 +27,10 @@ from ledger.integrations._common import (
     with_all_ranks,
 )
 from ledger.integrations._transformers_loss import OwnLoss
+from ledger.integrations._transformers_options import Settings, options_for, unprepared
+from ledger.integrations._transformers_progress import KEY, Progress, warn_of_other_shape
 from ledger.integrations._transformers_samples import sample_losses
-from ledger.loader.framework import FrameworkDriver, SavedAt, Start, has_num_replicas, record_dealt, saved_at
-
-KEY = "ledger"
-_meant_for_accelerate: weakref.WeakSet[DataLoader[Any]] = weakref.WeakSet()
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The arguments that `LedgerTrainerMixin` adds."""
-
-    directory: PathLike | None
-    replay: PathLike | LedgerLoader[Any] | None
-    options: dict[str, Any]
-    log_samples: bool
-
-
-@dataclass
-class Progress:
-    """What a checkpoint holds. The Trainer derives the epoch from the step, which fails on another shape."""
-
-    loader: dict[str, str] | None = None
-    epoch: int = 0
-    steps_per_epoch: int = 0
-    extra_steps: int = 0
-    """The steps taken beyond those that the present shape would have needed to get as far."""
-    replay_start: int = 0
-    global_step: int | None = None
-    """A plain Trainer that resumes from a checkpoint copies all of this into its own, where it is out of date."""
-
-    def is_of(self, state: TrainerState) -> bool:
-        if self.global_step is not None:
-            return self.global_step == state.global_step
-        at = saved_at(self.loader or {})  # release 0.1.0
-        return at.of_replay or at.step == state.global_step
-
-
-def read_checkpoint(args: TrainingArguments, checkpoint: str | bool | None) -> TrainerState | None:
-    if checkpoint is True:
-        checkpoint = get_last_checkpoint(args.output_dir)  # type: ignore[no-untyped-call]
-    if not checkpoint:
-        return None
-    if args.ignore_data_skip:
-        raise LedgerError(
-            "ignore_data_skip=True starts the interrupted epoch again. Leave it off: the ledger resumes "
-            "without loading the batches that it passes over."
-        )
-    path = os.path.join(str(checkpoint), TRAINER_STATE_NAME)
-    try:
-        return TrainerState.load_from_json(path)  # type: ignore[no-any-return]
-    except (OSError, ValueError) as error:
-        raise LedgerError(f"Cannot read {path}: {error}. Resume from a checkpoint that is whole.") from error
-
-
-def _warn_of_other_shape(state: TrainerState, steps_per_epoch: int) -> None:
-    epochs = state.global_step / steps_per_epoch
-    if state.epoch is not None and abs(state.epoch - epochs) >= 1 / steps_per_epoch:
-        warn(
-            f"The checkpoint was saved after {state.epoch:.2f} epochs, and on this shape its steps make "
-            f"{epochs:.2f}. As in the plain Trainer, training goes on from there, so samples are repeated or "
-            "missed. Join with the job's own batch size and ranks; after that they may change."
-        )
-
-
-@contextmanager
-def unprepared(trainer: Trainer) -> Iterator[None]:
-    """The Trainer builds its loader and prepares it in one method, and a prepared one cannot be recorded."""
-
-    def as_it_is(loader: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(loader, DataLoader):
-            _meant_for_accelerate.add(loader)
-        return loader
-
-    with (
-        replaced(trainer.accelerator, "prepare", as_it_is),
-        replaced(trainer.accelerator, "prepare_data_loader", as_it_is),
-    ):
-        yield
+from ledger.loader.framework import FrameworkDriver, SavedAt, Start, record_dealt, saved_at
 
 
 class Training(TrainerCallback):
@@ -168,7 +91,9 @@ class Training(TrainerCallback):
         if isinstance(replay, str | os.PathLike):
             loader = self._replayed(loader, replay)
         elif not isinstance(loader, LedgerLoader):
-            loader = record_dealt(loader, self._directory(), dealing, **self._options(loader))
+            loader = record_dealt(
+                loader, self._directory(), dealing, **options_for(trainer, loader, self._settings.options)
+            )
         elif self._settings.options:
             raise LedgerError("ledger_options= is for a loader that the Trainer records. Pass them to ledger.record.")
         self.driver = driver = FrameworkDriver(loader, "The training loader")
@@ -182,30 +107,6 @@ class Training(TrainerCallback):
 
     def _directory(self) -> PathLike:
         return self._settings.directory or self._default_directory()
-
-    def _options(self, plain: DataLoader[Any]) -> dict[str, Any]:
-        trainer, args = self._trainer, self._trainer.args
-        if trainer.get_sp_size() > 1:
-            raise LedgerError(
-                "Under DeepSpeed's sequence parallelism, each rank trains on a part of several ranks' batches, which "
-                "the ledger cannot record. Use context parallelism, or the plain Trainer."
-            )
-        batches = getattr(plain, "batch_sampler", None)
-        sampler = getattr(plain, "sampler", None) if batches is None else batches
-        splits_itself = any(kind.__name__ == "BatchRebalanceSampler" for kind in type(sampler).__mro__)
-        is_said = splits_itself or has_num_replicas(sampler) or self._settings.options.keys() & {"shard", "local"}
-        if trainer.accelerator.num_processes > 1 and not is_said and plain not in _meant_for_accelerate:
-            warn(
-                "get_train_dataloader returns a loader that Accelerate has not prepared, so the plain Trainer would "
-                "give each rank all of it, and the ledger splits it among them. If that is meant, pass "
-                'ledger_options={"shard": True}. If each rank has data of its own, pass {"local": True} and a '
-                "ledger_dir for each rank."
-            )
-        return {
-            "accumulate": args.gradient_accumulation_steps,
-            "seed": args.seed if args.data_seed is None else args.data_seed,
-            "shard": None if has_num_replicas(sampler) else not splits_itself,
-        } | self._settings.options
 
     def _replayed(self, plain: DataLoader[Any], path: PathLike) -> DataLoader[Any]:
         start = 0 if self._resumed_state is None else self._resumed_state.global_step
@@ -262,7 +163,7 @@ class Training(TrainerCallback):
         per_epoch = math.ceil(length / accumulate) if length else self.progress.steps_per_epoch
         epoch, steps = divmod(state.global_step, per_epoch)
         if not driver.replays:
-            _warn_of_other_shape(state, per_epoch)
+            warn_of_other_shape(state, per_epoch)
         if steps and not driver.replays:
             uses_generators = driver.draw(epoch)
             driver.agree_on_draws(from_rank_0)

@@ -16,7 +16,9 @@ with extra("transformers"):
     import accelerate  # noqa: F401  (without it, Trainer imports and then fails)
     from transformers import Trainer, TrainingArguments
 
-    from ledger.integrations._transformers_training import KEY, Settings, Training, read_checkpoint, unprepared
+    from ledger.integrations._transformers_options import Settings, unprepared
+    from ledger.integrations._transformers_progress import KEY, read_checkpoint
+    from ledger.integrations._transformers_training import Training
 
 __all__ = ["LedgerTrainer", "LedgerTrainerMixin"]
 

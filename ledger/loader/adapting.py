@@ -117,9 +117,8 @@ def _what_changed(saved: State, present: State, is_new_dataset: bool) -> str:
         if saved.dataset_length == present.dataset_length:
             return f"The dataset's {saved.dataset_length:,} samples are not the same, or not in the same order."
         return f"The dataset had {saved.dataset_length:,} samples, and now has {present.dataset_length:,}."
-    if (
-        saved.shape.splits_itself or present.shape.splits_itself
-    ) and saved.shape.batching() != present.shape.batching():
+    splits_itself = saved.shape.splits_itself or present.shape.splits_itself
+    if splits_itself and saved.shape.batching() != present.shape.batching():
         return f"The job had {saved.shape.batching()}, and now has {present.shape.batching()}."
     if saved.sampler != present.sampler:
         return f"The sampler was {saved.sampler}, and now is {present.sampler}."
@@ -133,10 +132,9 @@ def _what_follows(position: Position, is_within: bool, leaves_out: bool, present
         return f"That leaves nothing of epoch {position.epoch}."
     if not leaves_out:
         return f"Epoch {position.epoch} goes on from the same position, in the new order."
-    thinned = " They keep their places in the batch sampler's batches, so those are shorter." * (
-        not present.shape.batch_size
-    )
-    return f"Epoch {position.epoch} goes on with the samples that it has not had.{thinned}"
+    rest = f"Epoch {position.epoch} goes on with the samples that it has not had."
+    thinned = "They keep their places in the batch sampler's batches, so those are shorter."
+    return rest if present.shape.batch_size else f"{rest} {thinned}"
 
 
 def _same_position(order: Order, position: Position, saved: State, present: State) -> int:

@@ -12,7 +12,8 @@ from ledger.arrays import Ints
 from ledger.format.attempts import Attempt, Parent
 from ledger.format.states import State
 from ledger.format.tables import PEEKS
-from ledger.loader import checkpoint, self_split
+from ledger.loader import checkpoint
+from ledger.loader.order_check import compare_with_record
 from ledger.loader.plan import Resumption
 from ledger.reading.datasets import Numbering
 from ledger.reading.history import History
@@ -97,7 +98,7 @@ class Branching:
         if (origin := state.origin) is not None:
             attempt = origin.attempt if recording.knows(origin.run_id, origin.attempt, origin.attempt_id) else None
             parent = Parent(origin.run_id, attempt, saved.step, saved.serial, saved.batches_skipped)
-        if offers[0]["recent"] and not self_split.compare(self.history_of(state), saved, offers):
+        if offers[0]["recent"] and not compare_with_record(self.history_of(state), saved, offers):
             warnings.append(_UNCHECKED)
         if resumption.excluded is not None:
             warnings += self._dropped_exclusions(resumption, resumption.excluded)

@@ -15,6 +15,7 @@ from ledger.errors import LedgerError, check_int
 from ledger.format.directory import PathLike, absolute
 from ledger.loader.shards import grouped, locate
 from ledger.order.adapters import SamplerAdapter, ShardArgument
+from ledger.order.batches import Shard
 from ledger.order.choosing import adapt_sampler
 from ledger.order.dealing import Dealing
 from ledger.order.wrapping import named_shard
@@ -54,6 +55,15 @@ class Options:
     trial: bool = False
     """Whether this process records its shard alone, as `ledger.check` does."""
     dealing: Dealing | None = None
+
+    def rows_for(self, shard: Shard) -> tuple[str, str] | None:
+        """Where the sampler splits itself, each rank may have a dataset of its own."""
+        return None if self.adapter.splits_itself(shard) else self.rows
+
+    @property
+    def dataset_fingerprint(self) -> tuple[Any, ...]:
+        keys, rows = self.keys and self.keys.fingerprint, self.rows and self.rows[0]
+        return self.adapter.dataset_length, keys, self.subset, rows
 
 
 def dataset_length(dataset: Any) -> int:

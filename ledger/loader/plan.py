@@ -143,7 +143,7 @@ class Plan(Protocol):
     def check_unchanged(self) -> None:
         """Before each pass, raise if the user has changed the dataset or the sampler in a way that is not followed."""
 
-    def follow_dataset(self) -> bool:
+    def follow_dataset(self, can_follow: bool) -> bool:
         """Before a pass of a loader that adapts: take on the dataset as it is now. Returns whether it has changed."""
 
     def deal(self, dealing: Dealing, start: Position) -> bool:

@@ -204,7 +204,7 @@ class ReplayPlan:
     def check_unchanged(self) -> None:
         checkpoint.check_length(self._given.dataset_length, len(self._dataset))
 
-    def follow_dataset(self) -> bool:
+    def follow_dataset(self, can_follow: bool) -> bool:
         return False
 
     def deal(self, dealing: Dealing, start: Position) -> bool:

@@ -1,34 +1,34 @@
 """The plan of a loader that records: its batches come from the user's sampler."""
 
 import dataclasses
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import pyarrow as pa
 from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
 from ledger.arrays import Ints
 from ledger.errors import LedgerError, warn
 from ledger.format.states import BatchLayout, Origin, SamplerProgress, SavedOrdering, SavedRest, State
-from ledger.loader import checkpoint, joining, self_split, shards
+from ledger.loader import checkpoint, joining, shards
 from ledger.loader.default_seeds import DefaultSeed
+from ledger.loader.fixed_settings import FixedSettings
 from ledger.loader.options import Options, with_present_dataset
+from ledger.loader.order_check import check_epoch_so_far
 from ledger.loader.orderings import Orderings
 from ledger.loader.plan import Resumption, Start
+from ledger.loader.startup_info import startup_info
 from ledger.order import seeds
 from ledger.order.adapters import PassKey, SamplerAdapter
-from ledger.order.batches import BatchInfo, BatchRow, Shard, order_changed
-from ledger.order.choosing import is_torch_batch_sampler
+from ledger.order.batches import BatchInfo, BatchRow, Shard
 from ledger.order.dealing import Dealing, Ordering
 from ledger.order.memory import SavedSampler
 from ledger.order.position import Position, reordered
 from ledger.order.rest import Had, Rest
-from ledger.order.sequential import SelfSplitOrder, SequentialOrder
+from ledger.order.sequential import SequentialOrder
 from ledger.order.wrapping import named_shard
 from ledger.recording.recording import Recording, StartupInfo
 from ledger.recording.writer import Skip
@@ -66,7 +66,7 @@ class SamplerPlan:
         self.keys, self.accumulate, self.sampler = options.keys, options.accumulate, adapter.sampler
         self.default_seed = DefaultSeed(adapter.generator, options.path)
         self._seed = options.seed
-        self._fixed_settings = _fixed_settings(options.sampler)
+        self._fixed_settings = FixedSettings(options.sampler)
         self.raises_on_write_error = options.on_error == "raise"
         self.seeds_loading = options.seeding != "off"
         self._options, self._adapter = options, adapter
@@ -220,46 +220,7 @@ class SamplerPlan:
             )
 
     def startup_info(self) -> StartupInfo:
-        options, adapter, shard, ordering = self._options, self._adapter, self.shard, self.orderings.coming
-        adapter.check_shard(shard)
-        splits_itself = adapter.splits_itself(shard)
-        facts: dict[str, Any] = {
-            "dataset_length": adapter.dataset_length,
-            "batch_size": adapter.batch_size,
-            "drop_last": adapter.drop_last,
-            "accumulate": options.accumulate,
-            "seeding": options.seeding,
-            "digest": options.digest,
-            "keys_fingerprint": options.keys and options.keys.fingerprint,
-            "subset": options.subset,
-        }
-        settings = {name.replace("_", " "): value for name, value in facts.items()} | adapter.settings()
-        settings |= {"exclude": options.excluded_hash, "shard=": splits_itself, "ordering": repr(ordering)}
-        facts |= {
-            "sampler": adapter.describe(0)
-            + ", shuffled again by the framework" * (ordering.reshuffle_seed is not None),
-            "rows": self._rows,
-            "seeds_held": True,
-            "notes_loading": True,
-            "each_once": adapter.each_once,
-            "keys_given": bool(options.keys and options.keys.given),
-            "excluded": adapter.excluded.size,
-        }
-        columns = {"key": options.keys.values} if options.keys else {}
-        if adapter.excluded.size:
-            columns["index"] = pa.array(adapter.excluded)
-        return StartupInfo(
-            shard=shard,
-            settings=settings,
-            facts=facts,
-            seed=options.seed,
-            default_seed=self.default_seed.value(),
-            probe=lambda seed: adapter.probe(PassKey(0, shard, seed, 0, ordering)),
-            names_shard=self.shard_spec.named is not None,
-            trial=options.trial,
-            splits_itself=splits_itself,
-            columns=columns,
-        )
+        return startup_info(self._options, self.shard, self.orderings.coming, self.default_seed.value())
 
     def join(self, recording: Recording) -> None:
         self._recording = recording
@@ -275,38 +236,27 @@ class SamplerPlan:
 
     def check_unchanged(self) -> None:
         if (length := len(self._options.dataset)) != self._adapter.dataset_length:
-            remedy = (
-                "Something has read ahead past the epoch's end. Let it start anew for each epoch."
-                if self.adapts
-                else 'If that is meant, record with resume="adapt".'
-            )
             raise LedgerError(
                 f"The dataset had {self._adapter.dataset_length} samples when recording began, and now has "
-                f"{length}, so its indices may name other samples. {remedy}"
+                f'{length}, so its indices may name other samples. If that is meant, record with resume="adapt".'
             )
         if self.keys is not None:
             self.keys.check_unmoved()
-        now = _fixed_settings(self._options.sampler)
-        changes = (
-            f"{name} was {was!r:.60}, and now is {now[name]!r:.60}"
-            for name, was in self._fixed_settings.items()
-            if now[name] != was
-        )
-        if change := next(changes, self._adapter.change()):
+        if change := self._fixed_settings.change() or self._adapter.change():
             raise LedgerError(
                 f"{change}, which a loader cannot follow while it records. Take state = loader.state_dict(), call "
                 "ledger.record again on a DataLoader with the new settings, and load the state into that."
             )
 
-    def follow_dataset(self) -> bool:
-        old, new = self._options, with_present_dataset(self._options)
-
-        def fingerprint(options: Options) -> tuple[Any, ...]:
-            keys = options.keys and options.keys.fingerprint
-            return options.adapter.dataset_length, keys, options.subset, options.rows and options.rows[0]
-
-        if fingerprint(old) == fingerprint(new):
+    def follow_dataset(self, can_follow: bool) -> bool:
+        new = with_present_dataset(self._options)
+        if new.dataset_fingerprint == self._options.dataset_fingerprint:
             return False
+        if not can_follow:
+            raise LedgerError(
+                "The dataset has changed, and something has read ahead past the epoch's end, so batches of the earlier "
+                "data are still on their way. Let it start anew for each epoch, with a track(...) for each."
+            )
         self._adapter = self._adapter.follow_dataset(new.adapter)
         self._options, self.keys = dataclasses.replace(new, adapter=self._adapter), new.keys
         return True
@@ -332,11 +282,6 @@ class SamplerPlan:
 
     # States.
 
-    @property
-    def _rows(self) -> tuple[str, str] | None:
-        """Where the sampler splits itself, each rank may have a dataset of its own."""
-        return None if self._adapter.splits_itself(self.shard) else self._options.rows
-
     def describe(self, position: Position, origin: Origin | None, seed: int) -> State:
         options, adapter, shard, recording = self._options, self._adapter, self.shard, self._recording
         # Before start-up, each rank may have a default seed of its own, and a state must be the same on all.
@@ -360,7 +305,7 @@ class SamplerPlan:
             subset=options.subset,
             seed=seed if seed_is_agreed else None,
             sampler=adapter.describe(key.epoch)[:120],
-            rows=self._rows or UNSET,
+            rows=options.rows_for(shard) or UNSET,
             sampler_progress=UNSET if progress is None else SamplerProgress(**asdict(progress)),
             ordering=UNSET if ordering == Ordering() else SavedOrdering(**asdict(ordering)),
             rest=adapted.saved if adapted else UNSET,
@@ -383,7 +328,7 @@ class SamplerPlan:
         progress = SavedSampler(**asdict(saved.sampler_progress)) if saved.sampler_progress else None
         resumed = self._adapter.resumed(saved.sampler, progress, position, key)
         recent = (
-            _check_epoch_so_far(resumed.trial, position, key, saved.rest or None)
+            check_epoch_so_far(resumed.trial, position, key, saved.rest or None)
             if position.phase == "under way"
             else []
         )
@@ -430,44 +375,6 @@ class SamplerPlan:
             ordering=SavedOrdering(**asdict(ordering)),
         )
         return self.resumption(state, state)._replace(recent=(), warnings=warnings, joined=joined)
-
-
-def _check_epoch_so_far(
-    adapter: SamplerAdapter, position: Position, key: PassKey, rest: SavedRest | None
-) -> list[tuple[int, list[int]]]:
-    """Raise if the order is not the saved one. Returns the batches that only the record can vouch for."""
-    wanted, order = position.order, adapter.order(key)
-    if wanted is None:
-        order.check(position.offset, position.fingerprint)
-    elif (made := reordered(order, wanted)[0].fingerprint) != position.fingerprint:
-        raise order_changed(position.fingerprint, made)
-    if not isinstance(order, SelfSplitOrder):
-        return []
-    first, shift = (rest.position, rest.batch - rest.position) if rest else (0, 0)
-    numbers = range(first, position.offset) if wanted is None else set(wanted.batches[: position.offset])
-    batches = itertools.islice(order.unfiltered(0, trial=True), max(numbers, default=0) + 1)
-    return self_split.recent((number + shift, batch) for number, batch in enumerate(batches) if number in numbers)
-
-
-def _fixed_settings(sampler: Any) -> dict[str, Any]:
-    """What the ledger reads from a sampler once, and what a state depends on."""
-    found: dict[str, Any] = {"The sampler's rank and num_replicas": tuple(named_shard(sampler) or ())}
-    if is_torch_batch_sampler(sampler):
-        found |= {name: getattr(sampler, name) for name in ("batch_size", "drop_last")}
-        found["The batch sampler's sampler"] = _Itself(sampler.sampler)
-    return found
-
-
-class _Itself(NamedTuple):
-    """Compares by identity, since a sampler may be a long list."""
-
-    value: Any
-
-    def __ne__(self, other: object) -> bool:
-        return not isinstance(other, _Itself) or self.value is not other.value
-
-    def __repr__(self) -> str:
-        return f"a {type(self.value).__name__}"
 
 
 def _alike(offers: list[Any]) -> bool:

@@ -164,8 +164,8 @@ class Session:
         self._require_open()
         if (recording := self.start()) is not None:
             recording.raise_drift()
-            if self.plan.adapts and not self.tracker.has_batches_on_their_way(after):
-                self._follow_dataset(recording)
+            if self.plan.adapts:
+                self._follow_dataset(recording, after)
         self.plan.check_unchanged()
         return self.tracker.open(after)
 
@@ -360,17 +360,16 @@ class Session:
     def _state_at(self, start: Position) -> State:
         return self.plan.describe(start, self.writer.origin if start.serial or start.step else None, self.plan.seed)
 
-    def _follow_dataset(self, recording: Recording) -> None:
+    def _follow_dataset(self, recording: Recording, after: Pass | None) -> None:
         """A dataset that has changed in place since the last pass is resumed on, as in a new launch."""
         if self._unfollowed is None:
             before = self._state_at(self.coming_start())
-            if not self.plan.follow_dataset():
+            if not self.plan.follow_dataset(can_follow=not self.tracker.has_batches_on_their_way(after)):
                 return
             self._unfollowed = before
         before = self._unfollowed
         for renew in self.on_new_dataset:
             renew()
         recording.restate(self.plan.startup_info)
-        warnings = self._move(*self._agree_on(lambda: before)).warnings
-        for message in warnings:
+        for message in self._move(*self._agree_on(lambda: before)).warnings:
             warn(message)

@@ -312,6 +312,20 @@ def test_a_dataset_that_changes_in_a_running_job(crews, run, world_size, workers
     assert "had 10 samples, and now has 14" in said[0]
 
 
+def test_a_change_behind_a_reader_that_has_run_past_the_epochs_end_is_refused(run):
+    def one_ahead(batches):
+        return (batch for batch, _ in itertools.pairwise(batches))
+
+    data = named(range(6))
+    with ledger.record(DataLoader(data, 2), run, keys=data, resume="adapt") as loader:
+        batches = loader.track(one_ahead(loader.forever()))
+        list(itertools.islice(batches, 2))
+        data.reverse()
+        assert "with a track(...) for each" in refusal(next, batches)
+        with pytest.warns(ledger.LedgerWarning, match="starts with epoch 1"):
+            assert [key for batch in loader.track(loader) for key in batch] == data
+
+
 def test_a_ledger_sampler_takes_the_option(run):
     def go(size, state=None, count=None):
         with ledger.LedgerSampler(torch.utils.data.SequentialSampler(range(size)), run, 4, resume="adapt") as sampler:

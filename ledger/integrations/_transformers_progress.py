@@ -1,0 +1,60 @@
+"""What a Trainer's checkpoint says about where training stands."""
+
+import os
+from dataclasses import dataclass
+
+from transformers import TrainerState, TrainingArguments
+from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_utils import get_last_checkpoint
+
+from ledger.errors import LedgerError, warn
+from ledger.loader.framework import saved_at
+
+KEY = "ledger"
+
+
+@dataclass
+class Progress:
+    """What a checkpoint holds. The Trainer derives the epoch from the step, which fails on another shape."""
+
+    loader: dict[str, str] | None = None
+    epoch: int = 0
+    steps_per_epoch: int = 0
+    extra_steps: int = 0
+    """The steps taken beyond those that the present shape would have needed to get as far."""
+    replay_start: int = 0
+    global_step: int | None = None
+    """A plain Trainer that resumes from a checkpoint copies all of this into its own, where it is out of date."""
+
+    def is_of(self, state: TrainerState) -> bool:
+        if self.global_step is not None:
+            return self.global_step == state.global_step
+        at = saved_at(self.loader or {})  # release 0.1.0
+        return at.of_replay or at.step == state.global_step
+
+
+def read_checkpoint(args: TrainingArguments, checkpoint: str | bool | None) -> TrainerState | None:
+    if checkpoint is True:
+        checkpoint = get_last_checkpoint(args.output_dir)  # type: ignore[no-untyped-call]
+    if not checkpoint:
+        return None
+    if args.ignore_data_skip:
+        raise LedgerError(
+            "ignore_data_skip=True starts the interrupted epoch again. Leave it off: the ledger resumes "
+            "without loading the batches that it passes over."
+        )
+    path = os.path.join(str(checkpoint), TRAINER_STATE_NAME)
+    try:
+        return TrainerState.load_from_json(path)  # type: ignore[no-any-return]
+    except (OSError, ValueError) as error:
+        raise LedgerError(f"Cannot read {path}: {error}. Resume from a checkpoint that is whole.") from error
+
+
+def warn_of_other_shape(state: TrainerState, steps_per_epoch: int) -> None:
+    epochs = state.global_step / steps_per_epoch
+    if state.epoch is not None and abs(state.epoch - epochs) >= 1 / steps_per_epoch:
+        warn(
+            f"The checkpoint was saved after {state.epoch:.2f} epochs, and on this shape its steps make "
+            f"{epochs:.2f}. As in the plain Trainer, training goes on from there, so samples are repeated or "
+            "missed. Join with the job's own batch size and ranks; after that they may change."
+        )
