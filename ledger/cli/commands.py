@@ -98,7 +98,7 @@ def find(
     if not (given := arguments.samples(samples, file, as_keys)):
         raise LedgerError("Give the indices or keys to find, or a file of them with --file.")
     with progress(history.snapshot):
-        found = finding.find(history, finding.Wanted(history, given), superseded=superseded)
+        found = finding.find(history, finding.Wanted(history, given, superseded), superseded=superseded)
     if as_json:
         show_json(found)
     else:

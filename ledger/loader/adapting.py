@@ -23,6 +23,18 @@ from ledger.order.batches import Order
 from ledger.order.position import Position
 from ledger.order.rest import Had, Rest
 from ledger.order.sequential import SelfSplitOrder
+from ledger.reading.datasets import Numbering
+from ledger.reading.history import History
+
+
+class _Survey(NamedTuple):
+    """What a rank can tell without the record. Rank 0 goes by what holds on all."""
+
+    seems_to_have_grown: bool
+    has_saved_paths: bool
+    """Whether the dataset's files are those that the state has as its keys."""
+    gives_once: bool
+    gives_all: bool
 
 
 class _Found(NamedTuple):
@@ -45,17 +57,19 @@ def adapt(plan: SamplerPlan, branching: Branching, saved: State, present: State)
     is_within, is_new_dataset = position.phase == "under way", checkpoint.is_other_dataset(saved, present)
     trials: list[Trial] = []
 
-    def offer() -> dict[str, bool]:
-        trials.append(trial := plan.trial(saved))
+    def offer() -> _Survey:
+        trials.append(trial := plan.trial(saved, is_new_dataset))
         branching.flush()
-        return {
-            "grew": not is_new_dataset or plan.has_only_grown(saved),
-            "once": is_within and trial.adapter.gives_each_once(trial.key),
-        }
+        once = trial.adapter.samples_given_once(trial.key) if is_within else None
+        return _Survey(
+            seems_to_have_grown=not is_new_dataset or plan.has_only_grown(saved),
+            has_saved_paths=is_new_dataset and plan.has_paths_of(saved),
+            gives_once=once is not None,
+            gives_all=once == present.dataset_length,
+        )
 
-    def decide(offers: Sequence[dict[str, bool]]) -> _Found:
-        grew, once = (all(one[name] for one in offers) for name in ("grew", "once"))
-        return _find(branching, saved, present, is_new_dataset, grew, once)
+    def decide(offers: Sequence[_Survey]) -> _Found:
+        return _find(branching, saved, present, _Survey(*map(all, zip(*offers, strict=True))))
 
     found = _Found(*branching.ask(offer, decide))
     adapter, key, progress = trials[0]
@@ -90,26 +104,45 @@ def adapt(plan: SamplerPlan, branching: Branching, saved: State, present: State)
     )
     warnings = [" ".join([change.what, *checkpoint.other_step_count(saved, present)]), *resumption.warnings]
     excluded = plan.excluded if saved.shape.excluded else None
-    return resumption._replace(recent=(), warnings=warnings, excluded=excluded, change=change)
+    return resumption._replace(recent=(), warnings=warnings, excluded=excluded, change=change, adapted_from=saved)
 
 
-def _find(branching: Branching, saved: State, present: State, is_new_dataset: bool, grew: bool, once: bool) -> _Found:
+def _find(branching: Branching, saved: State, present: State, survey: _Survey) -> _Found:
     """On rank 0."""
     history, position = branching.history_of(saved), checkpoint.position_of(saved)
-    keeps_indices, numbering = not is_new_dataset or branching.keeps_indices(history, grew), None
+    is_new_dataset = checkpoint.is_other_dataset(saved, present)
+    is_same = not is_new_dataset or survey.has_saved_paths
+    keeps_indices, numbering = is_same or branching.keeps_indices(history, survey.seems_to_have_grown), None
     sentence = _what_changed(saved, present, is_new_dataset)
-    if not keeps_indices:
+    if survey.has_saved_paths:
+        sentence = "The dataset has the same files, under other keys."
+    elif not keeps_indices:
         numbering = branching.own_numbering
-        if history is not None and (before := history.datasets.present).keys_file and numbering.keys_file:
-            kept = np.count_nonzero(history.datasets.translate(np.arange(saved.dataset_length), before, numbering) >= 0)
-            new, gone = present.dataset_length - kept, saved.dataset_length - kept
-            sentence += f" By their keys, {new:,} are new and {gone:,} are gone."
+        if history is not None and history.datasets.present.keys_file and numbering.keys_file:
+            sentence += _by_their_keys(history, numbering, needs_them=survey.gives_once)
     elif is_new_dataset and not (saved.keys and present.keys):
         sentence += " Without keys, it is taken to have grown at its end."
-    if not once:
+    if not survey.gives_once:
         return _Found(keeps_indices, None, sentence)
+    if survey.gives_all and present.shape.splits_itself:
+        raise LedgerError(
+            f"{sentence} Every rank's sampler gives all the indices, so each rank may have a dataset of its own, and "
+            f"an index does not say which sample was had. Finish the epoch as it began, or "
+            f"{epoch_so_far.BETWEEN_EPOCHS}."
+        )
     had = epoch_so_far.samples_had(history, position, branching.attempt, numbering)
     return _Found(keeps_indices, Had.of(had).to_text(), sentence)
+
+
+def _by_their_keys(history: History, numbering: Numbering, needs_them: bool) -> str:
+    before = history.datasets.present
+    kept = np.count_nonzero(history.datasets.translate(np.arange(before.length), before, numbering) >= 0)
+    if needs_them and not kept and before.keys_given != numbering.keys_given:
+        raise LedgerError(
+            "One dataset has keys=, the other has the paths that were found in it, and no key is in both. Keep the "
+            "kind of keys, or change them first: resume once with the earlier files and keys=, train a step and save."
+        )
+    return f" By their keys, {numbering.length - kept:,} are new and {before.length - kept:,} are gone."
 
 
 def _what_changed(saved: State, present: State, is_new_dataset: bool) -> str:

@@ -47,11 +47,10 @@ def samples_had(history: History | None, position: Position, present: Attempt, n
         rows_by_size.update(dict(zip(sizes.tolist(), counts.tolist(), strict=True)))
         for attempt in np.unique(attempts := rows["attempt"].to_numpy()).tolist():
             source = datasets.of(attempt)
-            if source != target and not (source.keys_file and target.keys_file):
+            indices = unpadded(rows if (attempts == attempt).all() else rows.filter(attempts == attempt))
+            if source != target and not datasets.can_follow(indices, source, target):
                 raise without_keys(position.epoch)
-            indices = datasets.translate(
-                unpadded(rows if (attempts == attempt).all() else rows.filter(attempts == attempt)), source, target
-            )
+            indices = datasets.translate(indices, source, target)
             had[inside(indices if source == target else indices[indices >= 0], len(had))] = True
     # Each round of batches has a row for each of its ranks.
     if sum(Fraction(count, size) for size, count in rows_by_size.items()) != position.batch:
@@ -73,9 +72,9 @@ def _rows_before(history: History, position: Position) -> Iterator[pa.Table]:
 
 def without_keys(epoch: int) -> LedgerError:
     return LedgerError(
-        f"The dataset has not only grown at its end, and without keys nothing says which of its samples epoch {epoch} "
-        "has had. Resume once with the earlier dataset and keys=, train a step and save, and then change the data. "
-        f"Or {BETWEEN_EPOCHS}."
+        "The dataset has not only grown at its end, and without a key for each sample nothing says which of them "
+        f"epoch {epoch} has had. Resume once with the earlier dataset and keys=, train a step and save, and then "
+        f"change the data. Or {BETWEEN_EPOCHS}."
     )
 
 

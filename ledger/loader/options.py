@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset
 from xxhash import xxh3_64_hexdigest
 
 from ledger.arrays import Ints
-from ledger.errors import LedgerError, check_int
+from ledger.errors import LedgerError, check_int, warn
 from ledger.format.directory import PathLike, absolute
 from ledger.loader.shards import grouped, locate
 from ledger.order.adapters import SamplerAdapter, ShardArgument
@@ -19,7 +19,7 @@ from ledger.order.batches import Shard
 from ledger.order.choosing import adapt_sampler
 from ledger.order.dealing import Dealing
 from ledger.order.wrapping import named_shard
-from ledger.samples.keys import Keys, KeysArgument, keys_of, to_indices
+from ledger.samples.keys import Keys, KeysArgument, keys_of, to_indices, unknown_keys
 from ledger.samples.selection import rows_of, subset_of
 
 
@@ -119,7 +119,9 @@ def make_options(
     if batch_size is not None:
         batch_size = check_int("batch_size", batch_size, 1)
     naming = Naming(_lasting(keys), () if exclude is None else _lasting(exclude))
-    excluded, facts = _read_dataset(dataset, naming)
+    excluded, facts = _read_dataset(dataset, naming, may_lack=resume == "adapt")
+    if resume == "adapt" and (gone := unknown_keys(naming.exclude, facts["keys"])):
+        warn(f"exclude has {len(gone)} key(s) that no sample has, such as {gone[0]!r}. They are taken to be gone.")
     adapter = adapt_sampler(sampler, length, batch_size, bool(drop_last), shard, excluded, index_of)
     if local or group is not None or grouped():
         adapter.check_shard(locate(named_shard(adapter.sampler), group, local))
@@ -144,10 +146,12 @@ def _lasting(given: Any) -> Any:
     return list(given) if isinstance(given, Iterator) else given
 
 
-def _read_dataset(dataset: Any, naming: Naming) -> tuple[Ints, dict[str, Any]]:
+def _read_dataset(dataset: Any, naming: Naming, may_lack: bool) -> tuple[Ints, dict[str, Any]]:
     """The excluded indices, and the fields of `Options` that depend on the dataset."""
     length, keys = len(dataset), keys_of(dataset, naming.keys)
-    excluded = np.unique(to_indices("exclude", naming.exclude, length, keys))
+    gone = set(unknown_keys(naming.exclude, keys)) if may_lack else set()
+    named = [one for one in naming.exclude if one not in gone] if gone else naming.exclude
+    excluded = np.unique(to_indices("exclude", named, length, keys))
     if length and excluded.size == length:
         raise LedgerError(f"exclude leaves out all {length} samples. Leave some in.")
     excluded_hash = xxh3_64_hexdigest(excluded.tobytes()) if excluded.size else None
@@ -162,8 +166,14 @@ def _read_dataset(dataset: Any, naming: Naming) -> tuple[Ints, dict[str, Any]]:
 def with_present_dataset(options: Options) -> Options:
     """The same options, made anew from the dataset as it is now."""
     assert options.adapts is not None
-    excluded, facts = _read_dataset(options.dataset, options.adapts)
+    excluded, facts = _read_dataset(options.dataset, options.adapts, may_lack=True)
     old, length = options.adapter, len(options.dataset)
     adapter = adapt_sampler(old.sampler, length, old.batch_size, old.drop_last, old.split, excluded, old.index_of)
+    if old.each_once and not adapter.each_once:
+        raise LedgerError(
+            f"The dataset now has {length} samples, and its {type(old.sampler).__name__} was built for "
+            f"{old.dataset_length}. Take state = loader.state_dict(), call ledger.record again on a DataLoader with a "
+            "new sampler, and load the state into that."
+        )
     adapter.dealing = old.dealing
     return replace(options, adapter=adapter, **facts)

@@ -43,6 +43,8 @@ class Resumption(NamedTuple):
     """What the loader excludes, if the state was saved with other exclusions."""
     joined: Joined | None = None
     change: Change | None = None
+    adapted_from: State | None = None
+    """With a `change`, the state as it was given."""
 
 
 class Plan(Protocol):

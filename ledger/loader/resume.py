@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from msgspec import UNSET
 from msgspec.structs import replace as replace_fields
 
 from ledger.errors import DataChanged, LedgerError
@@ -32,6 +33,19 @@ def noting_changes(plan: Plan) -> Iterator[list[DataChanged]]:
         else:
             hint = ' If the change is meant, record with resume="adapt".' * plan.steerable
             raise LedgerError(f"{change}{hint}") from None
+
+
+def before_adapting(state: State, adapted_from: State | None) -> State:
+    """The state to go on from when the dataset changes in place. A job may load its state first, and only then cut its
+    dataset for that epoch. So while no batch has come, what the load made of the earlier data does not stand."""
+    if adapted_from is None:
+        return state
+    then, now = adapted_from.place, state.place
+    if (then.epoch, then.passes, then.serial, then.skips) != (now.epoch, now.passes, now.serial, now.skips):
+        return state
+    return replace(
+        adapted_from, place=replace(then, skip=now.skip, next_order=now.next_order or now.order), if_peek=UNSET
+    )
 
 
 def without_record(plan: Plan, saved: State, present: State) -> Agreed:

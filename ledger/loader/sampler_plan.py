@@ -32,6 +32,7 @@ from ledger.order.sequential import SequentialOrder
 from ledger.order.wrapping import named_shard
 from ledger.recording.recording import Recording, StartupInfo
 from ledger.recording.writer import Skip
+from ledger.samples.keys import keys_of
 from ledger.samples.selection import begins_as
 
 
@@ -356,10 +357,14 @@ class SamplerPlan:
         """As far as can be told without keys."""
         return begins_as(self._options.dataset, saved.dataset_length, saved.subset, saved.rows or None)
 
-    def trial(self, saved: State) -> Trial:
+    def has_paths_of(self, saved: State) -> bool:
+        found = keys_of(self._options.dataset, None) if saved.keys and self.keys and self.keys.given else None
+        return found is not None and found.fingerprint == saved.keys
+
+    def trial(self, saved: State, is_new_dataset: bool) -> Trial:
         position, key = checkpoint.position_of(saved), self._saved_key(saved)
-        if saved.sampler_progress:
-            with suppress(LedgerError):  # it has remembered other data, so it is taken as it is
+        if saved.sampler_progress and not is_new_dataset:  # its state may hold an order of the earlier data
+            with suppress(LedgerError):  # it is another sampler now, so it is taken as it is
                 progress = SavedSampler(**asdict(saved.sampler_progress))
                 if not (resumed := self._adapter.resumed(saved.sampler, progress, position, key)).warnings:
                     return Trial(resumed.trial, key, saved.sampler_progress)

@@ -44,7 +44,8 @@ class Session:
         """Lets seeded loading run on another thread, for a model that draws from no global generator."""
         self.loads = 0
         """How many states were loaded."""
-        self.has_adapted = False
+        self._adapted_from: State | None = None
+        """The latest state that was loaded, if it did not fit the data."""
         self.readahead = ReadAhead()
         self.on_close: list[Callable[[], None]] = []
         self.on_new_dataset: list[Callable[[], None]] = []
@@ -117,6 +118,10 @@ class Session:
     def waits_for_framework(self) -> bool:
         return self._made_under in registry.stand_by_rules and self.tracker.mode is not Mode.FRAMEWORK
 
+    @property
+    def has_adapted(self) -> bool:
+        return self._adapted_from is not None
+
     def start(self) -> Recording | None:
         """Start up with the other ranks, if the loader records and has not done so yet."""
         plan = self.plan
@@ -165,7 +170,7 @@ class Session:
         if (recording := self.start()) is not None:
             recording.raise_drift()
             if self.plan.adapts:
-                self._follow_dataset(recording, after)
+                self._follow_dataset(after)
         self.plan.check_unchanged()
         return self.tracker.open(after)
 
@@ -327,6 +332,8 @@ class Session:
         def load() -> Resumption:
             self._require_open()
             plan = self.plan
+            if plan.adapts:
+                self._read_dataset_anew()
             if self.writer.recording is None and (plan.path is None or not shards.grouped() or plan.alone):
                 refuse_early()  # ahead of start-up, since a refusal must not leave a new run behind
             self.start()
@@ -343,7 +350,7 @@ class Session:
         if resumption.joined is not None or resumption.change is not None:
             self.writer.become_origin()
         resumption.adopt()
-        self.has_adapted = resumption.change is not None
+        self._adapted_from = resumption.adapted_from
         self._unfollowed = None
         self.tracker.restore(resumption.position)
         return resumption
@@ -353,23 +360,26 @@ class Session:
         self._require_open()
         start, plan, recording = self.coming_start(), self.plan, self.writer.recording
         if plan.deal(dealing, start) and recording is not None:
-            recording.restate(plan.startup_info)
+            recording.restate(plan.startup_info, "start-up")
             self.writer.start(recording)
             self._move(*self._settle(lambda: Resumption(self._state_at(start), start, plan.seed)))
 
     def _state_at(self, start: Position) -> State:
         return self.plan.describe(start, self.writer.origin if start.serial or start.step else None, self.plan.seed)
 
-    def _follow_dataset(self, recording: Recording, after: Pass | None) -> None:
+    def _read_dataset_anew(self, can_follow: bool = True) -> None:
+        """For a loader that adapts. If the dataset has changed in place, `_unfollowed` says where to go on from."""
+        recording, before = self.writer.recording, self._unfollowed or self._state_at(self.coming_start())
+        if self.plan.follow_dataset(can_follow) and recording is not None:
+            self._unfollowed = resume.before_adapting(before, self._adapted_from)
+            for renew in self.on_new_dataset:
+                renew()
+        if self._unfollowed is not None and recording is not None:
+            recording.restate(self.plan.startup_info, "start on a changed dataset, which must change on every rank,")
+
+    def _follow_dataset(self, after: Pass | None) -> None:
         """A dataset that has changed in place since the last pass is resumed on, as in a new launch."""
-        if self._unfollowed is None:
-            before = self._state_at(self.coming_start())
-            if not self.plan.follow_dataset(can_follow=not self.tracker.has_batches_on_their_way(after)):
-                return
-            self._unfollowed = before
-        before = self._unfollowed
-        for renew in self.on_new_dataset:
-            renew()
-        recording.restate(self.plan.startup_info)
-        for message in self._move(*self._agree_on(lambda: before)).warnings:
-            warn(message)
+        self._read_dataset_anew(can_follow=not self.tracker.has_batches_on_their_way(after))
+        if (before := self._unfollowed) is not None:
+            for message in self._move(*self._agree_on(lambda: before)).warnings:
+                warn(message)

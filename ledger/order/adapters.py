@@ -91,9 +91,9 @@ class SamplerAdapter(ABC):
     def is_plain_order(self, key: PassKey) -> bool:
         """Whether a job without the ledger has that order too. It has not if the ledger's seed decides it."""
 
-    def gives_each_once(self, key: PassKey) -> bool:
-        """Whether no sample comes twice in this rank's order, and the order ends."""
-        return True
+    def samples_given_once(self, key: PassKey) -> int | None:
+        """How many the sampler gives, if it ends and gives none twice but to fill up its last batch."""
+        return self.dataset_length
 
     def follow_dataset(self, other: "SamplerAdapter") -> "SamplerAdapter":
         """`other` was made for the same sampler once the dataset had changed. Returns the one to go on with."""

@@ -89,15 +89,21 @@ class CustomSampler(SamplerAdapter):
     def order(self, key: PassKey) -> SequentialOrder:
         return self._order(self._blocks(key), key)
 
-    def gives_each_once(self, key: PassKey) -> bool:
+    def samples_given_once(self, key: PassKey) -> int | None:
         if any(getattr(one, "replacement", None) is True for one in layers(self.sampler)):
-            return False
-        given = np.zeros(self.dataset_length, bool)
+            return None
+        given, first_repeat = np.zeros(self.dataset_length, bool), None
+        last_round = (self.batch_size or 1) * key.shard.world_size
         for block in self._blocks(key).blocks(trial=True):
-            if given[block.indices].any() or len(np.unique(block.indices)) < len(block.indices):
-                return False
+            is_new = np.zeros(len(block.indices), bool)
+            is_new[np.unique(block.indices, return_index=True)[1]] = True
+            is_new &= ~given[block.indices]
             given[block.indices] = True
-        return True
+            if first_repeat is None and not is_new.all():
+                first_repeat = block.start + int(is_new.argmin())
+            if first_repeat is not None and block.start + len(is_new) - first_repeat >= max([last_round, *block.sizes]):
+                return None
+        return int(np.count_nonzero(given))
 
     def follow_dataset(self, other: SamplerAdapter) -> SamplerAdapter:
         self._counted = None

@@ -61,6 +61,8 @@ class Datasets:
         self._ancestors, self._attempt, self._column = ancestors, attempt, column
         self.root = cache(self._root)
         """The folder that a numbering's keys lie in, if they are paths that were found in the dataset."""
+        self._shared: dict[frozenset[Numbering], int] = {}
+        """How many of their first indices two numberings are known to have in common."""
         self._matched = lru_cache(_MATCHES_KEPT)(self._match)
 
     @property
@@ -81,8 +83,22 @@ class Datasets:
                 if one.dataset_length == other.dataset_length
                 and len({one.keys_fingerprint, other.keys_fingerprint} - {None}) < 2
             )
-            self._of[attempt] = next(alike, Numbering.of([other]))
+            self._of[attempt] = next(alike, None) or self._outside(other)
         return self._of[attempt]
+
+    def _outside(self, attempt: Attempt) -> Numbering:
+        """One that was rolled back may have only grown from a dataset of the history."""
+        numbering, earlier = Numbering.of([attempt]), attempt
+        while (
+            earlier.parent
+            and earlier.parent.attempt is not None
+            and (not earlier.change or earlier.change.keeps_indices)
+        ):
+            earlier = self._attempt(earlier.parent.attempt)
+            if earlier in self._ancestors:
+                self._shared[frozenset([numbering, self._of[earlier.number]])] = earlier.dataset_length
+                break
+        return numbering
 
     def keys(self, numbering: Numbering) -> pa.ChunkedArray | None:
         return self._column(numbering.keys_file) if numbering.keys_file else None
@@ -121,6 +137,11 @@ class Datasets:
         known = self._matched(source, target)
         return np.asarray(known[np.where((indices >= 0) & (indices < len(known)), indices, -1)])
 
+    def can_follow(self, indices: Ints, source: Numbering, target: Numbering) -> bool:
+        """Whether each of those samples is either found in `target`, or has a key that shows it to be gone."""
+        lost = indices[self.translate(indices, source, target) < 0]
+        return bool(source.keys_file and target.keys_file) and not self.keys_of(lost, source).null_count
+
     def translate_each(self, indices: Ints, attempts: Ints, target: Numbering) -> Ints:
         """The same, for indices of several attempts."""
         groups = self._grouped(attempts)
@@ -142,4 +163,9 @@ class Datasets:
         """It ends in a -1, for the indices that have no key."""
         old, new = self.keys(source), self.keys(target)
         are_paths = not (source.keys_given or target.keys_given)
-        return np.append(np.empty(0, np.int64) if old is None or new is None else match(old, new, are_paths), -1)
+        return np.append(
+            np.arange(self._shared.get(frozenset([source, target]), 0))
+            if old is None or new is None
+            else match(old, new, are_paths),
+            -1,
+        )

@@ -30,7 +30,7 @@ _SIEVE = 1 << 20
 class Wanted:
     """The samples that a user has named. An index is one of the present dataset, and a key may be of any."""
 
-    def __init__(self, history: History, samples: Samples) -> None:
+    def __init__(self, history: History, samples: Samples, superseded: bool = False) -> None:
         given: Any = samples.tolist() if hasattr(samples, "tolist") else samples
         if isinstance(given, str | bytes) or not isinstance(given, Iterable):
             given = [given]
@@ -46,24 +46,21 @@ class Wanted:
                 f"{history.dataset_length} samples, numbered from 0."
             )
         self._datasets = datasets = history.datasets
-        self.named = {datasets.present: np.array(indices, np.int64)}
-        """Each sample under the newest numbering that has it, sorted and each once."""
-        for numbering in reversed(datasets.numberings):
-            known = datasets.keys(numbering) if keys else None
-            found = {} if known is None else indices_by_key(known, keys)
-            keys = [key for key in keys if key not in found]
-            more = np.array([index for some in found.values() for index in some], np.int64)
-            self.named[numbering] = np.union1d(self.named.get(numbering, more), more)
-        if keys:
-            raise _unknown(history, keys)
+        self._indices = np.array(indices, np.int64)
+        others = map(datasets.of, history.snapshot.with_batches if superseded else ())
+        known = ((one, datasets.keys(one)) for one in dict.fromkeys([*datasets.numberings, *others]) if keys)
+        self.by_key = {numbering: indices_by_key(some, keys) for numbering, some in known if some is not None}
+        """The indices of each key, in each numbering that has it."""
+        found = {key for some in self.by_key.values() for key in some}
+        if unknown := [key for key in keys if key not in found]:
+            raise _unknown(history, unknown)
 
     def under(self, numbering: Numbering) -> Ints:
-        """Their indices in that numbering, sorted."""
-        found = np.concatenate(
-            [self._datasets.translate(some, source, numbering) for source, some in self.named.items() if len(some)]
-            or [np.empty(0, np.int64)]
-        )
-        return np.unique(found[found >= 0])
+        """Their indices in that numbering, sorted and each once."""
+        datasets = self._datasets
+        keyed = np.array([index for some in self.by_key.get(numbering, {}).values() for index in some], np.int64)
+        indices = datasets.translate(self._indices, datasets.present, numbering) if len(self._indices) else keyed
+        return np.union1d(indices[indices >= 0], keyed)
 
 
 def _unknown(history: History, unknown: list[str]) -> LedgerError:

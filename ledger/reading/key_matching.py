@@ -7,23 +7,37 @@ import pyarrow.compute as pc
 from ledger.arrays import Ints
 from ledger.reading.key_lookup import root_of
 
+_PATHS_TRIED = 8
+
 
 def starts_with(keys: pa.ChunkedArray, first: pa.ChunkedArray) -> bool:
     return bool(keys[: len(first)].equals(first))
 
 
 def match(old: pa.ChunkedArray, new: pa.ChunkedArray, are_paths: bool) -> Ints:
-    """Each old sample's index in the new dataset, or -1. Samples that share a key, or have none, pair off in order.
+    """Each old sample's index in the new dataset, or -1. Samples that share a key pair off in order, and so do those
+    without one if there are as many as before.
 
-    Paths are also tried without the folder that they all lie in, since that may have been moved.
+    If no path is in both, the folder that they all lie in may have been moved.
     """
+    has_key = np.asarray(old.is_valid())
     found = _pair_off(old, new)
-    if are_paths and (found < 0).any() and min(len(old) - old.null_count, len(new) - new.null_count):
-        old_root, new_root = root_of(old), root_of(new)
-        if old_root != new_root:
-            moved = _pair_off(pc.utf8_slice_codeunits(old, len(old_root)), pc.utf8_slice_codeunits(new, len(new_root)))
-            return max(found, moved, key=lambda indices: np.count_nonzero(indices >= 0))
-    return found
+    if are_paths and has_key.any() and (found[has_key] < 0).all():
+        inside = pc.utf8_slice_codeunits(old, len(root_of(old)))
+        moved = (_pair_off(_under(root, inside), new) for root in _possible_roots(inside.drop_null(), new))
+        found = max([found, *moved], key=lambda indices: np.count_nonzero(indices >= 0))
+    return found if old.null_count == new.null_count else np.where(has_key, found, -1)
+
+
+def _possible_roots(inside: pa.ChunkedArray, new: pa.ChunkedArray) -> list[str]:
+    """The folders in which a few of those paths are found now."""
+    paths = inside.take(np.linspace(0, len(inside) - 1, _PATHS_TRIED, dtype=int)).to_pylist()
+    found = ((path, new.filter(pc.ends_with(new, f"/{path}"))[:1].to_pylist()) for path in paths)
+    return sorted({"", *(whole.removesuffix(path) for path, wholes in found for whole in wholes)})
+
+
+def _under(root: str, inside: pa.ChunkedArray) -> pa.ChunkedArray:
+    return pc.utf8_replace_slice(inside, 0, 0, root)
 
 
 def _pair_off(old: pa.ChunkedArray, new: pa.ChunkedArray) -> Ints:

@@ -61,7 +61,9 @@ class Run:
 
     def find(self, index_or_key: finding.Samples, *, superseded: bool = False) -> pa.Table:
         """The `samples` rows of one sample, or of a list. A string is a key, a number an index."""
-        return finding.find(self._history, finding.Wanted(self._history, index_or_key), superseded=superseded)
+        return finding.find(
+            self._history, finding.Wanted(self._history, index_or_key, superseded), superseded=superseded
+        )
 
     def seen(self, stop: int | None = None) -> npt.NDArray[np.int32]:
         """How often each index was received before step `stop`, padding included."""

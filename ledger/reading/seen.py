@@ -1,6 +1,7 @@
 """Counting how often each sample was delivered before a given step."""
 
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -73,15 +74,19 @@ def counts_of(history: History, wanted: Wanted, stop: int | None) -> pa.Table:
     """How often each was received. One that the present dataset lacks has no index."""
     datasets, hits = history.datasets, deliveries(history, wanted, steps_before(history, stop))
     indices, attempts = Flat.of(hits["indices"]).values, hits["attempt"].to_numpy()
-    tables = []
-    for numbering, named in wanted.named.items():
-        if len(named) or numbering == datasets.present:
-            found = datasets.translate_each(indices, attempts, numbering)
-            times = np.bincount(np.searchsorted(named, found[np.isin(found, named)]), minlength=len(named))
-            keys = {"key": datasets.keys_of(named, numbering)} if datasets.has_keys else {}
-            index = pa.array(named, mask=np.full(len(named), numbering != datasets.present))
-            tables.append(pa.table({"index": index, **keys, "times": times}))
-    return pa.concat_tables(tables)
+    named, found = wanted.under(datasets.present), datasets.translate_each(indices, attempts, datasets.present)
+    times = np.bincount(np.searchsorted(named, found[np.isin(found, named)]), minlength=len(named))
+    keys = {"key": datasets.keys_of(named, datasets.present)} if datasets.has_keys else {}
+    table = pa.table({"index": named, **keys, "times": times})
+    if not datasets.is_renumbered:
+        return table
+    received = Counter(zip(map(datasets.of, attempts.tolist()), indices.tolist(), strict=True))
+    gone: Counter[str] = Counter()
+    for numbering, by_key in wanted.by_key.items():
+        for key in by_key.keys() - wanted.by_key.get(datasets.present, {}).keys():
+            gone[key] += sum(received[numbering, index] for index in by_key[key])
+    rows = [{"key": key, "times": count} for key, count in sorted(gone.items())]
+    return pa.concat_tables([table, pa.Table.from_pylist(rows, table.schema)])
 
 
 def totals(history: History, stop: int | None) -> Totals:

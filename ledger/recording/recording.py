@@ -76,7 +76,7 @@ class Recording:
             self._release()
             raise
 
-    def _compare_settings(self, make_info: Callable[[], StartupInfo]) -> tuple[int, int]:
+    def _compare_settings(self, make_info: Callable[[], StartupInfo], occasion: str) -> tuple[int, int]:
         """Take on this process's shard. Returns the seed, and the process that knows most of the run."""
 
         def describe() -> dict[str, Any]:
@@ -91,7 +91,7 @@ class Recording:
             ranks = [offer["rank"] for offer in offers]
             return self._info.default_seed if seed is None else seed, ranks, startup.best_informed(offers)
 
-        seed, ranks, best = self.coordinator.gather_and_decide("start-up", describe, check_and_choose_seed)
+        seed, ranks, best = self.coordinator.gather_and_decide(occasion, describe, check_and_choose_seed)
         self.shard = self._info.shard
         self.owns_shard = ranks.index(self.shard.rank) == self.coordinator.process
         return seed, best
@@ -102,7 +102,7 @@ class Recording:
             return self._info.probe(self.seed), nodes.copies_after(directory, -1) if directory else []
 
         gather_and_decide, process = self.coordinator.gather_and_decide, self.coordinator.process
-        self.seed, best = self._compare_settings(make_info)
+        self.seed, best = self._compare_settings(make_info, "start-up")
         found = gather_and_decide("start-up", probe, lambda offers: self._open_run(offers, best))
         self.directory = RunDirectory(self._path, found["run_id"], storage_at(self._path))
         self.attempt: int = found["attempt"]
@@ -115,7 +115,7 @@ class Recording:
             warn(problem)
         self.gather.start()
 
-    def restate(self, make_info: Callable[[], StartupInfo]) -> None:
+    def restate(self, make_info: Callable[[], StartupInfo], occasion: str) -> None:
         """On every process: the dataset has changed, or how it is dealt out. The next `write_branch` says so."""
 
         def note(probes: list[Any]) -> int | None:
@@ -124,7 +124,7 @@ class Recording:
             )
             return self.facts.batches_per_epoch
 
-        self._compare_settings(make_info)
+        self._compare_settings(make_info, occasion)
         self.batches_per_epoch = self.coordinator.gather_and_decide(
             "start-up", lambda: self._info.probe(self.seed), note
         )

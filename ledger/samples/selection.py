@@ -73,8 +73,8 @@ def begins_as(dataset: Any, length: int, subset: str | None, rows: tuple[str, st
     if len(dataset) < length:
         return False
     start = _start_of(dataset, length)
-    pairs = (subset, subset_of(start)), (rows, rows_of(start))
-    return all(then == now for then, now in pairs if then and now)
+    bare = start.datasets[0] if isinstance(start, ConcatDataset) and len(start.datasets) == 1 else start
+    return any(subset == subset_of(one) and (not rows or rows_of(one) in (None, rows)) for one in (start, bare))
 
 
 def _start_of(dataset: Any, length: int) -> Any:
@@ -82,7 +82,10 @@ def _start_of(dataset: Any, length: int) -> Any:
     if len(dataset) == length:
         return dataset
     if _is_arrow_dataset(dataset):
-        return dataset.select(range(length))
+        start = dataset.select(range(length))
+        # Appending a filtered dataset gives the rows before it a list of indices that picks each in its place.
+        is_in_place = start._indices is not None and np.array_equal(start._indices.column(0), np.arange(length))
+        return type(start)(start.data).select(range(length)) if is_in_place else start
     if isinstance(dataset, ConcatDataset):
         starts = [0, *dataset.cumulative_sizes]
         parts = zip(dataset.datasets, starts, dataset.cumulative_sizes, strict=False)
@@ -95,5 +98,5 @@ def _start_of(dataset: Any, length: int) -> Any:
         if picks_rows:
             vars(shorter)[name] = cast(Any, value)[:length]
         elif _is_arrow_dataset(value) and len(value) == len(dataset) and not isinstance(dataset, Subset):
-            vars(shorter)[name] = value.select(range(length))
+            vars(shorter)[name] = _start_of(value, length)
     return shorter

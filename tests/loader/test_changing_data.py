@@ -4,6 +4,7 @@ import itertools
 import json
 import shutil
 import tempfile
+import warnings
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +19,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, WeightedRandomSa
 import ledger
 from ledger.loader import epoch_so_far
 from ledger.recording.recovery import recover
-from tests.helpers.changing_data import KINDS, Launch, assert_each_once, keys_in, named, train
+from tests.helpers.changing_data import KINDS, Launch, Permuted, assert_each_once, keys_in, named, train
 from tests.helpers.fault_jobs import Job, crash, finish
 from tests.helpers.loops import Folder, refusal, seat
 
@@ -175,7 +176,10 @@ WITHOUT_KEYS = {
         ConcatDataset([Subset(range(99), range(20)), [50]]),
         True,
     ),
+    "a shard after a subset": (Subset(range(99), range(20)), ConcatDataset([Subset(range(99), range(20)), [50]]), True),
+    "all of it, and then a subset": (list(range(20)), Subset(range(99), range(29, -1, -1)), False),
     "more rows": (FIRST, ROWS, True),
+    "filtered rows after the others": (FIRST, datasets.concatenate_datasets([FIRST, ROWS.select([21, 25, 26])]), True),
     "rows after shuffled ones": (
         FIRST.shuffle(1),
         datasets.concatenate_datasets([FIRST.shuffle(1), ROWS.select(range(20, 30))]),
@@ -357,3 +361,132 @@ def test_a_lost_nodes_batches_are_needed_and_recover_supplies_them(tmp_path):
         [one.keys[at] for one, row in rows for at in row["indices"][: len(row["indices"]) - row["padding"]]],
         changed.keys,
     )
+
+
+@pytest.mark.parametrize("cuts_first", [True, False])
+def test_a_job_that_cuts_its_dataset_for_each_epoch_resumes_exactly(run, cuts_first):
+    data = named(range(8))
+
+    def go(state=None, count=None):
+        data[:] = named(range(8))
+        with ledger.record(DataLoader(data, 2, shuffle=True), run, keys=data, seed=0, resume="adapt") as loader:
+            data[:] = named(range(24 if cuts_first and state else 8))
+            if state:
+                loader.load_state_dict(state)
+
+            def batches():
+                for epoch in range(loader.epoch, 3):
+                    data[:] = named(range(8 * (epoch + 1)))
+                    yield from loader
+
+            return list(itertools.islice(batches(), count)), loader.state_dict()
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The dataset had|.*loaded no state")
+        whole, _ = go()
+        first, state = go(count=4 + 8 + 9)
+        assert first + go(state)[0] == whole
+    record = ledger.open(run)
+    assert (record.verify(), record.coverage()["seen"].to_pylist()) == ([], [8, 16, 24])
+
+
+def test_a_sampler_that_was_built_for_the_earlier_length_is_refused_and_the_remedy_works(run):
+    launch = Launch(named(range(8)))
+    with launch.record(run) as loader:
+        list(loader)
+        launch.keys.extend(named(range(8, 12)))
+        assert "its DistributedSampler was built for 8" in refusal(list, loader)
+        assert sorted(keys_in(train(0, run, launch, None, loader.state_dict(), epochs=2)[0])) == sorted(launch.keys)
+
+
+def with_data_of_its_own(rank, path):
+    def recorded(size):
+        return ledger.record(
+            DataLoader(range(size), 2, sampler=Permuted(size, rank)), path, shard=False, seed=0, resume="adapt"
+        )
+
+    with recorded(10) as loader:
+        list(itertools.islice(loader, 2))
+        state = loader.state_dict()
+    with recorded(12) as loader:
+        return refusal(loader.load_state_dict, state)
+
+
+def test_ranks_that_may_each_have_a_dataset_of_their_own_are_refused(crews, run):
+    assert all("may have a dataset of its own" in message for message in crews(2, with_data_of_its_own, run))
+
+
+def in_order(path, data, state=None, count=None, **options):
+    """The indices that it receives, and the state."""
+    with warnings.catch_warnings(), ledger.record(DataLoader(data, 2), path, resume="adapt", **options) as loader:
+        warnings.filterwarnings("ignore", "The dataset")
+        if state:
+            loader.load_state_dict(state)
+        return [index for _ in itertools.islice(loader, count) for index in loader.current.indices], loader.state_dict()
+
+
+def test_samples_without_a_key_among_others_are_followed_only_while_they_are_as_many(run):
+    def parts(names, others):
+        return ConcatDataset([Folder("/data", names), range(others)])
+
+    _, state = in_order(run, parts("ab", 6), count=2)
+    assert in_order(run, parts("acb", 6), state)[0] == [1, 5, 6, 7, 8]
+    assert "without a key for each sample" in refusal(in_order, run, parts("acb", 5), state)
+
+
+def test_paths_are_followed_under_a_root_of_another_depth_and_into_keys_of_ones_own(run):
+    files = Folder("/old/cat", "abcdef")
+    _, state = in_order(run, files, count=2)
+    moved = ConcatDataset([Folder("/new/dog", "xy"), Folder("/new/cat", "abcdef")])
+    assert in_order(run, moved, state)[0] == [0, 1, 6, 7]
+    assert "change them first" in refusal(in_order, run, Folder("/old/cat", "bcdefg"), state, keys=list("bcdefg"))
+    _, state = in_order(run, files, state, 0, keys=list("abcdef"))
+    assert in_order(run, Folder("/old/cat", "bcdefg"), state, keys=list("bcdefg"))[0] == [3, 4, 5]
+
+
+def test_an_excluded_key_that_is_gone_only_warns(run):
+    _, state = in_order(run, range(6), count=1, keys=list("abcdef"), exclude=["b", "f"])
+    with pytest.warns(ledger.LedgerWarning, match="1 key.* no sample has, such as 'b'"):
+        assert in_order(run, range(6), state, keys=list("acdefg"), exclude=["b", "f"])[0] == [2, 3, 5]
+
+
+class Stored:
+    """Its state is its order, and it fills up its last batch."""
+
+    def __init__(self, size):
+        self.order = torch.randperm(size, generator=torch.Generator().manual_seed(size)).tolist()
+
+    def state_dict(self):
+        return {"order": self.order}
+
+    def load_state_dict(self, state):
+        self.order = state["order"]
+
+    def __iter__(self):
+        return ((self.order * 2)[at : at + 4] for at in range(0, len(self.order), 4))
+
+
+def test_a_sampler_that_pads_gives_each_once_and_its_state_does_not_bring_the_old_order_back(run):
+    def recorded(size):
+        return ledger.record(DataLoader(range(size), batch_sampler=Stored(size)), run, resume="adapt")
+
+    with recorded(24) as loader:
+        before, state = torch.cat(list(itertools.islice(loader, 3))).tolist(), loader.state_dict()
+    with recorded(39) as loader:
+        with pytest.warns(ledger.LedgerWarning, match="samples that it has not had.*shorter"):
+            loader.load_state_dict(state)
+        assert_each_once(before + torch.cat(list(loader)).tolist(), range(39), spare=1)
+
+
+def test_find_reaches_what_a_rolled_back_attempt_had_of_its_own_dataset(tmp_path):
+    for path, keyed in (tmp_path / "plain", False), (tmp_path / "keyed", True):
+
+        def go(names, state=None, count=None, path=path, keyed=keyed):
+            return in_order(path, range(len(names)), state, count, keys=list(names) if keyed else None)[1]
+
+        state = go("abcdef", count=2)
+        go("abcdefxy", state)
+        go("abcdef", state)
+        run = ledger.open(path)
+        assert sorted(run.find(5, superseded=True)["superseded"].to_pylist()) == [False, True]
+    assert run.find("y", superseded=True)["step"].to_pylist() == [3]
