@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import pytest
@@ -10,3 +11,11 @@ def _fresh_accelerate():
     if (state := sys.modules.get("accelerate.state")) is not None:
         state.AcceleratorState._reset_state(reset_partial_state=True)
         state.GradientState._reset_state()
+
+
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """The Trainer collects garbage at each `train`, and would walk through all that the suite has imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
