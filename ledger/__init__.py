@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ledger.order.shuffle import ShuffleSampler
     from ledger.reading.index_files import read_indices
     from ledger.reading.run import Run, open
+    from ledger.stream.leaving_out import unseen
 
 # Without `zip`, so that `from ledger import *` leaves the built-in one alone.
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "read_indices",
     "record",
     "replay",
+    "unseen",
 ]
 
 # Imported on first use, so that reading a run never pays for `import torch`.
@@ -41,6 +43,7 @@ _HOMES = {
     "read_indices": "ledger.reading.index_files",
     "record": "ledger.loader.api",
     "replay": "ledger.loader.api",
+    "unseen": "ledger.stream.leaving_out",
     "zip": "ledger.loader.zipping",
 }
 

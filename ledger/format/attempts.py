@@ -73,6 +73,22 @@ class Change:
     """Whether the change left nothing of that pass."""
 
 
+@dataclass(frozen=True)
+class KeyOf:
+    """Says that the rows hold the keys of the loaded samples, and how those were found."""
+
+    field: str | None
+    """None for a function."""
+
+
+@dataclass(frozen=True)
+class Streamed:
+    """Says that the dataset is a stream. It has no length, and an index is a sample's ordinal in its rank's pass."""
+
+    is_dispatched: bool
+    """Whether rank 0 read all of it, and dealt the batches out."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Attempt:
     """All that stays the same during one attempt, and that a reader or a replay needs besides the rows."""
@@ -113,6 +129,8 @@ class Attempt:
     """Whether a batch has details if the dataset had been given an epoch, or samples were dropped."""
     joined: Joined | None = None
     change: Change | None = None
+    key_of: KeyOf | None = None
+    stream: Streamed | None = None
 
 
 def _file_name(number: int) -> str:

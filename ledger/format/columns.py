@@ -11,7 +11,7 @@ from ledger.errors import LedgerError
 from ledger.format.directory import RunDirectory
 from ledger.format.finished import checked_bytes, to_bytes
 
-_FOLDERS = {"key": "keys", "index": "excluded"}
+_FOLDERS = {"key": "keys", "index": "excluded", "excluded_key": "excluded"}
 
 
 def write_column(directory: RunDirectory, column: str, values: pa.Array) -> str:

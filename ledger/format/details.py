@@ -6,6 +6,7 @@ import msgspec
 
 from ledger.errors import LedgerError
 from ledger.format.documents import Count
+from ledger.format.frames import as_values
 
 
 class Details(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -26,9 +27,7 @@ class Details(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 def encode(details: Details) -> bytes:
-    """The JSON, filled up with spaces to whole values of a frame."""
-    text = msgspec.json.encode(details)
-    return text + b" " * (-len(text) % 8)
+    return as_values(msgspec.json.encode(details))
 
 
 def decode(text: str) -> Details:

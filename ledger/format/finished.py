@@ -88,8 +88,8 @@ class OpenFile:
         location = directory.storage.locate(name)
         self._data, self._table = checked_bytes(directory.storage, name), table
         try:
-            metadata = pa.ipc.open_file(self._data).schema.metadata or {}
-            contents = msgspec.json.decode(metadata[b"ledger"], type=_Contents)
+            schema = pa.ipc.open_file(self._data).schema
+            contents = msgspec.json.decode((schema.metadata or {})[b"ledger"], type=_Contents)
         except (pa.ArrowException, KeyError, msgspec.MsgspecError):
             raise LedgerError(f"{location} is not a file that a ledger wrote. Move it out of the run.") from None
         if contents.run_id != directory.run_id:
@@ -97,21 +97,26 @@ class OpenFile:
                 f"{location} belongs to run {contents.run_id}, and this is run {directory.run_id}. "
                 "Move it out of the run."
             )
-        self._steps = contents.steps
+        self._steps, self._names = contents.steps, schema.names
         self.spans = Spans(contents.spans)
 
     def read(self, first: int, last: int, columns: Sequence[str]) -> Iterator[pa.Table]:
         """The record batches that hold any step from `first` to `last`."""
-        fields = [at for at, name in enumerate(self._table.schema.names) if name in columns]
+        fields = [at for at, name in enumerate(self._names) if name in columns]
+        names = [name for name in self._table.full_schema.names if name in columns]
         options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
         reader = pa.ipc.open_file(self._data, options=options)
         for at, (low, high) in enumerate(self._steps):
             if low <= last and high >= first:
-                yield pa.Table.from_batches([reader.get_batch(at).replace_schema_metadata()])
+                rows = pa.Table.from_batches([reader.get_batch(at).replace_schema_metadata()])
+                yield rows if len(names) == len(fields) else self._table.with_columns(rows, names)
 
 
 def write_finished(directory: RunDirectory, table: Table, number: int, rows: pa.Table, spans: Spans) -> FinishedFile:
     """Write `rows`, which are of one attempt and sorted by step."""
+    rows = table.without_empty_extras(rows)
+    if (version := table.version_for(rows)) > 1:
+        directory.require_version(version)
     (whole,) = rows.combine_chunks().to_batches()
     count = min(len(rows), -(-whole.nbytes // _RECORD_BATCH_BYTES))
     edges = list(itertools.pairwise(np.linspace(0, len(rows), count + 1).astype(int).tolist()))
@@ -119,7 +124,7 @@ def write_finished(directory: RunDirectory, table: Table, number: int, rows: pa.
     steps = [(int(step[start]), int(step[end - 1])) for start, end in edges]
     contents = msgspec.json.encode(_Contents(directory.run_id, steps, spans.by_process))
     data, checksum = to_bytes(
-        [whole[start:end] for start, end in edges], table.schema.with_metadata({"ledger": contents})
+        [whole[start:end] for start, end in edges], rows.schema.with_metadata({"ledger": contents})
     )
     epochs = pc.min_max(rows["epoch"]).as_py()
     facts = number, rows["attempt"][0].as_py(), epochs["min"], epochs["max"], steps[0][0], steps[-1][1]

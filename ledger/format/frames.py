@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
-HEADER, BATCH, METRIC, SKIP, PEEK, DETAILS = range(6)
+HEADER, BATCH, METRIC, SKIP, PEEK, DETAILS, BOOKMARK = range(7)
 
 _BATCH_FIELDS = (
     *("epoch", "step", "batch", "rank", "padding", "seed", "pass"),
@@ -22,10 +22,12 @@ FIELDS: dict[int, tuple[str, ...]] = {
     SKIP: _BATCH_FIELDS,
     PEEK: ("epoch", "step", "rank", "seq"),
     DETAILS: ("epoch", "step", "rank", "serial", "seq"),
+    BOOKMARK: ("epoch", "step", "rank", "serial", "pass", "batch", "starts"),
 }
 
 # Flags of a batch or a skip.
 ENDS_STEP, ENDS_PASS, SEEDED, HAS_POSITIONS, HAS_DIGEST, FAILED, HAS_DROPPED = 1, 2, 4, 8, 16, 32, 64
+HAS_EXTRAS = 128
 # The flag of a metric, and that of a peek.
 PER_SAMPLE = KEPT = 1
 
@@ -58,6 +60,23 @@ class Parsed(NamedTuple):
 
 def encode(kind: int, flags: int, fields: Sequence[int], values: bytes = b"", text: bytes = b"") -> bytes:
     return enclose(_FIXED[kind].pack(kind, flags, len(text), len(values) >> 3, *fields) + text + values)
+
+
+def as_values(text: bytes) -> bytes:
+    """JSON, filled up with spaces to whole values."""
+    return text + b" " * (-len(text) % 8)
+
+
+def as_extras(text: bytes) -> bytes:
+    """JSON as the last values of a batch. The very last says how many the others are."""
+    return as_values(text) + ((len(text) + 7) >> 3).to_bytes(8, "little")
+
+
+def extras_start(payload: bytes) -> int:
+    """Where they begin in a batch's payload, or else its length."""
+    if not payload[1] & HAS_EXTRAS:
+        return len(payload)
+    return len(payload) - 8 - 8 * int.from_bytes(payload[-8:], "little")
 
 
 def enclose(payload: bytes) -> bytes:
@@ -95,5 +114,8 @@ def _well_formed(payload: bytes) -> bool:
     if not payload[_SHAPE.size + 7 : fixed : 8].isascii():  # the sign bit of each field
         return False
     if kind in (BATCH, SKIP):
-        return bool((count or flags & HAS_DROPPED) and not text and not (flags & HAS_POSITIONS and count & 1))
-    return bool(count if kind in (METRIC, DETAILS) else not count)
+        if flags & HAS_EXTRAS:
+            count = (extras_start(payload) - fixed) >> 3
+        has_samples = count > 0 or (not count and flags & HAS_DROPPED)
+        return bool(has_samples and not text and not (flags & HAS_POSITIONS and count & 1))
+    return bool(count if kind in (METRIC, DETAILS, BOOKMARK) else not count)

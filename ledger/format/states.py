@@ -102,6 +102,19 @@ class SavedRest:
     """Each rank's batches in it, if the sampler splits itself."""
 
 
+@dataclass(frozen=True)
+class SavedStream:
+    """The part of a stream's state that is the same on all ranks. The rest is in the run's bookmarks."""
+
+    is_dispatched: bool
+    own_epochs: bool
+    """Whether each rank has its own epochs, as under `forever`. The state's place then has those of `since`."""
+    since: SavedPosition
+    """Where the job began to read the streams on this shape."""
+    had_until: Count | None
+    """The last pass that leaves out what it had had before `since`, if any does."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class State:
     """A position, and enough about the loader to tell whether another one can go on from there."""
@@ -122,9 +135,10 @@ class State:
     sampler_progress: SamplerProgress | UnsetType = UNSET
     ordering: SavedOrdering | UnsetType = UNSET
     rest: SavedRest | UnsetType = UNSET
+    stream: SavedStream | UnsetType = UNSET
     if_peek: SavedPosition | UnsetType = UNSET
     """The place before the last batch, which holds instead if the record says that a later pass took that back."""
 
     @property
     def version(self) -> int:
-        return 2 if self.sampler_progress or self.ordering or self.rest else 1
+        return 2 if self.sampler_progress or self.ordering or self.rest or self.stream else 1

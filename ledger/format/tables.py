@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
 from ledger.arrays import Ints
-from ledger.format import frames
+from ledger.format import extras, frames
 
 _INT, _INTS, _BOOL = pa.int64(), pa.list_(pa.int64()), pa.bool_()
 
@@ -28,6 +29,26 @@ class Table:
     order: tuple[str, ...]
     version: int = 1
     """The format version that a run needs to have it."""
+
+    @cached_property
+    def full_schema(self) -> pa.Schema:
+        """With the columns that only some files have. They are read only if they are asked for by name."""
+        return pa.schema([*self.schema, *extras.FIELDS]) if self.kind in (frames.BATCH, frames.SKIP) else self.schema
+
+    def version_for(self, rows: pa.Table) -> int:
+        """The format version that a run needs to have those rows."""
+        return 2 if rows.num_columns > len(self.schema) else self.version
+
+    def with_columns(self, rows: pa.Table, names: Sequence[str]) -> pa.Table:
+        """Those of the rows' columns, with nulls for the ones that they lack."""
+        for name in names:
+            if name not in rows.schema.names:
+                rows = rows.append_column(name, pa.nulls(len(rows), self.full_schema.field(name).type))
+        return rows.select(names)
+
+    def without_empty_extras(self, rows: pa.Table) -> pa.Table:
+        is_used = any(column.null_count < len(rows) for column in rows.columns[len(self.schema) :])
+        return rows if is_used else rows.select(self.schema.names)
 
 
 _WHERE = _ints("attempt", "epoch", "step", "batch", "rank")
@@ -49,15 +70,17 @@ _METRIC = [
 ]
 _PEEK = [*_ints("attempt", "epoch", "step", "rank", "seq"), ("kept", _BOOL)]
 _DETAILS = [*_ints("attempt", "epoch", "step", "rank", "serial", "seq"), ("details", pa.string())]
+_BOOKMARK = [*_ints("attempt", *frames.FIELDS[frames.BOOKMARK]), ("bookmark", pa.string())]
 
 BATCHES = Table("batches", frames.BATCH, pa.schema(_BATCH), ("step", "rank", "serial"))
 METRICS = Table("metrics", frames.METRIC, pa.schema(_METRIC), ("step", "rank", "serial", "name"))
 SKIPS = Table("skips", frames.SKIP, pa.schema([*_BATCH, ("failed", _BOOL)]), ("step", "rank", "seq"))
 PEEKS = Table("peeks", frames.PEEK, pa.schema(_PEEK), ("step", "rank", "seq"))
 DETAILS = Table("details", frames.DETAILS, pa.schema(_DETAILS), ("step", "rank", "seq"), version=2)
+BOOKMARKS = Table("bookmarks", frames.BOOKMARK, pa.schema(_BOOKMARK), ("step", "rank", "serial"), version=2)
 
 # The order of sealing. With batches last, a batch in a finished file has all that qualifies it in one too.
-TABLES = (DETAILS, PEEKS, SKIPS, METRICS, BATCHES)
+TABLES = (BOOKMARKS, DETAILS, PEEKS, SKIPS, METRICS, BATCHES)
 
 
 def in_order(table: Table, rows: pa.Table) -> pa.Table:
@@ -80,15 +103,22 @@ def decode(table: Table, attempt: int, payloads: Sequence[bytes]) -> pa.Table:
     found["attempt"] = np.full(len(payloads), attempt)
     if table is PEEKS:
         found["kept"] = flags & frames.KEPT != 0
-    elif table is DETAILS:
-        found["details"] = pa.array([payload[fixed:].decode(errors="replace").rstrip() for payload in payloads])
+    elif table in (DETAILS, BOOKMARKS):
+        texts = [payload[fixed:].decode(errors="replace").rstrip() for payload in payloads]
+        found[table.schema.names[-1]] = pa.array(texts)
     elif table is METRICS:
         found |= _metric_columns(payloads, flags, text + fixed, counts)
     else:
+        if (flags & frames.HAS_EXTRAS).any():
+            split = [(payload, frames.extras_start(payload)) for payload in payloads]
+            found |= extras.columns([payload[start:-8] for payload, start in split])
+            payloads = [payload[:start] for payload, start in split]
+            counts = (np.array([start for _, start in split]) - fixed) >> 3
         found |= _batch_columns(payloads, flags, counts)
         for name, flag in ("load_seed", frames.SEEDED), ("digest", frames.HAS_DIGEST):
             found[name] = pa.array(found[name], mask=flags & flag == 0)
-    return pa.table({name: found[name] for name in table.schema.names}, schema=table.schema)
+    schema = table.full_schema if "keys" in found else table.schema
+    return pa.table({name: found[name] for name in schema.names}, schema=schema)
 
 
 def _lists(values: npt.NDArray[np.generic], counts: Ints, present: npt.NDArray[np.bool_] | None) -> pa.Array:

@@ -7,21 +7,30 @@ from typing import Any, Literal, TypeVar
 from torch.utils.data import DataLoader
 
 from ledger.errors import LedgerError
-from ledger.format.directory import PathLike, absolute
+from ledger.format.directory import PathLike, RunDirectory, absolute
 from ledger.loader.fetch import Fetcher, check_seeding
-from ledger.loader.loader import LedgerLoader, users_of, wrap
+from ledger.loader.loader import LedgerLoader, key_finder_of, users_of, wrap
 from ledger.loader.mixin import session_of
 from ledger.loader.options import Options, dataset_length, make_options
 from ledger.loader.recorded_steps import RecordedSteps
 from ledger.loader.replay_plan import ReplayPlan
 from ledger.loader.sampler import LedgerSampler
+from ledger.loader.sampler_plan import SamplerPlan
+from ledger.loader.session import Session
 from ledger.loader.shards import ShardSpec
 from ledger.loader.startup import start_recording, start_replay
+from ledger.loader.stream_loader import wrap_stream
+from ledger.loader.stream_options import make_stream, make_stream_options
+from ledger.loader.stream_plan import StreamPlan
+from ledger.loader.stream_replay import StreamReplayPlan, stream_steps
 from ledger.loader.users_loader import UsersLoader, examine
 from ledger.order.adapters import ShardArgument
 from ledger.order.choosing import is_torch_batch_sampler
 from ledger.order.dealing import Dealing
 from ledger.order.wrapping import named_shard
+from ledger.reading.history import History
+from ledger.reading.snapshot import Snapshot
+from ledger.samples.key_of import KeyFinder, KeyOfArgument
 from ledger.samples.keys import KeysArgument, keys_of
 from ledger.samples.loading import Lookup
 
@@ -44,6 +53,8 @@ def record(
     index_of: Callable[[Any], int] | None = None,
     on_error: Literal["raise", "warn"] = "raise",
     resume: Literal["exact", "adapt"] = "exact",
+    key_of: KeyOfArgument = None,
+    uneven: Literal["raise", "stop"] = "raise",
 ) -> LedgerLoader[T]:
     """A loader that gives the same batches as `loader`, and records each under `path`. Every rank calls this.
 
@@ -64,43 +75,63 @@ def record(
         on_error: with "warn", a rank that cannot write its journal trains on, and the record has a gap.
         resume: with "adapt", training goes on when the dataset or its order has changed, with the samples that the
             epoch has not had.
+        key_of: a field of each loaded sample, or a function of it, that gives its key, or a list of keys for a
+            packed sequence. A stream's default is `__key__`.
+        uneven: with "stop", a pass over a stream ends on all ranks as soon as one runs dry.
     """
     options = {"accumulate": accumulate, "seed": seed, "seeding": seeding, "shard": shard, "group": group}
     options |= {"local": local, "keys": keys, "digest": digest, "exclude": exclude, "index_of": index_of}
-    return record_with(loader, path, options | {"on_error": on_error, "resume": resume})
+    return record_with(
+        loader, path, options | {"on_error": on_error, "resume": resume, "key_of": key_of, "uneven": uneven}
+    )
 
 
 def record_with(
     loader: Any, path: PathLike, arguments: dict[str, Any], trial: bool = False, dealing: Dealing | None = None
 ) -> LedgerLoader[Any]:
     """`record`, with all its keyword arguments in a dict. In a `trial`, this process records its shard alone."""
-    found: list[tuple[UsersLoader, Lookup]] = []
+    found: list[Callable[[Session], LedgerLoader[Any]]] = []
 
-    def options() -> Options:
+    def make_plan() -> SamplerPlan | StreamPlan:
         users = _examine(loader)
-        plain, sampler, lookup = users.plain, users.sampler, users.lookup(arguments["index_of"] is not None)
-        found.append((users, lookup))
-        if isinstance(sampler, LedgerSampler):
-            raise LedgerError("This loader's batch sampler is a LedgerSampler, which records already. Use one of them.")
-        if plain.num_workers and not getattr(plain, "in_order", True):
+        if users.plain.num_workers and not getattr(users.plain, "in_order", True):
             raise LedgerError(
                 "With in_order=False, workers deliver batches as they finish, in an order that no resume could "
                 "repeat. Leave in_order at True."
             )
-        if lookup == "list" and arguments["seeding"] == "sample":
-            raise LedgerError('seeding="sample" needs a loader that looks samples up one by one. Use "batch".')
-        check_seeding(plain, arguments["seeding"])
-        if plain.batch_size is not None and is_torch_batch_sampler(sampler):  # the loader has made it itself
-            batching = sampler.sampler, sampler.batch_size, sampler.drop_last
-            made = make_options(path, plain.dataset, *batching, own_batch_sampler=sampler, **arguments)
-        else:
-            made = make_options(path, plain.dataset, sampler, 1 if lookup == "one" else None, False, **arguments)
-        return replace(made, trial=trial, dealing=dealing)
+        if users.is_stream:
+            streamed = StreamPlan(replace(make_stream_options(path, users, arguments), trial=trial, dealing=dealing))
+            found.append(lambda session: wrap_stream(session, streamed, users))
+            return streamed
+        lookup = users.lookup(arguments["index_of"] is not None)
+        options = replace(_sampler_options(path, users, lookup, arguments), trial=trial, dealing=dealing)
+        found.append(
+            lambda session: wrap(
+                session,
+                options.adapter.sampler,
+                Fetcher(users, lookup, options.digest, key_finder=options.key_finder),
+                arguments["index_of"],
+            )
+        )
+        return SamplerPlan(options)
 
-    session, plan, checked = start_recording(options, arguments["local"] or trial)
-    recorded = wrap(session, checked.adapter.sampler, Fetcher(*found[0], checked.digest), arguments["index_of"])
+    session, plan = start_recording(make_plan, arguments["local"] or trial)
+    recorded = found[0](session)
     plan.default_seed.hold(recorded)
     return recorded
+
+
+def _sampler_options(path: PathLike, users: UsersLoader, lookup: Lookup, arguments: dict[str, Any]) -> Options:
+    plain, sampler = users.plain, users.sampler
+    if isinstance(sampler, LedgerSampler):
+        raise LedgerError("This loader's batch sampler is a LedgerSampler, which records already. Use one of them.")
+    if lookup == "list" and arguments["seeding"] == "sample":
+        raise LedgerError('seeding="sample" needs a loader that looks samples up one by one. Use "batch".')
+    check_seeding(plain, arguments["seeding"])
+    if plain.batch_size is not None and is_torch_batch_sampler(sampler):  # the loader has made it itself
+        batching = sampler.sampler, sampler.batch_size, sampler.drop_last
+        return make_options(path, plain.dataset, *batching, own_batch_sampler=sampler, **arguments)
+    return make_options(path, plain.dataset, sampler, 1 if lookup == "one" else None, False, **arguments)
 
 
 def replay(
@@ -112,6 +143,7 @@ def replay(
     ranks: Iterable[int] | int | None = None,
     attempt: int | None = None,
     into: PathLike | None = None,
+    key_of: KeyOfArgument = None,
 ) -> LedgerLoader[T]:
     """A loader with the dataset and settings of `loader` that gives the batches recorded under `path`.
 
@@ -121,17 +153,42 @@ def replay(
         ranks: the recorded ranks that this process plays; by default its share of them.
         attempt: the attempt whose history is played; by default the newest.
         into: a directory in which the replay, and what it logs, is recorded as a run of its own.
+        key_of: the function that the run was recorded with, if it was one and `loader` does not have it.
     """
-    users = _examine(loader)
-    plain = users.plain
+    users, key_finder = _examine(loader), KeyFinder.of(key_of)
+    plain, history = users.plain, History(Snapshot(RunDirectory.open(path)), attempt)
+    into = None if into is None else absolute(into)
     if isinstance(loader, LedgerLoader):
         keys, shard_spec = session_of(loader).plan.keys, session_of(loader).plan.shard_spec
+        key_finder = key_finder or key_finder_of(loader)
+    elif users.is_stream:
+        keys, shard_spec = None, ShardSpec(None)
     else:
         keys, shard_spec = keys_of(plain.dataset, None), ShardSpec(named_shard(users.sampler))
-    steps = RecordedSteps(path, start, stop, ranks, attempt)
-    plan = ReplayPlan(steps, plain.dataset, keys, None if into is None else absolute(into), shard_spec)
-    lookup = users.lookup(steps.has_items)
-    return wrap(start_replay(plan), plain.sampler, Fetcher(users, lookup, hashed=False))
+    steps = (stream_steps if users.is_stream else _sampled_steps)(history, start, stop, ranks, shard_spec)
+    key_finder = key_finder or _recorded_key_finder(steps)
+    if users.is_stream:
+        streamed = StreamReplayPlan(steps, make_stream(users, key_finder, hashes_all=False), into, shard_spec)
+        return wrap_stream(start_replay(streamed), streamed, users)
+    plan = ReplayPlan(steps, plain.dataset, keys, into, shard_spec)
+    fetcher = Fetcher(users, users.lookup(steps.has_items), hashed=False, key_finder=key_finder)
+    return wrap(start_replay(plan), plain.sampler, fetcher)
+
+
+def _sampled_steps(
+    history: History, start: int, stop: int | None, ranks: Iterable[int] | int | None, shard_spec: ShardSpec
+) -> RecordedSteps:
+    steps = RecordedSteps(history, start, stop, ranks)
+    steps.require_kind(is_stream=False)
+    return steps
+
+
+def _recorded_key_finder(steps: RecordedSteps) -> KeyFinder | None:
+    """A dataset with indices is replayed without it too, but a stream is checked by its keys."""
+    attempt = steps.passes[0].attempt
+    if attempt.stream is not None and attempt.key_of is not None and attempt.key_of.field is None:
+        raise LedgerError(f"{steps.path} was recorded with a function as key_of. Pass the same to ledger.replay.")
+    return KeyFinder.of(attempt.key_of.field if attempt.key_of else None)
 
 
 def _examine(loader: Any) -> UsersLoader:
@@ -143,5 +200,6 @@ def _examine(loader: Any) -> UsersLoader:
                 "loader.track(wrapper), or record the wrapper around the plain loader."
             )
         return users_of(users.plain)
-    dataset_length(users.plain.dataset)
+    if not users.is_stream:
+        dataset_length(users.plain.dataset)
     return users

@@ -65,6 +65,8 @@ class BatchQueue:
             elif self._to_skip:
                 self._to_skip -= 1
                 self.trailing.append(batch)
+                if batch.stream is not None:
+                    batch.stream.loaded.clear()
                 continue
             if self.trailing:
                 batch, self.trailing = replace(batch, skipped=tuple(self.trailing)), []

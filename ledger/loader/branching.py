@@ -20,7 +20,6 @@ from ledger.reading.history import History
 from ledger.reading.key_matching import starts_with
 from ledger.reading.snapshot import Snapshot
 from ledger.recording.recording import Recording
-from ledger.recording.startup import require_same
 
 _UNCHECKED = (
     "The sampler splits itself, and this run has no record of the batches before the state, so its order "
@@ -38,9 +37,9 @@ class Branching:
 
     # On every rank.
 
-    def ask(self, offer: Callable[[], Any], decide: Callable[[Any], Any]) -> Any:
+    def ask(self, offer: Callable[[], Any], decide: Callable[[Any], Any], for_each: bool = False) -> Any:
         """An error on any rank is raised on all."""
-        return self._recording.coordinator.gather_and_decide("load_state_dict", offer, decide)
+        return self._recording.coordinator.gather_and_decide("load_state_dict", offer, decide, for_each)
 
     def flush(self) -> None:
         """Rank 0 is about to read the record, so it needs this rank's journal."""
@@ -82,9 +81,9 @@ class Branching:
             return seems_to_have_grown
         return starts_with(history.column(self.attempt.keys_file), old)
 
-    def was_peek(self, state: State) -> bool:
+    def was_peek(self, state: State, history: History | None) -> bool:
         """Whether the job went on to take back the batch that the state was saved after."""
-        if not state.if_peek or state.origin is None or (history := self.history_of(state)) is None:
+        if not state.if_peek or state.origin is None or history is None:
             return False
         rows = history.snapshot.rows(PEEKS, state.origin.attempt).to_pylist()
         named = [(row["rank"], row["seq"], row["kept"]) for row in rows if row["step"] == state.if_peek.step]
@@ -92,7 +91,6 @@ class Branching:
 
     def write(self, resumption: Resumption, offers: Offers) -> tuple[dict[str, Any], list[str]]:
         """Returns the attempt, and the warnings that only the record can give."""
-        require_same("state", [one["state"] for one in offers])
         recording, state, warnings = self._recording, resumption.state, []
         saved, parent = checkpoint.position_of(state), None
         if (origin := state.origin) is not None:

@@ -26,7 +26,11 @@ def saved_position(position: Position) -> SavedPosition:
 
 
 def position_of(state: State) -> Position:
-    values = msgspec.to_builtins(state.place)
+    return position_from(state.place)
+
+
+def position_from(place: SavedPosition) -> Position:
+    values = msgspec.to_builtins(place)
     return msgspec.convert(
         {name: values[_SAVED_NAMES.get(name, name)] for name in Position.__struct_fields__}, Position
     )
@@ -61,6 +65,9 @@ def check(saved: State, present: State) -> None:
     if saved.replay != present.replay:
         was, now = (f"a replay of {one.replay}" if one.replay else "a recording" for one in (saved, present))
         raise LedgerError(f"The state is that of {was}, and this loader is {now}. Load it where it came from.")
+    if bool(saved.stream) != bool(present.stream):
+        was, now = ("a stream" if one.stream else "a dataset with indices" for one in (saved, present))
+        raise LedgerError(f"The state is that of {was}, and this loader has {now}. To change over, call start_at.")
     check_dataset(_fingerprint(saved), _fingerprint(present))
     _check_layout(position_of(saved), saved.shape, present.shape)
 

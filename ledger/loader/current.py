@@ -1,6 +1,12 @@
 """`loader.current`."""
 
+from typing import TYPE_CHECKING
+
+from ledger.format.extras import decode_keys
 from ledger.order.batches import BatchInfo, BatchRow
+
+if TYPE_CHECKING:
+    from ledger.samples.keys import Keys
 
 
 class EndsStepUse:
@@ -12,9 +18,10 @@ class EndsStepUse:
 class Current:
     """The batch that the loop received last."""
 
-    __slots__ = ("_ends_step", "_info", "_use", "epoch", "rank", "seed", "step")
+    __slots__ = ("_ends_step", "_info", "_keys", "_use", "epoch", "rank", "seed", "step")
 
-    def __init__(self, info: BatchInfo, row: BatchRow, use: EndsStepUse) -> None:
+    def __init__(self, info: BatchInfo, row: BatchRow, use: EndsStepUse, keys: "Keys | None") -> None:
+        self._keys = keys
         self.epoch = row.epoch
         self.step = row.step
         self.rank = row.rank
@@ -30,6 +37,13 @@ class Current:
     def indices(self) -> list[int]:
         indices: list[int] = self._info.received().indices.tolist()
         return indices
+
+    @property
+    def keys(self) -> list[str | list[str] | None] | None:
+        """Each sample's key, or the list of its keys if it is a pack. None if the samples have no keys."""
+        if self._info.keys is not None:
+            return decode_keys(self._info.keys)
+        return None if self._keys is None else list(self._keys.values.take(self._info.received().indices).to_pylist())
 
     @property
     def padding(self) -> int:

@@ -86,6 +86,12 @@ class Diagnostics:
         self._short_step = not after.microbatch and before.microbatch + 1 < self._plan.accumulate
         if not after.serial % _MARK_EVERY and one.commit not in IN_DOUBT:
             self._mark(after.serial, after, after.offset)
+        if self._plan.ranks_share == "length":
+            self._writer.note_count(after.passes, after.epoch, after.batch + (after.phase != "done"), False)
+
+    def ran_dry(self, position: Position) -> None:
+        if self._plan.ranks_share == "length":
+            self._writer.note_count(position.passes, position.epoch, position.batch, True)
 
     def pass_confirmed(self, one: Pass) -> None:
         wanted = one.start.order
@@ -149,5 +155,5 @@ class Diagnostics:
 
     def _mark(self, serial: int, position: Position, order: int) -> None:
         """Let rank 0 compare where the ranks stand."""
-        if self._plan.steerable:
+        if self._plan.ranks_share == "order":
             self._writer.mark(position.passes, serial, position.epoch, position.step, order)

@@ -14,7 +14,7 @@ from ledger.order.position import Position
 from ledger.order.rest import Mask
 from ledger.reading.datasets import Numbering
 from ledger.reading.gaps import find_gaps
-from ledger.reading.history import History
+from ledger.reading.history import History, is_before
 from ledger.reading.index_set import inside
 from ledger.reading.samples import unpadded
 
@@ -59,15 +59,12 @@ def samples_had(history: History | None, position: Position, present: Attempt, n
 
 
 def _rows_before(history: History, position: Position) -> Iterator[pa.Table]:
-    steps = range(position.step + 1)
-    for task in history.tasks(BATCHES, epoch=position.epoch, step=steps, columns=_COLUMNS):
-        for rows in task.read():
-            keep = (rows["pass"].to_numpy() == position.passes) & (rows["serial"].to_numpy() < position.serial)
+    for table in BATCHES, SKIPS:
+        columns = [*_COLUMNS, *["failed"] * (table is SKIPS)]
+        for rows in history.scan(table, epoch=position.epoch, step=range(position.step + 1), columns=columns):
+            keep = is_before(table, rows, position.serial, position.batches_skipped)
+            keep &= rows["pass"].to_numpy() == position.passes
             yield rows if keep.all() else rows.filter(keep)
-    for rows in history.scan(SKIPS, epoch=position.epoch, step=steps, columns=[*_COLUMNS, "failed"]):
-        serial, seq = rows["serial"].to_numpy(), rows["seq"].to_numpy()
-        is_before = np.where(rows["failed"].to_numpy(), serial < position.serial, seq < position.batches_skipped)
-        yield rows.filter((rows["pass"].to_numpy() == position.passes) & is_before)
 
 
 def without_keys(epoch: int) -> LedgerError:

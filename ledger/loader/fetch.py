@@ -14,10 +14,19 @@ from ledger.loader.subclass_fetch import Relay
 from ledger.loader.users_loader import UsersLoader
 from ledger.order.batches import BatchInfo
 from ledger.samples.dataset_epoch import DatasetEpoch
-from ledger.samples.loading import BatchDataset, Loaded, Lookup, Request, WorkerStart, as_it_is, request_for
+from ledger.samples.key_of import KeyFinder
+from ledger.samples.loading import (
+    WORKER_SETTINGS,
+    BatchDataset,
+    Loaded,
+    Lookup,
+    Request,
+    WorkerStart,
+    as_it_is,
+    request_for,
+)
 
-_WORKER_SETTINGS = "num_workers", "timeout", "multiprocessing_context", "prefetch_factor", "persistent_workers"
-SETTINGS = *_WORKER_SETTINGS, "pin_memory", "collate_fn", "worker_init_fn", "generator"
+SETTINGS = *WORKER_SETTINGS, "pin_memory", "collate_fn", "worker_init_fn", "generator"
 """The attributes of a `DataLoader` that say how it loads, as against what."""
 
 
@@ -37,7 +46,15 @@ class Fetcher:
     applies from the next pass on.
     """
 
-    def __init__(self, users: UsersLoader, lookup: Lookup, hashed: bool, for_passes: bool = True) -> None:
+    def __init__(
+        self,
+        users: UsersLoader,
+        lookup: Lookup,
+        hashed: bool,
+        for_passes: bool = True,
+        key_finder: KeyFinder | None = None,
+    ) -> None:
+        self.key_finder = key_finder
         self._for_passes, self._kept_iterators = for_passes, users.kept_iterators
         self.users, self.lookup, self._hashed = users, lookup, hashed
         self._epoch = DatasetEpoch.of(users.plain.dataset)
@@ -46,6 +63,10 @@ class Fetcher:
         self._inner: tuple[list[Any], DataLoader[Any]] | None = None
         """The inner loader and the settings that it was made with. It is kept for its persistent workers."""
         self._warned_of_thread = False
+
+    def for_a_look(self) -> "Fetcher":
+        """One with workers of its own, since a pass may be under way."""
+        return Fetcher(self.users, self.lookup, hashed=False, for_passes=False)
 
     def follow_settings(self, loader: DataLoader[Any]) -> None:
         """Give `loader` what the user has changed in their own."""
@@ -72,7 +93,7 @@ class Fetcher:
         self, loader: DataLoader[Any], worker_seed: int, requests: Iterator[Request], beside_model: bool
     ) -> Iterator[Loaded]:
         """`beside_model` says that this is a thread which runs while the model does."""
-        seeds_globals = not (_has_thread_workers(loader) or (beside_model and not loader.num_workers))
+        seeds_globals = not (has_thread_workers(loader) or (beside_model and not loader.num_workers))
         if not seeds_globals:
             requests = map(self._warn_of_thread, requests)
         if not (loader.num_workers or loader.pin_memory):
@@ -123,10 +144,10 @@ class Fetcher:
             self._epoch.stop()
 
     def _batches_of(self, loader: DataLoader[Any], seeds_globals: bool) -> BatchDataset:
-        return BatchDataset(loader.dataset, loader.collate_fn, self.lookup, self._epoch, seeds_globals)
+        return BatchDataset(loader.dataset, loader.collate_fn, self.lookup, self._epoch, seeds_globals, self.key_finder)
 
     def _inner_loader(self, loader: DataLoader[Any], seeds_globals: bool) -> DataLoader[Any]:
-        settings = {name: getattr(loader, name) for name in _WORKER_SETTINGS if loader.num_workers}
+        settings = {name: getattr(loader, name) for name in WORKER_SETTINGS if loader.num_workers}
         if loader.num_workers and self.users.keeps_workers:
             settings["persistent_workers"] = True
         return DataLoader(
@@ -141,14 +162,14 @@ class Fetcher:
         )
 
 
-def _has_thread_workers(loader: DataLoader[Any]) -> bool:
+def has_thread_workers(loader: DataLoader[Any]) -> bool:
     """MONAI can run its workers as threads."""
     process = getattr(loader.multiprocessing_context, "Process", object)
     return bool(loader.num_workers) and issubclass(process, threading.Thread)
 
 
 def check_seeding(loader: DataLoader[Any], seeding: str) -> None:
-    if seeding != "off" and _has_thread_workers(loader) and loader.num_workers > 1:
+    if seeding != "off" and has_thread_workers(loader) and loader.num_workers > 1:
         raise LedgerError(
             "This loader's workers are threads, which share the generators that each batch is seeded through. "
             'Use worker processes (use_thread_workers=False), or pass seeding="off".'

@@ -16,6 +16,7 @@ from ledger.loader.loader import LedgerLoader, users_of
 from ledger.loader.mixin import session_of
 from ledger.loader.passes import Mode
 from ledger.loader.plan import Start
+from ledger.loader.session import Standing
 from ledger.order.batches import Shard
 from ledger.order.dealing import Dealing, Ordering
 from ledger.order.position import Phase, Position
@@ -313,12 +314,14 @@ class FrameworkDriver:
 
         No framework's checkpoint holds the gradients of a step under way, so a resume has to repeat its batches.
         """
-        standing = self._session.standing()
-        return self.state_at(standing.step_start if standing.position.microbatch or not stepped else None)
+        standing = self._session.save()
+        return self._encoded(standing, standing.step_start if standing.position.microbatch or not stepped else None)
 
     def state_at(self, earlier: Position | None) -> dict[str, str]:
         """The state at a `position` of the step under way, or else the present one."""
-        standing = self._session.save()
+        return self._encoded(self._session.save(), earlier)
+
+    def _encoded(self, standing: Standing, earlier: Position | None) -> dict[str, str]:
         return checkpoint.encode(self._session.describe(standing._replace(position=earlier or standing.position)))
 
     def join(self, start: Start) -> None:

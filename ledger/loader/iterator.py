@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from torch.utils.data import DataLoader
 
 from ledger.errors import LedgerError
+from ledger.format.extras import keys_in
 from ledger.loader.fetch import Fetcher
 from ledger.loader.load_errors import of_both_kinds
 from ledger.loader.passes import Pass
@@ -115,18 +116,18 @@ class LoaderIterator(Iterator[Any]):
         plan, position = self._session.plan, self._session.tracker.position_in(one)
         step = position.step + (position.microbatch + len(one.pending)) // plan.accumulate
         row = plan.row(batch, replace(position, step=step))
+        samples = f", which has the indices {batch.indices.tolist()}" * (batch.stream is None)
         return of_both_kinds(
             error,
-            f"Loading failed at step {row.step} (epoch {one.start.epoch}, batch {batch.number}), which has the "
-            f"indices {batch.indices.tolist()}. The batch is not recorded; exclude= leaves a bad sample out. "
-            f"{type(error).__name__}: {error}",
+            f"Loading failed at step {row.step} (epoch {one.start.epoch}, batch {batch.number}){samples}. "
+            f"The batch is not recorded; exclude= leaves a bad sample out. {type(error).__name__}: {error}",
         )
 
 
 def length_of(session: Session) -> int:
     length = session.length()
     if length is None:
-        raise of_both_kinds(TypeError(), "The sampler has no length, so the loader has none.")
+        raise of_both_kinds(TypeError(), "The sampler or the stream has no length, so the loader has none.")
     return length
 
 
@@ -145,6 +146,15 @@ def _note_facts(one: Pass, facts: LoadFacts) -> None:
                 f"now has {facts.digest:016x}. One of the samples {batch.indices.tolist()} has changed, or a "
                 "transform, or it draws from a generator that the ledger does not seed. Replay with the data as it was."
             )
+        if facts.keys and batch.keys and keys_in(facts.keys) != keys_in(batch.keys):
+            raise LedgerError(
+                f"Step {row.step} of rank {row.rank} had the keys {keys_in(batch.keys)!r:.200}, and its samples now "
+                f"have {keys_in(facts.keys)!r:.200}. Replay with the data as it was."
+            )
     one.queue.amend(
-        digest=facts.digest, dropped=facts.dropped, is_none=facts.is_none, dataset_epoch=facts.dataset_epoch
+        digest=facts.digest,
+        dropped=facts.dropped,
+        is_none=facts.is_none,
+        dataset_epoch=facts.dataset_epoch,
+        keys=facts.keys or batch.keys,
     )

@@ -20,6 +20,7 @@ from ledger.loader.users_loader import UsersLoader
 from ledger.loader.views import TAKEN_APART, BatchSamplerView, SamplerView
 from ledger.order import generators, seeds
 from ledger.samples.explain import Explanation, compare
+from ledger.samples.key_of import KeyFinder
 from ledger.samples.keys import to_indices
 from ledger.samples.loading import Request
 
@@ -74,7 +75,7 @@ class LedgerLoader(LoaderMixin, DataLoader[T]):
             return iter(self.unrecorded())
         return self._new_iterator(None)
 
-    def _new_iterator(self, after: Pass | None) -> LoaderIterator:
+    def _new_iterator(self, after: Pass | None, is_forever: bool = False) -> LoaderIterator:
         if self._session.on_iter is not None:
             self._session.on_iter()
         warn_of_wrapper(self._session)
@@ -84,7 +85,7 @@ class LedgerLoader(LoaderMixin, DataLoader[T]):
         """Batches through epoch after epoch, for loops that count steps. In a replay, they end with its steps."""
         session, ended = self._session, None
         while session.has_pass_after(ended):
-            batches, loads = self._new_iterator(ended), session.loads
+            batches, loads = self._new_iterator(ended, is_forever=True), session.loads
             for batch in batches:
                 yield batch
                 if session.loads != loads and batches.pass_ and not batches.pass_.deferred:
@@ -142,10 +143,20 @@ def wrap(
     )
     # DataLoader takes either a batch sampler or these, and frameworks read all of them.
     vars(loader).update(sampler=view, batch_size=plain.batch_size, drop_last=plain.drop_last)
+    attach(loader, session, fetcher, index_of)
+    return loader
+
+
+def attach(
+    loader: LedgerLoader[Any], session: Session, fetcher: Fetcher, index_of: Callable[[Any], int] | None
+) -> None:
     vars(loader).update(_session=session, _fetcher=fetcher, _index_of=index_of, _thread=threading.get_ident())
     session.on_close.append(fetcher.close)
     session.on_new_dataset.append(fetcher.drop_workers)  # each has a copy of the earlier one
-    return loader
+
+
+def key_finder_of(loader: LedgerLoader[Any]) -> KeyFinder | None:
+    return loader._fetcher.key_finder  # noqa: SLF001
 
 
 def users_of(loader: LedgerLoader[T]) -> UsersLoader:

@@ -22,7 +22,7 @@ class LoaderMixin:
     @property
     def current(self) -> Current | None:
         """The batch last received; None before a pass and once it has ended."""
-        return self._session.tracker.current
+        return self._session.current
 
     @property
     def epoch(self) -> int:

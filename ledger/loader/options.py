@@ -1,7 +1,7 @@
 """The arguments of `record` and `LedgerSampler`, checked."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,13 +14,21 @@ from ledger.arrays import Ints
 from ledger.errors import LedgerError, check_int, warn
 from ledger.format.directory import PathLike, absolute
 from ledger.loader.shards import grouped, locate
-from ledger.order.adapters import SamplerAdapter, ShardArgument
+from ledger.order.adapters import SamplerAdapter
 from ledger.order.batches import Shard
 from ledger.order.choosing import adapt_sampler
 from ledger.order.dealing import Dealing
 from ledger.order.wrapping import named_shard
+from ledger.samples.key_of import KeyFinder
 from ledger.samples.keys import Keys, KeysArgument, keys_of, to_indices, unknown_keys
 from ledger.samples.selection import rows_of, subset_of
+
+_CHOICES = {
+    "seeding": ("batch", "sample", "off"),
+    "on_error": ("raise", "warn"),
+    "resume": ("exact", "adapt"),
+    "uneven": ("raise", "stop"),
+}
 
 
 class Naming(NamedTuple):
@@ -30,31 +38,38 @@ class Naming(NamedTuple):
     exclude: Iterable[Any]
 
 
-@dataclass(frozen=True)
-class Options:
-    """What a loader is to record, and how."""
+@dataclass(frozen=True, kw_only=True)
+class CommonOptions:
+    """Those that a stream has too."""
 
     path: Path
-    dataset: Any
-    sampler: Any
-    """As the user has it, with any batch sampler around it."""
-    adapter: SamplerAdapter
     accumulate: int
     seed: int | None
     seeding: str
     group: Any
     local: bool
-    keys: Keys | None
-    subset: str | None
-    rows: tuple[str, str] | None
     digest: bool
-    excluded_hash: str | None
     on_error: str
-    adapts: Naming | None
-    """None with resume="exact"."""
+    key_finder: KeyFinder | None
     trial: bool = False
     """Whether this process records its shard alone, as `ledger.check` does."""
     dealing: Dealing | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(CommonOptions):
+    """What a loader over a dataset with indices is to record, and how."""
+
+    dataset: Any
+    sampler: Any
+    """As the user has it, with any batch sampler around it."""
+    adapter: SamplerAdapter
+    keys: Keys | None
+    subset: str | None
+    rows: tuple[str, str] | None
+    excluded_hash: str | None
+    adapts: Naming | None
+    """None with resume="exact"."""
 
     def rows_for(self, shard: Shard) -> tuple[str, str] | None:
         """Where the sampler splits itself, each rank may have a dataset of its own."""
@@ -69,8 +84,8 @@ class Options:
 def dataset_length(dataset: Any) -> int:
     if isinstance(dataset, IterableDataset):
         raise LedgerError(
-            f"{type(dataset).__name__} is an IterableDataset: its samples have no indices to record or to resume "
-            "from. Use a dataset with __getitem__ and __len__."
+            f"{type(dataset).__name__} is an IterableDataset: it has no indices for a sampler to give. "
+            "Pass its DataLoader to ledger.record."
         )
     try:
         return len(dataset)
@@ -81,41 +96,43 @@ def dataset_length(dataset: Any) -> int:
         ) from None
 
 
+def check_common(path: PathLike, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of `CommonOptions`, from the keyword arguments of `record`."""
+    for name, choices in _CHOICES.items():
+        if name in arguments and arguments[name] not in choices:
+            named = [f'"{one}"' for one in choices]
+            raise LedgerError(f"{name} must be {', '.join(named[:-1])} or {named[-1]}, not {arguments[name]!r}.")
+    if (seed := arguments["seed"]) is not None:
+        if not hasattr(seed, "__index__") or not -(2**63) <= operator.index(seed) < 2**64:
+            raise LedgerError(f"seed must be a whole number that fits 64 bits, not {seed!r}.")
+        seed = operator.index(seed)
+    return {
+        "path": absolute(path),
+        "accumulate": check_int("accumulate", arguments["accumulate"], 1),
+        "seed": seed,
+        "local": bool(arguments["local"]),
+        "digest": bool(arguments["digest"]),
+        "key_finder": KeyFinder.of(arguments.get("key_of")),
+        **{name: arguments[name] for name in ("seeding", "group", "on_error")},
+    }
+
+
 def make_options(
     path: PathLike,
     dataset: Any,
     sampler: Any,
     batch_size: int | None,
     drop_last: bool,
-    *,
-    accumulate: int,
-    seed: int | None,
-    seeding: str,
-    shard: ShardArgument,
-    group: Any,
-    local: bool,
-    keys: KeysArgument,
-    digest: bool,
-    exclude: Iterable[Any] | None,
-    index_of: Callable[[Any], int] | None,
-    on_error: str,
-    resume: str,
     own_batch_sampler: Any = None,
+    **arguments: Any,
 ) -> Options:
-    """`own_batch_sampler` is the one that a `DataLoader` has made around `sampler`."""
-    length = dataset_length(dataset)
+    """`own_batch_sampler` is the one that a `DataLoader` has made around `sampler`. The rest are those of `record`."""
+    length, common = dataset_length(dataset), check_common(path, arguments)
+    shard, group, local, keys, exclude, index_of, resume = (
+        arguments[name] for name in ("shard", "group", "local", "keys", "exclude", "index_of", "resume")
+    )
     if index_of is not None and not callable(index_of):
         raise LedgerError(f"index_of must be a function, such as lambda item: item[0], not {index_of!r:.60}.")
-    if seeding not in ("batch", "sample", "off"):
-        raise LedgerError(f'seeding must be "batch", "sample" or "off", not {seeding!r}.')
-    if on_error not in ("raise", "warn"):
-        raise LedgerError(f'on_error must be "raise" or "warn", not {on_error!r}.')
-    if resume not in ("exact", "adapt"):
-        raise LedgerError(f'resume must be "exact" or "adapt", not {resume!r}.')
-    if seed is not None:
-        if not hasattr(seed, "__index__") or not -(2**63) <= operator.index(seed) < 2**64:
-            raise LedgerError(f"seed must be a whole number that fits 64 bits, not {seed!r}.")
-        seed = operator.index(seed)
     if batch_size is not None:
         batch_size = check_int("batch_size", batch_size, 1)
     naming = Naming(_lasting(keys), () if exclude is None else _lasting(exclude))
@@ -126,18 +143,11 @@ def make_options(
     if local or group is not None or grouped():
         adapter.check_shard(locate(named_shard(adapter.sampler), group, local))
     return Options(
-        path=absolute(path),
         dataset=dataset,
         sampler=sampler if own_batch_sampler is None else own_batch_sampler,
         adapter=adapter,
-        accumulate=check_int("accumulate", accumulate, 1),
-        seed=seed,
-        seeding=seeding,
-        group=group,
-        local=bool(local),
-        on_error=on_error,
-        digest=bool(digest),
         adapts=naming if resume == "adapt" else None,
+        **common,
         **facts,
     )
 

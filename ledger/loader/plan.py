@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from ledger.arrays import Ints
 from ledger.format.attempts import Change, Joined
@@ -74,6 +74,10 @@ class Plan(Protocol):
     """Whether `set_epoch`, `skip` and `set_order` apply. A record has their effects already."""
 
     @property
+    def ranks_share(self) -> Literal["order", "length", None]:
+        """What each pass must have in common on all ranks, for rank 0 to check."""
+
+    @property
     def seed(self) -> int:
         """The run's seed. Start-up and a loaded state can change it."""
 
@@ -99,6 +103,9 @@ class Plan(Protocol):
     def draws_as_plain(self, start: Position) -> bool:
         """Whether, under a framework, that pass takes from the global generators what the plain loader would. The
         rest of an epoch does not, since the checkpoint's generators are past that."""
+
+    def may_be_empty(self, start: Position) -> bool:
+        """Whether it is no fault if that pass has no batch."""
 
     def loses_on_break(self) -> bool:
         """Whether the next pass goes on after what was read ahead for one that is left early."""

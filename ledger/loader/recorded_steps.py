@@ -9,15 +9,15 @@ from msgspec.structs import replace
 
 from ledger.errors import LedgerError, check_int, warn
 from ledger.format.attempts import Attempt
-from ledger.format.directory import PathLike, RunDirectory
+from ledger.format.extras import grouped
 from ledger.format.tables import BATCHES, SKIPS, Table
 from ledger.order import plain_data
-from ledger.order.batches import BatchInfo, BatchRow, Shard
+from ledger.order.batches import BatchInfo, BatchRow, Shard, StreamPart
 from ledger.reading.details import details_of
 from ledger.reading.gaps import find_gaps
 from ledger.reading.history import History
-from ledger.reading.snapshot import Snapshot
 from ledger.recording.writer import Skip
+from ledger.samples.key_of import encoded
 
 _MOST_EMPTY = 1024
 _LISTS = "indices", "positions"
@@ -32,6 +32,7 @@ class RecordedPass:
     first_step: int
     last_step: int
     attempt: Attempt
+    first_serial: int
 
 
 class RecordedSteps:
@@ -39,13 +40,12 @@ class RecordedSteps:
 
     def __init__(
         self,
-        path: PathLike,
+        history: History,
         start: int,
         stop: int | None,
         ranks: Iterable[int] | int | None,
-        attempt: int | None,
     ) -> None:
-        self.history = history = History(Snapshot(RunDirectory.open(path)), attempt)
+        self.history = history
         self.path = history.snapshot.directory.path
         if ranks is not None:
             listed = ranks if isinstance(ranks, Iterable) else [ranks]
@@ -99,10 +99,10 @@ class RecordedSteps:
                 while self.passes and 1 < number[first] - (last_pass := self.passes[-1]).number <= _MOST_EMPTY:
                     # A pass that was skipped whole is played as it was: without a batch.
                     empty = last_pass.number + 1, last_pass.epoch + 1, int(step[first]), int(step[first]) - 1
-                    self.passes.append(RecordedPass(*empty, last_pass.attempt))
+                    self.passes.append(RecordedPass(*empty, last_pass.attempt, int(serial[first])))
                 if not self.passes or self.passes[-1].number != number[first]:
                     facts = int(number[first]), int(epoch[first]), int(step[first])
-                    self.passes.append(RecordedPass(*facts, 0, self.attempts[int(attempt[first])]))
+                    self.passes.append(RecordedPass(*facts, 0, self.attempts[int(attempt[first])], int(serial[first])))
                 self.passes[-1].last_step = int(step[last])
         largest = max(self.world_sizes, default=0)
         if not self.passes or (self.ranks and self.ranks[-1] >= largest):
@@ -111,6 +111,11 @@ class RecordedSteps:
                 f"ranks={list(self.ranks or ())} must name ranks that those steps have: {self.path} was "
                 f"recorded on {' and '.join(map(str, sizes))} rank(s), numbered from 0."
             )
+
+    def require_kind(self, is_stream: bool) -> None:
+        if any((attempt.stream is not None) != is_stream for attempt in self.attempts.values()):
+            had, has = ("a dataset with indices", "a stream")[:: 1 if is_stream else -1]
+            raise LedgerError(f"Those steps were recorded from {had}, and this loader has {has}. Give it the same.")
 
     @property
     def has_items(self) -> bool:
@@ -127,7 +132,8 @@ class RecordedSteps:
 
     def _rows(self, table: Table, steps: range, shard: Shard) -> Iterator[pa.Table]:
         """The rows that this process plays."""
-        for rows in self.history.scan(table, step=steps):
+        has_keys = any(attempt.key_of for attempt in self.attempts.values())
+        for rows in self.history.scan(table, step=steps, columns=table.full_schema.names if has_keys else None):
             rank = rows["rank"].to_numpy()
             if self.ranks is None:
                 yield rows.filter(rank * shard.world_size // rows["world_size"].to_numpy() == shard.rank)
@@ -183,6 +189,10 @@ def _read(rows: pa.Table) -> Iterator[tuple[BatchInfo, BatchRow, int]]:
                 per_sample=offsets.is_valid,
                 digest=row["digest"],
                 failed=row.get("failed", False),
+                keys=encoded(grouped(row["keys"], row["key_counts"])) if row.get("keys") else None,
+                stream=None
+                if row.get("check") is None
+                else StreamPart([], (row["turn"], row["check"], row["content"])),
             )
             same_names = "epoch", "step", "rank", "seed", "serial", "world_size", "ends_step", "ends_pass"
             facts = {name: row[name] for name in same_names}

@@ -26,7 +26,7 @@ from ledger.samples.keys import Keys
 
 _COPIED_FACTS = (
     *("world_size", "batch_size", "drop_last", "accumulate", "batches_per_epoch", "sampler", "each_once"),
-    *("seed", "seeding", "digest", "excluded", "seeds_held", "notes_loading"),
+    *("seed", "seeding", "digest", "excluded", "seeds_held", "notes_loading", "key_of", "stream"),
 )
 _DATASET_FACTS = "dataset_length", "keys_fingerprint", "keys_given", "subset", "rows"
 
@@ -40,12 +40,11 @@ class ReplayPlan:
     sampler: Any = None
     steerable = adapts = splits_unasked = False
     raises_on_write_error = True
+    ranks_share: None = None
 
     def __init__(
         self, recorded: RecordedSteps, dataset: Any, keys: Keys | None, into: Path | None, shard_spec: shards.ShardSpec
     ) -> None:
-        self._given = attempt_with(recorded, dataset, keys)
-        """The attempt that had the dataset which is given here."""
         if into == recorded.path:
             raise LedgerError(f"into= is the run that is replayed, {into}. Give the replay a directory of its own.")
         first = recorded.passes[0]
@@ -55,8 +54,13 @@ class ReplayPlan:
         self.first_position = Position(first.epoch, step=first.first_step, serial=recorded.first_serial)
         self.pass_count: int | None = len(recorded.passes)
         self._recorded, self._first, self._dataset = recorded, first.attempt, dataset
+        self._given = self._attempt_with_dataset()
         self.orderings = Orderings()
         recorded.check_world(self.shard.world_size)
+
+    def _attempt_with_dataset(self) -> Attempt:
+        """The one that had the dataset which is given here."""
+        return attempt_with(self._recorded, self._dataset, self.keys)
 
     @property
     def shard(self) -> Shard:
@@ -84,14 +88,17 @@ class ReplayPlan:
 
     # Passes and batches.
 
-    def batches(self, start: Position) -> Iterator[BatchInfo]:
+    def _require_pass(self, start: Position) -> None:
         passes = self._recorded.passes
         if start.passes >= len(passes):
             raise LedgerError(
                 f"The replay is over: its steps make {len(passes)} pass(es), and this is one more. Loop over "
                 "the recorded epochs only, or use `for batch in loader.forever()`, which ends with them."
             )
-        steps = range(start.step, passes[start.passes].last_step + 1)
+
+    def batches(self, start: Position) -> Iterator[BatchInfo]:
+        self._require_pass(start)
+        steps = range(start.step, self._recorded.passes[start.passes].last_step + 1)
         if start.phase == "done" or not steps:
             return iter(())
         return itertools.islice(self._recorded.batches(steps, self.shard), start.microbatch, None)
@@ -105,6 +112,9 @@ class ReplayPlan:
         """As in the recorded job. Release 0.1.0, which has no `notes_loading`, never drew."""
         is_whole = start.phase == "fresh" and (start.passes > 0 or self.batch_number(start) == 0)
         return is_whole and self._playing(start)[0].notes_loading
+
+    def may_be_empty(self, start: Position) -> bool:
+        return True
 
     def loses_on_break(self) -> bool:
         return False
@@ -174,7 +184,7 @@ class ReplayPlan:
         datasets = recorded.history.datasets
         keys = datasets.keys(datasets.of(first.number))
         columns = {} if keys is None else {"key": keys[: self._given.dataset_length]}
-        if first.excluded:
+        if first.excluded and first.stream is None:
             columns["index"] = pa.array(recorded.history.excluded(first))
         return StartupInfo(
             shard=self.shard,

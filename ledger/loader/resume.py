@@ -22,15 +22,12 @@ Agreed = tuple[Resumption, dict[str, Any] | None]
 
 
 @contextmanager
-def noting_changes(plan: Plan) -> Iterator[list[DataChanged]]:
-    """If the loader adapts, a change of the data goes into the list. Otherwise it is refused."""
-    changes: list[DataChanged] = []
+def noting_changes(plan: Plan) -> Iterator[None]:
+    """If the loader adapts, a change of the data only ends the block. Otherwise it is refused."""
     try:
-        yield changes
+        yield
     except DataChanged as change:
-        if plan.adapts:
-            changes.append(change)
-        else:
+        if not plan.adapts:
             hint = ' If the change is meant, record with resume="adapt".' * plan.steerable
             raise LedgerError(f"{change}{hint}") from None
 
@@ -62,7 +59,11 @@ def settled(branching: Branching, make: Callable[[], Resumption]) -> Agreed:
         made.append(make())
         return branching.offer(made[0])
 
-    attempt, warnings = branching.ask(offer, lambda offers: branching.write(made[0], offers))
+    def decide(offers: Offers) -> tuple[dict[str, Any], list[str]]:
+        require_same("state", [one["state"] for one in offers])
+        return branching.write(made[0], offers)
+
+    attempt, warnings = branching.ask(offer, decide)
     return made[0]._replace(warnings=[*made[0].warnings, *warnings]), attempt
 
 
@@ -109,7 +110,7 @@ class Loading:
         """On rank 0."""
         require_same("state", [one["state"] for one in offers])
         saved, needs = self._saved(), {one.get("needs") for one in offers}
-        if not self._was_peek and self._branching.was_peek(saved):
+        if not self._was_peek and saved.if_peek and self._branching.was_peek(saved, self._branching.history_of(saved)):
             return ["was a peek"]
         if "to adapt" in needs:
             return ["changed"]

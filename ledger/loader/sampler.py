@@ -10,6 +10,7 @@ from ledger.format.directory import PathLike
 from ledger.loader.mixin import LoaderMixin
 from ledger.loader.options import Options, make_options
 from ledger.loader.passes import ModeEvent
+from ledger.loader.sampler_plan import SamplerPlan
 from ledger.loader.startup import start_recording
 from ledger.loader.views import SamplerView
 from ledger.order.adapters import ShardArgument
@@ -61,7 +62,8 @@ class LedgerSampler(LoaderMixin, Sampler[list[int]]):
                 resume=resume,
             )
 
-        self._session, plan, checked = start_recording(options, local)
+        self._session, plan = start_recording(lambda: SamplerPlan(options()), local)
+        checked = plan.options
         plan.default_seed.hold(self)
         self._session.change_mode(ModeEvent.ADVANCE)
         self.sampler = SamplerView(self._session, checked.adapter.sampler, checked.dataset)

@@ -4,8 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
@@ -13,17 +12,16 @@ from msgspec.structs import replace
 from ledger.arrays import Ints
 from ledger.errors import LedgerError, warn
 from ledger.format.states import BatchLayout, Origin, SamplerProgress, SavedOrdering, SavedRest, State
-from ledger.loader import checkpoint, joining, shards
-from ledger.loader.default_seeds import DefaultSeed
+from ledger.loader import checkpoint, joining
 from ledger.loader.fixed_settings import FixedSettings
 from ledger.loader.options import Options, with_present_dataset
 from ledger.loader.order_check import check_epoch_so_far
-from ledger.loader.orderings import Orderings
 from ledger.loader.plan import Resumption, Start
+from ledger.loader.recording_plan import RecordingPlan
 from ledger.loader.startup_info import startup_info
 from ledger.order import seeds
 from ledger.order.adapters import PassKey, SamplerAdapter
-from ledger.order.batches import BatchInfo, BatchRow, Shard
+from ledger.order.batches import BatchInfo
 from ledger.order.dealing import Dealing, Ordering
 from ledger.order.memory import SavedSampler
 from ledger.order.position import Position, reordered
@@ -31,7 +29,6 @@ from ledger.order.rest import Had, Rest
 from ledger.order.sequential import SequentialOrder
 from ledger.order.wrapping import named_shard
 from ledger.recording.recording import Recording, StartupInfo
-from ledger.recording.writer import Skip
 from ledger.samples.keys import keys_of
 from ledger.samples.selection import begins_as
 
@@ -53,55 +50,27 @@ class _Adapted(NamedTuple):
     rest: Rest | None
 
 
-class SamplerPlan:
-    """A `Plan` in which each pass is one epoch of the sampler, and there is always another."""
+class SamplerPlan(RecordingPlan):
+    """A `Plan` in which each pass is one epoch of the sampler."""
 
-    first_position = Position()
-    pass_count: int | None = None
-    steerable = True
+    ranks_share: Literal["order"] = "order"
 
     def __init__(self, options: Options) -> None:
         adapter = options.adapter
-        self.path: Path | None = options.path
-        self.shard_spec = shards.ShardSpec(named_shard(adapter.sampler), options.group, options.local)
-        self.keys, self.accumulate, self.sampler = options.keys, options.accumulate, adapter.sampler
-        self.default_seed = DefaultSeed(adapter.generator, options.path)
-        self._seed = options.seed
+        super().__init__(options, named_shard(adapter.sampler), adapter.generator)
+        self.keys, self.sampler = options.keys, adapter.sampler
         self._fixed_settings = FixedSettings(options.sampler)
-        self.raises_on_write_error = options.on_error == "raise"
-        self.seeds_loading = options.seeding != "off"
         self._options, self._adapter = options, adapter
-        self._recording: Recording | None = None
-        self.orderings = Orderings()
         self.splits_unasked = adapter.split is None and self.shard_spec.named is None and options.group is None
         self.adapts = options.adapts is not None
         self._adapted: _Adapted | None = None
         self._dealing: Dealing | None = None
-        self._dealt_shard: Shard | None = None
         if options.dealing is not None:
             self.deal(options.dealing, self.first_position)
 
     @property
-    def seed(self) -> int:
-        return self.default_seed.value() if self._seed is None else self._seed
-
-    def _use_seed(self, seed: int) -> None:
-        self._seed = seed
-        self.default_seed.take(seed)
-
-    @property
-    def shard(self) -> Shard:
-        return self._dealt_shard or (
-            shards.locate(*self.shard_spec) if self._recording is None else self._recording.shard
-        )
-
-    @property
-    def alone(self) -> bool:
-        return self._options.local or self._options.trial or not shards.grouped()
-
-    @property
-    def has_peers(self) -> bool:
-        return self._recording is not None and self._recording.coordinator.size > 1
+    def options(self) -> Options:
+        return self._options
 
     # Passes and batches.
 
@@ -149,23 +118,11 @@ class SamplerPlan:
     def loses_on_break(self) -> bool:
         return self._adapter.loses_on_break()
 
-    def batch_number(self, position: Position) -> int:
-        at = position.batch + (0 if position.microbatch else position.steps_to_skip * self.accumulate)
-        return position.order.batches[at] if position.order and at < len(position.order.batches) else at
-
-    def row(self, batch: BatchInfo, position: Position) -> BatchRow:
-        rank, world_size = self.shard
-        is_due = position.microbatch + 1 >= self.accumulate if batch.ends_step is None else batch.ends_step
-        ends_step = batch.last or is_due
-        epoch, step, serial, passes = position.epoch, position.step, position.serial, position.passes
-        seed = seeds.derive(self.seed, seeds.MODEL, serial, rank) & 0xFFFFFFFF
-        return BatchRow(epoch, step, rank, seed, serial, passes, world_size, ends_step, batch.last, ends_step)
+    def may_be_empty(self, start: Position) -> bool:
+        return start.phase != "fresh"
 
     def next_pass(self, position: Position) -> Position:
         return position.starting(position.epoch + 1)
-
-    def inherited_skips(self, position: Position) -> Iterable[Skip]:
-        return ()
 
     def length(self, position: Position) -> int | None:
         return self._adapter.length(self._epoch_key(position))
@@ -198,9 +155,6 @@ class SamplerPlan:
         )
         return sum(1 for _ in rest)
 
-    def batches_per_step(self, position: Position) -> int:
-        return self.accumulate
-
     def check_order(self, batches: Sequence[int], position: Position) -> None:
         count = self.length(position)
         if not batches or (count is not None and self._adapter.each_once and max(batches) >= count):
@@ -209,23 +163,11 @@ class SamplerPlan:
 
     # Start-up.
 
-    def check_job(self, recording: Recording | None) -> None:
-        if self._options.local or self._options.trial:
-            return
-        if recording is None:
-            shards.require_group()
-        elif recording.coordinator.size == 1 and shards.launched_size() > 1:
-            raise LedgerError(
-                f"This loader began to record as a world of one, and the job now has {shards.launched_size()} "
-                "processes. Call init_process_group before its first batch or load, or pass local=True."
-            )
-
     def startup_info(self) -> StartupInfo:
         return startup_info(self._options, self.shard, self.orderings.coming, self.default_seed.value())
 
     def join(self, recording: Recording) -> None:
-        self._recording = recording
-        self._use_seed(recording.seed)
+        super().join(recording)
         key = PassKey(0, recording.shard, recording.seed, 0, self.orderings.coming)
         self._adapter.start(key, lambda mine: recording.coordinator.gather_and_decide("start-up", lambda: mine, _alike))
         if not self._adapter.is_repeatable(key):
@@ -278,15 +220,10 @@ class SamplerPlan:
             adapter.deal(dealing._replace(whole_batches=dealing.whole_batches and self.shard.world_size > 1))
         return before != (self.shard, adapter.batching.rounds, self.orderings.coming)
 
-    def close(self) -> None:
-        self.default_seed.release()
-
     # States.
 
     def describe(self, position: Position, origin: Origin | None, seed: int) -> State:
-        options, adapter, shard, recording = self._options, self._adapter, self.shard, self._recording
-        # Before start-up, each rank may have a default seed of its own, and a state must be the same on all.
-        seed_is_agreed = recording is not None or options.seed is not None or shards.launched_size() == 1
+        options, adapter, shard, recording = self._options, self._adapter, self.shard, self.recording
         batches = self.length(position) if adapter.each_once else recording and recording.batches_per_epoch
         key = self._key(position, seed)
         progress, ordering, adapted = adapter.save(key), self.orderings.latest(position), self._adapted_at(position)
@@ -304,7 +241,7 @@ class SamplerPlan:
             dataset_length=adapter.dataset_length,
             keys=options.keys.fingerprint if options.keys else None,
             subset=options.subset,
-            seed=seed if seed_is_agreed else None,
+            seed=self._seed_for_state(seed),
             sampler=adapter.describe(key.epoch)[:120],
             rows=options.rows_for(shard) or UNSET,
             sampler_progress=UNSET if progress is None else SamplerProgress(**asdict(progress)),
@@ -317,7 +254,7 @@ class SamplerPlan:
         checkpoint.check(saved, present)
 
     def _saved_key(self, saved: State) -> PassKey:
-        seed = saved.seed if saved.seed is not None else self._recording.seed if self._recording else self.seed
+        seed = saved.seed if saved.seed is not None else self.recording.seed if self.recording else self.seed
         ordering = Ordering(**asdict(saved.ordering)) if saved.ordering else Ordering()
         return self._key(checkpoint.position_of(saved), seed)._replace(ordering=ordering, rest=None)
 
@@ -339,7 +276,7 @@ class SamplerPlan:
             warnings.append(f"The state brings the seed {seed}, which takes the place of seed={self._options.seed}.")
 
         def adopt() -> None:
-            self._use_seed(seed)
+            self.use_seed(seed)
             self.orderings.restore(position, key.ordering)
             self._adapted = _Adapted(position.passes, saved.rest, rest) if saved.rest else None
             resumed.adopt()

@@ -10,11 +10,14 @@ from ledger.errors import LedgerError, check_int, warn
 from ledger.format.states import Origin, State
 from ledger.loader import checkpoint, refusals, registry, resume, shards
 from ledger.loader.branching import Branching
+from ledger.loader.current import Current
 from ledger.loader.diagnostics import Diagnostics
 from ledger.loader.epochs import EpochRequests
 from ledger.loader.passes import Flow, Mode, ModeEvent, Pass
 from ledger.loader.plan import Plan, Resumption, Start
 from ledger.loader.readahead import ReadAhead, Track
+from ledger.loader.stream_plan import StreamPlan
+from ledger.loader.stream_resume import StreamLoading
 from ledger.loader.tracker import PassTracker
 from ledger.order.dealing import Dealing
 from ledger.order.epochs import SamplerEpochs
@@ -98,6 +101,11 @@ class Session:
     def standing(self) -> Standing:
         tracker = self.tracker
         return Standing(*self._before_change or (tracker.standing(), tracker.step_start, self.writer.origin))
+
+    @property
+    def current(self) -> Current | None:
+        received = self.tracker.received
+        return received and Current(*received, self._diagnostics.ends_step_use, self.plan.keys)
 
     def _require_open(self) -> None:
         if self._closed:
@@ -194,7 +202,9 @@ class Session:
         """Whether `forever` goes on after that pass, or has a pass to start with."""
         if self.plan.pass_count is not None:
             return (self.coming_start().passes if ended is None else ended.start.passes + 1) < self.plan.pass_count
-        if ended and ended.start.phase == "fresh" and not (ended.counted or ended.pending or ended.queue.trailing):
+        if ended and not (
+            ended.counted or ended.pending or ended.queue.trailing or self.plan.may_be_empty(ended.start)
+        ):
             raise refusals.empty_epoch()
         return True
 
@@ -305,7 +315,7 @@ class Session:
         with self._lock:
             state, peek = self._unfollowed or self.describe(self.save()), self.tracker.peek()
             if peek is not None and self._before_change is None and not self._is_iterating():
-                state = replace(state, if_peek=checkpoint.saved_position(peek.start))
+                state = replace(state, if_peek=self.plan.describe(peek.start, None, self.plan.seed).place)
             return checkpoint.encode(state)
 
     def load_state_dict(self, mapping: Mapping[str, Any]) -> None:
@@ -322,7 +332,10 @@ class Session:
         present, recording = self.describe(self.standing()), self.writer.recording
         if recording is None:
             return resume.without_record(self.plan, read(), present)
-        return resume.Loading(self.plan, Branching(recording, self.writer.used), read, present).agree()
+        branching = Branching(recording, self.writer.used)
+        if isinstance(self.plan, StreamPlan):
+            return StreamLoading(self.plan, branching, read, present).agree()
+        return resume.Loading(self.plan, branching, read, present).agree()
 
     def _settle(self, make: Callable[[], Resumption]) -> resume.Agreed:
         recording = self.writer.recording

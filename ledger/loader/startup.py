@@ -1,41 +1,44 @@
 """Making a loader's session. It starts up at once if it can, and otherwise at its first batch or load."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 from ledger.errors import LedgerError
 from ledger.format.directory import RunDirectory
 from ledger.loader import registry, shards
-from ledger.loader.options import Options
 from ledger.loader.replay_plan import ReplayPlan
 from ledger.loader.sampler_plan import SamplerPlan
 from ledger.loader.session import Session
+from ledger.loader.stream_plan import StreamPlan
 from ledger.recording.lock import check_free
 from ledger.recording.recording import refuse_together
 
+P = TypeVar("P", bound=SamplerPlan | StreamPlan)
 
-def start_recording(make_options: Callable[[], Options], local: bool) -> tuple[Session, SamplerPlan, Options]:
-    """What `make_options` refuses on one rank is raised on all. `local` says that the others take no part."""
+
+def start_recording(make_plan: Callable[[], P], local: bool) -> tuple[Session, P]:
+    """What `make_plan` refuses on one rank is raised on all. `local` says that the others take no part."""
     try:
-        options = make_options()
+        plan = make_plan()
     except LedgerError as error:
         if not local and shards.grouped():
             refuse_together(error)
         raise
-    plan = SamplerPlan(options)
     session = Session(plan)
+    assert plan.path is not None
     if session.stands_by:
-        return session, plan, options
-    registry.claim(options.path, session)
+        return session, plan
+    registry.claim(plan.path, session)
     try:
         if local or shards.grouped():
             session.start()
         else:  # a process group may still come, so only what this process can see is checked now
-            RunDirectory.find(options.path)
-            check_free(options.path)
+            RunDirectory.find(plan.path)
+            check_free(plan.path)
     except BaseException:
         session.close(0.0)
         raise
-    return session, plan, options
+    return session, plan
 
 
 def start_replay(plan: ReplayPlan) -> Session:

@@ -36,6 +36,7 @@ def startup_info(options: Options, shard: Shard, ordering: Ordering, default_see
         "each_once": adapter.each_once,
         "keys_given": bool(options.keys and options.keys.given),
         "excluded": adapter.excluded.size,
+        "key_of": options.key_finder and options.key_finder.described,
     }
     columns = {"key": options.keys.values} if options.keys else {}
     if adapter.excluded.size:

@@ -83,9 +83,12 @@ class _Given(NamedTuple):
 class Relay:
     """One run of the user's iterator. Its inner side, `__next__`, may be called on a thread of theirs."""
 
-    def __init__(self, users: UsersLoader, requests: Iterator[Request], load: Load, is_pass: bool) -> None:
-        """Only a pass may change the user's object. Anything else may run in the middle of one."""
-        self._is_pass = is_pass
+    def __init__(
+        self, users: UsersLoader, requests: Iterator[Request], load: Load, is_pass: bool, are_loaded: bool = False
+    ) -> None:
+        """Only a pass may change the user's object. Anything else may run in the middle of one. If the requests
+        `are_loaded` already, as a stream's are, few are kept ready, and none before the user's code asks."""
+        self._is_pass, self._are_loaded = is_pass, are_loaded
         self._users, self._requests, self._load = users, requests, load
         self._name = type(users.outer).__name__
         self._changed = threading.Condition()
@@ -145,7 +148,8 @@ class Relay:
 
     def _start_waiting(self) -> None:
         with self._changed:
-            self._top_up()
+            if self._loaded is not None or not self._are_loaded:
+                self._top_up()
             self._loop_thread = threading.get_ident()
             self._changed.notify_all()
 
@@ -157,7 +161,10 @@ class Relay:
             self._saved_rng = None
 
     def _top_up(self) -> None:
-        while len(self._ready) < _READY and (request := next(self._requests, None)) is not None:
+        while (
+            len(self._ready) < (1 if self._are_loaded else _READY)
+            and (request := next(self._requests, None)) is not None
+        ):
             self._ready.append(request)
 
     def _pair(self, output: Any, previous: _Given | None) -> _Given:
@@ -178,7 +185,7 @@ class Relay:
         return self
 
     def __len__(self) -> int:
-        return len(self._users.sampler)
+        return DataLoader.__len__(self._users.plain) if self._are_loaded else len(self._users.sampler)
 
     def __next__(self) -> Any:
         in_loop = threading.get_ident() == self._loop_thread

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from ledger.loader import refusals
 from ledger.loader.batch_queue import BatchQueue
-from ledger.loader.current import Current
 from ledger.loader.passes import (
     COMMIT,
     FLOW,
@@ -74,8 +73,8 @@ class PassTracker:
     # Questions.
 
     @property
-    def current(self) -> Current | None:
-        return self._received and Current(*self._received, self._diagnostics.ends_step_use)
+    def received(self) -> tuple[BatchInfo, BatchRow] | None:
+        return self._received
 
     def standing(self) -> Position:
         """The position that the user sees, and that a state holds."""
@@ -245,6 +244,7 @@ class PassTracker:
             start = replace(
                 start,
                 step=before.step,
+                microbatch=before.microbatch,
                 serial=before.serial,
                 passes=before.passes,
                 batches_skipped=before.batches_skipped,
@@ -389,6 +389,7 @@ class PassTracker:
         self._open.popleft()
         self._flow(one, FlowEvent.END)
         self._writer.end_pass()
+        self._diagnostics.ran_dry(self.position)
         self.position, self._received = self._plan.next_pass(replace(self.position, phase="done")), None
         self._commit(one, CommitEvent.CONFIRM)
         self._epochs.note_pass_ended()

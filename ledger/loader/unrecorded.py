@@ -23,8 +23,7 @@ class Unrecorded:
     def __iter__(self) -> Iterator[Any]:
         plan, position = self._session.plan, self._session.standing().position
         self._fetcher.follow_settings(self._loader)
-        # With workers of its own, since a pass may be under way.
-        fetcher = Fetcher(self._fetcher.users, self._fetcher.lookup, hashed=False, for_passes=False)
+        fetcher = self._fetcher.for_a_look()
         try:
             worker_seed = seeds.derive(plan.seed, seeds.FETCH, position.epoch, plan.shard.rank)
             for payload, _ in fetcher.open(self._loader, plan.preview(position), worker_seed):

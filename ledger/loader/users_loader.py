@@ -4,14 +4,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from ledger.errors import LedgerError
 from ledger.order import generators
 from ledger.order.choosing import is_torch_batch_sampler
 from ledger.order.copies import CannotCopy, detached
 from ledger.order.wrapping import torch_twin
-from ledger.samples.loading import Lookup
+from ledger.samples.loading import Lookup, as_it_is
 
 _WHAT_IS_LOADED = "dataset", "sampler", "batch_sampler"
 
@@ -25,6 +25,15 @@ class UsersLoader:
     plain: DataLoader[Any]
     attribute: str | None = None
     """The wrapper's name for `plain`."""
+
+    @property
+    def is_stream(self) -> bool:
+        return isinstance(self.plain.dataset, IterableDataset)
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether the job loops over an `IterableDataset` itself. `plain` is then ours, and only passes it on."""
+        return self.outer is self.plain.dataset
 
     @property
     def _index_sampler(self) -> Any:
@@ -85,6 +94,12 @@ def _only_wraps(outer: DataLoader[Any], inner: DataLoader[Any]) -> bool:
 
 
 def examine(given: Any) -> UsersLoader:
+    if isinstance(given, IterableDataset) and not isinstance(given, DataLoader):
+        # webdataset's WebLoader is a pipeline whose first stage is a DataLoader, and often its only one.
+        stages = getattr(given, "pipeline", None)
+        if isinstance(stages, list) and len(stages) == 1 and type(stages[0]) is DataLoader and given.repetitions == 1:  # type: ignore[attr-defined]
+            return UsersLoader(given, stages[0])
+        return UsersLoader(given, DataLoader(given, batch_size=None, collate_fn=as_it_is))
     inside = [name for name, value in getattr(given, "__dict__", {}).items() if isinstance(value, DataLoader)]
     if issubclass(type(given), DataLoader):
         if not (inside and UsersLoader(given, given).subclass_iterates):

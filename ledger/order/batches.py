@@ -6,7 +6,7 @@ call it a position.
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -49,6 +49,17 @@ class BatchRow(msgspec.Struct, frozen=True, gc=False):
         return self.ends_step and self.last_in_step
 
 
+class StreamPart(msgspec.Struct, frozen=True, eq=False, gc=False):
+    """What only a stream's batch has. It is loaded already when it is planned."""
+
+    loaded: list[Any]
+    """The batch, or the error that it failed with. It is emptied once the batch has left or is skipped."""
+    checks: tuple[int, int, int | None]
+    """`ledger.format.extras.Checks` explains them."""
+    bookmarks: tuple[tuple[int, bool, bytes], ...] = ()
+    """Those to write with it: the batches before each, whether it starts the pass, and its JSON."""
+
+
 class BatchInfo(msgspec.Struct, frozen=True, eq=False, gc=False):
     """A batch that is planned. It is not loaded yet, and the loop may never receive it."""
 
@@ -86,6 +97,9 @@ class BatchInfo(msgspec.Struct, frozen=True, eq=False, gc=False):
     """The batches just before it that `skip` passes over."""
     failed: bool = False
     """Whether it could not be loaded."""
+    keys: bytes | None = None
+    """With `key_of`, those of the samples that were received, as JSON."""
+    stream: StreamPart | None = None
     recorded: BatchRow | None = None
     """In a replay, the row that it repeats."""
 

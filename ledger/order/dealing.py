@@ -1,7 +1,7 @@
 """How a framework orders an epoch and deals it out to its ranks, where that is not what `record` does by itself."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ledger.order.batches import Shard
 
@@ -37,3 +37,5 @@ class Dealing(NamedTuple):
     """Whether each rank in turn gets a whole batch, as in Accelerate, instead of a single sample."""
     fills: bool = True
     """Whether the last round of whole batches is filled up with samples from the epoch's start."""
+    dispatcher: Any = None
+    """For a stream that rank 0 reads for all: a `ledger.stream.reader.Dispatcher`."""

@@ -4,7 +4,7 @@ import base64
 import ctypes
 import random
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -13,6 +13,8 @@ import numpy as np
 import torch
 
 Saved = tuple[torch.Tensor, Any, Any, Any]
+
+NAMES = "torch", "random", "numpy"
 
 _MT_BYTES = 625 * 4
 _get_bit_generator: Any = np.random.get_bit_generator  # type: ignore[attr-defined]
@@ -68,10 +70,29 @@ def restore_rng(saved: Saved) -> None:
         np.random.set_state(numpy_state)
 
 
-def as_texts() -> dict[str, str]:
+def seed_one(name: str, seed: int) -> None:
+    if name == "torch":
+        torch.default_generator.manual_seed(seed)
+    elif name == "random":
+        random.seed(seed)
+    else:
+        np.random.seed(seed & 0xFFFFFFFF)
+
+
+def mark(name: str) -> Any:
+    """A value that changes when that generator is drawn from or seeded. It takes a few microseconds."""
+    if name == "torch":
+        return torch.default_generator.get_state().numpy().tobytes()
+    if name == "random":
+        return random.getstate()
+    memory = _memory(_get_bit_generator())
+    return repr(np.random.get_state(legacy=False)) if memory is None else memory.tobytes()
+
+
+def as_texts(names: Collection[str] = NAMES) -> dict[str, str]:
     """The generators' states by name, for a loader's state. Numpy's is there if it is of the usual kind."""
-    states: dict[str, Any] = {"torch": torch.get_rng_state().numpy().tobytes(), "random": random.getstate()}
-    if type(_get_bit_generator()) is np.random.MT19937:
+    states: dict[str, Any] = {name: mark(name) for name in ("torch", "random") if name in names}
+    if "numpy" in names and type(_get_bit_generator()) is np.random.MT19937:
         states["numpy"] = [part.tolist() if isinstance(part, np.ndarray) else part for part in np.random.get_state()]
     return {name: base64.b64encode(zlib.compress(msgspec.msgpack.encode(one))).decode() for name, one in states.items()}
 

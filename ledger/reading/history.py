@@ -129,10 +129,15 @@ class History:
         return Datasets([attempt for attempt, _ in self.ancestors], self.snapshot.attempt, self.column)
 
     def excluded(self, attempt: Attempt) -> Ints:
-        """The indices that the attempt left out, sorted."""
-        if attempt.excluded_file is None:
+        """The indices that the attempt left out, sorted. A stream has `excluded_keys` instead."""
+        if attempt.excluded_file is None or attempt.stream is not None:
             return np.empty(0, np.int64)
         return np.asarray(self.column(attempt.excluded_file))
+
+    def excluded_keys(self, attempt: Attempt) -> list[str]:
+        if attempt.excluded_file is None or attempt.stream is None:
+            return []
+        return list(self.column(attempt.excluded_file).to_pylist())
 
     def is_lone_peek(self, attempt: int) -> bool:
         """Whether no rank got further than one batch that it neither logged for nor saved after."""
@@ -224,11 +229,7 @@ class History:
     def _in_history(self, table: Table, rows: pa.Table, attempt: int, cuts: dict[int, Parent | None]) -> Mask:
         keep = np.full(len(rows), attempt in cuts)
         if cut := cuts.get(attempt):
-            before_cut = rows["serial"].to_numpy() < cut.serial
-            if table is SKIPS:
-                failed = rows["failed"].to_numpy()
-                before_cut = np.where(failed, before_cut, rows["seq"].to_numpy() < cut.skips)
-            keep &= before_cut
+            keep &= is_before(table, rows, cut.serial, cut.skips)
         if table is BATCHES and len(peeks := self._peeks_of(attempt)):
             keep &= ~np.isin(_row_ids(rows), _row_ids(peeks)[~peeks["kept"].to_numpy()])
         return keep
@@ -247,8 +248,14 @@ def open_history(path: PathLike, attempt: int | None = None, *, quiet: bool = Fa
     return history
 
 
+def is_before(table: Table, rows: pa.Table, serial: int, skips: int) -> Mask:
+    """Which of the rows lie before the point at which each rank had had that many batches, and skipped that many."""
+    before: Mask = rows["serial"].to_numpy() < serial
+    return np.where(rows["failed"].to_numpy(), before, rows["seq"].to_numpy() < skips) if table is SKIPS else before
+
+
 def empty(table: Table, columns: Sequence[str], superseded: bool = False) -> pa.Table:
-    fields = [*map(table.schema.field, columns), *[pa.field("superseded", pa.bool_())] * superseded]
+    fields = [*map(table.full_schema.field, columns), *[pa.field("superseded", pa.bool_())] * superseded]
     return pa.schema(fields).empty_table()
 
 

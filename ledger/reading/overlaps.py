@@ -16,12 +16,13 @@ def conflicting_batches(history: History) -> Iterator[str]:
     """Batches that stand in the history twice, and ranks that were at different batches or epochs at once."""
     twice = apart = 0
     first_twice = first_apart = ""
+    in_step = not any(one.stream for one, _ in history.ancestors)  # under `forever`, a stream's epochs are its own
     for rows in history.scan(BATCHES, columns=["serial", "rank", "step", "epoch", "batch"]):
         rows = rows.sort_by([("serial", "ascending"), ("rank", "ascending")])
         serial, rank, step, epoch, batch = (column.to_numpy() for column in rows.columns)
         same_round = np.diff(serial) == 0
         doubles = np.flatnonzero(same_round & (np.diff(rank) == 0))
-        drifts = np.flatnonzero(same_round & ((np.diff(epoch) != 0) | (np.diff(batch) != 0)))
+        drifts = np.flatnonzero(same_round & in_step & ((np.diff(epoch) != 0) | (np.diff(batch) != 0)))
         if len(doubles) and not twice:
             first_twice = f"A batch of rank {rank[doubles[0]]} at step {step[doubles[0]]} is recorded twice"
         if len(drifts) and not apart:

@@ -127,7 +127,7 @@ class Snapshot:
         """Where the attempt's rows in those bounds are, oldest first. They may hold other rows too."""
         if attempt in self._unreadable:
             raise self._unreadable[attempt]
-        names = [name for name in table.schema.names if columns is None or name in columns]
+        names = table.schema.names if columns is None else [name for name in table.full_schema.names if name in columns]
 
         def read(file: FinishedFile) -> Iterator[pa.Table]:
             return self.open(table, file).read(*steps, names)
@@ -142,7 +142,8 @@ class Snapshot:
         if (rows := self._unsealed.get((table, attempt))) is not None:
             span = pc.min_max(rows["step"]).as_py()
             if _overlap(steps, span["min"], span["max"]):
-                found.append(ScanTask(attempt, span["min"], span["max"], lambda: iter([rows.select(names)])))
+                chosen = table.with_columns(rows, names)
+                found.append(ScanTask(attempt, span["min"], span["max"], lambda: iter([chosen])))
         return found
 
     def rows(self, table: Table, attempt: int) -> pa.Table:

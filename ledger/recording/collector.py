@@ -3,6 +3,7 @@
 import threading
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -71,7 +72,7 @@ class Collector:
                 if held[-1] == end:
                     found[path] = segment, part.final
                 body = body[part.length :]
-            status = Status([], report.status.passes_ended, report.status.attempt, report.status.steps)
+            status = replace(report.status, marks=[], counts=[], left_out=[])
             closed = report.closed and len(found) == len(report.parts)
             if closed and process:
                 with disk("write", self._closed_list):
@@ -89,7 +90,8 @@ class Collector:
             if process:
                 return Receipt(held, drift=self._drift.finding)
             others = self._standings.copy() if report.wants_all else {}
-            return Receipt(held, self._trouble, self._drift.finding, self._problems, others, self._slowest(now))
+            problems = self._problems + self._drift.doubts
+            return Receipt(held, self._trouble, self._drift.finding, problems, others, self._slowest(now))
 
     def _slowest(self, now: float) -> tuple[int, int]:
         since = now - OPTIONS.last_moments_seconds / 2

@@ -119,17 +119,24 @@ class Coordinator:
 
     # Rounds.
 
-    def gather_and_decide(self, occasion: str, offer: Callable[[], Any], decide: Callable[[list[Any]], Any]) -> Any:
-        """Every process makes an offer, and rank 0 decides on them. An error anywhere is raised everywhere."""
+    def gather_and_decide(
+        self, occasion: str, offer: Callable[[], Any], decide: Callable[[list[Any]], Any], for_each: bool = False
+    ) -> Any:
+        """Every process makes an offer, and rank 0 decides on them. An error anywhere is raised everywhere.
+
+        With `for_each`, `decide` returns a list, and each process gets its own entry.
+        """
         if self.size == 1:
-            return decide([offer()])
+            return decide([offer()])[0] if for_each else decide([offer()])
         self._round += 1
         mine, cause = _outcome(offer)
         if (helper := self.helper) is not None:
             came: set[int] = set()
             verdict, failure = _outcome(lambda: decide(self._collect_offers(helper, mine, occasion, came)))
             cause = cause or failure
-            self._announce(helper, verdict, came)
+            each = [{"value": one} for one in verdict["value"]] if for_each and "value" in verdict else []
+            verdict = each[0] if each else verdict
+            self._announce(helper, verdict, each, came)
         else:
             verdict = self._offer_and_wait(mine, occasion)
         self._default_store = None
@@ -158,9 +165,10 @@ class Coordinator:
             raise LedgerError(error if len(same) == self.size else f"On {name_ranks(same)}: {error}")
         return [offer["value"] for offer in offers]
 
-    def _announce(self, helper: Helper, verdict: dict[str, Any], came: set[int]) -> None:
+    def _announce(self, helper: Helper, verdict: dict[str, Any], each: list[dict[str, Any]], came: set[int]) -> None:
         """It waits until the others have the verdict, since the helper ends with this process."""
-        message = Announce(self._round, msgspec.json.encode(verdict).decode())
+        text, *texts = (msgspec.json.encode(one).decode() for one in (verdict, *each))
+        message = Announce(self._round, text, texts)
         for _ in polls(_GRACE + 4 * self._least_pause):
             with suppress(OSError, LedgerError):
                 came = came.difference(helper.announce(message, _GRACE))

@@ -6,7 +6,7 @@ the marks. No clock is used: a rank that is a whole pass ahead may just be faste
 
 from collections import deque
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _KEPT = 1024
 _REMEDY = (
@@ -14,6 +14,7 @@ _REMEDY = (
     "set_epoch, set_order and skip. For a pass that one rank makes alone, such as an evaluation, "
     "use loader.unrecorded()."
 )
+UNEVEN = "The ranks' streams differ in length"
 
 
 class Mark(NamedTuple):
@@ -28,6 +29,30 @@ class Mark(NamedTuple):
     """A hash of the pass's order at its start, and later the position."""
 
 
+class Count(NamedTuple):
+    """What a rank knows of the length of its pass over a stream."""
+
+    attempt: int
+    number: int
+    epoch: int
+    batches: int
+    """It has at least so many."""
+    has_ended: bool
+
+
+class LeftOut(NamedTuple):
+    """A rank has read its stream to the end, in a pass that leaves out what the epoch had had."""
+
+    attempt: int
+    epoch: int
+    met: int
+    """How often it came to such a key."""
+    had: int
+    ranks: int
+    readers: int
+    """How many of this rank's workers may each have come to all of them. 0 if the ledger left them out itself."""
+
+
 @dataclass
 class Status:
     """Where a process stands, and its marks since its last status."""
@@ -37,6 +62,9 @@ class Status:
     attempt: int = 0
     steps: int = 0
     """The step that follows the last one that its loop has received whole, or 0."""
+    counts: list[Count] = field(default_factory=list)
+    left_out: list[LeftOut] = field(default_factory=list)
+    own_epochs: bool = False
 
 
 class Progress:
@@ -47,12 +75,24 @@ class Progress:
         self.passes_ended = 0
         self.reached = 0, 0
         """The attempt and the steps of a `Status`."""
+        self.count: Count | None = None
+        self.ends: deque[Count] = deque(maxlen=_KEPT)
+        self.left_out: deque[LeftOut] = deque()
+        self.own_epochs = False
 
     def take(self) -> Status:
-        return Status([self.marks.popleft() for _ in range(len(self.marks))], self.passes_ended, *self.reached)
+        marks, counts, left_out = ([some.popleft() for _ in range(len(some))] for some in self._queues)
+        counts += filter(None, [self.count])
+        return Status(marks, self.passes_ended, *self.reached, counts, left_out, self.own_epochs)
+
+    @property
+    def _queues(self) -> tuple[deque[Any], ...]:
+        return self.marks, self.ends, self.left_out
 
     def put_back(self, status: Status) -> None:
         self.marks.extend(status.marks)
+        self.ends.extend(count for count in status.counts if count.has_ended)
+        self.left_out.extend(status.left_out)
 
 
 class Drift:
@@ -61,6 +101,10 @@ class Drift:
     def __init__(self) -> None:
         self.finding: str | None = None
         self._marks: dict[tuple[int, int, int], tuple[int, Mark]] = {}
+        self._extremes: dict[tuple[int, int, bool], tuple[int, Count]] = {}
+        """For each pass over a stream: the shortest that has ended, and the longest."""
+        self._left_out: dict[tuple[int, int], dict[int, LeftOut]] = {}
+        self.doubts: list[str] = []
 
     def update(self, process: int, status: Status) -> None:
         for mark in status.marks:
@@ -68,8 +112,43 @@ class Drift:
             if first != mark and self.finding is None:
                 how = f"rank {other} {_describe(first)}, and rank {process} {_describe(mark)}"
                 self.finding = f"The ranks' epochs have drifted apart: {how}. {_REMEDY}"
-        while len(self._marks) > 4 * _KEPT:
-            del self._marks[next(iter(self._marks))]
+        for count in status.counts:
+            self._compare_lengths(process, count)
+        for one in status.left_out:
+            all_ = self._left_out.setdefault(one[:2], {})
+            if all_.setdefault(process, one) is one and len(all_) == one.ranks:
+                self.doubts += doubts_of_left_out(list(all_.values()))
+        for kept in self._marks, self._extremes:
+            while len(kept) > 4 * _KEPT:
+                del kept[next(iter(kept))]  # type: ignore[arg-type]
+
+    def _compare_lengths(self, process: int, count: Count) -> None:
+        extremes, shortest, longest = self._extremes, (*count[:2], True), (*count[:2], False)
+        if count.has_ended and count.batches <= extremes.get(shortest, (0, count))[1].batches:
+            extremes[shortest] = process, count
+        if count.batches >= extremes.get(longest, (0, count))[1].batches:
+            extremes[longest] = process, count
+        if shortest in extremes and self.finding is None:
+            (dry, short), (other, long) = extremes[shortest], extremes[longest]
+            if long.batches > short.batches:
+                self.finding = (
+                    f"{UNEVEN}: in epoch {short.epoch}, rank {dry} ran dry after {short.batches} batches, and rank "
+                    f'{other} has more. Pass uneven="stop" to end each pass with the first rank that runs dry, or '
+                    "loop over loader.forever(), in which each rank has its own epochs."
+                )
+
+
+def doubts_of_left_out(all_: list[LeftOut]) -> list[str]:
+    """A dataset that asks `unseen` before it splits itself comes to each key on every rank, or in every worker."""
+    first, met = all_[0], sum(one.met for one in all_)
+    readers = max(one.readers for one in all_)
+    if met in {first.had * times for times in ((1, readers, first.ranks, readers * first.ranks) if readers else (1,))}:
+        return []
+    return [
+        f"Epoch {first.epoch} had had {first.had:,} keys when its streams were started anew, and they came to such a "
+        f"key {met:,} times. Unless the data has changed or was read only in part, its keys are not unique, and other "
+        "samples were left out in their place. Give each sample a key of its own."
+    ]
 
 
 def _describe(mark: Mark) -> str:

@@ -159,8 +159,9 @@ class Leader(Sender):
     def _compare_passes(self) -> None:
         passes = [self._progress.passes_ended, *(one.status.passes_ended for _, one in sorted(self._others.items()))]
         if self.drift is not None:
-            warn(str(self.drift))
-        elif max(passes) != min(passes):
+            if not self.is_uneven:  # `Recording.close` raises that
+                warn(str(self.drift))
+        elif max(passes) != min(passes) and not self._progress.own_epochs:
             warn(
                 f"Rank {passes.index(max(passes))} made {max(passes)} whole passes over the loader, and rank "
                 f"{passes.index(min(passes))} made {min(passes)}. Check the run with `ledger verify`. "

@@ -6,7 +6,7 @@ helper needs no descriptor for each rank. Every message may be sent twice withou
 
 import socket
 import struct
-from typing import NamedTuple, TypeVar
+from typing import Annotated, NamedTuple, TypeVar
 
 import msgspec
 
@@ -19,6 +19,7 @@ T = TypeVar("T")
 _HEADER = struct.Struct("<32sII")
 _LONGEST = 1 << 28
 _NO_LINGER = struct.pack("ii", 1, 0)
+SHARED_PREFIX = "ledger-shared-"
 
 
 class Endpoint(NamedTuple):
@@ -106,18 +107,34 @@ class Announce(msgspec.Struct, tag=True):
 
     round: Count
     verdict: str
+    each: list[str] = []
+    """If there is one for each process, these hold instead."""
 
 
-Message = Report | Offer | Collect | Announce
+class Download(msgspec.Struct, tag=True):
+    """A process asks for a part of a file that rank 0 has made for all nodes. The answer is its length, and then it."""
+
+    name: Annotated[str, msgspec.Meta(pattern=f"^{SHARED_PREFIX}[0-9a-f-]+$")]
+    at: Count
+
+
+Message = Report | Offer | Collect | Announce | Download
 
 
 def call(endpoint: Endpoint, message: Message, answer: type[T], seconds: float, body: bytes = b"") -> T:
     """Raises `OSError` if there is no answer. `seconds` is the longest silence."""
+    return exchange(endpoint, message, answer, seconds, body)[0]
+
+
+def exchange(
+    endpoint: Endpoint, message: Message, answer: type[T], seconds: float, body: bytes = b""
+) -> tuple[T, memoryview]:
+    """The same, with the bytes that follow the answer."""
     with socket.create_connection((endpoint.host, endpoint.port), seconds) as connection:
         # Closing then resets the connection. Otherwise its port would stay taken for a minute.
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER)
         send(connection, endpoint.token, message, body)
-        return receive(connection, endpoint.token, answer)[0]
+        return receive(connection, endpoint.token, answer)
 
 
 def send(connection: socket.socket, token: str, message: object, body: bytes = b"") -> None:

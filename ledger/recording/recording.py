@@ -31,6 +31,7 @@ from ledger.recording.leader import Leader
 from ledger.recording.lock import take_lock, try_lock
 from ledger.recording.sealing import seal_leftovers
 from ledger.recording.sender import Sender
+from ledger.recording.trouble import warn_from_thread
 
 
 @dataclass
@@ -69,6 +70,7 @@ class Recording:
         self.coordinator = Coordinator(alone)
         self._path = path
         self._lock: Any = None
+        self._has_raised_drift = False
         self._gather: Sender | None = None
         try:
             self._start(info)
@@ -131,7 +133,7 @@ class Recording:
 
     def _write_columns(self, directory: RunDirectory) -> dict[str, Any]:
         files = {name: write_column(directory, name, values) for name, values in self._info.columns.items()}
-        return {"keys_file": files.get("key"), "excluded_file": files.get("index")}
+        return {"keys_file": files.get("key"), "excluded_file": files.get("index", files.get("excluded_key"))}
 
     def _compare_probes(self, offered: list[Any]) -> tuple[list[str], dict[str, Any]]:
         """On rank 0. Returns warnings, and the attempt's fields that say how the job is split."""
@@ -210,6 +212,7 @@ class Recording:
         """Raise if there is proof that the ranks have drifted apart. Nothing else in the gather is ever raised."""
         gather = self.gather
         if (error := gather.drift) is not None:
+            self._has_raised_drift = True
             raise LedgerError(str(error))
 
     def flush_soon(self, chore: Callable[[], bool] | None = None) -> None:
@@ -246,9 +249,10 @@ class Recording:
         """Without `patient`, the job may be failing, and the other ranks stuck."""
         if self._gather is None:
             return
+        gather = self._gather
         try:
             self.journal.close()
-            undone = self._gather.finish(seconds, patient and not quietly)
+            undone = gather.finish(seconds, patient and not quietly)
         finally:
             self._release()
         if undone and not (quietly and self.coordinator.process == 0):
@@ -256,6 +260,10 @@ class Recording:
                 f"{undone} Nothing is lost: the journal is in {self.directory.journal} on that node, and the "
                 "next attempt gathers it. So does `ledger recover RUN JOURNAL_DIR`, given a copy."
             )
+        if gather.is_uneven and not self._has_raised_drift:  # a short job ends before it hears of that
+            if not quietly:
+                raise LedgerError(str(gather.drift))
+            warn_from_thread(str(gather.drift))
 
     def _release(self) -> None:
         self._gather = None

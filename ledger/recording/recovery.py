@@ -127,7 +127,7 @@ def _join_file(
         (theirs.first_step, theirs.last_step),
         [name for name in _NAMES_A_ROW if name in table.schema.names],
     )
-    rows = pa.concat_tables(opened.read(*steps, table.schema.names))
+    rows = pa.concat_tables(opened.read(*steps, table.full_schema.names))
     for file in files:
         if file.attempt == theirs.attempt and file.first_step <= steps[1] and file.last_step >= steps[0]:
             for ours in OpenFile(directory, table, file).read(*steps, columns):
@@ -138,7 +138,6 @@ def _join_file(
     for process, held in opened.spans.by_process.items():
         for start, end in held:
             spans.add(process, start, end)
-    directory.require_version(table.version)
     file = finished.write_finished(directory, table, files[-1].number + 1 if files else 0, rows, spans)
     finished.add_to_manifest(directory, [file.name_in(table)])
     return file, len(rows)

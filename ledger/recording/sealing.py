@@ -137,8 +137,6 @@ class Sealer:
         for table in TABLES:
             if found := payloads.pop(table.kind, None):
                 rows = tables.decode(table, attempt, found)
-                if table.version > 1:
-                    self._directory.require_version(table.version)
                 file = finished.write_finished(self._directory, table, self._next_number[table], rows, spans[table])
                 self._next_number[table] += 1
                 report.files.append(file.name_in(table))

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from ledger.errors import LedgerError
 from ledger.recording import messages
-from ledger.recording.drift import Progress
+from ledger.recording.drift import UNEVEN, Progress
 from ledger.recording.journal import Journal, SegmentFile, remove_segment
 from ledger.recording.messages import Endpoint, Part, Receipt, Report
 from ledger.recording.options import OPTIONS
@@ -42,6 +42,10 @@ class Sender:
         self._closing = self._stopped = False
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._run, name="ledger-gather", daemon=True)
+
+    @property
+    def is_uneven(self) -> bool:
+        return str(self.drift).startswith(UNEVEN)
 
     def start(self) -> None:
         self._thread.start()

@@ -17,9 +17,9 @@ from typing import Any
 import msgspec
 
 from ledger.errors import LedgerError
-from ledger.recording import messages
+from ledger.recording import messages, shared_files
 from ledger.recording.collector import Collector, trouble_of
-from ledger.recording.messages import Announce, Collect, Message, Offer, Receipt, Report
+from ledger.recording.messages import Announce, Collect, Download, Message, Offer, Receipt, Report
 from ledger.recording.options import OPTIONS, RecordingOptions
 
 LOOPBACK = "127.0.0.1"
@@ -52,7 +52,7 @@ class Server:
         """Only rank 0's report can start the collector. If that fails, this tells the others why."""
         self._sealing: threading.Thread | None = None
         self._offers: dict[int, dict[int, str]] = {}
-        self._verdicts: dict[int, tuple[str, set[int]]] = {}
+        self._verdicts: dict[int, tuple[Announce, set[int]]] = {}
         """By round, with the processes that have fetched each."""
         for _ in range(min(_MOST_THREADS, settings.size + 1)):
             threading.Thread(target=self._serve, daemon=True).start()
@@ -68,10 +68,14 @@ class Server:
             with connection, suppress(OSError):  # its sender tries again
                 connection.settimeout(_SILENCE_SECONDS)
                 message, body = messages.receive(connection, token, Message)  # type: ignore[arg-type,var-annotated]
-                messages.send(connection, token, self._answer(message, body))
+                if isinstance(message, Download):
+                    part = shared_files.read_part(message)
+                    messages.send(connection, token, len(part), part)
+                else:
+                    messages.send(connection, token, self._answer(message, body))
                 connection.recv(1)  # the sender closes first, which leaves no port taken here
 
-    def _answer(self, message: Message, body: memoryview) -> Any:
+    def _answer(self, message: Report | Offer | Collect | Announce, body: memoryview) -> Any:
         if isinstance(message, Report):
             try:
                 collector = self._collector or self._start_collector(message)
@@ -81,11 +85,12 @@ class Server:
                 return Receipt(trouble=self._trouble)
         with self._lock:
             if isinstance(message, Offer):
-                verdict, heard = self._verdicts.get(message.round, (None, set()))
+                announced, heard = self._verdicts.get(message.round, (None, set()))
                 heard.add(message.process)
-                if verdict is None:
+                if announced is None:
                     self._offers.setdefault(message.round, {})[message.process] = message.outcome
-                return verdict
+                    return None
+                return announced.each[message.process] if announced.each else announced.verdict
             if isinstance(message, Collect):
                 offers, others = self._offers.get(message.round, {}), range(1, self._settings.size)
                 is_whole = len(offers) == len(others)
@@ -95,7 +100,7 @@ class Server:
     def _announce(self, message: Announce) -> list[int]:
         self._offers.pop(message.round, None)
         self._verdicts.pop(message.round - 2, None)
-        return list(self._verdicts.setdefault(message.round, (message.verdict, set()))[1])
+        return list(self._verdicts.setdefault(message.round, (message, set()))[1])
 
     def _start_collector(self, report: Report) -> Collector | None:
         with self._lock:

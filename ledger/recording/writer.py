@@ -7,13 +7,13 @@ from contextlib import suppress
 from typing import Any
 
 from ledger.errors import LedgerError, warn
-from ledger.format import details, frames
+from ledger.format import details, extras, frames
 from ledger.format.details import Details
 from ledger.format.states import Origin
-from ledger.format.tables import DETAILS
+from ledger.format.tables import BOOKMARKS, DETAILS
 from ledger.order import plain_data
-from ledger.order.batches import BatchInfo, BatchRow
-from ledger.recording.drift import Mark, Progress
+from ledger.order.batches import BatchInfo, BatchRow, StreamPart
+from ledger.recording.drift import Count, Mark, Progress
 from ledger.recording.recording import Recording
 from ledger.recording.trouble import Trouble
 from ledger.recording.values import Value, capture
@@ -73,7 +73,7 @@ class RowWriter:
         row_id = row.epoch, row.step, row.rank, seq
         if (recording := self.recording) is not None:
             if self._writes_batches:
-                encoded = _encode(frames.BATCH, batch, row, seq)
+                encoded = self._encode(frames.BATCH, batch, row, seq)
                 if batch.dropped or batch.items is not None or batch.dataset_epoch is not None:
                     encoded = _encode_details(batch, row, seq) + encoded
                     self._needs_version = DETAILS.version
@@ -85,6 +85,13 @@ class RowWriter:
         if not self.used:
             self._use()
         return row_id
+
+    def _encode(self, kind: int, batch: BatchInfo, row: BatchRow, seq: int) -> bytes:
+        if batch.keys is None and batch.stream is None:
+            return _encode(kind, batch, row, seq)
+        self._needs_version, stream = BOOKMARKS.version, batch.stream
+        encoded = _encode(kind, batch, row, seq, extras.encode(batch.keys, stream.checks if stream else None))
+        return _encode_bookmarks(stream, row) + encoded if stream and stream.bookmarks else encoded
 
     def _write(self, recording: Recording, encoded: bytes) -> None:
         try:
@@ -101,13 +108,13 @@ class RowWriter:
                 self._trouble.clear()
 
     def skips(self, skips: Iterable[Skip]) -> None:
-        self._append([_encode(frames.SKIP, *skip) for skip in skips])
+        self._append([self._encode(frames.SKIP, *skip) for skip in skips])
         self._use()
 
     def copy_skips(self, skips: Iterable[Skip]) -> None:
         """Write another run's skips. They do not make this attempt one that has delivered something."""
         for skip in skips if self.recording is not None else ():
-            self._append([_encode(frames.SKIP, *skip)])
+            self._append([self._encode(frames.SKIP, *skip)])
 
     def retract(self, rows: Sequence[RowId]) -> None:
         self._append([frames.encode(frames.PEEK, 0, row) for row in rows])
@@ -179,6 +186,14 @@ class RowWriter:
         if self.recording is not None:
             self._progress.marks.append(Mark(self.recording.attempt, pass_number, serial, epoch, step, order))
 
+    def note_count(self, number: int, epoch: int, batches: int, has_ended: bool) -> None:
+        """How far this rank has come in a pass over a stream. Its end is told at once."""
+        if self.recording is not None:
+            self._progress.count = count = Count(self.recording.attempt, number, epoch, batches, has_ended)
+            if has_ended:
+                self._progress.ends.append(count)
+                self.recording.flush_soon()
+
     def flush_soon(self, write_values: Callable[[], bool]) -> None:
         """A checkpoint is being saved: send the batches behind it now, in case this node is lost. Until it returns
         True, `write_values` is called on the gather's thread, since the loop may not come here again."""
@@ -203,6 +218,13 @@ def _encode_details(batch: BatchInfo, row: BatchRow, seq: int) -> bytes:
     return frames.encode(frames.DETAILS, 0, fields, details.encode(_details_of(batch)))
 
 
+def _encode_bookmarks(stream: StreamPart, row: BatchRow) -> bytes:
+    place = row.epoch, row.step, row.rank, row.serial, row.pass_number
+    return b"".join(
+        frames.encode(frames.BOOKMARK, 0, (*place, batches, starts), text) for batches, starts, text in stream.bookmarks
+    )
+
+
 def _details_of(batch: BatchInfo) -> Details:
     try:
         items = None if batch.items is None else plain_data.to_json(batch.items.tolist())
@@ -214,7 +236,7 @@ def _details_of(batch: BatchInfo) -> Details:
     return Details(batch.dataset_epoch, batch.dropped, asked, positions, batch.padding, items, batch.is_none)
 
 
-def _encode(kind: int, batch: BatchInfo, row: BatchRow, seq: int) -> bytes:
+def _encode(kind: int, batch: BatchInfo, row: BatchRow, seq: int, more: bytes = b"") -> bytes:
     """The frame of a batch or of a skip."""
     flags, position = frames.ENDS_PASS * row.ends_pass | frames.FAILED * batch.failed, batch.offsets.item(0)
     if batch.dropped and kind == frames.BATCH:
@@ -229,6 +251,9 @@ def _encode(kind: int, batch: BatchInfo, row: BatchRow, seq: int) -> bytes:
     if batch.per_sample:
         flags |= frames.HAS_POSITIONS
         values += batch.offsets.tobytes()
+    if more:
+        flags |= frames.HAS_EXTRAS
+        values += more
     # The layout's `pack` is called with each field spelled out, since this runs for every batch.
     fixed = frames.BATCH_LAYOUT.pack(
         kind, flags, 0, len(values) >> 3,

@@ -1,11 +1,30 @@
 """Noticing the samples that are None, and that `collate_fn` leaves out of their batch."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 from ledger.samples.fields import fields_of
 
+T = TypeVar("T")
+
 _DEEPEST = 4
+
+
+def collated(collate: Callable[[Any], Any], samples: Any, count: int, is_list: bool) -> tuple[Any, tuple[int, ...]]:
+    """The batch, and the places of the samples that it lacks. `is_list` says that `samples` has one entry for each."""
+    before = None
+    for sample in samples if is_list else ():
+        if sample is None:
+            before = samples.copy()  # `collate_fn` may change the list
+            break
+    batch = collate(samples)
+    if batch is None:
+        return None, tuple(range(count))
+    return batch, () if before is None else dropped(before, batch)
+
+
+def without(values: Sequence[T], places: tuple[int, ...]) -> Sequence[T]:
+    return [one for at, one in enumerate(values) if at not in places] if places else values
 
 
 def dropped(samples: list[Any], batch: Any) -> tuple[int, ...]:

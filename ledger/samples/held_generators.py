@@ -66,7 +66,7 @@ class GeneratorFinder:
 
 
 def _found(**roots: Any) -> list[Found]:
-    return [(xxh3_64_intdigest(ascii(path).encode()) >> 1, one) for path, one in _walk(roots)]
+    return [(xxh3_64_intdigest(ascii(path).encode()) >> 1, one) for path, one in walk(roots) if is_held_generator(one)]
 
 
 class HeldGenerators(NamedTuple):
@@ -86,33 +86,40 @@ class HeldGenerators(NamedTuple):
                 one.seed(own & 0xFFFFFFFF if isinstance(one, np.random.RandomState) else own)
 
     def save(self) -> list[Any]:
-        return [_state(one) for _, one in self.found]
+        return [state_of(one) for _, one in self.found]
 
     def restore(self, states: list[Any]) -> None:
         for (_, one), state in zip(self.found, states, strict=True):
-            if isinstance(one, np.random.Generator):
-                one.bit_generator.state = state
-            elif isinstance(one, random.Random):
-                one.setstate(state)
-            else:
-                one.set_state(state)
+            set_state(one, state)
 
 
-def _state(one: Any) -> Any:
+def set_state(one: Any, state: Any) -> None:
+    if isinstance(one, np.random.Generator):
+        one.bit_generator.state = state
+    elif isinstance(one, random.Random):
+        one.setstate(state)
+    else:
+        one.set_state(state)
+
+
+def state_of(one: Any) -> Any:
     if isinstance(one, np.random.Generator):
         return one.bit_generator.state
     return one.getstate() if isinstance(one, random.Random) else one.get_state()
 
 
-def _can_seed(one: Any) -> bool:
+def is_held_generator(one: Any) -> bool:
+    """Whether it is a generator that can be seeded, and none of the global ones."""
+    if not issubclass(type(one), _GENERATORS):
+        return False
     if isinstance(one, np.random.RandomState):
         return one is not np.random.mtrand._rand and "MT19937" in str(one)
     is_global = one is torch.default_generator or one is random.seed.__self__  # type: ignore[attr-defined]
     return not is_global and not isinstance(one, random.SystemRandom)
 
 
-def _walk(roots: dict[str, Any]) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """Breadth first, so that the limits cut off what is furthest away."""
+def walk(roots: dict[str, Any]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """The objects within reach, with their paths. Breadth first, so that the limits cut off what is furthest away."""
     waiting: deque[tuple[tuple[Any, ...], Any]] = deque(((name,), root) for name, root in roots.items())
     visited: dict[int, Any] = {}
     while waiting and len(visited) < _MOST_OBJECTS:
@@ -120,10 +127,8 @@ def _walk(roots: dict[str, Any]) -> Iterator[tuple[tuple[Any, ...], Any]]:
         if id(one) in visited:
             continue
         visited[id(one)] = one
-        if issubclass(type(one), _GENERATORS):
-            if _can_seed(one):
-                yield path, one
-        elif len(path) <= _DEEPEST:
+        yield path, one
+        if len(path) <= _DEEPEST and not issubclass(type(one), _GENERATORS):
             inner = ((name, value) for name, value in _members(one) if not issubclass(type(value), _NOT_ENTERED))
             waiting.extend(((*path, name), value) for name, value in inner if value is not None)
 
@@ -162,7 +167,13 @@ def _attributes(one: Any) -> dict[str, Any]:
                 found[name] = getattr(one, name, None)
             elif name in ("__getitem__", "__call__") and type(value) is types.FunctionType:
                 found[name] = value
-    return found | (object.__getattribute__(one, "__dict__") if type(one).__dictoffset__ else {})
+    return found | own_attributes(one)
+
+
+def own_attributes(one: Any) -> dict[str, Any]:
+    """Its `__dict__`, without a call of the user's `__getattr__`."""
+    has_them = type(one).__dictoffset__ and not issubclass(type(one), type)
+    return object.__getattribute__(one, "__dict__") if has_them else {}
 
 
 def _used_by(function: types.FunctionType) -> Iterator[tuple[str, Any]]:

@@ -8,15 +8,18 @@ import msgspec
 from torch.utils.data import Dataset, get_worker_info
 
 from ledger.errors import LedgerError
+from ledger.format.extras import SampleKeys
 from ledger.order import generators, seeds
 from ledger.order.batches import BatchInfo
 from ledger.samples.dataset_epoch import DatasetEpoch
 from ledger.samples.digest import digest_of
-from ledger.samples.dropping import dropped
+from ledger.samples.dropping import collated, without
 from ledger.samples.held_generators import GeneratorFinder, HeldGenerators
+from ledger.samples.key_of import KeyFinder, encoded
 
 Lookup = Literal["each", "one", "list"]
 """How a batch's indices reach the dataset. The last two are for a loader with `batch_size=None`."""
+WORKER_SETTINGS = "num_workers", "timeout", "multiprocessing_context", "prefetch_factor", "persistent_workers"
 
 
 class Request(msgspec.Struct, frozen=True, gc=False):
@@ -52,10 +55,13 @@ class LoadFacts:
     dropped: tuple[int, ...]
     dataset_epoch: int | None
     is_none: bool
+    keys: bytes | None
 
 
 Loaded = tuple[Any, LoadFacts | None]
 """A collated batch, and its facts unless there are none."""
+_Made = tuple[Any, tuple[int, ...], bytes | None]
+"""A collated batch, the places of the samples that it lacks, and the keys of the others."""
 
 
 @dataclass
@@ -68,6 +74,7 @@ class BatchDataset(Dataset[Loaded]):
     epoch: DatasetEpoch | None
     seeds_globals: bool = True
     """False where the model draws from the global generators on another thread."""
+    key_finder: KeyFinder | None = None
     _finder: GeneratorFinder | None = None
 
     def __getitem__(self, request: Request) -> Loaded:
@@ -75,13 +82,13 @@ class BatchDataset(Dataset[Loaded]):
             self.epoch.put_in(request.repeats[0])
         epoch = None if self.epoch is None else self.epoch.now()
         if request.repeats is not None and request.repeats[2]:
-            batch, left_out = None, tuple(range(len(request.items)))
+            batch, left_out, keys = None, tuple(range(len(request.items))), None
         elif request.seed is None:
-            batch, left_out = self._collated(self.samples(request.items), request)
+            batch, left_out, keys = self._collated(self.samples(request.items), request)
         else:
-            batch, left_out = self._seeded(request, request.seed)
-        if request.hashed or left_out or epoch is not None:
-            return batch, LoadFacts(digest_of(batch) if request.hashed else None, left_out, epoch, batch is None)
+            batch, left_out, keys = self._seeded(request, request.seed)
+        if request.hashed or left_out or keys or epoch is not None:
+            return batch, LoadFacts(digest_of(batch) if request.hashed else None, left_out, epoch, batch is None, keys)
         return batch, None
 
     def forget_generators(self) -> None:
@@ -96,22 +103,27 @@ class BatchDataset(Dataset[Loaded]):
             return together(items)
         return [dataset[item] for item in items]
 
-    def _collated(self, samples: Any, request: Request) -> tuple[Any, tuple[int, ...]]:
-        count, before = len(request.items), None
-        if self.lookup == "each" and type(samples) is list and len(samples) == count:
-            if request.repeats is not None:
-                for at in request.repeats[1]:  # also if it can be read now
-                    samples[at] = None
-            for sample in samples:
-                if sample is None:
-                    before = samples.copy()  # `collate_fn` may change the list
-                    break
-        batch = self.collate(samples)
-        if batch is None:
-            return None, tuple(range(count))
-        return batch, () if before is None else dropped(before, batch)
+    def _collated(self, samples: Any, request: Request) -> _Made:
+        count = len(request.items)
+        is_list = self.lookup == "each" and type(samples) is list and len(samples) == count
+        if is_list and request.repeats is not None:
+            for at in request.repeats[1]:  # also if it can be read now
+                samples[at] = None
+        keys = None if self.key_finder is None else self._keys(self.key_finder, samples, count, is_list)
+        batch, left_out = collated(self.collate, samples, count, is_list)
+        return batch, left_out, None if keys is None else encoded(without(keys, left_out))
 
-    def _seeded(self, request: Request, seed: int) -> tuple[Any, tuple[int, ...]]:
+    def _keys(self, finder: KeyFinder, samples: Any, count: int, is_list: bool) -> SampleKeys:
+        if is_list or self.lookup == "one":
+            return finder.of_samples(samples if is_list else [samples])
+        if len(keys := finder.of_batch(samples)) != count:
+            raise LedgerError(
+                f"The dataset puts the batch of {count} samples together itself, so key_of is given that, and it "
+                f"returns {len(keys)} key(s). Let it return a list with an entry for each sample."
+            )
+        return keys
+
+    def _seeded(self, request: Request, seed: int) -> _Made:
         if self._finder is None:  # not earlier, since a `worker_init_fn` may replace them
             self._finder = GeneratorFinder(self.dataset, self.collate)
         finder = self._finder if request.seeds_held else None

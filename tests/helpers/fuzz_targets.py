@@ -69,7 +69,7 @@ class JournalTarget:
         (self._file,) = (self._sound / "journal").iterdir()
         self.data = self._file.read_bytes()
         self.payloads = [frame.payload for frame in frames.parse(self.data).frames]
-        assert {payload[0] for payload in self.payloads} == set(frames.FIELDS)
+        assert {payload[0] for payload in self.payloads} == set(frames.FIELDS) - {frames.BOOKMARK}
         self.rows = ledger.open(self._sound).batches(superseded=True).drop_columns("superseded").to_pylist()
 
     def read(self, data):

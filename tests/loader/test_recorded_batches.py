@@ -329,7 +329,7 @@ class Endless(IterableDataset):
 @pytest.mark.parametrize(
     ("loader", "options", "cause"),
     [
-        (DataLoader(Endless()), {}, "IterableDataset"),
+        (DataLoader(Endless()), {"shard": True}, "does not apply to a stream"),
         (plain(num_workers=1, in_order=False), {}, "in_order"),
         (plain(), {"index_of": 0}, "must be a function"),
         ([1, 2], {}, "not a list"),

@@ -1,0 +1,85 @@
+"""What it takes to bring one rank's stream to a point in a pass. It is JSON in the `bookmarks` table.
+
+A pass has a bookmark at its start, one after its first round of batches, one for each snapshot of the dataset's own
+state, and one at its end. The names of these fields are the JSON's keys. Reading one runs no code.
+"""
+
+import msgspec
+
+from ledger.errors import LedgerError
+from ledger.format.documents import Count
+from ledger.format.frames import as_values
+
+Values = dict[str, str]
+"""Generators and counters by name, as `ledger/stream/variables.py` writes them."""
+
+
+class Note(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What one worker says of itself."""
+
+    batches: Count = 0
+    """Those that it has made in this pass."""
+    values: Values = {}
+    """At a pass's start all of them, and later those that have changed since."""
+    state: str | None = None
+    """That of the dataset and of its iterator, as `ledger/order/plain_data.py` writes it."""
+    has_ended: bool = False
+    met: Count = 0
+    """How often it came to a key that the epoch had had on another shape."""
+    asks: bool = False
+    """Whether the dataset has called `ledger.unseen`."""
+
+
+class Cut(msgspec.Struct, frozen=True):
+    """The point in the history at which `resume="adapt"` started the streams anew."""
+
+    step: Count
+    serial: Count
+    skips: Count
+
+
+class Opening(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What the training process had as a pass began."""
+
+    workers: Count
+    """The loader's `num_workers`."""
+    values: Values
+    seeder: str
+    """The state of the generator that torch drew the workers' seed from."""
+    launch: list[str]
+    """Hashes of the global generators as the history's first job had them, before any batch."""
+    since: Count
+    """The serial at which the job began to read the streams on this shape."""
+    dataset_epoch: int | None = None
+    had_before: Cut | None = None
+    """The pass leaves out the keys that it had had by then."""
+
+
+class Bookmark(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A point between two rounds of batches."""
+
+    workers: list[Note]
+    batches: Count = 0
+    """Those before it, in the rank's pass."""
+    samples: Count = 0
+    check: Count = 0
+    """That of the last batch before it."""
+    opening: Opening | None = None
+    """At a pass's start."""
+
+    @property
+    def is_snapshot(self) -> bool:
+        """Whether the stream can be started here."""
+        going = [note for note in self.workers if not note.has_ended]
+        return bool(going) and all(note.state is not None for note in going)
+
+
+def encode(bookmark: Bookmark) -> bytes:
+    return as_values(msgspec.json.encode(bookmark))
+
+
+def decode(text: str) -> Bookmark:
+    try:
+        return msgspec.json.decode(text, type=Bookmark)
+    except msgspec.MsgspecError as error:
+        raise LedgerError(f"A stream's bookmark is damaged: {error}. Restore the run from a copy.") from None

@@ -1,0 +1,55 @@
+"""Handing a stream's batches to the loop. They are loaded already, by the plan."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from ledger.loader.fetch import SETTINGS, Fetcher
+from ledger.loader.subclass_fetch import Relay
+from ledger.loader.users_loader import UsersLoader
+from ledger.order.batches import BatchInfo
+from ledger.samples.loading import Loaded, Request
+from ledger.stream.reader import Failure
+from ledger.stream.source import Stream
+
+
+class StreamFetcher(Fetcher):
+    """A subclass or a wrapper of the user's still has its say."""
+
+    def __init__(self, users: UsersLoader, stream: Stream, for_passes: bool = True) -> None:
+        super().__init__(users, "each", hashed=False, for_passes=for_passes, key_finder=stream.key_finder)
+        self.stream = stream
+
+    def for_a_look(self) -> "StreamFetcher":
+        return StreamFetcher(self.users, self.stream, for_passes=False)
+
+    def follow_settings(self, loader: DataLoader[Any]) -> None:
+        super().follow_settings(loader)
+        self.stream.settings = {name: getattr(loader, name) for name in SETTINGS}
+
+    def open(self, loader: DataLoader[Any], batches: Iterator[BatchInfo], worker_seed: int) -> Iterator[Loaded]:
+        on_their_way: deque[list[Any]] = deque()
+
+        def request(batch: BatchInfo) -> Request:
+            assert batch.stream is not None
+            on_their_way.append(batch.stream.loaded)
+            return Request(batch.stream.loaded, None)
+
+        requests = map(request, batches)
+        if self.users.iterates_itself:
+            outputs = Relay(self.users, requests, _unpack, self._for_passes, are_loaded=True).outputs()
+        else:
+            outputs = _unpack(requests)
+        for loaded in outputs:
+            yield loaded
+            on_their_way.popleft().clear()  # only now, since a batch whose row could not be written comes again
+
+
+def _unpack(requests: Iterator[Request], beside_model: bool = False) -> Iterator[Loaded]:
+    for request in requests:
+        (payload,) = request.items
+        if type(payload) is Failure:
+            raise payload.error
+        yield payload, None

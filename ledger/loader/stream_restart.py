@@ -1,0 +1,118 @@
+"""`resume="adapt"` for a stream: finding the keys that an epoch has had, and getting them to every node."""
+
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ledger.errors import disk
+from ledger.format.bookmarks import Cut
+from ledger.format.tables import BATCHES, SKIPS
+from ledger.order.position import Position
+from ledger.reading.gaps import find_gaps
+from ledger.reading.history import History, is_before
+from ledger.recording import shared_files
+from ledger.recording.recording import Recording
+from ledger.stream.had_keys import HadKeys, Section, write_section
+
+DROPPED_EXCLUSIONS = (
+    "The state was saved with exclude=, and this loader excludes nothing. Unless that is meant, pass the earlier keys "
+    "to exclude= too."
+)
+
+
+class Survey(NamedTuple):
+    """What the record shows of the passes that are under way."""
+
+    hindrance: str | None = None
+    """Why their keys cannot be left out, if so."""
+    has_packs: bool = False
+    doubts: tuple[str, ...] = ()
+    sections: tuple[Section, ...] = ()
+
+
+class _Keys:
+    """Those of one pass before a cut, in pieces."""
+
+    def __init__(self, history: History, cut: Cut, number: int, epoch: int) -> None:
+        self._history, self._cut, self._number, self._epoch = history, cut, number, epoch
+        self.has_packs = self.lacks_keys = False
+        self.first_step = cut.step
+
+    def __iter__(self) -> Iterator[pa.Array]:
+        cut = self._cut
+        for table in BATCHES, SKIPS:
+            columns = ["pass", "indices", "keys", "key_counts"]
+            for task in self._history.tasks(table, epoch=self._epoch, step=range(cut.step + 1), columns=columns):
+                for rows in task.read():
+                    keep = is_before(table, rows, cut.serial, cut.skips) & (rows["pass"].to_numpy() == self._number)
+                    if table is SKIPS:
+                        keep &= ~rows["failed"].to_numpy()
+                    if keep.any():
+                        yield self._of(rows if keep.all() else rows.filter(keep))
+
+    def _of(self, rows: pa.Table) -> pa.Array:
+        keys = pc.list_flatten(rows["keys"]).combine_chunks()
+        is_packed = rows["key_counts"].null_count < len(rows)
+        self.has_packs |= is_packed
+        self.lacks_keys |= not is_packed and len(keys) - keys.null_count < len(pc.list_flatten(rows["indices"]))
+        self.first_step = min(self.first_step, rows["step"][0].as_py())
+        return keys.drop_null()
+
+
+def write_had(history: History | None, cut: Cut, passes: range, epochs: range, path: Path) -> Survey:
+    """The file gets a section for each of the passes."""
+    if history is None:
+        return Survey("only the record says which samples it has had, and the state is from another run")
+    sections, hindrance, has_packs, first_step = [], None, False, cut.step
+    with disk("write", path), open(path, "x+b") as file:
+        for number, epoch in zip(passes, epochs, strict=True):
+            keys = _Keys(history, cut, number, epoch)
+            section, again = write_section(file, keys)
+            sections.append(section)
+            has_packs, first_step = has_packs or keys.has_packs, min(first_step, keys.first_step)
+            if keys.lacks_keys:
+                hindrance = "its samples have no keys, which key_of= would give them"
+            elif again and not keys.has_packs:
+                hindrance = f"{again:,} of its keys came more than once"
+    gaps = find_gaps(history, range(first_step, cut.step)) if first_step < cut.step else []
+    doubts = [f"The record has a gap, so some samples come again in this epoch: {gap}." for gap in gaps[:1]]
+    return Survey(hindrance, has_packs, tuple(doubts), tuple(sections))
+
+
+def share_had(
+    recording: Recording, history: History | None, since: Position, passes: range, epochs: range
+) -> tuple[dict[int, HadKeys], Survey]:
+    """On every process. Only rank 0 has the history."""
+    coordinator, run_id = recording.coordinator, recording.directory.run_id
+
+    def write(_: Any) -> tuple[str, Survey]:
+        name, cut = uuid.uuid4().hex, Cut(since.step, since.serial, since.batches_skipped)
+        return name, write_had(history, cut, passes, epochs, shared_files.path_of(run_id, name))
+
+    name, found = coordinator.gather_and_decide("load_state_dict", lambda: None, write)
+    path, survey = shared_files.path_of(run_id, name), Survey(*found)
+    shared_files.remove(run_id, but=None if survey.hindrance else path)
+    had: dict[int, HadKeys] = {}
+
+    def fetch() -> None:
+        sections = [Section(*one) for one in survey.sections]
+        if coordinator.process:
+            shared_files.download(coordinator.endpoint, path, 8 * sum(sections[-1]), coordinator.seconds)
+        with disk("read", path):
+            had.update((number, HadKeys(path, section)) for number, section in zip(passes, sections, strict=True))
+
+    if survey.hindrance is None:
+        coordinator.gather_and_decide("load_state_dict", fetch, lambda _: None)
+    return had, survey
+
+
+def what_follows(epoch: int, survey: Survey) -> str:
+    if survey.hindrance is not None:
+        return f"The rest of the epoch cannot be told, since {survey.hindrance}. So epoch {epoch} starts now."
+    count = sum(section[1] for section in survey.sections)
+    packs = " A document that was had in part counts as had." * survey.has_packs
+    return f"Epoch {epoch} is read again from its start, without the {count:,} keys that it has had.{packs}"

@@ -1,0 +1,103 @@
+"""`key_of=`: the keys of samples that have been loaded."""
+
+import os
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ledger.errors import LedgerError
+from ledger.format import extras
+from ledger.format.attempts import KeyOf
+from ledger.format.extras import SampleKeys
+from ledger.samples.fields import fields_of
+
+KeyOfArgument = str | Callable[[Any], Any] | None
+DEFAULT_FIELD = "__key__"
+
+
+@dataclass(frozen=True)
+class KeyFinder:
+    """Applies `key_of=`. A key is text, and a number stands for its digits."""
+
+    given: str | Callable[[Any], Any]
+
+    @classmethod
+    def of(cls, given: KeyOfArgument) -> "KeyFinder | None":
+        if given is not None and not (isinstance(given, str) or callable(given)):
+            raise LedgerError(f"key_of must be the name of a field, or a function of a sample, not {given!r:.60}.")
+        return None if given is None else cls(given)
+
+    @property
+    def described(self) -> KeyOf:
+        return KeyOf(self.given if isinstance(self.given, str) else None)
+
+    def of_sample(self, sample: Any) -> str | list[str] | None:
+        return _named(self._find(sample))
+
+    def of_samples(self, samples: Sequence[Any]) -> SampleKeys:
+        found = list(map(self._find, samples))
+        return found if set(map(type, found)) == {str} else list(map(_named, found))
+
+    def of_batch(self, batch: Any) -> SampleKeys:
+        """For what a dataset has batched itself. A list then has one entry for each sample."""
+        found = _plain(self._find(batch))
+        return list(map(_named, found)) if isinstance(found, list | tuple) and found else [_named(found)]
+
+    def _find(self, sample: Any) -> Any:
+        given = self.given
+        if sample is None:
+            return None
+        if not isinstance(given, str):
+            return given(sample)
+        if type(sample) is dict or isinstance(sample, Mapping):
+            if given in sample:
+                return sample[given]
+        elif hasattr(sample, given):
+            return getattr(sample, given)
+        if given == DEFAULT_FIELD:
+            return None
+        raise LedgerError(
+            f"key_of names the field {given!r}, and a sample is a {type(sample).__name__} with the fields "
+            f"{list(fields_of(sample) or ())!r:.200}. Keep that field in the samples, or give key_of a function."
+        )
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _named(found: Any) -> str | list[str] | None:
+    if isinstance(found := _plain(found), list):
+        return [key_text(key) for key in found]
+    return None if found is None else key_text(found)
+
+
+def key_text(key: Any) -> str:
+    if type(key) is str:
+        return key
+    if isinstance(key := _plain(key), bytes | os.PathLike):
+        return os.fsdecode(key)
+    if isinstance(key, str | int | uuid.UUID):
+        return str(key)
+    raise LedgerError(
+        f"A key must be text or a whole number, and a pack has a list of those, but here is {key!r:.60}. "
+        'Join the parts of a key, as in f"{shard}/{row}".'
+    )
+
+
+def storable(key: str) -> str:
+    """A file name need not be UTF-8."""
+    return key if key.isascii() else key.encode(errors="backslashreplace").decode()
+
+
+def encoded(keys: SampleKeys) -> bytes | None:
+    """None if no sample has a key."""
+    if not keys or (keys[0] is None and all(key is None for key in keys)):
+        return None
+    try:
+        return extras.encode_keys(keys)
+    except UnicodeError:
+        return extras.encode_keys(
+            [list(map(storable, key)) if isinstance(key, list) else key and storable(key) for key in keys]
+        )

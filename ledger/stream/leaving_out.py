@@ -1,0 +1,86 @@
+"""`ledger.unseen`, and leaving samples out of a stream by their keys."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ledger.errors import LedgerError
+from ledger.samples.key_of import key_text, storable
+from ledger.stream.had_keys import HadKeys
+
+Exclusions = Sequence[tuple[int, frozenset[str]]]
+"""The excluded keys, each set with the turn from which it holds. A resume can bring another in mid-pass."""
+
+_MOST_FOLLOWED = 1 << 23
+_active: "Sieve | None" = None
+
+
+def unseen(key: Any) -> bool:
+    """For use inside a stream's dataset, ahead of decoding and packing: whether the sample with this key is wanted.
+
+    It is false for what `exclude=` names, and for what an epoch has had when `resume="adapt"` reads it anew. Outside
+    a recorded loader it is always true.
+    """
+    return _active is None or _active.ask(key_text(key))
+
+
+class Sieve:
+    """What one worker leaves out of one pass. Inside a `with` block, it answers `unseen`."""
+
+    def __init__(self, exclusions: Exclusions, had: HadKeys | None) -> None:
+        self.is_idle = had is None and not any(keys for _, keys in exclusions)
+        self.met, self.asks = 0, False
+        self._exclusions, self._had = exclusions, had
+        self._excluded: frozenset[str] = frozenset()
+        # A key that comes a second time is let through, or an endless stream would never give it again. Only so
+        # many keys have a bit for that, and the others go by the last of those that came.
+        self._spacing = -(-had.count // _MOST_FOLLOWED) if had and had.count else 1
+        self._came = bytearray(had.count // self._spacing // 8 + 1 if had else 0)
+        self._has_gone_round = False
+        self._outer: Sieve | None = None
+
+    def take_turn(self, turn: int) -> "Sieve":
+        for first, keys in self._exclusions:
+            if turn >= first:
+                self._excluded = keys
+        return self
+
+    def __enter__(self) -> None:
+        global _active
+        self._outer, _active = _active, self
+
+    def __exit__(self, *_: object) -> None:
+        global _active
+        _active = self._outer
+
+    def ask(self, key: str) -> bool:
+        self.asks = True
+        return self.is_idle or self._is_wanted(key, counts=True)
+
+    def _is_wanted(self, key: str, counts: bool) -> bool:
+        if self._had is not None and (place := self._had.place_of(key)) is not None:
+            if not place % self._spacing:
+                byte, bit = divmod(place // self._spacing, 8)
+                self._has_gone_round = bool(self._came[byte] >> bit & 1)
+                self._came[byte] |= 1 << bit
+            self.met += counts or not self._has_gone_round
+            if not self._has_gone_round:
+                return False
+        return storable(key) not in self._excluded
+
+    def keeps_sample(self, key: str | None) -> bool:
+        return key is None or self._is_wanted(key, counts=not self.asks)
+
+    def keeps_pack(self, keys: Sequence[str | None], is_inside: bool) -> bool:
+        """A pack cannot be taken apart. `is_inside` says that the dataset runs in this process, so that its calls of
+        `unseen` would have been heard."""
+        named = [key for key in keys if key is not None]
+        is_excluded = any(storable(key) in self._excluded for key in named)
+        if self.asks:  # it was in the dataset's buffer already when a resume brought the exclusion
+            return not is_excluded
+        was_had = self._had is not None and any(self._had.place_of(key) is not None for key in named)
+        if is_excluded or was_had or (is_inside and (self._excluded or self._had is not None)):
+            raise LedgerError(
+                "Some keys are to be left out, and the dataset gives packs or whole batches, which cannot be taken "
+                "apart. Let it pass over each document for which ledger.unseen(key) is false, before it packs them."
+            )
+        return True

@@ -1,0 +1,50 @@
+"""Keeping the draws of a stream that is read in the training process apart from those of the model."""
+
+from typing import Any
+
+from xxhash import xxh3_64_intdigest
+
+from ledger.order import generators
+
+
+def hash_of(name: str) -> int:
+    """Of that global generator's state."""
+    mark = generators.mark(name)
+    return xxh3_64_intdigest(mark if isinstance(mark, bytes) else repr(mark).encode()) >> 1
+
+
+class OwnGenerators:
+    """A copy of the global generators, which takes their place inside a `with` block.
+
+    A resume reads the stream again without running the model, so the stream's draws must not depend on the model's.
+    The stream goes on from where the generators stood as its pass began. Once it has drawn from one, the job's own is
+    seeded anew, or else the model would draw the very numbers that the stream has drawn.
+    """
+
+    def __init__(self) -> None:
+        self._unused = {name: (generators.mark(name), hash_of(name)) for name in generators.NAMES}
+        self._left: dict[str, Any] = {}
+        """The job's generators that were seeded anew, as they were then."""
+        self._own = self._jobs = generators.save_rng()
+        generators.restore_rng(self._own)
+
+    def __enter__(self) -> None:
+        self._jobs = generators.save_rng()
+        generators.restore_rng(self._own)
+
+    def __exit__(self, *_: object) -> None:
+        used = [name for name, (mark, _) in self._unused.items() if generators.mark(name) != mark]
+        self._own = generators.save_rng()
+        generators.restore_rng(self._jobs)
+        for name in used:
+            generators.seed_one(name, self._unused.pop(name)[1])
+            self._left[name] = generators.mark(name)
+
+    def hand_back(self) -> None:
+        """The pass is over. A generator that only the stream has used is left as the plain loader leaves it."""
+        names = [name for name, mark in self._left.items() if generators.mark(name) == mark]
+        self._left = {}
+        if names:
+            with self:
+                texts = generators.as_texts(names)
+            generators.load_texts(texts)

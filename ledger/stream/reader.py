@@ -1,0 +1,204 @@
+"""One rank's pass over a stream: the workers' pieces become numbered batches, with their checks and bookmarks."""
+
+import copy
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext, suppress
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+from xxhash import xxh3_64_intdigest
+
+from ledger.format import bookmarks
+from ledger.format.bookmarks import Bookmark, Note, Opening
+from ledger.order.batches import BatchInfo, StreamPart
+from ledger.samples.digest import digest_of
+from ledger.stream.own_generators import OwnGenerators
+from ledger.stream.together import Together
+from ledger.stream.worker import Piece
+
+Dispatcher = Callable[[Iterator[Piece]], Iterator[Piece]]
+"""Turns the batches of a whole stream into this rank's. Only the rank that reads the stream advances them."""
+
+
+class Failure:
+    """Stands in the place of a batch that could not be loaded."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+class Reader:
+    """It reads a batch ahead, since a batch's row says whether it is the last."""
+
+    def __init__(
+        self,
+        turns: Iterator[tuple[Any, Piece]],
+        opening: Opening,
+        at: Bookmark | None,
+        own: OwnGenerators | None,
+        dispatcher: Dispatcher | None,
+        hashes_all: bool,
+        may_share_memory: bool,
+    ) -> None:
+        """`at` is the snapshot that the workers start from, if any."""
+        self.start = Bookmark([], opening=opening)
+        self.latest = at or Bookmark([])
+        """With `start`, all that a later pass can take over from this one."""
+        self.writes_start = at is None
+        """Whether the next batch brings the bookmark of the pass's start."""
+        self.count, self._samples, self._check = self.latest.batches, self.latest.samples, self.latest.check
+        self._turns, self._own, self._hashes_all = turns, own, hashes_all
+        self._notes = dict(enumerate(self.latest.workers))
+        self._due: list[Bookmark] = []
+        pieces = self._from_workers(max(1, opening.workers))
+        self._pieces: Iterator[Piece] | None = dispatcher(pieces) if dispatcher else pieces
+        self._ahead: deque[BatchInfo] = deque()
+        self._error: Exception | None = None
+        self._protector = _Protector() if may_share_memory else None
+
+    @property
+    def has_ended(self) -> bool:
+        return bool(self.latest.workers) and all(note.has_ended for note in self.latest.workers)
+
+    def _from_workers(self, workers: int) -> Iterator[Piece]:
+        """Torch gives the workers their turns in rounds. Between two, all may have a note on where they stand."""
+        notes, first, latest_round = self._notes, list[Note](), 0
+        for payload, piece in self._turns:
+            if piece.size:
+                if piece.round > latest_round:
+                    latest_round = piece.round
+                    if len(notes) == workers and all(
+                        one.has_ended or one.batches == piece.round for one in notes.values()
+                    ):
+                        self._mark()
+                piece.payload, piece.turn = payload, piece.round * workers + piece.worker
+            if piece.note is not None:
+                if piece.round < 0:
+                    first.append(piece.note)
+                    self.start = replace(self.start, workers=first)
+                else:
+                    notes[piece.worker] = piece.note
+            if piece.size:
+                yield piece
+        self._mark()
+
+    def _mark(self) -> None:
+        notes = [self._notes[worker] for worker in sorted(self._notes)]
+        self.latest = Bookmark(notes, self.count, self._samples, self._check)
+        self._due = [self.latest]
+
+    def fill(self, count: int) -> None:
+        """Have that many batches ready, as far as there are any."""
+        while self._pieces is not None and len(self._ahead) < count:
+            try:
+                with self._own or nullcontext():
+                    piece = next(self._pieces, None)
+            except Exception as error:  # such as a worker that was killed. It is due after the batches before it
+                piece, self._error = None, error
+            if piece is None:
+                self.close()
+                self.hand_back()
+            else:
+                self._ahead.append(self._numbered(piece))
+
+    def _numbered(self, piece: Piece) -> BatchInfo:
+        named = piece.keys or (b"failed" if piece.error else b"%d %d" % (piece.size, piece.content or 0))
+        self._check = xxh3_64_intdigest(named, self._check) >> 1
+        loaded = [piece.payload if piece.error is None else Failure(piece.error)]
+        if self._protector is not None:
+            self._protector.protect(loaded)
+        ordinals = np.arange(self._samples, self._samples + piece.size, dtype=np.int64)
+        self._samples, self.count = self._samples + piece.size, self.count + 1
+        return BatchInfo(
+            indices=ordinals,
+            offsets=ordinals,
+            padding=0,
+            end=self.count,
+            fingerprint=0,
+            number=self.count - 1,
+            digest=piece.content if self._hashes_all else None,
+            dropped=piece.dropped,
+            is_none=len(piece.dropped) == piece.size,
+            keys=piece.keys,
+            stream=StreamPart(loaded, (piece.turn, self._check, piece.content), self._take_due()),
+        )
+
+    def _take_due(self) -> tuple[tuple[int, bool, bytes], ...]:
+        if not self._due:
+            return ()
+        due, self._due = self._due, []
+        return tuple(map(_written, due))
+
+    def take(self) -> BatchInfo | None:
+        """The next batch, for passing over it."""
+        self.fill(1)
+        if not self._ahead and self._error is not None:
+            raise self._error
+        return self._ahead.popleft() if self._ahead else None
+
+    def _has(self, count: int) -> bool:
+        self.fill(count)
+        return len(self._ahead) >= count or self._error is not None
+
+    def batches(self, together: Together | None) -> Iterator[BatchInfo]:
+        """The rest of the pass. With `together` it ends as soon as that of any rank does."""
+        try:
+            first = self.count - len(self._ahead)
+            goes_on = together.ask(self._has(1), first)() if together else self._has(1)
+            answer = together.ask(self._has(2), first + 1) if together and goes_on else None
+            while goes_on and (batch := self.take()) is not None:
+                goes_on = answer() if answer else self._has(1)
+                if together and goes_on:
+                    answer = together.ask(self._has(2), batch.number + 2)
+                yield batch if goes_on and not self.writes_start else self._at_an_edge(batch, is_last=not goes_on)
+        finally:
+            self.close()
+
+    def _at_an_edge(self, batch: BatchInfo, is_last: bool) -> BatchInfo:
+        assert batch.stream is not None
+        before = (_written(self.start),) if self.writes_start else ()
+        self.writes_start = False
+        after = (_written(self.latest),) if is_last and self.latest.workers else ()
+        if is_last:
+            self.close()
+            self.hand_back()
+        marks = *before, *batch.stream.bookmarks, *after
+        return replace(batch, last=is_last, stream=replace(batch.stream, bookmarks=marks))
+
+    def close(self) -> None:
+        """Let go of the workers."""
+        self._pieces, self._turns = None, iter(())
+
+    def hand_back(self) -> None:
+        if self._own is not None:
+            self._own.hand_back()
+
+
+def _written(bookmark: Bookmark) -> tuple[int, bool, bytes]:
+    return bookmark.batches, bookmark.opening is not None, bookmarks.encode(bookmark)
+
+
+class _Protector:
+    """Copies the batches of a dataset that fills one buffer again and again, since reading ahead would spoil them."""
+
+    def __init__(self) -> None:
+        self._first: tuple[list[Any], Any, Any, int] | None = None
+        self._copies: bool | None = None
+
+    def protect(self, loaded: list[Any]) -> None:
+        if self._copies is None:
+            self._copies = False
+            with suppress(Exception):  # what cannot be copied or hashed is passed on as it is
+                if self._first is None:
+                    self._first, self._copies = (
+                        (loaded, loaded[0], copy.deepcopy(loaded[0]), digest_of(loaded[0])),
+                        None,
+                    )
+                    return
+                (earlier, batch, spare, digest), self._first = self._first, None
+                if digest_of(batch) != digest:
+                    earlier[:], self._copies = [spare], True
+        if self._copies and not isinstance(loaded[0], Failure):
+            loaded[0] = copy.deepcopy(loaded[0])

@@ -1,0 +1,189 @@
+"""What a stream's order depends on besides its code and its files: generators, epoch counters and shuffled lists.
+
+They are noted as a pass starts, and put back before the pass is read again. Each is named by the path at which it was
+found in the dataset, which is the same in every process.
+"""
+
+import base64
+import ctypes
+import os
+import pickle
+import re
+import zlib
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import msgspec
+import torch
+
+from ledger.format.bookmarks import Values
+from ledger.order import generators, plain_data
+from ledger.samples.held_generators import is_held_generator, own_attributes, set_state, state_of, walk
+
+Baseline = dict[str, Any]
+"""The counters and lists as the loader was made with them. Only a change to one is noted, so that a setting such as
+`num_epochs` may differ in the next launch."""
+
+_COUNTER = re.compile("epoch|pass|seed|cycle|round", re.IGNORECASE)
+_LONGEST_LIST = 200_000
+_AS_AT_FIRST = ""
+
+
+def as_text(value: Any) -> str:
+    return base64.b64encode(zlib.compress(msgspec.json.encode(plain_data.to_json(value)), 1)).decode()
+
+
+def from_text(text: str) -> Any:
+    return plain_data.from_json(msgspec.json.decode(zlib.decompress(base64.b64decode(text))))
+
+
+class _Variable(NamedTuple):
+    """How to get at one. `mark` is quick, and changes when it does."""
+
+    mark: Callable[[], Any]
+    read: Callable[[], str]
+    write: Callable[[str], None]
+
+
+class Variables:
+    """Those of one process's copy of a dataset, as it is now."""
+
+    def __init__(self, roots: dict[str, Any], baseline: Baseline, in_worker: bool = False) -> None:
+        """A worker leaves the counters in shared memory to the training process."""
+        self._all: dict[str, _Variable] = {}
+        for name, owner, attribute in _find(roots):
+            if attribute is None:
+                self._all[name] = _generator(owner)
+            elif name in baseline and not (in_worker and _shared(own_attributes(owner)[attribute])):
+                kind = _shuffled_list if name.startswith("order") else _counter
+                self._all[name] = kind(own_attributes(owner), attribute, baseline[name])
+        self._marks: dict[str, Any] = {}
+
+    def read(self, with_globals: bool = True) -> Values:
+        """All of them. `changes` compares with this moment."""
+        self._marks = self._mark_all()
+        values = {name: text for name, one in self._all.items() if (text := one.read()) != _AS_AT_FIRST}
+        return values | (generators.as_texts() if with_globals else {})
+
+    def changes(self) -> Values:
+        names = [name for name, mark in self._mark_all().items() if mark != self._marks[name]]
+        return {name: self._all[name].read() for name in names if name in self._all} | generators.as_texts(names)
+
+    def _mark_all(self) -> dict[str, Any]:
+        return {name: generators.mark(name) for name in generators.NAMES} | {
+            name: one.mark() for name, one in self._all.items()
+        }
+
+    def write(self, values: Values) -> None:
+        """A counter or a list that `values` lacks is put back as it was at first."""
+        self.update(dict.fromkeys(self._all, _AS_AT_FIRST) | values)
+
+    def update(self, values: Values) -> None:
+        generators.load_texts(only_globals(values))
+        for name in values.keys() & self._all.keys():
+            with suppress(ValueError, TypeError, LookupError, RuntimeError):  # it is another now, as the check shows
+                self._all[name].write(values[name])
+
+
+def baseline_of(roots: dict[str, Any]) -> Baseline:
+    held = ((name, own_attributes(owner)[attribute]) for name, owner, attribute in _find(roots) if attribute)
+    return {name: value.copy() if type(value) is list else _number(value) for name, value in held}
+
+
+def only_globals(values: Values) -> Values:
+    return {name: text for name, text in values.items() if name in generators.NAMES}
+
+
+def without_globals(values: Values) -> Values:
+    return {name: text for name, text in values.items() if name not in generators.NAMES}
+
+
+def epoch_counters(values: Values) -> Values:
+    """Those that mean the same on every rank and in every worker."""
+    return {name: text for name, text in values.items() if name.startswith("counter") and "seed" not in name.lower()}
+
+
+def _find(roots: dict[str, Any]) -> Iterator[tuple[str, Any, str | None]]:
+    """Each one's name, with a generator itself, or else with the object and the attribute that hold it."""
+    for path, one in walk(roots):
+        where = ".".join(map(str, path))
+        if is_held_generator(one):
+            yield f"generator {where}", one, None
+            continue
+        for attribute, value in list(own_attributes(one).items()):
+            if type(value) is list:
+                if 1 < len(value) <= _LONGEST_LIST and isinstance(value[0], str | int | os.PathLike | tuple):
+                    yield f"order {where}.{attribute}", one, attribute
+            elif _COUNTER.search(str(attribute)) and _number(value) is not None:
+                yield f"counter {where}.{attribute}", one, attribute
+
+
+def _generator(one: Any) -> _Variable:
+    def mark() -> bytes:
+        state = state_of(one)
+        return state.numpy().tobytes() if isinstance(state, torch.Tensor) else pickle.dumps(state)
+
+    def write(text: str) -> None:
+        if text != _AS_AT_FIRST:
+            set_state(one, from_text(text))
+
+    return _Variable(mark, lambda: as_text(state_of(one)), write)
+
+
+def _shared(value: Any) -> Any:
+    """The tensor or the `multiprocessing.Value` that it is, if it is one."""
+    if type(value) is torch.Tensor:
+        return value.numel() == 1 and value.is_cpu and not value.is_floating_point()
+    return isinstance(value, ctypes.c_int | ctypes.c_long) or type(value).__name__ == "Synchronized"
+
+
+def _number(value: Any) -> int | None:
+    if _shared(value):
+        value = value.item() if type(value) is torch.Tensor else value.value
+    return value if type(value) is int else None
+
+
+def _counter(attributes: dict[str, Any], attribute: str, first: int) -> _Variable:
+    def now() -> int | None:
+        return _number(attributes.get(attribute))
+
+    def write(text: str) -> None:
+        value, number = attributes[attribute], int(text or first)
+        if not _shared(value):
+            attributes[attribute] = number
+        elif type(value) is torch.Tensor:
+            value.fill_(number)
+        else:
+            value.value = number
+
+    return _Variable(now, lambda: _AS_AT_FIRST if now() in (first, None) else str(now()), write)
+
+
+def _shuffled_list(attributes: dict[str, Any], attribute: str, first: list[Any]) -> _Variable:
+    """Such as the list of its files, which a stream shuffles in place for each epoch."""
+
+    def order() -> str:
+        """Any other change than one of the order is not followed."""
+        places: dict[Any, deque[int]] = defaultdict(deque)
+        with suppress(TypeError, ValueError, LookupError, RuntimeError):
+            if len(now := attributes[attribute]) == len(first) and now != first:
+                for at, item in enumerate(first):
+                    places[item].append(at)
+                return as_text([places[item].popleft() for item in now])
+        return _AS_AT_FIRST
+
+    def write(text: str) -> None:
+        if text != _AS_AT_FIRST and len(places := from_text(text)) == len(first):
+            attributes[attribute][:] = [first[at] for at in places]
+        elif order() != _AS_AT_FIRST:
+            attributes[attribute][:] = first
+
+    return _Variable(partial(_identities, attributes, attribute), order, write)
+
+
+def _identities(attributes: dict[str, Any], attribute: str) -> int:
+    items = attributes.get(attribute)
+    return hash(tuple(map(id, items[:256]))) if type(items) is list else 0

@@ -1,0 +1,222 @@
+"""Making a stream's batches as torch does, and saying what each one is. This is all that runs in a worker."""
+
+import itertools
+import pickle
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+from torch.utils.data import IterableDataset, get_worker_info
+
+from ledger.errors import LedgerError
+from ledger.format.bookmarks import Note, Values
+from ledger.format.extras import SampleKeys, flattened
+from ledger.samples.digest import digest_of
+from ledger.samples.dropping import collated, without
+from ledger.samples.key_of import KeyFinder, encoded
+from ledger.stream import snapshots
+from ledger.stream.had_keys import HadKeys
+from ledger.stream.leaving_out import Exclusions, Sieve
+from ledger.stream.variables import Baseline, Variables, without_globals
+
+_CONTENT_SPACING = snapshots.LEAST_SPACING
+"""With keys, the content of one batch in so many is hashed: that after each snapshot, among others."""
+
+
+class Piece(msgspec.Struct, gc=False, array_like=True):
+    """What a worker says in one of its turns. Its first and last turns have a note and no batch."""
+
+    worker: int
+    round: int
+    """-1 in its first turn."""
+    size: int = 0
+    """The batch's samples, or 0 if there is no batch."""
+    keys: bytes | None = None
+    content: int | None = None
+    dropped: tuple[int, ...] = ()
+    note: Note | None = None
+    error: Exception | None = None
+    turn: int = 0
+    payload: Any = None
+    """These two are filled in by the training process."""
+
+
+class Batching(NamedTuple):
+    """How samples become batches."""
+
+    batch_size: int | None
+    drop_last: bool
+    collate: Callable[[Any], Any]
+    key_finder: KeyFinder
+    hashes_all: bool
+    takes_snapshots: bool
+    is_inside: bool
+    """False for a dataset that may have workers of its own."""
+
+
+@dataclass(frozen=True)
+class Instructions:
+    """For the workers' next pass. The default is to start it as the plain loader does."""
+
+    exclusions: Exclusions = ()
+    had: HadKeys | None = None
+    values: list[Values] = field(default_factory=list)
+    """What each worker is to start with."""
+    notes: list[Note] = field(default_factory=list)
+    """Where each is to go on from."""
+    quiet_rounds: int = 0
+    """Their batches are only checked, and need not be sent."""
+
+
+def roots_of(dataset: Any, collate: Any) -> dict[str, Any]:
+    return {"dataset": dataset, "iterate": getattr(type(dataset), "__iter__", None), "collate": collate}
+
+
+@dataclass
+class StreamBatches(IterableDataset[tuple[Any, Piece]]):
+    """A dataset whose items are whole batches, each with its `Piece`."""
+
+    dataset: Any
+    batching: Batching
+    baseline: Baseline
+    instructions: Instructions
+    in_worker: bool
+    is_seeded_by_torch: bool
+    """Whether its global generators follow from the seed that torch gives it, and need no note."""
+    lasts: bool
+    """Whether this copy of the dataset makes further passes."""
+
+    def __iter__(self) -> Iterator[tuple[Any, Piece]]:
+        instructions, notes_globals = self.instructions, self.in_worker and not self.is_seeded_by_torch
+        self.instructions, self.is_seeded_by_torch = (
+            Instructions([(0, k) for _, k in instructions.exclusions[-1:]]),
+            False,
+        )
+        return _Pass(self, instructions).turns(notes_globals or bool(instructions.values))
+
+
+class _Pass:
+    """One worker's part in one pass."""
+
+    def __init__(self, batches: StreamBatches, instructions: Instructions) -> None:
+        info = get_worker_info() if batches.in_worker else None
+        self._worker, self._workers = (info.id, info.num_workers) if info else (0, 1)
+        self._source, self._batching, self._instructions = batches, batches.batching, instructions
+        self._dataset, self._sieve = batches.dataset, Sieve(instructions.exclusions, instructions.had)
+        self._samples: Iterator[Any] | None = None
+        self._has_run_out = False
+        self._spacing = snapshots.LEAST_SPACING if batches.batching.takes_snapshots else 0
+        self._can_hash = True
+
+    def _variables(self, dataset: Any) -> Variables:
+        return Variables(roots_of(dataset, self._batching.collate), self._source.baseline, self._source.in_worker)
+
+    def turns(self, notes_globals: bool) -> Iterator[tuple[Any, Piece]]:
+        worker, instructions = self._worker, self._instructions
+        note = instructions.notes[worker] if instructions.notes else Note()
+        if note.state is not None and self._source.lasts:
+            self._dataset = snapshots.stand_in(self._dataset)
+        self._found = variables = self._variables(self._dataset)
+        if instructions.values:
+            variables.write(instructions.values[worker])
+        # The training process notes its own.
+        at_start = variables.read(notes_globals and self._source.in_worker)
+        yield None, Piece(worker, -1, note=Note(values=at_start if self._source.in_worker else {}))
+        if instructions.notes:
+            variables.update(note.values)
+            self._sieve.met, self._sieve.asks, self._has_run_out = note.met, note.asks, note.has_ended
+        count = note.batches
+        try:
+            while made := self._turn(count, note.state):
+                count += 1
+                if count == 1 or (self._spacing and not count % self._spacing):
+                    made[1].note = self._note(count)
+                yield (None, made[1]) if count <= instructions.quiet_rounds else made
+        finally:
+            self._keep_variables()
+        yield None, Piece(worker, count, note=replace(self._plain_note(count), has_ended=True))
+
+    def _keep_variables(self) -> None:
+        """The next pass is over the dataset itself, and goes on from what its stand-in has drawn and counted."""
+        if self._dataset is not self._source.dataset:
+            self._variables(self._source.dataset).update(without_globals(self._found.changes()))
+
+    def _plain_note(self, count: int) -> Note:
+        return Note(count, self._found.changes(), met=self._sieve.met, asks=self._sieve.asks)
+
+    def _note(self, count: int) -> Note | None:
+        if count == 1:
+            return self._plain_note(count)
+        if self._has_run_out or self._samples is None:  # the dataset may have reset itself
+            return None
+        if (state := snapshots.take(self._dataset, self._samples)) is None:
+            self._spacing = 0
+            return None
+        note = replace(self._plain_note(count), state=state)
+        self._spacing = snapshots.spacing_for(len(state) + sum(map(len, note.values.values())))
+        return note
+
+    def _turn(self, count: int, state: str | None) -> tuple[Any, Piece] | None:
+        """As with torch, a batch that fails is lost, and the next turn asks the same iterator again."""
+        samples: list[Any] = []
+        try:
+            with self._sieve.take_turn(count * self._workers + self._worker):
+                if self._samples is None and not self._has_run_out:
+                    self._has_run_out = True
+                    self._samples = iter(self._dataset) if state is None else snapshots.start_at(self._dataset, state)
+                    self._has_run_out = False
+                return None if self._has_run_out else self._batch(count, samples)
+        except StopIteration:
+            return None
+        except Exception as error:
+            sent = _for_sending(error, self._worker) if self._source.in_worker else error
+            return None, Piece(self._worker, count, min(len(samples) + 1, self._batching.batch_size or 1), error=sent)
+
+    def _batch(self, count: int, samples: list[Any]) -> tuple[Any, Piece] | None:
+        assert self._samples is not None
+        size, drop_last, collate, key_finder, hashes_all, *_ = self._batching
+        wanted = self._samples if self._sieve.is_idle else filter(self._is_wanted, self._samples)
+        samples.extend(itertools.islice(wanted, size or 1))
+        self._has_run_out = len(samples) < (size or 1)
+        if not samples or (drop_last and self._has_run_out):
+            return None
+        keys: SampleKeys = key_finder.of_samples(samples) if size else key_finder.of_batch(samples[0])
+        batch, dropped = collated(collate, samples if size else samples[0], len(keys), bool(size))
+        named = encoded(without(keys, dropped))
+        is_hashed = hashes_all or named is None or not count % _CONTENT_SPACING
+        return batch, Piece(self._worker, count, len(keys), named, self._hash(batch) if is_hashed else None, dropped)
+
+    def _is_wanted(self, sample: Any) -> bool:
+        batching = self._batching
+        keys = [batching.key_finder.of_sample(sample)] if batching.batch_size else batching.key_finder.of_batch(sample)
+        if len(keys) == 1 and not isinstance(keys[0], list):
+            if keys[0] is None and sample is not None and not self._sieve.asks and batching.is_inside:
+                raise LedgerError(
+                    "Some keys are to be left out, and a sample has none. Pass key_of=, or let the dataset pass over "
+                    "each sample for which ledger.unseen(key) is false."
+                )
+            return self._sieve.keeps_sample(keys[0])
+        return self._sieve.keeps_pack(flattened(keys), batching.is_inside)
+
+    def _hash(self, batch: Any) -> int | None:
+        try:
+            return digest_of(batch) if self._can_hash else None
+        except Exception:  # a batch may hold anything, and only digest=True promises a hash
+            if self._batching.hashes_all:
+                raise
+            self._can_hash = False
+            return None
+
+
+def _for_sending(error: Exception, worker: int) -> Exception:
+    """With its traceback as text, and as a plain error if it does not survive pickling."""
+    text = f"In DataLoader worker process {worker}:\n{''.join(traceback.format_exception(error))}"
+    try:
+        sent: Exception = pickle.loads(pickle.dumps(error))
+    except Exception:
+        sent = RuntimeError(f"{type(error).__name__}: {error}")
+    sent.add_note(text)
+    return sent
