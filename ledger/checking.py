@@ -4,6 +4,7 @@ import inspect
 import itertools
 import tempfile
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,11 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils.data import IterableDataset
 
 from ledger.errors import LedgerError, LedgerWarning
 from ledger.loader.api import record, record_with, replay
 from ledger.loader.diagnostics import LEFT_EARLY
-from ledger.loader.loader import LedgerLoader
+from ledger.loader.loader import LedgerLoader, key_finder_of
 from ledger.loader.mixin import session_of
 from ledger.loader.users_loader import examine
 from ledger.order import epochs, generators
@@ -53,6 +55,8 @@ class _Batch(NamedTuple):
     form: str
     indices: list[int] | None = None
     label_run: int = 1
+    epoch: int = 0
+    keys: list[Any] | None = None
 
 
 def check(make_loader: Callable[[], Any], **options: Any) -> CheckResult:
@@ -91,11 +95,13 @@ class _Trial:
         self.findings: list[str] = []
         self._make, self._options, self._scratch, self._rng = make, options, scratch, rng
         self._launches = itertools.count(1)
+        self._is_stream = False
 
     def run(self) -> None:
         batches: list[_Batch] = []
         states: list[tuple[int, dict[str, str]]] = []
         with self._step("Recording"), self._record("run") as loader:
+            self._is_stream = isinstance(loader.dataset, IterableDataset)
             for batch in _two_epochs(loader):
                 batches.append(_described(batch, loader))
                 if loader.current is not None and loader.current.batch == 0:
@@ -106,11 +112,16 @@ class _Trial:
             ]
             return
         with self._step("Recording"):
-            self._compare_with_plain(batches)
+            (self._compare_with_plain_stream if self._is_stream else self._compare_with_plain)(batches)
         for done, state in states:
             with self._step("A resume"), self._record("run") as loader:
                 loader.load_state_dict(state)
-                self._compare("A resume", batches[done:], [_described(one, loader) for one in _two_epochs(loader)])
+                due, found = batches[done:], [_described(one, loader) for one in _two_epochs(loader)]
+                if self._is_stream:  # its next epoch draws from the job's generators, which no checkpoint restores here
+                    due, found = (
+                        [one for one in some if one.epoch == batches[done - 1].epoch] for some in (due, found)
+                    )
+                self._compare("A resume", due, found)
         with self._step("A replay"):
             self._compare_with_replay(batches)
 
@@ -137,9 +148,10 @@ class _Trial:
         return record_with(self._launch(), self._scratch / name, self._options | changed, trial=True)
 
     def _compare(self, what: str, expected: list[_Batch], found: list[_Batch]) -> None:
-        if [one.indices for one in expected] != [one.indices for one in found]:
+        if [(one.indices, one.keys) for one in expected] != [(one.indices, one.keys) for one in found]:
+            source = "each shuffle of the stream" if self._is_stream else "the sampler"
             self.findings.append(
-                f"{what} gives other samples than the first launch. Give the sampler the same seed in every launch."
+                f"{what} gives other samples than the first launch. Give {source} the same seed in every launch."
             )
         elif any(one.digest != other.digest for one, other in zip(expected, found, strict=True)):
             self.findings.append(
@@ -149,7 +161,8 @@ class _Trial:
     def _compare_with_replay(self, batches: list[_Batch]) -> None:
         with self._record("rank") as loader:
             rank = session_of(loader).plan.shard.rank
-        played: LedgerLoader[Any] = replay(self._launch(), self._scratch / "run", ranks=[rank], attempt=0)
+        options = {"ranks": [rank], "attempt": 0, "key_of": self._options["key_of"]}
+        played: LedgerLoader[Any] = replay(self._launch(), self._scratch / "run", **options)
         with played:
             self._compare("A replay", batches, [_described(one, played) for one in played.forever()])
 
@@ -158,6 +171,25 @@ class _Trial:
         generators.seed_all(seed)
         epochs.tell_epoch(examine(loader).sampler, 0)
         return [_described(batch) for batch in itertools.islice(loader, _BATCHES)]
+
+    def _compare_with_plain_stream(self, batches: list[_Batch]) -> None:
+        def first_batches(loader: Any) -> list[int]:
+            generators.seed_all(0)
+            return [digest_of(batch) for batch in itertools.islice(loader, _BATCHES)]
+
+        plain = first_batches(self._launch())
+        with self._record("beside", exclude=()) as loader:
+            if first_batches(loader) != plain and first_batches(self._launch()) == plain:
+                self.findings.append(
+                    "The recorded loader gives other batches than the plain one. It reads the stream one batch ahead, "
+                    "so let the dataset make each sample anew, and depend on nothing that the loop does."
+                )
+        keys = Counter(key for one in batches if not one.epoch for key in one.keys or () if isinstance(key, str))
+        if again := [key for key, times in keys.items() if times > 1]:
+            self.findings.append(
+                f"The key {again[0]!r} comes more than once in the first batches. Let the dataset split itself among "
+                "the workers, by torch.utils.data.get_worker_info(), and give each sample a key of its own."
+            )
 
     def _compare_with_plain(self, batches: list[_Batch]) -> None:
         plain = self._plain(0)
@@ -193,8 +225,11 @@ def _two_epochs(loader: LedgerLoader[Any]) -> Iterator[Any]:
 
 
 def _described(batch: Any, loader: LedgerLoader[Any] | None = None) -> _Batch:
-    indices = loader.current.indices if loader is not None and loader.current is not None else None
-    return _Batch(digest_of(batch), _form(batch), indices, max(map(_run_length, _leaves(batch)), default=1))
+    described = _Batch(digest_of(batch), _form(batch), None, max(map(_run_length, _leaves(batch)), default=1))
+    if loader is None or (current := loader.current) is None:
+        return described
+    keys = current.keys if key_finder_of(loader) else None
+    return described._replace(indices=current.indices, epoch=current.epoch, keys=keys)
 
 
 def _form(value: Any) -> str:

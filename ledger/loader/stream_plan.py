@@ -114,6 +114,7 @@ class StreamPlan(RecordingPlan):
             if self._is_forever:  # the loop has no place for this call
                 self.stream.set_epoch(start.epoch)
             reader = self.stream.begin(stretch.since.serial, had, stretch.cut_for(start.passes))
+            self.stream.adopt(reader)
         else:
             take, self._caught_up = self._caught_up or self._catch_up_alone(), None
             reader = take()

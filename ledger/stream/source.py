@@ -122,9 +122,7 @@ class Stream:
             values = _workers_values(self._reader.start, self._reader.latest)  # they are started anew to be given it
         epoch = self.epoch.now() if self.epoch else None
         opening = Opening(self.workers, self.variables().read(), seeder, self._launch, since, epoch, had_before)
-        reader = self.read(opening, Instructions(exclusions or [(0, self.excluded)], had, values), None)
-        self.adopt(reader)
-        return reader
+        return self.read(opening, Instructions(exclusions or [(0, self.excluded)], had, values), None)
 
     # Reading.
 
@@ -214,7 +212,7 @@ class Stream:
         self.drop_workers()
         opening, workers = start.opening, _workers_values(start, latest)
         values = opening.values | (workers[0] if workers and not opening.workers else {})
-        self.start_over(opening, only_globals(values) if is_same_shape else {})
+        self.start_over(*((opening, only_globals(values)) if is_same_shape else (None, {})))
         self.variables().write(without_globals(values) if is_same_shape else epoch_counters(values))
         if self._is_persistent and workers:
             self._workers_seeder = opening.seeder if is_same_shape else None
