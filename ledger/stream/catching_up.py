@@ -88,6 +88,7 @@ class CatchUp:
         stream, reader = self._stream, self._reader
         assert reader is not None
         stream.start_over(reader.start.opening, only_globals(self._reached) if moves_generators else {})
+        stream.waiting = reader
 
         def take() -> Reader:
             # The loop's own call of `set_epoch` for this epoch may have reset what the stream has moved on.

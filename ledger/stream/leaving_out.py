@@ -1,5 +1,7 @@
 """`ledger.unseen`, and leaving samples out of a stream by their keys."""
 
+import threading
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +13,18 @@ Exclusions = Sequence[tuple[int, frozenset[str]]]
 """The excluded keys, each set with the turn from which it holds. A resume can bring another in mid-pass."""
 
 _MOST_FOLLOWED = 1 << 23
-_active: "Sieve | None" = None
+
+
+class _Asked(threading.local):
+    """The sieve of the stream that this thread is reading just now."""
+
+    sieve: "Sieve | None" = None
+    has_read = False
+
+
+_asked = _Asked()
+_latest: "weakref.ref[Sieve] | None" = None
+"""For the threads on which a dataset reads ahead, as `interleave_datasets` does."""
 
 
 def unseen(key: Any) -> bool:
@@ -20,7 +33,8 @@ def unseen(key: Any) -> bool:
     It is false for what `exclude=` names, and for what an epoch has had when `resume="adapt"` reads it anew. Outside
     a recorded loader it is always true.
     """
-    return _active is None or _active.ask(key_text(key))
+    sieve = _asked.sieve if _asked.has_read or _latest is None else _latest()
+    return sieve is None or sieve.ask(key_text(key))
 
 
 class Sieve:
@@ -37,6 +51,7 @@ class Sieve:
         self._came = bytearray(had.count // self._spacing // 8 + 1 if had else 0)
         self._has_gone_round = False
         self._outer: Sieve | None = None
+        self._reference = weakref.ref(self)
 
     def take_turn(self, turn: int) -> "Sieve":
         for first, keys in self._exclusions:
@@ -45,12 +60,11 @@ class Sieve:
         return self
 
     def __enter__(self) -> None:
-        global _active
-        self._outer, _active = _active, self
+        global _latest
+        self._outer, _asked.sieve, _asked.has_read, _latest = _asked.sieve, self, True, self._reference
 
     def __exit__(self, *_: object) -> None:
-        global _active
-        _active = self._outer
+        _asked.sieve = self._outer
 
     def ask(self, key: str) -> bool:
         self.asks = True

@@ -57,6 +57,8 @@ class Stream:
         """That which persistent workers were started with."""
         self._inner: tuple[list[Any], DataLoader[Any]] | None = None
         self._reader: Reader | None = None
+        self.waiting: Reader | None = None
+        """One that a load has brought to its place, until the loop asks for a batch."""
         self._for_workers: list[Values] = []
         self._for_globals: Values = {}
         """What a loaded state brings for the next pass."""
@@ -183,14 +185,20 @@ class Stream:
         """That is the pass under way."""
         assert reader.start.opening is not None
         self._reader, self._workers_seeder = reader, reader.start.opening.seeder
+        self.waiting = None
 
     def drop_workers(self) -> None:
         self._inner = None
 
+    def _close_readers(self) -> None:
+        """At once: workers that are left to the garbage collector take seconds to end."""
+        for reader in filter(None, (self._reader, self.waiting)):
+            reader.close()
+        self._reader = self.waiting = None
+
     def close(self) -> None:
-        if self._reader is not None:
-            self._reader.close()
-        self._inner = self._reader = None
+        self._close_readers()
+        self._inner = None
         if self.epoch is not None:
             self.epoch.stop()
 
@@ -198,9 +206,8 @@ class Stream:
 
     def start_over(self, opening: Opening | None, for_globals: Values) -> None:
         """Forget the passes so far. `opening` is that of the state's pass."""
-        if self._reader is not None:
-            self._reader.close()
-        self._reader = self._seeder = self._workers_seeder = None
+        self._close_readers()
+        self._seeder = self._workers_seeder = None
         self._for_workers, self._for_globals = [], for_globals
         if opening is not None:
             self._launch, self._is_first = opening.launch, False

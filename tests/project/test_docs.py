@@ -32,7 +32,7 @@ def run_command(line, folder):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page) and page not in RUN_ELSEWHERE])
-@pytest.mark.filterwarnings("ignore:.*Epoch 0 goes on:ledger.LedgerWarning")  # as the page on changing data says
+@pytest.mark.filterwarnings("ignore:.*Epoch 0 (goes on|is read again):ledger.LedgerWarning")  # as two pages say
 def test_the_examples_run(page, tmp_path, monkeypatch):
     """A block whose first line names a file is saved. The others run in order, in one namespace."""
     monkeypatch.chdir(tmp_path)

@@ -3,6 +3,8 @@
 import itertools
 import random
 import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -188,6 +190,17 @@ def test_exclusions_that_come_with_a_resume(run, job):
     assert job.replay(run) == batches[:at] + rest
     with pytest.warns(ledger.LedgerWarning, match="excludes nothing"):
         job.run(run, later[2], stop=0)
+
+
+def test_unseen_on_a_thread_of_the_dataset(run):
+    def ahead():
+        with ThreadPoolExecutor(1) as pool:
+            answers = [pool.submit(lambda key: time.sleep(0.002) or ledger.unseen(key), key) for key in range(9)]
+            yield from ([key] for key, answer in enumerate(answers) if answer.result())
+
+    with ledger.record(DataLoader(Plain(ahead)), run, key_of=list, exclude=[7]) as loader:
+        seen = [time.sleep(0.01) or (loader.current.keys, ledger.unseen(7)) for _ in loader]
+    assert seen == [([[str(key)]], True) for key in range(9) if key != 7]
 
 
 def test_packs_need_unseen(run, monkeypatch):

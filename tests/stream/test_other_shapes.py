@@ -48,6 +48,8 @@ def hugging_face(folder, kind):
     import datasets
     from datasets.distributed import split_dataset_by_node
 
+    datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0
+
     def load(format_, names):
         files = sorted(map(str, folder.glob(names)))
         return datasets.load_dataset(format_, data_files=files, split="train", streaming=True, cache_dir=folder / "c")
