@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ledger.errors import LedgerError
+from ledger.reading.history import History
 from ledger.reading.index_files import read_indices
 
 RunPath = Annotated[Path, Argument(metavar="RUN", help="The run's directory.", show_default=False)]
@@ -36,11 +37,11 @@ def numbers(flag: str, text: str | None) -> range | None:
     raise LedgerError(f"{flag} takes a number, or A:B for A up to but not including B, not {text!r}.")
 
 
-def samples(words: list[str] | None, file: Path | None, as_keys: bool) -> list[int | str]:
+def samples(words: list[str] | None, file: Path | None, as_keys: bool, history: History) -> list[int | str]:
     found: list[int | str] = []
     for word in words or ():
         if not as_keys and re.fullmatch(r"-?[0-9]{1,30}(,[0-9]{1,30})*,?", word):
-            found += [int(number) for number in word.split(",") if number]
+            found += [number if history.goes_by_keys else int(number) for number in word.split(",") if number]
         else:
             found.append(word)
     if file is not None:

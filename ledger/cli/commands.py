@@ -22,7 +22,7 @@ from ledger.cli.arguments import (
     Superseded,
 )
 from ledger.cli.terminal import messages, progress, say, show_json, write
-from ledger.errors import LedgerError
+from ledger.errors import LedgerError, warn
 from ledger.reading import finding
 from ledger.reading import seen as counting
 from ledger.reading.diff import diff as first_difference
@@ -77,8 +77,9 @@ def step(
     as_json: Json = False,
 ) -> None:
     """Show what each rank had at a step, and where it ran."""
-    found = describe_step(open_history(run, attempt), number, rank)
-    show_json(found) if as_json else views.step(found, each_sample, limit)
+    history = open_history(run, attempt)
+    found = describe_step(history, number, rank)
+    show_json(found) if as_json else views.step(found, history, each_sample, limit)
 
 
 @app.command()
@@ -95,10 +96,17 @@ def find(
 ) -> None:
     """Show every step and rank that received these samples."""
     history = open_history(run, attempt)
-    if not (given := arguments.samples(samples, file, as_keys)):
+    if not (given := arguments.samples(samples, file, as_keys, history)):
         raise LedgerError("Give the indices or keys to find, or a file of them with --file.")
     with progress(history.snapshot):
-        found = finding.find(history, finding.Wanted(history, given, superseded), superseded=superseded)
+        found, times = finding.find_and_count(history, finding.Wanted(history, given, superseded), None, superseded)
+    never = [row["key"] for row in times.to_pylist() if not row["times"]]
+    if never and (len(found) or as_json):
+        warn(
+            f"Never received: {', '.join(map(repr, never[:10]))}"
+            + f" and {len(never) - 10:,} more" * (len(never) > 10)
+            + "."
+        )
     if as_json:
         show_json(found)
     else:
@@ -113,7 +121,9 @@ def seen(
     stop: Annotated[
         int | None, Option("--stop", metavar="STEP", help="Count the steps before this one, not all.")
     ] = None,
-    listing: Annotated[Listing | None, Option("--list", help="Print those indices, one on a line.")] = None,
+    listing: Annotated[
+        Listing | None, Option("--list", help="Print those indices, or a stream's keys, one on a line.")
+    ] = None,
     file: SampleFile = None,
     as_keys: AsKeys = False,
     attempt: Attempt = None,
@@ -122,13 +132,17 @@ def seen(
 ) -> None:
     """Count what a checkpoint had seen, in all or of given samples."""
     history = open_history(run, attempt)
-    given = arguments.samples(samples, file, as_keys)
+    given = arguments.samples(samples, file, as_keys, history)
     if listing:
         if given or as_json:
             raise LedgerError("--list prints plain indices of the whole dataset. Leave out samples and --json.")
         with progress(history.snapshot):
-            pieces = counting.listed(history, stop, listing is Listing.SEEN)
-        write("".join(f"{index}\n" for index in piece.tolist()) for piece in pieces)
+            if history.is_stream:
+                lines = views.key_lines(counting.listed_keys(history, stop, listing is Listing.SEEN))
+            else:
+                pieces = counting.listed(history, stop, listing is Listing.SEEN)
+                lines = ("".join(f"{index}\n" for index in piece.tolist()) for piece in pieces)
+        write(lines)
     elif given:
         with progress(history.snapshot):
             counts = counting.counts_of(history, finding.Wanted(history, given), stop)
@@ -158,7 +172,7 @@ def spikes(
     if as_json:
         show_json(found)
     else:
-        views.rows(found, limit) if len(found) else say(f"No spikes in {name}.")
+        views.spikes(found, limit) if len(found) else say(f"No spikes in {name}.")
 
 
 @app.command()

@@ -1,8 +1,9 @@
 """Each command's answer as text."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ledger.cli.terminal import say, show_table
 from ledger.reading.diff import Difference, side_names
@@ -10,7 +11,7 @@ from ledger.reading.history import History
 from ledger.reading.seen import Totals
 from ledger.reading.step import Step, StepBatch
 from ledger.reading.summary import Summary, alike_epochs
-from ledger.reading.wording import shown, span
+from ledger.reading.wording import shown, span, visible
 
 
 def rows(table: pa.Table | Sequence[Mapping[str, object]], limit: int, title: str | None = None) -> None:
@@ -26,9 +27,11 @@ def summary(found: Summary, limit: int) -> None:
     if found.attempt is None:
         say("It has no attempts yet.")
         return
+    is_stream = found.dataset_length is None
+    dataset = "a stream" if is_stream else f"{found.dataset_length:,} samples"
     say(
         f"Steps:    {shown(found.steps)}, in the history of attempt {found.attempt}",
-        f"Dataset:  {found.dataset_length:,} samples{', with keys' * found.has_keys}",
+        f"Dataset:  {dataset}{', with keys' * found.has_keys}",
         f"Logged:   {', '.join(found.metrics) or 'nothing'}",
     )
     attempts = [
@@ -60,7 +63,7 @@ def summary(found: Summary, limit: int) -> None:
         }
         for row in alike_epochs(found.epochs)
     ]
-    rows(epochs, limit, "Samples in each epoch")
+    rows(epochs, limit, f"{'Keys' if is_stream and found.has_keys else 'Samples'} in each epoch")
     skips = [
         {
             "step": skip.step,
@@ -73,15 +76,36 @@ def summary(found: Summary, limit: int) -> None:
     rows(skips, limit, "Skips")
 
 
-def step(found: Step, each_sample: bool, limit: int) -> None:
-    say(f"Step {found.step}" + f", with indices excluded: {found.excluded:,}" * bool(found.excluded))
+def spikes(found: pa.Table, limit: int) -> None:
+    if "keys" in found.column_names:
+        has_packs = pc.any(pc.greater(pc.list_value_length(found["keys"]), 1)).as_py()
+        found = found.drop_columns("key" if has_packs else "keys")
+    rows(found, limit)
+
+
+def key_lines(keys: pa.ChunkedArray) -> Iterator[str]:
+    """One on a line, as `read_indices` reads them."""
+    yield "key\n"
+    for some in keys.chunks:
+        quoted = pc.binary_join_element_wise('"', pc.replace_substring(some, '"', '""'), '"', "")
+        guarded = pc.replace_substring_regex(quoted, r"""^"('*\s*[=+\-@])""", r""""'\1""")
+        lines = pc.if_else(pc.match_substring_regex(some, r"^/?\w[\w/.:-]*$"), some, guarded)
+        yield "".join(f"{visible(line)}\n" for line in lines.to_pylist())
+
+
+def step(found: Step, history: History, each_sample: bool, limit: int) -> None:
+    samples = ["indices"] * (not history.goes_by_keys) + ["keys"] * history.records_keys
+    say(
+        f"Step {found.step}"
+        + f", with {'keys' if history.is_stream else 'indices'} excluded: {found.excluded:,}" * bool(found.excluded)
+    )
     names = sorted({name for batch in found.batches for name in batch.metrics})
     batches = [
         {
             **{name: getattr(batch, name) for name in ("rank", "host", "device", "epoch", "batch")},
             **{_heading(name): batch.metrics.get(name) for name in names},
             "padding": batch.padding or None,
-            "indices": batch.indices,
+            **{name: getattr(batch, name) for name in samples},
             "dropped as None": batch.dropped or None,
         }
         for batch in found.batches
@@ -90,7 +114,7 @@ def step(found: Step, each_sample: bool, limit: int) -> None:
     if each_sample:
         rows([row for batch in found.batches for row in _samples(batch, names)], limit, "Samples")
     for failed, title in (False, "Skipped before this step"), (True, "Failed to load"):
-        columns = "rank", "epoch", "batch", "indices"
+        columns = "rank", "epoch", "batch", *samples
         rows(
             [{name: row[name] for name in columns} for row in found.skips if row["failed"] == failed],
             limit,
@@ -100,7 +124,7 @@ def step(found: Step, each_sample: bool, limit: int) -> None:
 
 def _heading(name: str) -> str:
     """A logged name as a column that cannot take the place of one of ours."""
-    ours = "rank", "host", "device", "epoch", "batch", "padding", "indices", "index", "key"
+    ours = "rank", "host", "device", "epoch", "batch", "padding", "indices", "index", "key", "keys"
     return f"{name} (logged)" if name in ours else name
 
 
@@ -120,8 +144,12 @@ def _samples(batch: StepBatch, names: list[str]) -> list[dict[str, object]]:
 
 
 def seen(totals: Totals) -> None:
+    say(f"Before step {totals.stop}, the loop received {totals.received:,} samples.")
+    if totals.dataset_length is None:
+        counts = {"Distinct keys:": totals.seen, "More than once:": totals.more_than_once}
+        say(*(f"{name:<17}{count:,}" for name, count in counts.items() if count is not None))
+        return
     say(
-        f"Before step {totals.stop}, the loop received {totals.received:,} samples.",
         f"Seen:            {totals.seen:,} of {totals.dataset_length:,}",
         f"More than once:  {totals.more_than_once:,}",
         f"Never:           {totals.unseen:,}",

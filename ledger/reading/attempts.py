@@ -26,9 +26,10 @@ class AttemptFacts:
     sampler: str
     seed: int
     seeding: str
-    dataset_length: int
+    dataset_length: int | None
+    """None for a stream."""
     excluded: int
-    """How many indices `exclude=` left out."""
+    """How many indices or keys `exclude=` left out."""
     change: str | None
     """What `resume="adapt"` found to have changed since the parent, and what it did."""
     is_replay: bool
@@ -61,7 +62,7 @@ def _facts(history: History, number: int) -> AttemptFacts:
         sampler=attempt.sampler,
         seed=attempt.seed,
         seeding=attempt.seeding,
-        dataset_length=attempt.dataset_length,
+        dataset_length=None if attempt.stream else attempt.dataset_length,
         excluded=attempt.excluded,
         change=attempt.change.what if attempt.change else None,
         is_replay=attempt.replay_of is not None,

@@ -3,7 +3,7 @@
 import heapq
 import itertools
 from collections.abc import Iterable, Iterator
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,10 +12,11 @@ import pyarrow as pa
 from ledger.arrays import Ints
 from ledger.format.attempts import Attempt
 from ledger.format.tables import BATCHES, SKIPS, Table
+from ledger.reading.flat import Flat
 from ledger.reading.gaps import warn_of_gaps
 from ledger.reading.history import History
 from ledger.reading.index_set import IndexSet
-from ledger.reading.samples import Flat
+from ledger.reading.stream_coverage import stream_passes
 
 PASS_COLUMNS = ("attempt", "pass", "epoch", "step", "rank", "batch", "indices", "padding", "ends_pass")
 _COUNTS = ("seen", "missed", "repeated", "padded", "skipped", "excluded")
@@ -78,8 +79,10 @@ class PassDatasets:
 
 def coverage(history: History) -> pa.Table:
     """One row per pass. Seen, skipped, excluded and missed add up to the length of its dataset, but for what an
-    epoch had had when `start_at` joined it."""
+    epoch had had when `start_at` joined it. A stream has no length, so nothing says what it missed."""
     warn_of_gaps(history)
+    if history.is_stream:
+        return pa.Table.from_pylist(sorted(stream_passes(history), key=itemgetter("pass", "epoch")), SCHEMA)
     key, datasets = attrgetter("pass_and_epoch"), PassDatasets(history)
     # The merge is stable, so a pass's skips come after all that it received.
     streams = (pass_pieces(table, history.scan(table, columns=PASS_COLUMNS)) for table in (BATCHES, SKIPS))

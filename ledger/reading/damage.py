@@ -4,12 +4,14 @@ import itertools
 from collections.abc import Iterator
 
 from ledger.errors import LedgerError
-from ledger.format import finished
+from ledger.format import bookmarks, finished
 from ledger.format.columns import read_column
 from ledger.format.journals import set_aside_in
 from ledger.format.reach import read_reach
 from ledger.format.storage import RESTORE
-from ledger.format.tables import TABLES
+from ledger.format.tables import BATCHES, BOOKMARKS, TABLES
+from ledger.reading.history import History
+from ledger.reading.row_keys import key_columns, keys_of_rows
 from ledger.reading.snapshot import Snapshot
 
 
@@ -63,6 +65,29 @@ def damaged_listing(snapshot: Snapshot) -> Iterator[str]:
     # A file is listed before the next one is written.
     if len(known.intersection(present)) > 1 and not manifest:
         yield f"{location} is missing or empty, so a lost file may go unnoticed. {RESTORE}"
+
+
+def damaged_bookmarks(history: History) -> Iterator[str]:
+    """The first, with their number. Any attempt may be resumed from, so all count."""
+    first, count = "", 0
+    for task in history.tasks(BOOKMARKS, superseded=True) if history.is_stream else ():
+        for row in (row for rows in task.read() for row in rows.to_pylist()):
+            try:
+                bookmarks.decode(row["bookmark"])
+            except LedgerError as error:
+                count += 1
+                first = first or f"Attempt {row['attempt']}, rank {row['rank']}, step {row['step']}: {error}"
+    if count:
+        yield f"{first} Damaged bookmarks in all: {count}."
+
+
+def damaged_keys(history: History) -> Iterator[str]:
+    if history.records_keys:
+        for rows in history.scan(BATCHES, columns=["attempt", "indices", *key_columns(history)]):
+            try:
+                keys_of_rows(history, rows)
+            except LedgerError as error:
+                yield str(error)
 
 
 def damaged_journals(snapshot: Snapshot) -> Iterator[str]:

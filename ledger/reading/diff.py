@@ -3,16 +3,19 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ledger.arrays import Ints
+from ledger.errors import LedgerError, warn
 from ledger.format.tables import BATCHES
+from ledger.reading.flat import Flat
 from ledger.reading.history import Filter, History, empty
-from ledger.reading.samples import Flat, unpadded
+from ledger.reading.row_keys import key_columns, keys_of_rows
+from ledger.reading.samples import unpadded
 
 Kind = Literal["samples", "order", "split", "missing", "keys", "content"]
 _LAYOUT = ["step", "rank", "indices", "padding"]
@@ -26,38 +29,95 @@ class Difference:
     step: int
     kind: Kind
     message: str
-    only_here: list[int] = field(default_factory=list)
-    """The indices, padding aside, that this run had at that step and the other had not."""
-    only_there: list[int] = field(default_factory=list)
+    only_here: list[Any] = field(default_factory=list)
+    """The indices or recorded keys, padding aside, that this run had at that step and the other had not."""
+    only_there: list[Any] = field(default_factory=list)
 
     def __str__(self) -> str:
         return self.message
 
 
 def diff(here: History, there: History, *, step: Filter = None, samples_only: bool = False) -> Difference | None:
-    """Where a history's indices have changed on the way, samples are compared by their keys."""
+    """Samples are compared by their keys where both runs recorded those, or a history's indices have changed."""
     sides = here, there
     by_key = any(side.datasets.is_renumbered for side in sides) and all(side.datasets.has_keys for side in sides)
-    renamed = np.empty(0, np.int64) if by_key else _renamed(here, there)
-    for recorded in _side_by_side(*(side.scan(BATCHES, step=step, columns=_COLUMNS) for side in sides)):
-        ours, theirs = _numbered_by_key(sides, recorded) if by_key else recorded
+    has_stream = any(side.is_stream for side in sides)
+    by_rows = all(side.has_keys if has_stream else side.records_keys for side in sides)
+    by_content = has_stream and not by_rows
+    if by_content:
+        _check_comparable(sides, samples_only)
+    renamed = np.empty(0, np.int64) if by_key or by_rows else _renamed(here, there)
+    columns = [[*_COLUMNS, *key_columns(side) * by_rows, *["content"] * by_content] for side in sides]
+    scans = [side.scan(BATCHES, step=step, columns=some) for side, some in zip(sides, columns, strict=True)]
+    warned = False
+    for recorded in _side_by_side(scans, columns):
+        if by_rows:
+            (ours, theirs), keys = _numbered_by_row_keys(sides, recorded)
+        elif by_content:
+            ours, theirs = (rows.drop_columns("digest").append_column("digest", rows["content"]) for rows in recorded)
+            if not warned and (warned := bool(ours["digest"].null_count or theirs["digest"].null_count)):
+                warn("Some batches have neither keys nor a hash in both runs, so only their sizes are compared.")
+        else:
+            ours, theirs = _numbered_by_key(sides, recorded) if by_key else recorded
         candidates = [_first_renamed(ours, renamed)]
         if not ours.select(_LAYOUT).equals(theirs.select(_LAYOUT)):
             view = _sorted_samples if samples_only else _laid_out_samples
             candidates.append(_first_mismatch(view(ours), view(theirs)))
         if not samples_only:
-            candidates.append(_first_other_content(ours, theirs))
+            candidates.append(_first_other("digest", ours, theirs))
+            candidates.append(_first_other("packs", ours, theirs) if by_rows else None)
         if (first := min((at for at in candidates if at is not None), default=None)) is not None:
             own, other, ours, theirs = (
                 rows.filter(pc.equal(rows["step"], first)) for rows in (*recorded, ours, theirs)
             )
             found = _explain(here, there, first, renamed, ours, theirs)
+            if by_rows:
+                here_keys, there_keys = (
+                    sorted(keys.take(pa.array(some, pa.int64())).to_pylist())
+                    for some in (found.only_here, found.only_there)
+                )
+                return replace(found, only_here=here_keys, only_there=there_keys)
             return replace(
                 found,
                 only_here=_as_recorded(found.only_here, ours, own),
                 only_there=_as_recorded(found.only_there, theirs, other),
             )
     return None
+
+
+def _check_comparable(sides: Sequence[History], samples_only: bool) -> None:
+    """For streams that have only the hashes of whole batches to go by."""
+    keyless = next(side.path for side in sides if not side.has_keys)
+    if any(side.ancestors and not side.is_stream for side in sides):
+        raise LedgerError(
+            f"Only keys can compare a stream with a dataset, and {keyless} has none. Record with key_of=."
+        )
+    if samples_only:
+        raise LedgerError(
+            f"{keyless} is of a stream without keys, so only whole batches compare. Leave out samples-only."
+        )
+
+
+def _numbered_by_row_keys(sides: Sequence[History], pieces: Sequence[pa.Table]) -> tuple[list[pa.Table], pa.Array]:
+    """The pieces with a number for each key in place of the indices, and with `packs`; and the numbers' keys."""
+    found = [keys_of_rows(side, rows) for side, rows in zip(sides, pieces, strict=True)]
+    flats = [Flat.of(rows["indices"]) for rows in pieces]
+    names = [
+        pc.coalesce(some.keys, pa.array(flat.values[some.sample]).cast(pa.string()))
+        for some, flat in zip(found, flats, strict=True)
+    ]
+    coded = pc.dictionary_encode(pa.concat_arrays(names))
+    numbers, numbered = np.split(coded.indices.to_numpy().astype(np.int64), [len(names[0])]), []
+    for rows, flat, (_, sample), some in zip(pieces, flats, found, numbers, strict=True):
+        offsets = np.searchsorted(sample, flat.offsets)
+        sizes = pa.ListArray.from_arrays(flat.offsets.astype(np.int32), pa.array(np.bincount(sample)).cast(pa.string()))
+        columns = {
+            "indices": pa.ListArray.from_arrays(offsets.astype(np.int32), some),
+            "padding": offsets[1:] - np.searchsorted(sample, flat.offsets[1:] - rows["padding"].to_numpy()),
+            "packs": pc.binary_join(sizes, " "),
+        }
+        numbered.append(pa.table({name: rows[name] for name in _COLUMNS} | columns))
+    return numbered, coded.dictionary
 
 
 def _numbered_by_key(sides: Sequence[History], pieces: Sequence[pa.Table]) -> list[pa.Table]:
@@ -97,12 +157,11 @@ def side_names(here: History, there: History) -> tuple[str, str]:
     return str(here.path), str(there.path)
 
 
-def _side_by_side(*scans: Iterator[pa.Table]) -> Iterator[list[pa.Table]]:
+def _side_by_side(scans: Sequence[Iterator[pa.Table]], columns: Sequence[Sequence[str]]) -> Iterator[list[pa.Table]]:
     """Pieces of the scans that cover the same steps."""
-    nothing = empty(BATCHES, _COLUMNS)
-    held = [nothing for _ in scans]
+    held = [empty(BATCHES, some) for some in columns]
     while True:
-        held = [rows if len(rows) else next(scan, nothing) for rows, scan in zip(held, scans, strict=True)]
+        held = [rows if len(rows) else next(scan, rows) for rows, scan in zip(held, scans, strict=True)]
         if not any(map(len, held)):
             return
         last = min(rows["step"][-1].as_py() for rows in held if len(rows))
@@ -133,9 +192,9 @@ def _first_mismatch(ours: Ints, theirs: Ints) -> int | None:
     return min((int(side[at, 0]) for side in (ours, theirs) if at < len(side)), default=None)
 
 
-def _first_other_content(ours: pa.Table, theirs: pa.Table) -> int | None:
+def _first_other(column: str, ours: pa.Table, theirs: pa.Table) -> int | None:
     shared = min(len(ours), len(theirs))
-    at = pc.index(pc.not_equal(ours["digest"][:shared], theirs["digest"][:shared]), True).as_py()
+    at = pc.index(pc.not_equal(ours[column][:shared], theirs[column][:shared]), True).as_py()
     return None if at < 0 else min(rows["step"][at].as_py() for rows in (ours, theirs))
 
 
@@ -176,8 +235,11 @@ def _explain(here: History, there: History, step: int, renamed: Ints, ours: pa.T
         kind, how = "split", "the samples are the same, split differently among ranks or batches"
     elif not ours.select(_LAYOUT).equals(theirs.select(_LAYOUT)):
         kind, how = "order", "each rank has the same samples, in another order"
+    elif "packs" in ours.column_names and not ours["packs"].equals(theirs["packs"]):
+        kind, how = "split", "the keys are the same, split differently among the packs"
     else:
-        kind, how = "content", "the indices are the same, and the content of the batches differs"
+        same = "keys" if "packs" in ours.column_names else "sizes" if here.is_stream else "indices"
+        kind, how = "content", f"the {same} are the same, and the content of the batches differs"
     return Difference(step, kind, f"The runs part at step {step}: {how}.", only_here, only_there)
 
 

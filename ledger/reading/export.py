@@ -69,12 +69,22 @@ def _grouped(pieces: Iterator[pa.Table]) -> Iterator[pa.Table]:
         yield pa.concat_tables(held).combine_chunks()
 
 
+def _quoted(lists: pa.ChunkedArray) -> pa.Array:
+    """Keys may hold commas and brackets themselves."""
+    whole = lists.combine_chunks()
+    escaped = pc.replace_substring_regex(whole.flatten(), r'(["\\])', r"\\\1")
+    quoted = pc.binary_join_element_wise('"', escaped, '"', "").fill_null("null")
+    ends = pc.cumulative_sum(whole.value_lengths().fill_null(0))
+    return pa.ListArray.from_arrays(pa.concat_arrays([pa.array([0], ends.type), ends]), quoted, mask=whole.is_null())
+
+
 def _for_spreadsheets(rows: pa.Table) -> pa.Table:
     """Lists as bracketed text, and a quote before any text that would be taken for a formula."""
     columns = {}
     for name, column in zip(rows.column_names, rows.columns, strict=True):
         if pa.types.is_list(column.type):
-            joined = pc.binary_join(column.cast(pa.list_(pa.string())), ", ")
+            texts = _quoted(column) if column.type.value_type == pa.string() else column.cast(pa.list_(pa.string()))
+            joined = pc.binary_join(texts, ", ")
             column = pc.binary_join_element_wise("[", joined, "]", "")
         elif pa.types.is_string(column.type):
             risky = pc.match_substring_regex(column, r"^'*\s*[=+\-@]")

@@ -1,7 +1,7 @@
 """Finding the steps and ranks at which given samples were delivered, by their indices or keys."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, SupportsIndex
 
@@ -13,10 +13,12 @@ from ledger.arrays import Ints
 from ledger.errors import LedgerError, check_int
 from ledger.format.tables import BATCHES
 from ledger.reading.datasets import Numbering
+from ledger.reading.flat import Flat
 from ledger.reading.gaps import warn_of_gaps
 from ledger.reading.history import Filter, History, empty
+from ledger.reading.index_files import digits_or_key
 from ledger.reading.key_lookup import indices_by_key
-from ledger.reading.samples import PLACE, SAMPLE_SOURCE, Flat, sample_rows
+from ledger.reading.samples import PLACE, SAMPLE_SOURCE, placed_sample_rows, sample_rows, sample_source
 from ledger.reading.snapshot import ScanTask
 
 Sample = SupportsIndex | str | os.PathLike[str]
@@ -28,7 +30,10 @@ _SIEVE = 1 << 20
 
 
 class Wanted:
-    """The samples that a user has named. An index is one of the present dataset, and a key may be of any."""
+    """The samples that a user has named. An index is one of the present dataset, and a key may be of any.
+
+    In a stream with keys, a number stands for the key with those digits.
+    """
 
     def __init__(self, history: History, samples: Samples, superseded: bool = False) -> None:
         given: Any = samples.tolist() if hasattr(samples, "tolist") else samples
@@ -38,9 +43,11 @@ class Wanted:
         for sample in given:
             if isinstance(sample, str | os.PathLike):
                 keys.append(os.fspath(sample).encode(errors="backslashreplace").decode())
+            elif history.goes_by_keys:
+                keys.append(digits_or_key(sample))
             else:
                 indices.append(check_int("A sample that is not a key (a string)", sample))
-        if history.ancestors and indices and max(indices) >= history.dataset_length:
+        if history.ancestors and not history.is_stream and indices and max(indices) >= history.dataset_length:
             raise LedgerError(
                 f"There is no index {max(indices)}: the dataset of {history.path} has "
                 f"{history.dataset_length} samples, numbered from 0."
@@ -52,13 +59,20 @@ class Wanted:
         self.by_key = {numbering: indices_by_key(some, keys) for numbering, some in known if some is not None}
         """The indices of each key, in each numbering that has it."""
         found = {key for some in self.by_key.values() for key in some}
-        if unknown := [key for key in keys if key not in found]:
+        self.keys: dict[str, str] = {}
+        """If rows hold their keys: those to look for, each with the name that the user gave for it."""
+        if history.records_keys:
+            for numbering, by_key in self.by_key.items():
+                firsts = np.array([some[0] for some in by_key.values()], np.int64)
+                self.keys |= zip(datasets.keys_of(firsts, numbering).to_pylist(), by_key, strict=True)
+            self.keys |= zip(keys, keys, strict=True)
+        elif unknown := [key for key in keys if key not in found]:
             raise _unknown(history, unknown)
 
-    def under(self, numbering: Numbering) -> Ints:
+    def under(self, numbering: Numbering, with_keys: bool = True) -> Ints:
         """Their indices in that numbering, sorted and each once."""
-        datasets = self._datasets
-        keyed = np.array([index for some in self.by_key.get(numbering, {}).values() for index in some], np.int64)
+        datasets, by_key = self._datasets, self.by_key.get(numbering, {}) if with_keys else {}
+        keyed = np.array([index for some in by_key.values() for index in some], np.int64)
         indices = datasets.translate(self._indices, datasets.present, numbering) if len(self._indices) else keyed
         return np.union1d(indices[indices >= 0], keyed)
 
@@ -66,9 +80,8 @@ class Wanted:
 def _unknown(history: History, unknown: list[str]) -> LedgerError:
     datasets = history.datasets
     if (keyed := next((one for one in reversed(datasets.numberings) if one.keys_file), None)) is None:
-        return LedgerError(
-            f"{history.path} has no keys, so {unknown[0]!r} names no sample. Give an index, or record with keys=."
-        )
+        remedy = "Record with key_of=." if history.is_stream else "Give an index, or record with keys=."
+        return LedgerError(f"{history.path} has no keys, so {unknown[0]!r} names no sample. {remedy}")
     keys = history.column(keyed.keys_file or "")
     near = keys.filter(pc.match_substring(keys, os.path.basename(unknown[0])))
     example = (near if len(near) else keys.drop_null())[:1].to_pylist()
@@ -79,7 +92,68 @@ def _unknown(history: History, unknown: list[str]) -> LedgerError:
 
 def find(history: History, wanted: Wanted, *, step: Filter = None, superseded: bool = False) -> pa.Table:
     """Their sample rows."""
-    return sample_rows(history, deliveries(history, wanted, step, superseded))
+    return find_and_count(history, wanted, step, superseded)[0]
+
+
+def find_and_count(
+    history: History, wanted: Wanted, step: Filter = None, superseded: bool = False
+) -> tuple[pa.Table, pa.Table]:
+    """Also, if rows hold their keys, each `key` that was asked for and the `times` that it came."""
+    if not history.records_keys:
+        return sample_rows(history, deliveries(history, wanted, step, superseded)), _times([], pa.nulls(0, pa.string()))
+    warn_of_gaps(history, step if isinstance(step, range) else None)
+    columns = [*sample_source(history), "serial"]
+    tasks = history.tasks(BATCHES, step=step, columns=columns, superseded=superseded)
+    search = _KeySearch(history, wanted, {history.datasets.of(task.attempt) for task in tasks})
+    nothing = search.among(empty(BATCHES, columns, superseded), history.datasets.present)
+    found = pa.concat_tables([nothing, *_on_threads(search, tasks)])
+    found = found.sort_by([(name, "ascending") for name in BATCHES.order])
+    return found.drop_columns(["serial", "name"]), _times(sorted(set(wanted.keys.values())), found["name"])
+
+
+def _times(names: list[str], found: pa.Array | pa.ChunkedArray) -> pa.Table:
+    keys = pa.array(names, pa.string())
+    times = np.bincount(pc.index_in(found.drop_null(), keys).to_numpy(), minlength=len(keys))
+    return pa.table({"key": keys, "times": times})
+
+
+class _KeySearch:
+    """Searches rows that hold their keys. A hit is a sample row, with its `serial` and the `name` it answers to."""
+
+    def __init__(self, history: History, wanted: Wanted, numberings: set[Numbering]) -> None:
+        self._history = history
+        self._keys, self._names = (pa.array(list(some), pa.string()) for some in (wanted.keys, wanted.keys.values()))
+        numberings = {*numberings, history.datasets.present}
+        self._indices = {one: wanted.under(one, with_keys=False) for one in numberings}
+        self._likely = {one: wanted.under(one) for one in numberings}
+
+    def __call__(self, task: ScanTask) -> list[pa.Table]:
+        numbering, found = self._history.datasets.of(task.attempt), []
+        for rows in task.read():
+            keys, flat = rows["keys"], Flat.of(rows["indices"])
+            ends = np.cumsum(pc.list_value_length(keys).fill_null(0).to_numpy())
+            by_key = np.searchsorted(ends, np.flatnonzero(pc.is_in(pc.list_flatten(keys), self._keys)), "right")
+            by_index = np.searchsorted(
+                flat.offsets, np.flatnonzero(np.isin(flat.values, self._likely[numbering])), "right"
+            )
+            if len(at := np.union1d(by_key, by_index - 1)):
+                found.append(self.among(rows.take(at), numbering))
+        return found
+
+    def among(self, batches: pa.Table, numbering: Numbering) -> pa.Table:
+        rows, sample = placed_sample_rows(self._history, batches)
+        flat, indices, keys = Flat.of(batches["indices"]), rows["index"].to_numpy(), rows["key"].combine_chunks()
+        name = self._names.take(pc.index_in(keys, self._keys))
+        hit = np.asarray(name.is_valid()) | np.isin(indices, self._indices[numbering])
+        if len(self._keys) and (listed := self._history.datasets.keys(numbering)) is not None:
+            # What keys= calls an index finds it too, unless the dataset gave another of its samples in its place.
+            replaced = pc.is_in(keys, listed.filter(pc.is_in(listed, keys)).drop_null().combine_chunks())
+            asked = self._names.take(pc.index_in(self._history.datasets.keys_of(indices, numbering), self._keys))
+            also = np.asarray(asked.is_valid()) & ~np.asarray(replaced)
+            is_first = np.diff(np.arange(len(flat.values))[sample], prepend=-1) > 0
+            name, hit = pc.coalesce(name, pc.if_else(also & is_first, asked, None)), hit | also
+        serial = batches["serial"].take(flat.rows()[sample])
+        return rows.append_column("serial", serial).append_column("name", name).filter(hit)
 
 
 def deliveries(history: History, wanted: Wanted, step: Filter = None, superseded: bool = False) -> pa.Table:
@@ -88,9 +162,8 @@ def deliveries(history: History, wanted: Wanted, step: Filter = None, superseded
     tasks: dict[Numbering, list[ScanTask]] = {}
     for task in history.tasks(BATCHES, step=step, columns=SAMPLE_SOURCE, superseded=superseded):
         tasks.setdefault(history.datasets.of(task.attempt), []).append(task)
-    pieces = [
-        piece for numbering, some in tasks.items() for piece in _search(some, wanted.under(numbering), superseded)
-    ]
+    indices = {numbering: wanted.under(numbering, with_keys=not history.records_keys) for numbering in tasks}
+    pieces = [piece for numbering, some in tasks.items() for piece in _search(some, indices[numbering], superseded)]
     if not pieces:
         return empty(BATCHES, SAMPLE_SOURCE, superseded)
     return pa.concat_tables(pieces).sort_by([(name, "ascending") for name in BATCHES.order])
@@ -120,6 +193,10 @@ def _search(tasks: list[ScanTask], wanted: Ints, superseded: bool) -> list[pa.Ta
                 found.append(hits.append_column("indices", singles).append_column("padding", [padding * 1]))
         return found
 
+    return _on_threads(search, tasks)
+
+
+def _on_threads(search: Callable[[ScanTask], list[pa.Table]], tasks: list[ScanTask]) -> list[pa.Table]:
     pool = ThreadPoolExecutor(min(_THREADS, pa.cpu_count()))
     try:
         return [piece for found in pool.map(search, tasks) for piece in found]

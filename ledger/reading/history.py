@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 
 from ledger.arrays import Ints
 from ledger.errors import LedgerError, check_int, warn
-from ledger.format.attempts import Attempt, Parent
+from ledger.format.attempts import Attempt, KeyOf, Parent
 from ledger.format.columns import read_column
 from ledger.format.directory import PathLike, RunDirectory
 from ledger.format.tables import BATCHES, METRICS, PEEKS, SKIPS, Table, in_order
@@ -101,6 +101,32 @@ class History:
     @property
     def dataset_length(self) -> int:
         return self.ancestors[-1].attempt.dataset_length if self.ancestors else 0
+
+    @property
+    def is_stream(self) -> bool:
+        return bool(self.ancestors) and self.ancestors[-1].attempt.stream is not None
+
+    @cached_property
+    def records_keys(self) -> bool:
+        """Whether rows hold the keys of the loaded samples."""
+        return any(self._has_recorded_keys(attempt) for attempt, _ in reversed(self.ancestors))
+
+    def _has_recorded_keys(self, attempt: Attempt) -> bool:
+        if attempt.stream is None or attempt.key_of != KeyOf("__key__"):
+            return attempt.key_of is not None
+        # That field is the default, which samples need not have. The attempt's first and last files decide.
+        tasks = self.snapshot.tasks(BATCHES, attempt.number, columns=["keys"])
+        pieces = (rows for task in tasks[-1:] + tasks[:-1][:1] for rows in task.read())
+        return any(rows["keys"].null_count < len(rows) for rows in pieces)
+
+    @property
+    def has_keys(self) -> bool:
+        return self.datasets.has_keys or self.records_keys
+
+    @property
+    def goes_by_keys(self) -> bool:
+        """Whether keys alone name its samples, so that a number stands for the key with those digits."""
+        return self.is_stream and self.records_keys
 
     @cached_property
     def steps(self) -> range:

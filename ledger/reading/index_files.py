@@ -2,9 +2,10 @@
 
 import csv
 import io
+import operator
 import re
 from decimal import Decimal
-from typing import NamedTuple
+from typing import Any, NamedTuple, SupportsIndex
 
 from ledger.errors import LedgerError, warn
 from ledger.format.paths import PathLike, expanded
@@ -26,6 +27,30 @@ _GROUPED = re.compile(r"[1-9][0-9]{0,2}([,\s][0-9]{3})+")
 _GUARD = re.compile(r"^'(?='*\s*[=+\-@])")
 
 
+class KeyedIndex(int):
+    """An index that stands for another key than its plain digits: `007`, or one with a key beside it in a table.
+
+    A file does not say whether it is meant for a stream, which goes by keys, or for a dataset with indices.
+    """
+
+    key: str
+
+
+def _keyed(index: int, key: str) -> KeyedIndex:
+    found = KeyedIndex(index)
+    found.key = key
+    return found
+
+
+def digits_or_key(number: Any) -> str:
+    """The key that a number stands for in a stream."""
+    if isinstance(number, KeyedIndex):
+        return number.key
+    if isinstance(number, bool) or not isinstance(number, SupportsIndex):
+        raise LedgerError(f"A key must be text or a whole number, not {number!r:.60}.")
+    return str(operator.index(number))
+
+
 class _Line(NamedTuple):
     """One line of the file, with its number for messages and its cells."""
 
@@ -44,7 +69,8 @@ class _Wrong(Exception):
 def read_indices(path: PathLike) -> list[int] | list[str]:
     """The indices in a text file, or its keys if it holds no numbers, in the file's order.
 
-    They stand one on a line, or apart by commas, or in the `index` or `key` column of a table.
+    They stand one on a line, or apart by commas, or in the `index` or `key` column of a table. Given to a stream, a
+    number keeps its leading zeros, and a table with both columns goes by its keys.
     """
     try:
         with expanded(path, "a file of indices").open("rb") as file:
@@ -111,7 +137,7 @@ def _values(lines: list[_Line]) -> list[int] | list[str]:
         if header:
             cells = _column(lines[at + 1 :], line, names.index(header))
             if header in _INDEX_HEADERS:
-                return [_index(*cell) for cell in cells]
+                return _with_keys([_index(*cell) for cell in cells], lines[at + 1 :], names)
             return [_GUARD.sub("", text) for _, text in cells]
         if not _is_title(line):
             break
@@ -124,6 +150,14 @@ def _values(lines: list[_Line]) -> list[int] | list[str]:
         if not _has_typo(lines[0]):
             lines = lines[1:]
     return [_index(*cell) for cell in _all_cells(lines)]
+
+
+def _with_keys(indices: list[int], lines: list[_Line], names: list[str]) -> list[int]:
+    if "key" not in names:
+        return indices
+    at = names.index("key")
+    keys = (_GUARD.sub("", line.cells[at]) if at < len(line.cells) else "" for line in lines)
+    return list(map(_keyed, indices, keys))
 
 
 def _has_typo(first: _Line) -> bool:
@@ -184,8 +218,8 @@ def _all_cells(lines: list[_Line]) -> list[tuple[int, str]]:
 
 
 def _index(line: int, text: str) -> int:
-    if re.fullmatch(r"[0-9]{1,18}", text):
-        return int(text)
+    if re.fullmatch(r"[0-9]{1,18}|0[0-9]{18,}", text) and len(text.lstrip("0")) <= 18:
+        return _keyed(int(text[-18:]), text) if text[0] == "0" and len(text) > 1 else int(text)
     if re.fullmatch(r"[1-9][0-9]{0,2}\.[0-9]{3}", text):
         raise _Wrong(line, f"{text!r} may have a decimal point or a thousands separator. Write digits only.")
     # A spreadsheet rounds a long number to 1.23457E+11, and its last digits are lost.

@@ -52,7 +52,8 @@ class IndexSet:
             # Each bit is new, so adding sets it; numpy has a fast `at` for `add` and none for `or`.
             np.add.at(self._bits, run >> 3, _bit(run))
         while len(runs) > 1 and len(runs[-2]) <= 2 * len(runs[-1]):
-            runs[-2:] = [np.sort(np.concatenate(runs[-2:]), kind="stable")]
+            runs[-2:] = [np.concatenate(runs[-2:])]
+            runs[-1].sort(kind="stable")
 
     def listed(self, held: bool) -> Iterator[Ints]:
         """The members, or the indices that are none, in order and in pieces."""

@@ -8,8 +8,9 @@ import pyarrow.compute as pc
 
 from ledger.errors import LedgerError
 from ledger.format.tables import BATCHES, METRICS
+from ledger.reading.flat import Flat
 from ledger.reading.history import History, Selection, empty
-from ledger.reading.samples import PLACE, SAMPLE_SOURCE, Flat, sample_rows
+from ledger.reading.samples import PLACE, placed_sample_rows, sample_source
 
 METRIC_COLUMNS = ("attempt", *PLACE, "name", "value", "values")
 
@@ -42,13 +43,11 @@ def scan_sample_metrics(history: History, selection: Selection, name: str | None
         rows = rows.filter(rows["values"].is_valid())
         per_sample += len(rows)
         values = Flat.of(rows["values"])
-        samples = sample_rows(history, batches_behind(history, rows, selection.superseded))
-        if len(samples) != len(values.values):
-            raise LedgerError(
-                f"{history.path} is damaged: its values do not fit their batches. Restore it from a copy."
-            )
-        samples = samples.append_column("name", rows["name"].take(values.rows()))
-        yield samples.append_column("value", pa.array(values.values, pa.float64()))
+        batches = batches_behind(history, rows, selection.superseded)
+        check_fit(history, rows, batches)
+        samples, sample = placed_sample_rows(history, batches)
+        samples = samples.append_column("name", rows["name"].take(values.rows()[sample]))
+        yield samples.append_column("value", pa.array(values.values[sample], pa.float64()))
     if scalars and not per_sample:
         raise LedgerError(
             f"{history.path} has one value per batch there, none per sample. "
@@ -56,13 +55,19 @@ def scan_sample_metrics(history: History, selection: Selection, name: str | None
         )
 
 
+def check_fit(history: History, metrics: pa.Table, batches: pa.Table) -> None:
+    """Raise unless each row has a value for each sample of its batch."""
+    if not pc.list_value_length(metrics["values"]).equals(pc.list_value_length(batches["indices"])):
+        raise LedgerError(f"{history.path} is damaged: its values do not fit their batches. Restore it from a copy.")
+
+
 def batches_behind(history: History, metrics: pa.Table, superseded: bool = False) -> pa.Table:
     """For each row of `metrics`, the batch that it was logged for."""
     if not len(metrics):
-        return empty(BATCHES, SAMPLE_SOURCE, superseded)
+        return empty(BATCHES, sample_source(history), superseded)
     steps, wanted = np.unique(metrics["step"].to_numpy()), _identity(metrics)
     span, pieces = range(steps[0], steps[-1] + 1), []
-    for task in history.tasks(BATCHES, step=span, columns=SAMPLE_SOURCE, superseded=superseded):
+    for task in history.tasks(BATCHES, step=span, columns=sample_source(history), superseded=superseded):
         if ((steps >= task.first_step) & (steps <= task.last_step)).any():
             pieces += [rows.filter(np.isin(rows["step"].to_numpy(), steps)) for rows in task.read()]
     if pieces:

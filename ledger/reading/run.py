@@ -56,17 +56,23 @@ class Run:
     def samples(
         self, epoch: Filter = None, step: Filter = None, rank: Filter = None, superseded: bool = False
     ) -> pa.Table:
-        """One row per sample, in the order of `batches`, with a `key` if the run has keys."""
+        """One row per sample, or per key of a pack, in the order of `batches`, with a `key` if the run has keys."""
         return pa.concat_tables(samples.scan_samples(self._history, Selection(epoch, step, rank, superseded)))
 
     def find(self, index_or_key: finding.Samples, *, superseded: bool = False) -> pa.Table:
-        """The `samples` rows of one sample, or of a list. A string is a key, a number an index."""
+        """The `samples` rows of one sample, or of a list. A string is a key, a number an index.
+
+        In a stream with keys, a number stands for the key with those digits.
+        """
         return finding.find(
             self._history, finding.Wanted(self._history, index_or_key, superseded), superseded=superseded
         )
 
-    def seen(self, stop: int | None = None) -> npt.NDArray[np.int32]:
-        """How often each index was received before step `stop`, padding included."""
+    def seen(self, stop: int | None = None) -> npt.NDArray[np.int32] | pa.Table:
+        """How often each index was received before step `stop`, padding included.
+
+        For a stream it is a table of each `key` that was received, and the `times`.
+        """
         return seen.counts(self._history, stop)
 
     def metrics(
@@ -96,9 +102,11 @@ class Run:
         """The batches that `skip` passed over just before `step`, and those that `failed` to load at it."""
         return pa.concat_tables(samples.scan_skips(self._history, Selection(epoch, step, rank, superseded)))
 
-    def excluded(self) -> npt.NDArray[np.int64]:
-        """The indices that `exclude=` left out in this attempt, sorted."""
+    def excluded(self) -> npt.NDArray[np.int64] | npt.NDArray[np.object_]:
+        """The indices that `exclude=` left out in this attempt, or for a stream the keys, sorted."""
         ancestors = self._history.ancestors
+        if self._history.is_stream:
+            return np.array(self._history.excluded_keys(ancestors[-1].attempt), object)
         return self._history.excluded(ancestors[-1].attempt).copy() if ancestors else np.empty(0, np.int64)
 
     def coverage(self) -> pa.Table:

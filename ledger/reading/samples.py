@@ -1,46 +1,28 @@
 """Reading batches and skips with the columns that users see, and expanding batches into one row per sample."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
-import numpy as np
-import numpy.typing as npt
 import pyarrow as pa
 
 from ledger.arrays import Ints
 from ledger.format.tables import BATCHES, SKIPS
+from ledger.reading.flat import Flat
 from ledger.reading.history import History, Selection
+from ledger.reading.row_keys import key_columns, keys_of_rows
 
 PLACE = ("epoch", "step", "batch", "rank")
 BATCH_COLUMNS = ("attempt", *PLACE, "indices", "padding", "seed", "pass", "position", "ends_step")
 SKIP_COLUMNS = ("attempt", *PLACE, "indices", "padding", "failed")
 SAMPLE_SOURCE = ("attempt", *PLACE, "indices", "padding")
-"""The columns of a batch that `sample_rows` needs."""
 
 
-class Flat(NamedTuple):
-    """A column of lists as two numpy arrays, so that all the values can be worked on at once."""
+def sample_source(history: History) -> tuple[str, ...]:
+    """The columns of a batch that `sample_rows` needs."""
+    return *SAMPLE_SOURCE, *key_columns(history)
 
-    values: Ints
-    offsets: Ints
-    """Where each row starts in `values`, and where the last one ends."""
 
-    @classmethod
-    def of(cls, lists: pa.ChunkedArray) -> "Flat":
-        whole = lists.chunk(0) if lists.num_chunks == 1 else lists.combine_chunks()
-        if not len(whole):
-            return cls(np.empty(0, np.int64), np.zeros(1, np.int64))
-        offsets = whole.offsets.to_numpy().astype(np.int64)
-        return cls(whole.values.to_numpy()[offsets[0] : offsets[-1]], offsets - offsets[0])
-
-    def rows(self) -> Ints:
-        """The row of each value."""
-        return np.repeat(np.arange(len(self.offsets) - 1), np.diff(self.offsets))
-
-    def is_padding(self, padding: Ints) -> npt.NDArray[np.bool_]:
-        if not padding.any():
-            return np.zeros(len(self.values), bool)
-        return np.arange(len(self.values)) >= np.repeat(self.offsets[1:] - padding, np.diff(self.offsets))
+def with_keys(history: History, columns: tuple[str, ...]) -> tuple[str, ...]:
+    return (*columns, "keys") if history.records_keys else columns
 
 
 def unpadded(rows: pa.Table) -> Ints:
@@ -49,35 +31,40 @@ def unpadded(rows: pa.Table) -> Ints:
     return flat.values[~flat.is_padding(padding)] if padding.any() else flat.values
 
 
-def names_of(history: History, indices: Ints, attempts: Ints) -> dict[str, pa.Array]:
-    """In a run with keys: each sample's `key`, and `index_now` if indices have changed on the way."""
+def index_now(history: History, indices: Ints, attempts: Ints) -> dict[str, pa.Array]:
+    """That column, in a run whose indices have changed on the way."""
     datasets = history.datasets
-    names = {"key": datasets.keys_then(indices, attempts)}
-    if datasets.is_renumbered:
-        now = datasets.translate_each(indices, attempts, datasets.present)
-        names["index_now"] = pa.array(now, mask=now < 0)
-    return names
+    if history.is_stream or not (datasets.has_keys and datasets.is_renumbered):
+        return {}
+    now = datasets.translate_each(indices, attempts, datasets.present)
+    return {"index_now": pa.array(now, mask=now < 0)}
 
 
 def sample_rows(history: History, batches: pa.Table) -> pa.Table:
-    flat = Flat.of(batches["indices"])
-    row = flat.rows()
+    return placed_sample_rows(history, batches)[0]
+
+
+def placed_sample_rows(history: History, batches: pa.Table) -> tuple[pa.Table, Ints | slice]:
+    """A row for each sample, or for each key of a pack. Also picks, from all the samples, that of each row."""
+    flat, found = Flat.of(batches["indices"]), keys_of_rows(history, batches) if history.has_keys else None
+    sample = found.sample if found and len(found.sample) > len(flat.values) else slice(None)
+    row, indices = flat.rows()[sample], flat.values[sample]
     columns = {name: batches[name].to_numpy()[row] for name in PLACE}
-    columns |= {"index": flat.values, "padding": flat.is_padding(batches["padding"].to_numpy())}
-    if history.datasets.has_keys:
-        columns |= names_of(history, flat.values, batches["attempt"].to_numpy()[row])
+    columns |= {"index": indices, "padding": flat.is_padding(batches["padding"].to_numpy())[sample]}
+    if found:
+        columns |= {"key": found.keys, **index_now(history, indices, batches["attempt"].to_numpy()[row])}
     if "superseded" in batches.column_names:
         columns["superseded"] = batches["superseded"].take(row)
-    return pa.table(columns)
+    return pa.table(columns), sample
 
 
 def scan_batches(history: History, selection: Selection) -> Iterator[pa.Table]:
-    return history.pieces(BATCHES, BATCH_COLUMNS, selection)
+    return history.pieces(BATCHES, with_keys(history, BATCH_COLUMNS), selection)
 
 
 def scan_skips(history: History, selection: Selection) -> Iterator[pa.Table]:
-    return history.pieces(SKIPS, SKIP_COLUMNS, selection)
+    return history.pieces(SKIPS, with_keys(history, SKIP_COLUMNS), selection)
 
 
 def scan_samples(history: History, selection: Selection) -> Iterator[pa.Table]:
-    return (sample_rows(history, rows) for rows in history.pieces(BATCHES, SAMPLE_SOURCE, selection))
+    return (sample_rows(history, rows) for rows in history.pieces(BATCHES, sample_source(history), selection))

@@ -12,11 +12,12 @@ import pyarrow as pa
 from ledger.arrays import Ints
 from ledger.errors import LedgerError, check_int, disk
 from ledger.format.tables import BATCHES
-from ledger.reading.finding import Wanted, deliveries
+from ledger.reading import seen_keys
+from ledger.reading.finding import Wanted, deliveries, find_and_count
+from ledger.reading.flat import Flat
 from ledger.reading.gaps import warn_of_gaps
 from ledger.reading.history import History
 from ledger.reading.index_set import IndexSet, inside
-from ledger.reading.samples import Flat
 
 # The system refuses an allocation beyond its memory even if little of it is ever touched.
 _IN_MEMORY = 1 << 30
@@ -24,14 +25,17 @@ _IN_MEMORY = 1 << 30
 
 @dataclass(frozen=True)
 class Totals:
-    """The counts before step `stop`. `received` counts deliveries, and the fields after it count distinct samples."""
+    """The counts before step `stop`. `received` counts deliveries, and the fields after it count distinct samples.
+
+    In a stream they count keys, and are None where the keys do not tell.
+    """
 
     stop: int
-    dataset_length: int
+    dataset_length: int | None
     received: int
-    seen: int
-    unseen: int
-    more_than_once: int
+    seen: int | None
+    unseen: int | None
+    more_than_once: int | None
 
 
 def steps_before(history: History, stop: int | None) -> range:
@@ -45,11 +49,15 @@ def steps_before(history: History, stop: int | None) -> range:
     return range(stop)
 
 
+def _counted_steps(history: History, stop: int | None) -> range:
+    warn_of_gaps(history, None if stop is None else steps_before(history, stop))
+    return steps_before(history, stop)
+
+
 def _received(history: History, stop: int | None) -> Iterator[Ints]:
     """By their indices in the present dataset; -1 for a sample that it lacks."""
     datasets = history.datasets
-    warn_of_gaps(history, None if stop is None else steps_before(history, stop))
-    for task in history.tasks(BATCHES, step=steps_before(history, stop), columns=["indices"]):
+    for task in history.tasks(BATCHES, step=_counted_steps(history, stop), columns=["indices"]):
         for rows in task.read():
             yield datasets.translate(Flat.of(rows["indices"]).values, datasets.of(task.attempt), datasets.present)
 
@@ -58,7 +66,9 @@ def _still_there(history: History, indices: Ints) -> Ints:
     return indices[indices >= 0] if history.datasets.is_renumbered else indices
 
 
-def counts(history: History, stop: int | None) -> npt.NDArray[np.int32]:
+def counts(history: History, stop: int | None) -> npt.NDArray[np.int32] | pa.Table:
+    if history.is_stream:
+        return seen_keys.counts(history, _counted_steps(history, stop))
     length = history.dataset_length
     if length <= _IN_MEMORY:
         times = np.zeros(length, np.int32)
@@ -71,14 +81,27 @@ def counts(history: History, stop: int | None) -> npt.NDArray[np.int32]:
 
 
 def counts_of(history: History, wanted: Wanted, stop: int | None) -> pa.Table:
-    """How often each was received. One that the present dataset lacks has no index."""
+    """How often each was received. One that the present dataset lacks has no index, nor has a recorded key."""
+    if history.is_stream:
+        seen_keys.require_keys(history)
+    if not history.records_keys:
+        return _counts_by_index(history, wanted, stop)
+    by_key = find_and_count(history, wanted, steps_before(history, stop))[1]
+    if history.is_stream:
+        return by_key
+    tables = [_counts_by_index(history, wanted, stop), by_key]
+    return pa.concat_tables(tables, promote_options="default").select(["index", "key", "times"])
+
+
+def _counts_by_index(history: History, wanted: Wanted, stop: int | None) -> pa.Table:
     datasets, hits = history.datasets, deliveries(history, wanted, steps_before(history, stop))
     indices, attempts = Flat.of(hits["indices"]).values, hits["attempt"].to_numpy()
-    named, found = wanted.under(datasets.present), datasets.translate_each(indices, attempts, datasets.present)
+    named = wanted.under(datasets.present, with_keys=not history.records_keys)
+    found = datasets.translate_each(indices, attempts, datasets.present)
     times = np.bincount(np.searchsorted(named, found[np.isin(found, named)]), minlength=len(named))
-    keys = {"key": datasets.keys_of(named, datasets.present)} if datasets.has_keys else {}
+    keys = {"key": datasets.keys_of(named, datasets.present)} if datasets.has_keys and not history.records_keys else {}
     table = pa.table({"index": named, **keys, "times": times})
-    if not datasets.is_renumbered:
+    if not datasets.is_renumbered or history.records_keys:
         return table
     received = Counter(zip(map(datasets.of, attempts.tolist()), indices.tolist(), strict=True))
     gone: Counter[str] = Counter()
@@ -90,12 +113,25 @@ def counts_of(history: History, wanted: Wanted, stop: int | None) -> pa.Table:
 
 
 def totals(history: History, stop: int | None) -> Totals:
+    if history.is_stream:
+        received, seen, again = seen_keys.totals(history, _counted_steps(history, stop))
+        return Totals(steps_before(history, stop).stop, None, received, seen, None, again)
     length, received = history.dataset_length, 0
     once, twice = IndexSet(length), IndexSet(length)
     for indices in _received(history, stop):
         received += len(indices)
         twice.add(once.add(_still_there(history, indices)))
     return Totals(steps_before(history, stop).stop, length, received, once.count, length - once.count, twice.count)
+
+
+def listed_keys(history: History, stop: int | None, seen: bool) -> pa.ChunkedArray:
+    """The keys that a stream delivered, sorted."""
+    if not seen:
+        raise LedgerError(
+            f"{history.path} is of a stream, and the record has only the keys that came. To get the others, take "
+            "those of `--list seen` from your own list of the data."
+        )
+    return seen_keys.counts(history, _counted_steps(history, stop))["key"]
 
 
 def listed(history: History, stop: int | None, seen: bool) -> Iterator[Ints]:

@@ -15,9 +15,11 @@ import pyarrow as pa
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ledger.errors import LedgerError
+from ledger.reading.flat import Flat
 from ledger.reading.history import History, Selection
-from ledger.reading.metrics import METRIC_COLUMNS, batches_behind, scan_metrics
-from ledger.reading.samples import PLACE, Flat, names_of
+from ledger.reading.metrics import METRIC_COLUMNS, batches_behind, check_fit, scan_metrics
+from ledger.reading.row_keys import keys_of_rows
+from ledger.reading.samples import PLACE, index_now
 
 Floats = npt.NDArray[np.float64]
 
@@ -164,14 +166,21 @@ class _Failures:
 def _with_worst_sample(history: History, found: pa.Table) -> pa.Table:
     per_sample = found["values"].is_valid()
     logged = found.filter(per_sample)
-    indices = batches_behind(history, logged)["indices"]
-    index, value = np.full(len(found), -1), np.zeros(len(found))
-    for row, batch, each in zip(np.flatnonzero(per_sample.to_numpy()), indices, logged["values"], strict=True):
+    batches = batches_behind(history, logged)
+    check_fit(history, logged, batches)
+    flat = Flat.of(batches["indices"])
+    index, sample, value = np.full(len(found), -1), np.full(len(found), -1), np.zeros(len(found))
+    for row, start, each in zip(
+        np.flatnonzero(per_sample.to_numpy()), flat.offsets[:-1], logged["values"], strict=True
+    ):
         at = int(np.argmax(badness(each.values.to_numpy())))
-        index[row], value[row] = batch[at].as_py(), each[at].as_py()
+        index[row], sample[row], value[row] = flat.values[start + at], start + at, each[at].as_py()
     table = found.select(["attempt", "serial", "values", *PLACE, "value", "baseline", "score", "last_step"])
     table = table.append_column("index", pa.array(index, mask=index < 0))
-    if history.datasets.has_keys:
-        for name, column in names_of(history, index, found["attempt"].to_numpy()).items():
+    if history.has_keys:
+        keys, worst = keys_of_rows(history, batches), pa.array(sample, mask=sample < 0)
+        names = {"key": keys.keys.take(keys.firsts()).take(worst)}
+        names |= {"keys": keys.by_sample().take(worst)} if history.records_keys else {}
+        for name, column in (names | index_now(history, index, found["attempt"].to_numpy())).items():
             table = table.append_column(name, column)
     return table.append_column("sample_value", pa.array(value, mask=index < 0))

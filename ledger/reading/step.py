@@ -3,14 +3,13 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-import numpy as np
-
 from ledger.errors import LedgerError, check_int
 from ledger.format.tables import BATCHES, METRICS, SKIPS
 from ledger.reading.details import details_of
 from ledger.reading.gaps import warn_of_gaps
 from ledger.reading.history import History
-from ledger.reading.samples import PLACE, SKIP_COLUMNS
+from ledger.reading.row_keys import key_columns, sample_keys
+from ledger.reading.samples import PLACE, SKIP_COLUMNS, with_keys
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,8 @@ class StepBatch:
     host: str | None
     device: str | None
     indices: list[int]
-    keys: list[str | None] | None
+    keys: list[str | list[str] | None] | None
+    """One for each sample. A pack has a list."""
     padding: int
     seed: int
     metrics: dict[str, float]
@@ -41,14 +41,14 @@ class Step:
     batches: list[StepBatch]
     skips: list[dict[str, object]]
     excluded: int
-    """How many indices `exclude=` left out at the time."""
+    """How many indices or keys `exclude=` left out at the time."""
 
 
 def describe_step(history: History, step: int, rank: int | None = None) -> Step:
     step = check_int("step", step)
     columns = ["attempt", *PLACE, "indices", "padding", "seed", "serial", "seq"]
-    rows = history.read(BATCHES, step=step, rank=rank, columns=columns)
-    skips = history.read(SKIPS, step=step, rank=rank, columns=SKIP_COLUMNS)
+    rows = history.read(BATCHES, step=step, rank=rank, columns=[*columns, *key_columns(history)])
+    skips = history.read(SKIPS, step=step, rank=rank, columns=with_keys(history, SKIP_COLUMNS))
     if not len(rows) and not len(skips):
         raise _not_recorded(history, step, rank)
     if rank is None:
@@ -59,19 +59,18 @@ def describe_step(history: History, step: int, rank: int | None = None) -> Step:
     numbers = {*rows["attempt"].to_pylist(), *skips["attempt"].to_pylist()}
     # Of the processes that share a shard, the first is the one that records.
     places = {(n, at.rank): at for n in numbers for at in reversed(history.snapshot.attempt(n).processes)}
-    batches, datasets = [], history.datasets
-    for row, more in zip(rows.to_pylist(), details_of(history, rows), strict=True):
+    batches = []
+    for at, (row, more) in enumerate(zip(rows.to_pylist(), details_of(history, rows), strict=True)):
         place, metrics = places.get((row["attempt"], row["rank"])), logged[row["rank"], row["serial"]]
-        keys = datasets.keys_of(np.array(row["indices"], int), datasets.of(row["attempt"]))
         batches.append(
             StepBatch(
                 **{name: row[name] for name in columns if name not in ("step", "serial", "seq")},
                 host=place.host if place else None,
                 device=place.device if place else None,
-                keys=keys.to_pylist() if datasets.has_keys else None,
+                keys=sample_keys(history, rows[at : at + 1]) if history.has_keys else None,
                 metrics={metric["name"]: metric["value"] for metric in metrics},
                 sample_metrics={metric["name"]: metric["values"] for metric in metrics if metric["values"]},
-                dropped=[more.asked[at] for at in more.dropped],
+                dropped=[more.asked[gone] for gone in more.dropped],
             )
         )
     return Step(step, batches, skips.to_pylist(), history.snapshot.attempt(max(numbers)).excluded)

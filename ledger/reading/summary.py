@@ -42,7 +42,8 @@ class Summary:
     run_id: str
     attempt: int | None
     steps: range
-    dataset_length: int
+    dataset_length: int | None
+    """None for a stream."""
     has_keys: bool
     metrics: list[str]
     attempts: list[AttemptFacts]
@@ -57,8 +58,8 @@ def summarise(history: History) -> Summary:
         run_id=history.snapshot.directory.run_id,
         attempt=history.attempt,
         steps=history.steps,
-        dataset_length=history.dataset_length,
-        has_keys=history.datasets.has_keys,
+        dataset_length=None if history.is_stream else history.dataset_length,
+        has_keys=history.has_keys,
         metrics=metric_names(history),
         attempts=attempt_facts(history),
         epochs=coverage(history),

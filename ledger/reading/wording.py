@@ -28,6 +28,6 @@ def shown(value: object) -> str:
         case range():
             return span(value.start, value.stop - 1)
         case list():
-            return " ".join(map(shown, value))
+            return " ".join(f"[{shown(one)}]" if isinstance(one, list) else shown(one) for one in value)
         case _:
             return visible(str(value))

@@ -57,8 +57,11 @@ def attempts_chart(attempts: Sequence[AttemptFacts]) -> str:
     return _svg(axes)
 
 
-def coverage_chart(epochs: pa.Table) -> str:
-    """Stacked shares of each pass's dataset. In a long run, a bar is the mean of several passes."""
+def coverage_chart(epochs: pa.Table, unit: str | None) -> str:
+    """Stacked shares of each pass's dataset, or for a stream its counts of that `unit`.
+
+    In a long run, a bar is the mean of several passes.
+    """
     in_order = bool((np.diff(epochs["epoch"].to_numpy()) == 1).all())
     axes = _axes(2.0, "epoch" if in_order else "pass")
     starts = np.arange(0, len(epochs), -(-len(epochs) // _MOST_BARS))
@@ -66,16 +69,18 @@ def coverage_chart(epochs: pa.Table) -> str:
     places = edges - 0.5 + epochs["epoch" if in_order else "pass"][0].as_py()
     bottom = np.zeros(len(starts))
     colors = {"seen": _BLUE, "skipped": _AMBER, "excluded": _PURPLE, "missed": _GREY}
-    lengths = np.maximum(1, sum(epochs[name].to_numpy() for name in colors))
+    counts = {name: epochs[name].fill_null(0).to_numpy() for name in colors}
+    scale = 1 if unit else 100 / np.maximum(1, sum(counts.values()))
     for name, color in colors.items():
-        share = np.add.reduceat(epochs[name].to_numpy() / lengths, starts) / np.diff(edges) * 100
+        share = np.add.reduceat(counts[name] * scale, starts) / np.diff(edges)
         if share.any():
             axes.stairs(bottom + share, places, baseline=bottom, fill=True, color=color, label=name)
         bottom = bottom + share
+    top = max(1, bottom.max()) if unit else 100
     if len(epochs) <= 60:
-        axes.vlines(places, 0, 100, color="white", lw=2)
-    axes.set_ylim(0, 100)
-    axes.set_ylabel("% of the dataset")
+        axes.vlines(places, 0, top, color="white", lw=2)
+    axes.set_ylim(0, top)
+    axes.set_ylabel(unit or "% of the dataset")
     return _svg(axes)
 
 
