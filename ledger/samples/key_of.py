@@ -10,6 +10,7 @@ from ledger.errors import LedgerError
 from ledger.format import extras
 from ledger.format.attempts import KeyOf
 from ledger.format.extras import SampleKeys
+from ledger.reading.index_files import KeyedIndex
 from ledger.samples.fields import fields_of
 
 KeyOfArgument = str | Callable[[Any], Any] | None
@@ -78,6 +79,8 @@ def key_text(key: Any) -> str:
         return key
     if isinstance(key := _plain(key), bytes | os.PathLike):
         return os.fsdecode(key)
+    if isinstance(key, KeyedIndex):
+        return key.key
     if isinstance(key, str | int | uuid.UUID):
         return str(key)
     raise LedgerError(
