@@ -9,8 +9,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ledger.format import frames
 from tests import conftest  # noqa: F401  (its seeded profile, for those processes)
-from tests.helpers.fuzz_targets import EDGES, JournalTarget, StateTarget, bound_memory, framed, with_word
+from tests.helpers.fuzz_targets import (
+    EDGES,
+    JournalTarget,
+    StateTarget,
+    StreamJournalTarget,
+    bound_memory,
+    framed,
+    with_json_value,
+    with_word,
+)
 from tests.helpers.ranks import run_ranks
 
 places = st.integers(0, 2**16)
@@ -74,6 +84,25 @@ def forged_journals(folder):
     with_sound_checksums()
 
 
+def forged_journals_of_a_stream(folder):
+    target = StreamJournalTarget(folder)
+    marks = [at for at, payload in enumerate(target.payloads) if payload[0] == frames.BOOKMARK]
+    which = st.sampled_from(marks) | st.integers(1, len(target.payloads) - 1)
+    texts = values.map(json.dumps) | st.sampled_from(['["a", "a"]', '"\\ud800"', '"{}"', '"[1]"', '"00"', "["])
+
+    @settings(max_examples=40)
+    @given(st.lists(st.tuples(which, places, texts.map(str.encode) | edges), min_size=1, max_size=3))
+    def with_sound_checksums(changes):
+        payloads = target.payloads.copy()
+        for at, place, value in changes:
+            payloads[at] = (with_json_value if isinstance(value, bytes) else with_word)(payloads[at], place, value)
+        target.ask_and_recover(b"".join(map(framed, payloads)))
+
+    for at in range(1, len(target.payloads)):  # the forgeries get past the parser
+        assert frames.parse(framed(with_json_value(target.payloads[at], 0, b'"a longer text"'))).frames
+    with_sound_checksums()
+
+
 def damaged_states(folder):
     target = StateTarget(folder)
 
@@ -114,7 +143,15 @@ def bounded(_rank, _init, search, folder):
 
 
 @pytest.mark.parametrize(
-    "search", [damaged_journals, forged_journals, damaged_states, forged_states, forged_states_of_a_weighted_sampler]
+    "search",
+    [
+        damaged_journals,
+        forged_journals,
+        forged_journals_of_a_stream,
+        damaged_states,
+        forged_states,
+        forged_states_of_a_weighted_sampler,
+    ],
 )
 def test_fuzz(tmp_path, search):
     run_ranks(1, bounded, search, tmp_path, join=False, deadline=180)

@@ -5,19 +5,23 @@ Each target returns or raises a `LedgerError`, which it catches. Whatever else c
 
 import itertools
 import json
+import random
+import re
 import resource
 import shutil
 import warnings
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
-from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, WeightedRandomSampler
 from xxhash import xxh3_64_intdigest
 
 import ledger
 from ledger.format import documents, frames
 from ledger.recording.recovery import recover
+from ledger.stream.snapshots import LEAST_SPACING
 
 SIZE = 40
 EDGES = [0, 1, 2, 3, 4, 5, 9, 10, SIZE - 1, SIZE, SIZE + 1, 2**24, 2**31, 2**32, 2**40, 2**62, 2**63 - 2, 2**63 - 1]
@@ -66,10 +70,13 @@ class JournalTarget:
                 if loader.step == 2:
                     loader.skip(1)
             shutil.copytree(folder / "live", self._sound)
+        self._read_sound()
+        assert {payload[0] for payload in self.payloads} == set(frames.FIELDS) - {frames.BOOKMARK}
+
+    def _read_sound(self):
         (self._file,) = (self._sound / "journal").iterdir()
         self.data = self._file.read_bytes()
         self.payloads = [frame.payload for frame in frames.parse(self.data).frames]
-        assert {payload[0] for payload in self.payloads} == set(frames.FIELDS) - {frames.BOOKMARK}
         self.rows = ledger.open(self._sound).batches(superseded=True).drop_columns("superseded").to_pylist()
 
     def read(self, data):
@@ -92,6 +99,7 @@ class JournalTarget:
                     or_refusal(question)
                 or_refusal(lambda: (run.steps, run.attempts, run.find(3), run.diff(self._sound)))
                 or_refusal(lambda: run.metrics(per_sample=True))
+                or_refusal(lambda: run.find("d5"))
                 or_refusal(self._replay)
             if or_refusal(lambda: recover(self._run)) and rows is not None:
                 assert self._batches() == rows, "sealing changed the batches"
@@ -100,6 +108,84 @@ class JournalTarget:
     def _replay(self):
         with ledger.replay(plain(), self._run) as loader:
             assert len(list(itertools.islice(loader.forever(), 1000))) < 1000
+
+
+class Documents(IterableDataset):
+    """Packs, with a state that is enough and a generator of its own. It counts the packs that it makes."""
+
+    def __init__(self):
+        self.start, self.at, self.rng, self._made = 0, 0, random.Random(0), []
+
+    def __iter__(self):
+        start, self.start = self.start, 0
+        for self.at in range(start + 1, 200):
+            self._made.append(self.at)
+            yield {"__key__": [f"d{self.at + more}" for more in range(self.at % 3)], "x": self.rng.random()}
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.start = state["at"]
+
+
+class StreamJournalTarget(JournalTarget):
+    """A run over a stream that died in its first epoch with packs and a snapshot in its journal, and its last state."""
+
+    def __init__(self, folder):
+        self._sound, self._run = folder / "sound", folder / "run"
+        with ledger.record(self._plain(), folder / "live", seed=1, local=True) as loader:
+            batches = loader.forever()
+            for batch in itertools.islice(batches, LEAST_SPACING + 12):
+                loader.log(loss=[one["x"] for one in batch])
+                if loader.step == 2:
+                    loader.skip(1)
+            self._state = loader.state_dict()
+            shutil.copytree(folder / "live", self._sound)
+            self.rest = list(itertools.islice(batches, 3))
+        self._read_sound()
+        assert {frames.BOOKMARK, frames.SKIP} < {payload[0] for payload in self.payloads}
+
+    def _plain(self):
+        return DataLoader(Documents(), 2, collate_fn=list)
+
+    def resume(self, path, **options):
+        """The next batches, and whether it started from a snapshot."""
+        plain = self._plain()
+        with ledger.record(plain, path, seed=1, local=True, **options) as loader:
+            loader.load_state_dict(self._state)
+            return list(itertools.islice(loader.forever(), 3)), len(plain.dataset._made) < 2 * LEAST_SPACING
+
+    def _replay(self):
+        for resume in "exact", "adapt":
+            copy = self._run.with_name("resumed")
+            shutil.rmtree(copy, ignore_errors=True)
+            shutil.copytree(self._run, copy)
+            or_refusal(partial(self.resume, copy, resume=resume))
+        for step in 1, LEAST_SPACING + 10:
+            with ledger.replay(self._plain(), self._run, start=step, stop=step + 2) as loader:
+                assert len(list(itertools.islice(loader.forever(), 1000))) < 1000
+
+
+def with_json_value(payload, which, text):
+    """The payload with another value in its JSON, or as it is if it has none. Spaces keep its length if they can."""
+    if not (values := list(re.finditer(rb'(?<=[:,\[])(\d+|null|true|"(?:[^"\\]|\\.)*")(?=[,\]}])', payload))):
+        return payload
+    start, end = values[which % len(values)].span()
+    if payload[0] == frames.BOOKMARK:
+        fixed = frames.FIXED_SIZE[frames.BOOKMARK]
+        return _refilled(
+            payload[:fixed], payload[fixed:], frames.as_values((payload[:start] + text + payload[end:])[fixed:])
+        )
+    at = frames.extras_start(payload) if payload[0] in (frames.BATCH, frames.SKIP) else len(payload)
+    if not at <= start < end <= len(payload) - 8:
+        return payload
+    return _refilled(payload[:at], payload[at:], frames.as_extras(payload[at:start] + text + payload[end:-8]))
+
+
+def _refilled(head, old, new):
+    count = int.from_bytes(head[4:8], "little") + (len(new) - len(old)) // 8
+    return head[:4] + (count % 2**32).to_bytes(4, "little") + head[8:] + new
 
 
 def framed(payload):

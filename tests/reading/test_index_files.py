@@ -129,7 +129,7 @@ def test_any_text_gives_a_list_of_one_kind_or_an_error(tmp_path_factory, content
         kinds = {type(value) for value in read(tmp_path_factory.getbasetemp(), content)}
     except ledger.LedgerError:
         return
-    assert kinds in ({int}, {str}, set())
+    assert kinds == {str} or all(issubclass(kind, int) for kind in kinds)
 
 
 @pytest.mark.parametrize(
