@@ -82,12 +82,15 @@ def damaged_bookmarks(history: History) -> Iterator[str]:
 
 
 def damaged_keys(history: History) -> Iterator[str]:
-    if history.records_keys:
-        for rows in history.scan(BATCHES, columns=["attempt", "indices", *key_columns(history)]):
-            try:
-                keys_of_rows(history, rows)
-            except LedgerError as error:
-                yield str(error)
+    """Rows whose keys do not fit their samples, and a stream's rows that have lost what a resume is checked against."""
+    if not (history.records_keys or history.is_stream):
+        return
+    for rows in history.scan(BATCHES, columns=["attempt", "step", "indices", "check", *key_columns(history)]):
+        if history.is_stream and rows["check"].null_count:
+            step = rows["step"].filter(rows["check"].is_null())[0]
+            yield f"{history.path} is damaged at step {step}. {RESTORE}"
+            return
+        keys_of_rows(history, rows)  # it raises, which `verify` reports
 
 
 def damaged_journals(snapshot: Snapshot) -> Iterator[str]:

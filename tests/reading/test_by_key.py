@@ -156,6 +156,9 @@ def test_ranks_in_their_own_epochs_and_an_adapted_pass(tmp_path, crews):
     assert rows(run.coverage(), "first_step", "last_step", "seen", "repeated", "finished") == passes
     assert dict(rows(run.seen(), "key", "times")) == Counter(keys_in(first + second))
     assert run.verify() == []
+    job.replay(tmp_path, (1, 2), ranks=[1], into=tmp_path / "replay")
+    replayed = ledger.open(tmp_path / "replay")
+    assert (rows(replayed.coverage(), "seen", "finished"), replayed.verify()) == ([(38, True), (21, False)], [])
     for steps, seen, finished in (9, 22 + 24 + 3, False), (13, 60, True):
         with pytest.warns(ledger.LedgerWarning):
             job.but(steps=steps).run(tmp_path, states[7], resume="adapt")
@@ -181,12 +184,10 @@ def test_recover_keeps_keys_and_bookmarks_and_verify_names_their_damage(tmp_path
     assert ledger.open(tmp_path / "run").samples() == ledger.open(tmp_path / "sound").samples()
     assert target.resume(tmp_path / "run") == (target.rest, True)
 
-    for (old, new), problem in (
-        ((b'"workers"', b'"w0rkers"'), "rank 0, step 0: A stream's bookmark is damaged"),
-        (
-            (b'],["', b',  "'),
-            "its keys do not fit",
-        ),
+    for old, new, problem in (
+        (b'"workers"', b'"w0rkers"', "rank 0, step 0: A stream's bookmark is damaged"),
+        (b'],["', b',  "', "its keys do not fit"),
+        (b'"d5"', b"1234", "is damaged at step 2"),
     ):
         target.read(b"".join(framed(payload.replace(old, new)) for payload in target.payloads))
         assert [problem in found for found in ledger.open(tmp_path / "run").verify()] == [True]
