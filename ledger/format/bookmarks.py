@@ -82,4 +82,8 @@ def decode(text: str) -> Bookmark:
     try:
         return msgspec.json.decode(text, type=Bookmark)
     except msgspec.MsgspecError as error:
-        raise LedgerError(f"A stream's bookmark is damaged: {error}. Restore the run from a copy.") from None
+        raise damaged(error) from None
+
+
+def damaged(why: object) -> LedgerError:
+    return LedgerError(f"A stream's bookmark is damaged: {why}. Restore the run from a copy.")

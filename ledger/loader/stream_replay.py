@@ -13,6 +13,7 @@ from ledger.errors import LedgerError, warn
 from ledger.format.attempts import Attempt
 from ledger.format.extras import keys_in
 from ledger.format.states import Origin, SavedStream, State
+from ledger.format.storage import RESTORE
 from ledger.loader import checkpoint, shards, stream_restart
 from ledger.loader.plan import Resumption
 from ledger.loader.recorded_steps import RecordedSteps
@@ -162,7 +163,8 @@ class StreamReplayPlan(ReplayPlan):
         """It passes over the batches that were skipped, or failed to load."""
         while (loaded := reader.take()) is not None and loaded.number < recorded.number:
             pass
-        assert recorded.stream is not None
+        if recorded.stream is None:
+            raise LedgerError(f"{self._recorded.history.path} is damaged at step {row.step}. {RESTORE}")
         if loaded is None or loaded.stream is None or loaded.stream.checks[1] != recorded.stream.checks[1]:
             if loaded and loaded.stream and isinstance(failure := loaded.stream.loaded[0], Failure):
                 raise failure.error

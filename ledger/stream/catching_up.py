@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator, Iterator
 from enum import Enum, auto
 
 from ledger.errors import LedgerError
-from ledger.format.bookmarks import Bookmark, Values
+from ledger.format.bookmarks import Bookmark, Values, damaged
 from ledger.format.extras import keys_in
 from ledger.order import generators
 from ledger.order.batches import BatchInfo
@@ -160,6 +160,8 @@ class CatchUp:
         if place.start is None or place.start.opening is None:
             return stream.begin(self._since, self._had, None, exclusions)
         opening = place.start.opening
+        if any(one and 0 < len(one.workers) < opening.workers for one in (place.start, snapshot)):
+            raise damaged(f"it lacks some of its {opening.workers} workers")
         if stream.epoch is not None:
             stream.epoch.put_in(opening.dataset_epoch)
         stream.variables().write(opening.values)

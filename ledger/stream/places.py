@@ -11,9 +11,11 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from ledger.errors import LedgerError
 from ledger.format import bookmarks
 from ledger.format.attempts import Attempt
 from ledger.format.bookmarks import Bookmark
+from ledger.format.storage import RESTORE
 from ledger.format.tables import BATCHES, BOOKMARKS, SKIPS
 from ledger.order.position import Position
 from ledger.reading.history import History, is_before
@@ -77,6 +79,8 @@ class Span(NamedTuple):
             for rows in self.history.scan(table, step=steps, columns=[*_COLUMNS, *["failed"] * (table is SKIPS)]):
                 keep = is_before(table, rows, self.serial, skips) & self._is_of(rows, ranks)
                 for row in rows.filter(keep).to_pylist():
+                    if row["check"] is None or row["turn"] is None:
+                        raise LedgerError(f"{self.history.path} is damaged at step {row['step']}. {RESTORE}")
                     found[row["rank"]].append(row)
         return {rank: sorted(rows, key=lambda row: (row["pass"], row["batch"])) for rank, rows in found.items()}
 

@@ -12,14 +12,14 @@ import re
 import zlib
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
 import torch
 
-from ledger.format.bookmarks import Values
+from ledger.format.bookmarks import Values, damaged
 from ledger.order import generators, plain_data
 from ledger.samples.held_generators import is_held_generator, own_attributes, set_state, state_of, walk
 
@@ -37,7 +37,22 @@ def as_text(value: Any) -> str:
 
 
 def from_text(text: str) -> Any:
-    return plain_data.from_json(msgspec.json.decode(zlib.decompress(base64.b64decode(text))))
+    with _from_a_bookmark():
+        plain = msgspec.json.decode(zlib.decompress(base64.b64decode(text)))
+    return plain_data.from_json(plain)
+
+
+def _load_globals(values: Values) -> None:
+    with _from_a_bookmark():
+        generators.load_texts(only_globals(values))
+
+
+@contextmanager
+def _from_a_bookmark() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, zlib.error, msgspec.DecodeError) as error:
+        raise damaged(error) from error
 
 
 class _Variable(NamedTuple):
@@ -82,7 +97,7 @@ class Variables:
         self.update(dict.fromkeys(self._all, _AS_AT_FIRST) | values)
 
     def update(self, values: Values) -> None:
-        generators.load_texts(only_globals(values))
+        _load_globals(values)
         for name in values.keys() & self._all.keys():
             with suppress(ValueError, TypeError, LookupError, RuntimeError):  # it is another now, as the check shows
                 self._all[name].write(values[name])
