@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -40,8 +41,11 @@ def counts(history: History, steps: range) -> pa.Table:
 
 
 def _added_up(tables: list[pa.Table]) -> pa.Table:
-    sums = pa.concat_tables(tables).group_by("key").aggregate([("times", "sum")])
-    return pa.table([sums["key"], sums["times_sum"]], schema=_COUNTS)
+    # Arrow's own `group_by` is many times slower on large strings.
+    rows = pa.concat_tables(tables)
+    coded = pc.dictionary_encode(rows["key"].combine_chunks())
+    times = np.bincount(coded.indices.to_numpy(), rows["times"].to_numpy()).astype(np.int64)
+    return pa.table([coded.dictionary, times], schema=_COUNTS)
 
 
 def totals(history: History, steps: range) -> tuple[int, int | None, int | None]:

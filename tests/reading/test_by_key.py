@@ -186,8 +186,9 @@ def test_recover_keeps_keys_and_bookmarks_and_verify_names_their_damage(tmp_path
 
     for old, new, problem in (
         (b'"workers"', b'"w0rkers"', "rank 0, step 0: A stream's bookmark is damaged"),
-        (b'],["', b',  "', "its keys do not fit"),
+        (b'"],["', b'",  "', "its keys do not fit"),
         (b'"d5"', b"1234", "is damaged at step 2"),
     ):
         target.read(b"".join(framed(payload.replace(old, new)) for payload in target.payloads))
-        assert [problem in found for found in ledger.open(tmp_path / "run").verify()] == [True]
+        (found,) = ledger.open(tmp_path / "run").verify()
+        assert problem in found
