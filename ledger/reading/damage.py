@@ -9,7 +9,7 @@ from ledger.format.columns import read_column
 from ledger.format.journals import set_aside_in
 from ledger.format.reach import read_reach
 from ledger.format.storage import RESTORE
-from ledger.format.tables import BATCHES, BOOKMARKS, TABLES
+from ledger.format.tables import BATCHES, BOOKMARKS, SKIPS, TABLES
 from ledger.reading.history import History
 from ledger.reading.row_keys import key_columns, keys_of_rows
 from ledger.reading.snapshot import Snapshot
@@ -83,14 +83,14 @@ def damaged_bookmarks(history: History) -> Iterator[str]:
 
 def damaged_keys(history: History) -> Iterator[str]:
     """Rows whose keys do not fit their samples, and a stream's rows that have lost what a resume is checked against."""
-    if not (history.records_keys or history.is_stream):
-        return
-    for rows in history.scan(BATCHES, columns=["attempt", "step", "indices", "check", *key_columns(history)]):
-        if history.is_stream and rows["check"].null_count:
-            step = rows["step"].filter(rows["check"].is_null())[0]
-            yield f"{history.path} is damaged at step {step}. {RESTORE}"
-            return
-        keys_of_rows(history, rows)  # it raises, which `verify` reports
+    for table in (BATCHES, SKIPS) if history.is_stream else ():
+        for rows in history.scan(table, columns=["step", "check"]):
+            if rows["check"].null_count:
+                yield f"{history.path} is damaged at step {rows['step'].filter(rows['check'].is_null())[0]}. {RESTORE}"
+                return
+    if history.records_keys:
+        for rows in history.scan(BATCHES, columns=["attempt", "indices", *key_columns(history)]):
+            keys_of_rows(history, rows)  # it raises, which `verify` reports
 
 
 def damaged_journals(snapshot: Snapshot) -> Iterator[str]:
