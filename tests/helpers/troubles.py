@@ -63,6 +63,7 @@ class Proxy:
                         self.resets += 1
                         break
                 else:
+                    near.settimeout(0.5)  # a worker that was forked just now keeps the connection open
                     near.recv(1)
 
 
