@@ -11,6 +11,7 @@ from hydra.utils import instantiate
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+import ledger
 from ledger import LedgerError
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
@@ -86,11 +87,14 @@ def _as_recorded(composed: DictConfig, overrides: Iterable[str]) -> DictConfig:
     path = Path(os.path.expanduser(str(composed.replay)), CONFIG_FILE)
     if not os.path.isfile(path):  # unlike pathlib, this leaves a bad path for `ledger.open` to explain
         return composed
+    keys = ["data", "model", "optimizer", "loss", "seed"]
+    if any(attempt.dataset_length is None for attempt in ledger.open(path.parent).attempts):
+        keys += ["batch_size", "workers"]  # a stream is read again, and these shape its batches
     try:
         recorded = OmegaConf.load(path)
         settings = composed.copy()
         OmegaConf.set_struct(settings, False)
-        for key in "data", "model", "optimizer", "loss", "seed":
+        for key in keys:
             settings[key] = OmegaConf.select(recorded, key, default=composed[key])
     except Exception as error:
         raise LedgerError(f"Cannot read {path}: {error}. Restore it, or remove it.") from error

@@ -1,9 +1,13 @@
-"""Two small datasets. Both augment from torch's global generator, which the ledger seeds."""
+"""Small datasets. All augment from torch's global generator, and the ledger makes that repeat."""
 
+from collections.abc import Iterator
+
+import numpy as np
 import torch
-from torch.utils.data import Dataset
+import torch.distributed as dist
+from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
-from ledger import LedgerError
+from ledger import LedgerError, unseen
 
 Sample = tuple[torch.Tensor, torch.Tensor]
 
@@ -24,6 +28,27 @@ class Synthetic(Dataset[Sample]):
     def __getitem__(self, index: int) -> Sample:
         point = self.points[index]
         return point + self.noise * torch.randn_like(point), self.targets[index]
+
+
+class SyntheticStream(IterableDataset[tuple[torch.Tensor, torch.Tensor, str]]):
+    """The same points as a stream, with keys. All ranks and workers shuffle alike, and each takes its share."""
+
+    def __init__(
+        self, samples: int = 4096, features: int = 64, classes: int = 10, noise: float = 0.5, seed: int = 0
+    ) -> None:
+        self.points = Synthetic(samples, features, classes, noise)
+        self.rank, self.ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self.seed, self.epoch = seed, 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __iter__(self) -> Iterator[tuple[torch.Tensor, torch.Tensor, str]]:
+        order = np.random.default_rng([self.seed, self.epoch]).permutation(len(self.points))[self.rank :: self.ranks]
+        worker = get_worker_info()
+        for index in order[worker.id :: worker.num_workers] if worker else order:
+            if unseen(key := f"point-{index}"):
+                yield *self.points[index], key
 
 
 class Digits(Dataset[Sample]):

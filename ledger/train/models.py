@@ -1,4 +1,4 @@
-"""A small model for both datasets."""
+"""A small model for the datasets of `data.py`."""
 
 from torch import nn
 

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 import ledger
+from ledger.train import streams
 from ledger.train.checkpoints import Checkpoint, Checkpoints
 from ledger.train.config import Config, build
 from ledger.train.launch import Launch, plan_launch
@@ -85,19 +86,25 @@ def train(config: Config, device: torch.device) -> int:
 
 def make_loader(config: Config, launch: Launch, device: torch.device, request: StopRequest) -> ledger.LedgerLoader[Any]:
     data = build("data", config.data)
+    is_stream = isinstance(data, IterableDataset)
+    key_of = streams.key_of if is_stream else None
     plain = DataLoader(
         data,
         batch_size=config.batch_size,
-        sampler=DistributedSampler(data, seed=config.seed),
+        sampler=None if is_stream else DistributedSampler(data, seed=config.seed),
+        collate_fn=streams.collate_without_keys if is_stream else None,
         num_workers=config.workers,
-        persistent_workers=config.workers > 0,
+        # A worker that lasts has a copy of the stream, which set_epoch does not reach.
+        persistent_workers=config.workers > 0 and not is_stream,
         worker_init_fn=request.shield_worker,
         # Python 3.14 would use a fork server, which dies of the job's SIGTERM and takes the workers with it.
         multiprocessing_context="fork" if config.workers and sys.platform == "linux" else None,
         pin_memory=device.type == "cuda",
     )
     if config.replay:
-        return ledger.replay(plain, config.replay, start=launch.step, stop=config.stop, into=config.run_dir)
+        return ledger.replay(
+            plain, config.replay, start=launch.step, stop=config.stop, into=config.run_dir, key_of=key_of
+        )
     assert config.run_dir is not None
     return ledger.record(
         plain,
@@ -107,6 +114,9 @@ def make_loader(config: Config, launch: Launch, device: torch.device, request: S
         seeding=config.seeding,
         exclude=launch.exclude,
         resume=config.resume,
+        key_of=key_of,
+        # DDP needs as many batches on every rank.
+        uneven="stop" if is_stream else "raise",
     )
 
 
@@ -115,4 +125,6 @@ def batches(loader: ledger.LedgerLoader[Any], config: Config) -> Iterator[Any]:
         yield from loader.forever()
     elif config.stop is None or loader.step < config.stop:
         while loader.epoch < config.epochs:
+            if isinstance(loader.dataset, IterableDataset):
+                streams.begin_epoch(loader, config.seed)
             yield from loader
