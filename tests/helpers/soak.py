@@ -2,6 +2,7 @@
 
 Meanwhile connections are reset, processes pause, clocks differ, and the helper fails to write or is killed. None of
 that may stop a launch. In every other round, samples are also added, removed and reordered between launches.
+With --streams the data is a stream, which keeps its shape in one round and changes it in the next.
 
 A seed fixes a round's data, its shapes and where each kill aims. Where a kill lands also depends on the scheduler.
 """
@@ -27,6 +28,7 @@ import ledger
 from ledger.format.attempts import attempt_numbers
 from ledger.format.storage import LocalStorage
 from ledger.recording.recovery import recover
+from tests.helpers import stream_soak
 from tests.helpers.fault_jobs import (
     NOTED,
     Job,
@@ -38,6 +40,7 @@ from tests.helpers.fault_jobs import (
     steps,
     wait_until,
 )
+from tests.helpers.stream_soak import StreamJob
 from tests.helpers.troubles import Proxy, Troubles, skew_clock
 
 KILLS_A_ROUND = 4
@@ -54,7 +57,7 @@ def train(rank, job):
     if rank == 0:
         _mark(job, "start-up").touch()
     with job.record(rank) as loader:
-        for _ in steps(rank, job, loader):
+        for _ in (stream_soak.steps if isinstance(job, StreamJob) else steps)(rank, job, loader):
             time.sleep(0.002)
         if rank == 0:
             _mark(job, "close").touch()
@@ -129,11 +132,27 @@ def kill(job, rng, figures):
     return landed
 
 
-def play(home, seed, kills):
+def first_job(home, seed, rng, streams):
+    if streams:
+        return reshaped(stream_soak.draw_job(home, rng, adapts=bool(seed % 2)), rng)
+    job = reshaped(Job(home, size=rng.randint(5, 400), epochs=rng.randint(3, 5)), rng)
+    return replace(job, keys=tuple(f"first-{number}" for number in range(job.size))) if seed % 2 else job
+
+
+def next_job(job, rng):
+    is_stream = isinstance(job, StreamJob)
+    if is_stream and (not job.adapts or rng.random() < 0.3):  # an exact resume can also follow one that adapted
+        return job.next()
+    job = reshaped(job.next(), rng)
+    if job.keys or is_stream:
+        recover_absent(job)  # the rest of an epoch is worked out from its whole record
+    return with_other_data(job, rng) if job.keys and rng.random() < 0.7 else job
+
+
+def play(home, seed, kills, streams):
     """One round: a run that is killed `kills` times and then ends. Returns its launches and its figures."""
     rng = random.Random(seed)
-    job = reshaped(Job(home, size=rng.randint(5, 400), epochs=rng.randint(3, 5)), rng)
-    job = replace(job, keys=tuple(f"first-{number}" for number in range(job.size))) if seed % 2 else job
+    job = first_job(home, seed, rng, streams)
     launches, figures = [], Counter(rounds=1)
     for _ in range(kills):
         landed = kill(job, rng, figures)
@@ -142,10 +161,7 @@ def play(home, seed, kills):
             figures.update(["kills", f"kills in {landed}"])
         if (job.run / "ledger.json").exists():
             ledger.open(job.run).batches(superseded=True)
-        job = reshaped(job.next(), rng)
-        if job.keys:
-            recover_absent(job)  # the rest of an epoch is worked out from its whole record
-            job = with_other_data(job, rng) if rng.random() < 0.7 else job
+        job = next_job(job, rng)
     behind = (job.saved() or {"behind": []})["behind"]
     with launch(job, train) as ranks, Troubles(ranks, rng.random()) as troubles:
         ranks.results()
@@ -158,7 +174,7 @@ def play(home, seed, kills):
 
 
 def check(launches, behind):
-    """Compare the ledger with the loops' notes, and those with torch's sampler. Returns the figures."""
+    """Compare the ledger with the loops' notes, and those with torch's sampler or loader. Returns the figures."""
     jobs = [job for job, _ in launches]
     run = ledger.open(jobs[0].run)
     assert run.verify() == [], run.verify()
@@ -168,8 +184,13 @@ def check(launches, behind):
         for number, count in behind
         for together in zip(*(jobs[number].notes(rank)[:count] for rank in range(len(jobs[number].nodes))), strict=True)
     ]
-    _check_epochs_by_keys(jobs, behind, run) if jobs[0].keys else _check_epochs(jobs[0], history)
-    noted = by_step(itertools.chain(*history))
+    if isinstance(jobs[0], StreamJob):
+        stream_soak.check(jobs, history, run)
+    elif jobs[0].keys:
+        _check_epochs_by_keys(jobs, behind, run)
+    else:
+        _check_epochs(jobs[0], history)
+    noted = _as_noted(by_step(itertools.chain(*history)))
     assert recorded(run.path) == noted, "the history is not what the loops received"
     assert run.metrics("total")["value"].to_pylist() == [sum(row["indices"]) for row in noted], "logged values differ"
     rows = run.batches(superseded=True).select(["attempt", *NOTED]).to_pylist()
@@ -180,7 +201,7 @@ def check(launches, behind):
             notes = job.notes(rank)
             # A rank can die between the journal and its note.
             assert len(own) - len(notes) in (0, 1), f"launch {job.launch}, rank {rank}: batches lost or repeated"
-            assert [{name: row[name] for name in NOTED} for row in own[: len(notes)]] == notes
+            assert _as_noted(own[: len(notes)]) == _as_noted(notes)
         earlier = attempts
     return {
         "launches": len(jobs),
@@ -191,6 +212,10 @@ def check(launches, behind):
         "samples in histories": sum(len(row["indices"]) for row in noted),
         "finished files": len(list(run.path.rglob("*.arrow"))),
     }
+
+
+def _as_noted(rows):
+    return [{name: row[name] for name in NOTED} for row in rows]
 
 
 def _check_epochs(job, history):
@@ -230,6 +255,7 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(prog="make chaos", description=__doc__)
     parser.add_argument("--kills", type=int, default=200, help="go on until so many kills have landed (200)")
     parser.add_argument("--seed", type=int, default=0, help="the first round's seed; each round takes the next (0)")
+    parser.add_argument("--streams", action="store_true", help="train on streams instead of map-style data")
     options = parser.parse_args(arguments)
     totals, began = Counter(), time.monotonic()
     for seed in itertools.count(options.seed):
@@ -237,7 +263,8 @@ def main(arguments=None):
             break
         home = Path(tempfile.mkdtemp(prefix="ledger-chaos-"))
         try:
-            launches, behind, figures = play(home, seed, min(KILLS_A_ROUND, options.kills - totals["kills"]))
+            kills = min(KILLS_A_ROUND, options.kills - totals["kills"])
+            launches, behind, figures = play(home, seed, kills, options.streams)
             totals.update(figures)
             totals.update(check(launches, behind))
         except BaseException:

@@ -1,5 +1,7 @@
 """A few rounds of the soak, and proof that its checks can fail."""
 
+import warnings
+
 import pytest
 from msgspec.structs import replace
 
@@ -7,12 +9,14 @@ import ledger
 from ledger.loader.tracker import PassTracker
 from ledger.order.rest import Had
 from ledger.recording.journal import Journal
-from tests.helpers import soak
+from ledger.stream.had_keys import HadKeys
+from tests.helpers import soak, stream_soak, streams
 from tests.helpers.fault_jobs import Job, crash, finish, train, train_and_crash
 
 
-def test_the_soak_loses_and_repeats_nothing(capsys):
-    soak.main(["--kills", "8"])
+@pytest.mark.parametrize("arguments", ["--kills 8", "--streams --kills 2 --seed 1"])
+def test_the_soak_loses_and_repeats_nothing(capsys, arguments):
+    soak.main(arguments.split())
     assert "Nothing was lost or repeated" in capsys.readouterr().out
 
 
@@ -68,3 +72,45 @@ def test_it_finds_one_in_the_rest_of_a_changed_epoch(tmp_path):
     finish(grown, forget_one_sample_that_was_had)
     with pytest.raises(AssertionError, match="has a sample twice"):
         soak._check_epochs_by_keys([job, grown], [*behind, [1, None]], ledger.open(job.run))
+
+
+def train_on_a_stream(rank, job, last_step=None, fault=None):
+    if fault:
+        fault()
+    with job.record(rank) as loader:
+        for current in stream_soak.steps(rank, job, loader):
+            if current.step == last_step:
+                break
+
+
+def forget_one_key():
+    place_of = HadKeys.place_of
+    HadKeys.place_of = lambda had, key: None if key == "0/0" else place_of(had, key)
+    warnings.simplefilter("ignore", ledger.LedgerWarning)  # the ledger notices too
+
+
+def lose_one_key():
+    keys = streams.Files.keys
+    streams.Files.keys = lambda data: keys(data)[:-1]
+
+
+def lose_the_last_draw():
+    sample = streams.sample
+    streams.sample = lambda key, noisy: sample(key, noisy and key != "5/12")
+
+
+@pytest.mark.parametrize(
+    ("adapts", "fault", "finding"),
+    [
+        (True, forget_one_key, "has a key twice"),
+        (True, lose_one_key, "epoch 0 lacks"),
+        (False, lose_the_last_draw, "differs from the unbroken job"),
+    ],
+)
+def test_it_finds_one_in_a_stream(tmp_path, adapts, fault, finding):
+    job = stream_soak.StreamJob(tmp_path, nodes=(0,), epochs=1, adapts=adapts)
+    finish(job, train_on_a_stream, 7)
+    behind, second = job.saved()["behind"], job.next(batch_size=3 if adapts else job.batch_size)
+    finish(second, train_on_a_stream, None, fault)
+    with pytest.raises(AssertionError, match=finding):
+        soak.check([(job, [0]), (second, [0, 1])], [*behind, [1, None]])
