@@ -1,0 +1,26 @@
+"""examples/packed_stream.py, as a user runs it."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import torch
+
+import ledger
+
+EXAMPLE = Path(__file__).parents[2] / "examples/packed_stream.py"
+
+
+def test_it_is_killed_resumes_bit_for_bit_and_names_the_junk(tmp_path, monkeypatch, capsys, request):
+    threads = torch.get_num_threads()
+    request.addfinalizer(lambda: torch.set_num_threads(threads))
+    monkeypatch.setattr(sys, "argv", [EXAMPLE.name, str(tmp_path)])
+    runpy.run_path(str(EXAMPLE), run_name="__main__")
+    before, _, named = capsys.readouterr().out.partition("That sequence had:\n")
+    assert "Killed at step 50.\nResuming at step 40.\nThe weights are bit for bit" in before
+    assert "  part-2.jsonl:18  " in named
+    assert len(named.splitlines()) <= 3
+    killed, unbroken = (ledger.open(tmp_path / name / "ledger") for name in ("killed", "unbroken"))
+    assert killed.batches(superseded=True).num_rows == 100
+    columns = ["step", "key", "value"]
+    assert killed.metrics(per_sample=True).select(columns) == unbroken.metrics(per_sample=True).select(columns)
