@@ -14,6 +14,9 @@ from benchmarks import (
     loop,
     shuffle,
     step,
+    stream_loop,
+    stream_memory,
+    stream_resume,
     training,
     witness,
 )
@@ -37,4 +40,8 @@ BENCHMARKS: dict[str, Callable[[Workspace], Iterator[Figure]]] = {
     "readers": growth.readers,
     "histories": histories.figures,
     "keys": keys.figures,
+    "stream-loop": stream_loop.figures,
+    "stream-resume": stream_resume.figures,
+    "stream-memory": stream_memory.recording,
+    "stream-adapt": stream_memory.leaving_out,
 }

@@ -19,6 +19,8 @@ class Sizes:
     attempts: int
     gather_ranks: int
     gather_steps: int
+    stream_samples: int
+    stream_rounds: int
 
 
 FULL = Sizes(
@@ -35,6 +37,8 @@ FULL = Sizes(
     attempts=100,
     gather_ranks=1024,
     gather_steps=300,
+    stream_samples=40_000,
+    stream_rounds=6,
 )
 TOY = Sizes(
     samples=10_000,
@@ -50,4 +54,6 @@ TOY = Sizes(
     attempts=3,
     gather_ranks=8,
     gather_steps=3,
+    stream_samples=200,
+    stream_rounds=1,
 )

@@ -8,6 +8,7 @@ from pathlib import Path
 from benchmarks.processes import alone
 from benchmarks.recordings import Recording, record_epochs
 from benchmarks.sizes import Sizes
+from benchmarks.stream_data import write_shards
 
 
 @dataclass
@@ -17,6 +18,11 @@ class Workspace:
 
     def folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.path))
+
+    @cached_property
+    def shards(self) -> Path:
+        write_shards(folder := self.folder(), self.sizes.stream_samples)
+        return folder
 
     @cached_property
     def short_run(self) -> Recording:
