@@ -45,6 +45,8 @@ $(TENSORFLOW_VENV)/.ready: pyproject.toml constraints.txt | $(TENSORFLOW_VENV)/b
 	touch $@
 
 # Without constraints.txt: torchvision fits only one version of torch, and this pair is newer than the one there.
+# Mosaic Streaming's own requirements would replace transformers and numpy with older ones.
 $(ECOSYSTEM_VENV)/.ready: pyproject.toml | $(ECOSYSTEM_VENV)/bin/python
 	$(@D)/bin/python -m pip install torch==2.14.1 torchvision==0.29.1 -e '.[ecosystem]'
+	$(@D)/bin/python -m pip install --no-deps mosaicml-streaming==0.13.0
 	touch $@

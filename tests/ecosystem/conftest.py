@@ -14,6 +14,8 @@ SLOW_TO_IMPORT = [
     "torch_geometric",
     "pytorch_metric_learning.samplers",
     "mmengine.dataset",
+    "litdata",
+    "streaming",
     "lightning.pytorch",
     "accelerate",
     "transformers.trainer",
