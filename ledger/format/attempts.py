@@ -87,6 +87,8 @@ class Streamed:
 
     is_dispatched: bool
     """Whether rank 0 read all of it, and dealt the batches out."""
+    splits_batches: bool = False
+    """Whether each rank then got some rows of each batch, instead of whole batches in turn."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,13 +1,17 @@
 """How Accelerate would deal out a loader's batches. The `Trainer` of Transformers leaves that to it."""
 
+import sys
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import torch
 from accelerate import Accelerator
-from accelerate.utils import broadcast_object_list
+from accelerate.data_loader import IterableDatasetShard
+from accelerate.utils import broadcast_object_list, synchronize_rng_states
+from torch.utils.data import DataLoader, IterableDataset
 
 from ledger.errors import LedgerError
-from ledger.loader.framework import Dealing, Ordering, Shard
+from ledger.loader.framework import Dealing, FrameworkDriver, Ordering, Shard
 
 T = TypeVar("T")
 
@@ -22,8 +26,19 @@ def deepspeed_config(accelerator: Accelerator) -> dict[str, Any]:
     return {} if plugin is None else plugin.deepspeed_config
 
 
-def dealing_of(accelerator: Accelerator, own_draws: bool = False) -> Dealing:
-    """Every rank calls this."""
+def is_stream(loader: Any) -> bool:
+    return isinstance(loader, IterableDataset) or isinstance(getattr(loader, "dataset", None), IterableDataset)
+
+
+def dealing_of(
+    accelerator: Accelerator, loader: DataLoader[Any], is_prepared: bool, own_draws: bool = False
+) -> Dealing:
+    """Every rank calls this. `is_prepared` says whether Accelerate would get its hands on the plain loader."""
+    sharing = _processes_to_a_batch(accelerator)
+    shard = Shard(accelerator.process_index // sharing, accelerator.num_processes // sharing)
+    if is_stream(loader):
+        dealing = Dealing(shard, whole_batches=True)
+        return _for_stream(accelerator, loader, dealing) if is_prepared else dealing
     for setting in "split_batches", "dispatch_batches":
         if getattr(accelerator, setting):
             raise LedgerError(
@@ -33,9 +48,50 @@ def dealing_of(accelerator: Accelerator, own_draws: bool = False) -> Dealing:
     seed = None
     if accelerator.use_seedable_sampler and (seed := accelerator.dataloader_config.data_seed) is None:
         seed = from_rank_0(torch.initial_seed())
-    sharing = _processes_to_a_batch(accelerator)
-    shard = Shard(accelerator.process_index // sharing, accelerator.num_processes // sharing)
     return Dealing(shard, Ordering(seed, own_draws=own_draws), whole_batches=True, fills=accelerator.even_batches)
+
+
+def _for_stream(accelerator: Accelerator, loader: DataLoader[Any], dealing: Dealing) -> Dealing:
+    dispatches = accelerator.device_placement if accelerator.dispatch_batches is None else accelerator.dispatch_batches
+    if dispatches and dealing.shard.world_size < accelerator.num_processes:
+        raise LedgerError(
+            "Rank 0 would read this stream for all, and the ledger cannot deal it out under tensor or context "
+            "parallelism. Set dispatch_batches=False."
+        )
+    if accelerator.split_batches and (loader.batch_size or 0) % dealing.shard.world_size:
+        raise LedgerError(
+            f"With split_batches=True, each batch is cut into {dealing.shard.world_size} equal shares, and the batch "
+            f"size is {loader.batch_size}. Choose a multiple of {dealing.shard.world_size}."
+        )
+    if dispatches:
+        return dealing._replace(dispatch="rows" if accelerator.split_batches else "batches")
+    if dealing.shard.world_size == 1:
+        return dealing
+    if accelerator.split_batches:
+        raise LedgerError(
+            "With dispatch_batches=False, split_batches=True gives the loader another batch size. Leave it off, and "
+            "set the loader's batch size to that of one rank."
+        )
+    return dealing._replace(own_part=partial(_own_part, dealing.shard, loader.batch_size, loader.drop_last))
+
+
+def _own_part(shard: Shard, batch_size: int | None, drop_last: bool, dataset: Any) -> Any:
+    """A stream of `datasets` is split by its files if it has enough. Of any other, each rank reads all."""
+    datasets = sys.modules.get("datasets")
+    if isinstance(dataset, getattr(datasets, "IterableDataset", ())) and dataset.n_shards >= shard.world_size:
+        return dataset.shard(num_shards=shard.world_size, index=shard.rank)
+    return IterableDatasetShard(dataset, batch_size or 1, drop_last, shard.world_size, shard.rank)
+
+
+def set_dataset_epoch(driver: FrameworkDriver) -> None:
+    """Do to the dataset what Accelerate's own loaders do before a pass. Every rank calls this."""
+    dataset = driver.dataset
+    if dataset is not driver.loader.dataset and isinstance(dataset, IterableDatasetShard):
+        generator = getattr(dataset.dataset, "generator", None)
+        if isinstance(generator, torch.Generator):
+            synchronize_rng_states(["generator"], generator)
+    if callable(set_epoch := getattr(dataset, "set_epoch", None)):
+        set_epoch(driver.coming_epoch)
 
 
 def _processes_to_a_batch(accelerator: Accelerator) -> int:

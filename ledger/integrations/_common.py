@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from ledger.errors import LedgerError
-from ledger.loader.framework import FrameworkDriver, SavedAt
+from ledger.loader.framework import FrameworkDriver, SavedAt, grouped
 
 
 def check_accumulation(driver: FrameworkDriver, setting: str, value: int) -> None:
@@ -45,7 +45,7 @@ def batches_behind(driver: FrameworkDriver, saved: SavedAt, accumulate: int) -> 
 
 def with_all_ranks(driver: FrameworkDriver, state: dict[str, str]) -> dict[str, str]:
     """A framework keeps rank 0's state for all, and under `local=True` each rank has its own. Every rank calls this."""
-    if not (driver.is_local and dist.is_available() and dist.is_initialized()):
+    if not (driver.is_local and grouped()):
         return state
     states: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(states, state)
@@ -53,18 +53,8 @@ def with_all_ranks(driver: FrameworkDriver, state: dict[str, str]) -> dict[str, 
 
 
 def own_part(driver: FrameworkDriver, state: Mapping[str, Any]) -> Mapping[str, Any]:
-    own = (
-        state.get(f"rank {dist.get_rank()}")
-        if driver.is_local and dist.is_available() and dist.is_initialized()
-        else None
-    )
+    own = state.get(f"rank {dist.get_rank()}") if driver.is_local and grouped() else None
     return state if own is None else json.loads(own)
-
-
-def set_dataset_epoch(driver: FrameworkDriver) -> None:
-    """Give the coming pass's epoch to a dataset with `set_epoch`, as Accelerate's own loaders do."""
-    if callable(set_epoch := getattr(driver.loader.dataset, "set_epoch", None)):
-        set_epoch(driver.coming_epoch)
 
 
 @contextmanager

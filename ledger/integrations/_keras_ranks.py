@@ -7,13 +7,13 @@ import keras
 import torch.distributed as dist
 
 from ledger.errors import LedgerError
+from ledger.loader.framework import grouped
 
 T = TypeVar("T")
 
 
 def count() -> int:
-    grouped = keras.backend.backend() == "torch" and dist.is_available() and dist.is_initialized()
-    return dist.get_world_size() if grouped else 1
+    return dist.get_world_size() if keras.backend.backend() == "torch" and grouped() else 1
 
 
 def rank() -> int:

@@ -104,6 +104,10 @@ class TrainingLoaders:
         if len({driver.place for driver in self.drivers.values()}) < len(self.drivers):
             raise LedgerError("Two training loaders record to one directory. Give each its own.")
 
+    @property
+    def has_stream(self) -> bool:
+        return any(driver.is_stream for driver in self.drivers.values())
+
     def are_those_of(self, trainer: Trainer) -> bool:
         return list(map(id, progress.training_loaders(trainer)[0])) == list(map(id, self.loaders))
 

@@ -1,9 +1,10 @@
 """Getting a Trainer's plain loader, and choosing how to record it."""
 
+import os
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -12,10 +13,9 @@ from transformers import Trainer
 from ledger import LedgerLoader
 from ledger.errors import LedgerError, warn
 from ledger.format.directory import PathLike
-from ledger.integrations._common import (
-    replaced,
-)
-from ledger.loader.framework import has_num_replicas
+from ledger.integrations._accelerate_dealing import is_stream
+from ledger.integrations._common import replaced
+from ledger.loader.framework import has_num_replicas, recorded_key_of
 
 _meant_for_accelerate: weakref.WeakSet[DataLoader[Any]] = weakref.WeakSet()
 
@@ -29,10 +29,26 @@ class Settings:
     options: dict[str, Any]
     log_samples: bool
 
+    def needed_for_keys(self, columns: list[str]) -> list[str]:
+        """Those of the columns that `key_of` may read."""
+        key_of = self.options.get("key_of")
+        if key_of is None and isinstance(self.replay, str | os.PathLike) and (recorded := recorded_key_of(self.replay)):
+            key_of = recorded.field
+        return [name for name in columns if name == key_of or callable(key_of)]
 
-@contextmanager
-def unprepared(trainer: Trainer) -> Iterator[None]:
-    """The Trainer builds its loader and prepares it in one method, and a prepared one cannot be recorded."""
+
+def unprepared(trainer: Trainer, make: Callable[[], DataLoader[Any]], settings: Settings) -> DataLoader[Any]:
+    """The Trainer builds its loader and prepares it in one method, and a prepared one cannot be recorded.
+
+    It also takes the unused columns out of a `datasets.Dataset`. Those with the keys are taken out only at collation.
+    """
+    remove, spared = trainer._remove_unused_columns, list[str]()  # noqa: SLF001
+
+    def sparing_keys(dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        smaller = remove(dataset, *args, **kwargs)
+        unused = [name for name in dataset.column_names if name not in smaller.column_names]
+        spared.extend(settings.needed_for_keys(unused) if unused else ())
+        return dataset.remove_columns([name for name in unused if name not in spared]) if spared else smaller
 
     def as_it_is(loader: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(loader, DataLoader):
@@ -42,8 +58,21 @@ def unprepared(trainer: Trainer) -> Iterator[None]:
     with (
         replaced(trainer.accelerator, "prepare", as_it_is),
         replaced(trainer.accelerator, "prepare_data_loader", as_it_is),
+        replaced(trainer, "_remove_unused_columns", sparing_keys),
     ):
-        yield
+        loader = make()
+    if spared:
+        loader.collate_fn = partial(_collate_without, spared, loader.collate_fn)
+    return loader
+
+
+def _collate_without(columns: list[str], collate: Callable[[Any], Any], samples: list[Any]) -> Any:
+    return collate([{name: value for name, value in one.items() if name not in columns} for one in samples])
+
+
+def was_prepared(loader: Any) -> bool:
+    """Whether the plain Trainer would have given it to Accelerate."""
+    return loader in _meant_for_accelerate
 
 
 def options_for(trainer: Trainer, plain: DataLoader[Any], given: dict[str, Any]) -> dict[str, Any]:
@@ -54,19 +83,19 @@ def options_for(trainer: Trainer, plain: DataLoader[Any], given: dict[str, Any])
             "Under DeepSpeed's sequence parallelism, each rank trains on a part of several ranks' batches, which "
             "the ledger cannot record. Use context parallelism, or the plain Trainer."
         )
+    common = {"accumulate": args.gradient_accumulation_steps}
+    common["seed"] = args.seed if args.data_seed is None else args.data_seed
+    if is_stream(plain):
+        return common | given
     batches = getattr(plain, "batch_sampler", None)
     sampler = getattr(plain, "sampler", None) if batches is None else batches
     splits_itself = any(kind.__name__ == "BatchRebalanceSampler" for kind in type(sampler).__mro__)
     is_said = splits_itself or has_num_replicas(sampler) or given.keys() & {"shard", "local"}
-    if trainer.accelerator.num_processes > 1 and not is_said and plain not in _meant_for_accelerate:
+    if trainer.accelerator.num_processes > 1 and not is_said and not was_prepared(plain):
         warn(
             "get_train_dataloader returns a loader that Accelerate has not prepared, so the plain Trainer would "
             "give each rank all of it, and the ledger splits it among them. If that is meant, pass "
             'ledger_options={"shard": True}. If each rank has data of its own, pass {"local": True} and a '
             "ledger_dir for each rank."
         )
-    return {
-        "accumulate": args.gradient_accumulation_steps,
-        "seed": args.seed if args.data_seed is None else args.data_seed,
-        "shard": None if has_num_replicas(sampler) else not splits_itself,
-    } | given
+    return common | {"shard": None if has_num_replicas(sampler) else not splits_itself} | given

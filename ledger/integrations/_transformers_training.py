@@ -17,17 +17,16 @@ import ledger
 from ledger import LedgerLoader
 from ledger.errors import LedgerError, warn
 from ledger.format.directory import PathLike, RunDirectory, absolute
-from ledger.integrations._accelerate_dealing import dealing_of, from_rank_0
+from ledger.integrations._accelerate_dealing import dealing_of, from_rank_0, set_dataset_epoch
 from ledger.integrations._common import (
     batches_behind,
     check_accumulation,
     own_part,
     replaced,
-    set_dataset_epoch,
     with_all_ranks,
 )
 from ledger.integrations._transformers_loss import OwnLoss
-from ledger.integrations._transformers_options import Settings, options_for, unprepared
+from ledger.integrations._transformers_options import Settings, options_for, unprepared, was_prepared
 from ledger.integrations._transformers_progress import KEY, Progress, warn_of_other_shape
 from ledger.integrations._transformers_samples import sample_losses
 from ledger.loader.framework import FrameworkDriver, SavedAt, Start, record_dealt, saved_at
@@ -54,7 +53,7 @@ class Training(TrainerCallback):
         self.planned_epochs = 0
         self._length: int | None = None
         """The batches that the Trainer takes in an epoch."""
-        self._step_begun, self._epoch_has_begun = -1, False
+        self._step_begun, self._epoch_has_begun, self._is_prepared = -1, False, True
 
     @contextmanager
     def running(self, batch_size: Callable[[], int]) -> Iterator[None]:
@@ -85,9 +84,10 @@ class Training(TrainerCallback):
             return self.driver.loader  # a subclass or a callback asks again while training
         trainer, replay = self._trainer, self._settings.replay
         self.progress, self.batches_in_epoch = Progress(), 0
-        with unprepared(trainer):
-            loader: DataLoader[Any] = replay if isinstance(replay, LedgerLoader) else make()
-        dealing = dealing_of(trainer.accelerator, own_draws=True)  # only now, since `make` may change its settings
+        loader = replay if isinstance(replay, LedgerLoader) else unprepared(trainer, make, self._settings)
+        self._is_prepared = loader is replay or was_prepared(loader)
+        # Only now, since `make` may change the accelerator's settings.
+        dealing = dealing_of(trainer.accelerator, loader, self._is_prepared, own_draws=True)
         if isinstance(replay, str | os.PathLike):
             loader = self._replayed(loader, replay)
         elif not isinstance(loader, LedgerLoader):
@@ -115,7 +115,8 @@ class Training(TrainerCallback):
             start = self._resumed.replay_start if at.of_replay else at.step
         self.progress.replay_start = start
         in_place = self._settings.directory is None and absolute(self._directory()) == RunDirectory.open(path).path
-        return ledger.replay(plain, path, start=start, into=None if in_place else self._directory())
+        into, key_of = None if in_place else self._directory(), self._settings.options.get("key_of")
+        return ledger.replay(plain, path, start=start, into=into, key_of=key_of)
 
     # Where training starts and ends.
 
@@ -147,7 +148,9 @@ class Training(TrainerCallback):
         driver, progress, accumulate = self.driver, self.progress, self._trainer.args.gradient_accumulation_steps
         is_done = at.phase == "done" or driver.had_last  # a change of the data can leave nothing of the epoch
         progress.epoch = epoch + is_done
-        if at.phase == "under way" and not is_done:
+        if driver.is_stream and driver.has_adapted:  # the epoch is read anew, or the next one starts
+            progress.epoch = driver.coming_epoch
+        elif at.phase == "under way" and not is_done:
             self.batches_in_epoch = batches_behind(driver, at, accumulate)
         else:
             driver.end_epoch()
@@ -164,7 +167,7 @@ class Training(TrainerCallback):
         epoch, steps = divmod(state.global_step, per_epoch)
         if not driver.replays:
             warn_of_other_shape(state, per_epoch)
-        if steps and not driver.replays:
+        if steps and not (driver.replays or driver.is_stream):
             uses_generators = driver.draw(epoch)
             driver.agree_on_draws(from_rank_0)
             if uses_generators and epoch:
@@ -180,7 +183,8 @@ class Training(TrainerCallback):
     def on_epoch_begin(self, *args: Any, **kwargs: Any) -> None:
         self._epoch_has_begun = False
         self.driver.lend(False)  # until the Trainer has made its iterator
-        set_dataset_epoch(self.driver)
+        if self._is_prepared or not self.driver.is_stream:
+            set_dataset_epoch(self.driver)
 
     def on_epoch_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from ledger import LedgerLoader
 from ledger.errors import LedgerError
-from ledger.integrations._common import check_accumulation, set_dataset_epoch
+from ledger.integrations._common import check_accumulation
 from ledger.integrations._extras import extra
 from ledger.loader.framework import FrameworkDriver
 
@@ -15,7 +15,7 @@ with extra("accelerate"):
     from accelerate.data_loader import DataLoaderStateMixin
     from accelerate.utils import send_to_device
 
-    from ledger.integrations._accelerate_dealing import dealing_of, deepspeed_config
+    from ledger.integrations._accelerate_dealing import dealing_of, deepspeed_config, set_dataset_epoch
 
 __all__ = ["prepare"]
 
@@ -40,7 +40,7 @@ def prepare(accelerator: Accelerator, loader: LedgerLoader[Any]) -> "_Prepared":
     driver = FrameworkDriver(loader, "The loader given to prepare")
     deepspeed = deepspeed_config(accelerator)
     steps = deepspeed.get("gradient_accumulation_steps", "auto")  # a number there takes the place of Accelerate's
-    dealing = dealing_of(accelerator)
+    dealing = dealing_of(accelerator, loader, is_prepared=driver.is_torch_loader)
     driver.deal(dealing)
     check_accumulation(
         driver, "gradient_accumulation_steps", accelerator.gradient_accumulation_steps if steps == "auto" else steps
@@ -49,6 +49,11 @@ def prepare(accelerator: Accelerator, loader: LedgerLoader[Any]) -> "_Prepared":
         raise LedgerError(
             f"With sync_with_dataloader=False, a step of {driver.accumulate} batches would span two epochs of "
             f"{driver.length}, and a ledger's step ends with its epoch. Leave it at True."
+        )
+    if not accelerator.gradient_state.sync_with_dataloader and driver.length is None and driver.accumulate > 1:
+        raise LedgerError(
+            "With sync_with_dataloader=False, a step could span two epochs of a loader without a length, and a "
+            "ledger's step ends with its epoch. Leave it at True."
         )
     if dealing.shard.world_size < accelerator.num_processes and driver.world_size not in (1, dealing.shard.world_size):
         raise LedgerError(

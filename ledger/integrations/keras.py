@@ -1,5 +1,6 @@
 """Keras: `model.fit(loader, callbacks=[LedgerCallback(loader)])`."""
 
+import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -29,6 +30,20 @@ class _Wrapped(partial[Any]):
     """Stands in for the model's `train_function` for one batch."""
 
 
+def _forget_length() -> None:
+    """For a loader without a length, `fit` cuts every epoch to that of its first, which may be the rest of one.
+
+    A callback has no public way to reach the iterator that counts them.
+    """
+    for frame, _ in traceback.walk_stack(None):
+        if hasattr(batches := frame.f_locals.get("epoch_iterator"), "_num_batches"):
+            batches._num_batches = None  # noqa: SLF001
+            return
+    raise LedgerError(
+        f"Keras {keras.__version__} would cut each epoch to the length of this resumed one. Give the dataset a __len__."
+    )
+
+
 class LedgerCallback(keras.callbacks.Callback):  # type: ignore[misc]
     """Records each batch of `loader` as the model gets it, with its loss.
 
@@ -53,6 +68,8 @@ class LedgerCallback(keras.callbacks.Callback):  # type: ignore[misc]
             self._driver.draw_as_plain()
         self._finished = self._cut_short = self._begun = self._ran_whole_epoch = False
         self._epoch = self._in_step = 0
+        self._may_be_part = False
+        """Whether the epoch is the first of a fit that does not start from the beginning."""
         self._resumed: backups.Backup | None = None
         self._trackers: list[Any] = []
 
@@ -66,7 +83,7 @@ class LedgerCallback(keras.callbacks.Callback):  # type: ignore[misc]
         if (driver.length or 0) % driver.accumulate:
             raise LedgerError(f"An epoch has {driver.length} batches, and a step {driver.accumulate}. {_WHOLE_STEPS}")
         self._cut_short = self.params.get("steps") not in (None, driver.length)
-        if self._cut_short and self._backup_dir is not None:
+        if self._cut_short and self._backup_dir is not None and driver.length is not None:
             raise LedgerError(
                 f"With steps_per_epoch={self.params['steps']} on a loader of {driver.length} batches, a resumed fit "
                 "would end its epochs elsewhere. Leave out steps_per_epoch, or backup_dir."
@@ -87,6 +104,7 @@ class LedgerCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._epoch, self._ran_whole_epoch = epoch, False
+        self._may_be_part = not self._begun and self._driver.loader.step > 0
         if self._begun:
             return
         self._begun, chosen = True, self.model._initial_epoch
@@ -94,7 +112,7 @@ class LedgerCallback(keras.callbacks.Callback):  # type: ignore[misc]
             require_history(self._driver, f"epoch {epoch}", "Resume with backup_dir= in place of BackupAndRestore.")
         if self._resumed is not None:
             self.model._initial_epoch = None  # or the next fit would start there too
-            if saved_at(self._resumed.loader).phase != "under way":
+            if saved_at(self._resumed.loader).phase != "under way" or self._cut_short:
                 self._resumed = None
         self._in_step = int(self._optimizer._iterations.numpy()) % self._driver.accumulate  # `iterations` is rounded
         self._trackers = [
@@ -135,7 +153,7 @@ class LedgerCallback(keras.callbacks.Callback):  # type: ignore[misc]
             variable.assign_add(value)
         if tracker is not None:
             logs = {**logs, "loss": self.model.get_metrics_result()["loss"] if over_ranks else tracker.result()}
-        if not driver.had_last and driver.loader.step % self._save_freq == 0:
+        if not (driver.had_last or self._cut_short) and driver.loader.step % self._save_freq == 0:
             self._back_up(self._epoch)
         return logs
 
@@ -148,10 +166,14 @@ class LedgerCallback(keras.callbacks.Callback):  # type: ignore[misc]
         if ended:
             self._driver.end_epoch()
             self.model.stop_training |= self._driver.is_over
-            if not (self._ran_whole_epoch or self._cut_short or self._driver.is_over):
+            if self._driver.length is None:
+                if self._may_be_part:
+                    _forget_length()
+            elif not (self._ran_whole_epoch or self._cut_short or self._driver.is_over):
                 # After a whole epoch Keras makes an iterator that it never uses. A resumed one must draw as much.
                 iter(self._driver.loader)
-        self._back_up(epoch + ended)
+        if not (self._cut_short and self.model.stop_training):  # that may be in the middle of Keras's epoch
+            self._back_up(epoch + (ended or self._cut_short))
 
     def on_train_end(self, logs: Any = None) -> None:
         self._finished, self._resumed, self.model._initial_epoch = True, None, None

@@ -101,12 +101,17 @@ class LedgerCallback(Callback):
             self._resume(trainer, training, self._saved)
         elif (at := self._unrecorded) is not None:
             self._join(trainer, training, at)
+        # Starting a stream once more than the plain job does would move its generators and its count of epochs.
+        was_moved = self._saved is not None or self._unrecorded is not None
+        keeps_pass = training.has_stream and training.leader.position.phase == "fresh"
+        keeps_pass &= bool(self._epoch) or not was_moved  # Lightning itself starts each later epoch's
         self._saved = self._unrecorded = None
         if trainer.global_step:
             remedy = "Save a checkpoint, and pass it to fit as ckpt_path."
             require_history(training.leader, f"step {trainer.global_step}", remedy)
         training.begin_epoch(self._epoch)
-        progress.read_again(trainer)
+        if not keeps_pass:
+            progress.read_again(trainer)
 
     def _follow(self, trainer: Trainer, again: bool = False) -> TrainingLoaders:
         """The training loaders. Those that `train_dataloader()` made anew go on where the last ones were."""
@@ -167,7 +172,7 @@ class LedgerCallback(Callback):
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         training = self._follow(trainer)
         training.begin_epoch(self._epoch)
-        if len(training.drivers) > 1 and training.leader.position.phase == "fresh":
+        if len(training.drivers) > 1 and training.leader.position.phase == "fresh" and not training.has_stream:
             training.end_epoch()  # which gives up what a hook has read, so that no pass seems to go round from it
             progress.read_again(trainer)
 

@@ -62,8 +62,7 @@ class LedgerTrainerMixin(_Base):
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         """The plain loader that `train` records, as it is before Accelerate would split it."""
-        with unprepared(self):
-            return super().get_train_dataloader()
+        return unprepared(self, super().get_train_dataloader, self.__settings)
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         resumed = read_checkpoint(self.args, resume_from_checkpoint)

@@ -3,13 +3,13 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
 from ledger.errors import LedgerError, warn
-from ledger.format.directory import PathLike
+from ledger.format.attempts import KeyOf
+from ledger.format.directory import PathLike, RunDirectory
 from ledger.loader import checkpoint, plain_draws, registry
 from ledger.loader.api import record, record_with
 from ledger.loader.loader import LedgerLoader, users_of
@@ -17,10 +17,15 @@ from ledger.loader.mixin import session_of
 from ledger.loader.passes import Mode
 from ledger.loader.plan import Start
 from ledger.loader.session import Standing
+from ledger.loader.shards import grouped
+from ledger.loader.stream_plan import StreamPlan
+from ledger.loader.stream_replay import StreamReplayPlan
 from ledger.order.batches import Shard
 from ledger.order.dealing import Dealing, Ordering
 from ledger.order.position import Phase, Position
 from ledger.order.wrapping import named_shard
+from ledger.reading.history import History
+from ledger.reading.snapshot import Snapshot
 
 __all__ = [
     "Dealing",
@@ -30,9 +35,11 @@ __all__ = [
     "SavedAt",
     "Shard",
     "Start",
+    "grouped",
     "has_num_replicas",
     "record_dealt",
     "record_options",
+    "recorded_key_of",
     "saved_at",
     "standing_by",
 ]
@@ -80,6 +87,11 @@ def has_num_replicas(sampler: Any) -> bool:
     return named_shard(sampler) is not None
 
 
+def recorded_key_of(path: PathLike) -> KeyOf | None:
+    """How that run has found its keys in the loaded samples, if it has."""
+    return History(Snapshot(RunDirectory.open(path)), None).ancestors[-1].attempt.key_of
+
+
 class Upcoming(NamedTuple):
     """The batch that the model gets next."""
 
@@ -124,6 +136,8 @@ class FrameworkDriver:
 
     def deal(self, dealing: Dealing) -> None:
         """Give each rank the batches that the framework would give it. Every rank calls this."""
+        if dealing.dispatch and not self.is_local:
+            self.loader.generator = None  # Accelerate's dispatching loader seeds its workers from the global one
         self._session.apply(self._session.deal, dealing)
 
     def reserve(self) -> None:
@@ -142,7 +156,7 @@ class FrameworkDriver:
     def go_round(self, epoch: int) -> None:
         """In that epoch of its own, the framework starts the loader again whenever it runs out."""
         self._session.readahead.goes_round = True
-        self._plan.orderings.coming = replace(self._plan.orderings.coming, epoch=epoch)
+        self._plan.orderings.amend(epoch=epoch)
 
     def follow_accumulation(self, batches: int) -> None:
         if not self.replays:
@@ -151,7 +165,7 @@ class FrameworkDriver:
     def number_epochs_from(self, first: int) -> None:
         """The framework would call `set_epoch(first)` on the user's sampler for a job's first epoch, if it can."""
         if hasattr(users_of(self.loader).plain.sampler, "set_epoch"):
-            self._plan.orderings.coming = replace(self._plan.orderings.coming, first_epoch=first)
+            self._plan.orderings.amend(first_epoch=first)
 
     # The global generators.
 
@@ -168,17 +182,31 @@ class FrameworkDriver:
         plain_draws.draw_for_workers(self.loader, not (self._has_drawn or epoch))
         orderings, self._has_drawn = self._plan.orderings, True
         if orderings.coming.own_draws:
-            drawn = plain_draws.draw_for_sampler(users_of(self.loader).sampler, epoch)
-            orderings.coming = replace(orderings.coming, generators=drawn)
+            orderings.amend(generators=plain_draws.draw_for_sampler(users_of(self.loader).sampler, epoch))
         return bool(orderings.coming.generators)
 
     def agree_on_draws(self, from_rank_0: Callable[[dict[str, str]], dict[str, str]]) -> None:
         """Between `iter` and the first batch, on every rank. Their generators can part, and their order must not."""
         orderings = self._plan.orderings
         if orderings.coming.generators and not self.replays:
-            orderings.coming = replace(orderings.coming, generators=from_rank_0(orderings.coming.generators))
+            orderings.amend(generators=from_rank_0(orderings.coming.generators))
 
     # Where the loader stands.
+
+    @property
+    def is_stream(self) -> bool:
+        return users_of(self.loader).is_stream
+
+    @property
+    def is_torch_loader(self) -> bool:
+        """Whether what the user has recorded is a `DataLoader`. A framework passes anything else through."""
+        return isinstance(users_of(self.loader).outer, DataLoader)
+
+    @property
+    def dataset(self) -> Any:
+        """The one that is read. Of a stream, the framework may have made a part for this rank."""
+        plan = self._plan
+        return plan.stream.dataset if isinstance(plan, StreamPlan | StreamReplayPlan) else self.loader.dataset
 
     @property
     def is_local(self) -> bool:

@@ -1,6 +1,7 @@
 """Which of a framework's orderings holds for which pass."""
 
 from dataclasses import replace
+from typing import Any
 
 from ledger.order.dealing import Ordering
 from ledger.order.position import Position
@@ -30,6 +31,10 @@ class Orderings:
         if start.phase == "fresh":
             kept = {at: one for at, one in self._begun.items() if start.passes - _PASSES_KEPT < at < start.passes}
             self._begun = kept | {start.passes: self.coming}
+
+    def amend(self, **changes: Any) -> None:
+        """Change those fields of the coming passes' ordering."""
+        self.coming = replace(self.coming, **changes)
 
     def follow(self, ordering: Ordering) -> None:
         """A loaded state brings its seeds, as it brings the run's."""

@@ -9,7 +9,7 @@ from ledger.errors import LedgerError
 from ledger.loader.fetch import SETTINGS
 from ledger.loader.iterator import LoaderIterator
 from ledger.loader.loader import LedgerLoader, attach
-from ledger.loader.passes import Pass
+from ledger.loader.passes import Mode, Pass
 from ledger.loader.session import Session
 from ledger.loader.stream_fetch import StreamFetcher
 from ledger.loader.stream_plan import StreamPlan
@@ -30,9 +30,12 @@ class StreamLoader(LedgerLoader[T]):
         return iterator
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next pass's epoch, and pass it on to the dataset if that has `set_epoch`."""
+        """Choose the next pass's epoch, and pass it on to the dataset if that has `set_epoch`.
+
+        Under a framework, the integration tells the dataset what that framework would.
+        """
         super().set_epoch(epoch)
-        if not self._fetcher.users.is_bare:
+        if not self._fetcher.users.is_bare and self._session.tracker.mode is not Mode.FRAMEWORK:
             self._plan.stream.set_epoch(epoch)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

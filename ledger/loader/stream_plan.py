@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import pyarrow as pa
 import torch
 from msgspec.structs import replace
+from torch.utils.data import DataLoader
 from xxhash import xxh3_64_hexdigest
 
 from ledger.errors import DataChanged, LedgerError, warn
@@ -28,6 +29,7 @@ from ledger.recording.drift import LeftOut, doubts_of_left_out
 from ledger.recording.recording import Recording, StartupInfo
 from ledger.samples.keys import Keys
 from ledger.stream.catching_up import CatchUp
+from ledger.stream.dispatch import Rounds, Scatter
 from ledger.stream.had_keys import HadKeys
 from ledger.stream.places import Place, Target
 from ledger.stream.reader import Reader
@@ -76,6 +78,7 @@ class StreamPlan(RecordingPlan):
         self._caught_up: Callable[[], Reader] | None = None
         self._together: Together | None = None
         self._dealing: Dealing | None = None
+        self._scatter: Scatter | None = None
         if options.dealing is not None:
             self.deal(options.dealing, self.first_position)
 
@@ -86,6 +89,12 @@ class StreamPlan(RecordingPlan):
     @property
     def _steps_end_with_pass(self) -> bool:
         return not self._own_epochs
+
+    @property
+    def _ranks_share_passes(self) -> bool:
+        """Also under `forever`. Accelerate ends a step with each pass, so with accumulation they have to."""
+        steps_by_pass = self._dealing is not None and self._dealing.whole_batches and self.accumulate > 1
+        return self.options.stops_together or self._scatter is not None or steps_by_pass
 
     # Passes and batches.
 
@@ -98,7 +107,7 @@ class StreamPlan(RecordingPlan):
             self.stream.settle_generators()
 
     def batches(self, start: Position) -> Iterator[BatchInfo]:
-        self._use_own_epochs(self._is_forever and not self.options.stops_together)
+        self._use_own_epochs(self._is_forever and not self._ranks_share_passes)
         if start.phase == "done":
             return iter(())
         return self._read(start)
@@ -173,8 +182,10 @@ class StreamPlan(RecordingPlan):
     def length(self, position: Position) -> int | None:
         """What the plain loader says, which need not be true."""
         with suppress(TypeError, NotImplementedError):
-            length = len(self.options.users.plain)
-            return -(-length // self.shard.world_size) if self.stream.dispatcher else length
+            plain, dataset = self.options.users.plain, self.stream.dataset
+            if dataset is not plain.dataset:
+                plain = DataLoader(dataset, plain.batch_size, drop_last=plain.drop_last)
+            return self._scatter.rounds.count(len(plain)) if self._scatter else len(plain)
         return None
 
     length_without_exclusions = coming_length = length
@@ -205,7 +216,7 @@ class StreamPlan(RecordingPlan):
             "notes_loading": True,
             "excluded": len(self._excluded),
             "key_of": stream.key_finder.described,
-            "stream": Streamed(stream.dispatcher is not None),
+            "stream": Streamed(bool(self._scatter), bool(self._scatter and self._scatter.rounds.splits_batches)),
         }
         columns = {"excluded_key": pa.array(self._excluded, pa.string())} if self._excluded else {}
         return StartupInfo(
@@ -231,15 +242,23 @@ class StreamPlan(RecordingPlan):
         self._dealing, before = dealing, (self.shard, self.stream.dispatcher)
         if self.shard_spec.group is None:
             self._dealt_shard = dealing.shard
-        self.stream.dispatcher = dealing.dispatcher
+        elif dealing.dispatch or dealing.own_part:
+            raise LedgerError("The framework splits this stream among its own ranks, so record it without group=.")
+        if self._scatter is not None:
+            self._scatter.close()
+        rounds = Rounds(dealing.shard.world_size, dealing.dispatch == "rows", self.stream.drop_last)
+        self.stream.dispatcher = self._scatter = Scatter(rounds) if dealing.dispatch and rounds.world_size > 1 else None
+        whole = self.options.users.plain.dataset
+        self.stream.use_dataset(dealing.own_part(whole) if dealing.own_part else whole)
         return before != (self.shard, self.stream.dispatcher)
 
     def close(self) -> None:
         super().close()
         self._caught_up = None
         self.stream.close()
-        if self._together is not None:
-            self._together.close()
+        for group in self._together, self._scatter:
+            if group is not None:
+                group.close()
         if self._stretch.had and self.recording is not None:
             shared_files.remove(self.recording.directory.run_id)
 

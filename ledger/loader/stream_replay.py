@@ -3,6 +3,7 @@
 import dataclasses
 import tempfile
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,12 +19,14 @@ from ledger.loader.plan import Resumption
 from ledger.loader.recorded_steps import RecordedSteps
 from ledger.loader.replay_plan import ReplayPlan
 from ledger.order.batches import BatchInfo, BatchRow
+from ledger.order.dealing import Dealing
 from ledger.order.position import Position
 from ledger.order.rest import Had
 from ledger.reading.history import History
 from ledger.recording.recording import StartupInfo
 from ledger.stream import places
 from ledger.stream.catching_up import CatchUp, how_it_differs
+from ledger.stream.dispatch import Rounds
 from ledger.stream.had_keys import HadKeys
 from ledger.stream.places import Place, Recorded, Span, Target
 from ledger.stream.reader import Failure, Reader
@@ -68,7 +71,7 @@ class StreamReplayPlan(ReplayPlan):
     def __init__(
         self, recorded: RecordedSteps, stream: Stream, into: Path | None, shard_spec: shards.ShardSpec
     ) -> None:
-        self.stream = stream
+        self.stream, self._whole = stream, stream.dataset
         super().__init__(recorded, stream.dataset, None, into, shard_spec)
         stream.keeps_draws_apart = self.seeds_loading
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
@@ -79,6 +82,11 @@ class StreamReplayPlan(ReplayPlan):
 
     def check_unchanged(self) -> None:
         """Each batch is checked as it comes."""
+
+    def deal(self, dealing: Dealing, start: Position) -> bool:
+        if dealing.own_part and not self.shard_spec.local and not _dispatched(self._first):
+            self.stream.use_dataset(dealing.own_part(self._whole))
+        return super().deal(dealing, start)
 
     def note_iter(self, start: Position, is_forever: bool) -> None:
         if super().draws_as_plain(start):
@@ -135,10 +143,14 @@ class StreamReplayPlan(ReplayPlan):
         restarts = (one.first_serial for one, _ in history.ancestors if one.change and one.number <= attempt.number)
         span = Span(history, max(restarts, default=0), row.step, row.serial)
         target = Target(row.epoch, row.pass_number, batch.number, False)
-        place = places.find_places(span, {row.rank: target}, max(1, stream.workers), attempt)[row.rank]
+        rounds = _dispatched(attempt)
+        reading = 0 if rounds else row.rank  # each process reads what rank 0 read for all, and keeps its own share
+        found = places.find_places(span, dict.fromkeys((reading, row.rank), target), max(1, stream.workers), attempt)
+        place = replace(found[row.rank], start=found[reading].start)
+        stream.dispatcher = rounds and partial(rounds.share_of, row.rank)
         if place.start is None or place.start.opening is None:
             raise LedgerError(
-                f"{history.path} lacks the start of rank {row.rank}'s stream in epoch {row.epoch}, so that epoch "
+                f"{history.path} lacks the start of rank {reading}'s stream in epoch {row.epoch}, so that epoch "
                 "cannot be read again as it was. Replay from the next epoch on, with start=."
             )
         stream.read_as(attempt, place.start.opening.workers, history.excluded_keys(attempt))
@@ -203,6 +215,12 @@ class StreamReplayPlan(ReplayPlan):
         if position.serial > passes[at].first_serial:
             position = replace(position, phase="under way")
         return Resumption(saved, position, self.seed)
+
+
+def _dispatched(attempt: Attempt) -> Rounds | None:
+    if attempt.stream is None or not attempt.stream.is_dispatched:
+        return None
+    return Rounds(attempt.world_size, attempt.stream.splits_batches, attempt.drop_last)
 
 
 def _reads_alike(earlier: Attempt, later: Attempt, recorded: RecordedSteps) -> bool:

@@ -1,7 +1,8 @@
 """How a framework orders an epoch and deals it out to its ranks, where that is not what `record` does by itself."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ledger.order.batches import Shard
 
@@ -37,5 +38,7 @@ class Dealing(NamedTuple):
     """Whether each rank in turn gets a whole batch, as in Accelerate, instead of a single sample."""
     fills: bool = True
     """Whether the last round of whole batches is filled up with samples from the epoch's start."""
-    dispatcher: Any = None
-    """For a stream that rank 0 reads for all: a `ledger.stream.reader.Dispatcher`."""
+    dispatch: Literal["batches", "rows", None] = None
+    """Rank 0 reads a stream for all, and gives each rank whole batches in turn, or some rows of each batch."""
+    own_part: Callable[[Any], Any] | None = None
+    """Or else this makes the part of a stream's dataset that this rank reads."""

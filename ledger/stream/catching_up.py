@@ -100,7 +100,9 @@ class CatchUp:
         return take
 
     def _tries(self) -> Iterator[None]:
-        snapshot, outcome = self._place.latest if self._place.start else None, _Outcome.OTHER_SAMPLES
+        is_dispatched = self._stream.dispatcher is not None  # then all ranks must ask for the same batches
+        snapshot = self._place.latest if self._place.start and not is_dispatched else None
+        outcome = _Outcome.OTHER_SAMPLES
         if snapshot is not None:
             outcome = yield from self._try(snapshot)
             if outcome is _Outcome.OTHER_CONTENT:
@@ -112,7 +114,11 @@ class CatchUp:
             outcome = yield from self._try(None)
         if outcome is _Outcome.OTHER_CONTENT:
             self.warnings.append(_OTHER_CONTENT)
-        if outcome is not _Outcome.OTHER_SAMPLES and self._reader is not None and self.target.batches:
+        if (
+            (is_dispatched or outcome is not _Outcome.OTHER_SAMPLES)
+            and self._reader is not None
+            and self.target.batches
+        ):
             self._reader.fill(self._reads_ahead)  # as the unbroken job had by then
         self.is_over = True
 

@@ -114,7 +114,7 @@ class Reader:
         return BatchInfo(
             indices=ordinals,
             offsets=ordinals,
-            padding=0,
+            padding=piece.padding,
             end=self.count,
             fingerprint=0,
             number=self.count - 1,

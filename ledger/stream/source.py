@@ -63,6 +63,13 @@ class Stream:
         self._for_globals: Values = {}
         """What a loaded state brings for the next pass."""
 
+    def use_dataset(self, dataset: Any) -> None:
+        """Before the first pass: read this rank's part, which a framework has made, in place of the whole."""
+        if dataset is not self.dataset:
+            self.close()
+            self.dataset, self.epoch = dataset, DatasetEpoch.of(dataset)
+            self._baseline = baseline_of(self._roots())
+
     def _roots(self) -> dict[str, Any]:
         return roots_of(self.dataset, self.settings["collate_fn"]) | {"generator": self.settings["generator"]}
 

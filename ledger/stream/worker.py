@@ -42,6 +42,8 @@ class Piece(msgspec.Struct, gc=False, array_like=True):
     turn: int = 0
     payload: Any = None
     """These two are filled in by the training process."""
+    padding: int = 0
+    """How many of its last samples a dispatcher has repeated to fill up the round."""
 
 
 class Batching(NamedTuple):
