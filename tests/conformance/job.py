@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
+import ledger
 from tests.helpers.framework_oracle import Fed, flat
 
 # Neither the ranks nor the batch size divide the samples, and without drop_last an epoch ends in a short step.
@@ -54,6 +55,13 @@ class Job:
     """Every rank gets SIGKILL at the second batch of this step."""
     rank: int = 0
     fed: list[Fed] = field(default_factory=list)
+    config: dict = field(default_factory=dict)
+    """Accelerate's settings for loaders."""
+    options: dict = field(default_factory=dict)
+    """For `ledger.record`."""
+    replays: Path | None = None
+    workers: int = 0
+    max_steps: int = -1
 
     @property
     def run(self):
@@ -62,6 +70,14 @@ class Job:
     @property
     def checkpoint(self):
         return self.folder / "checkpoint"
+
+    def record(self, loader):
+        if self.replays is not None:
+            return ledger.replay(loader, self.replays, into=self.run)
+        return ledger.record(loader, self.run, accumulate=ACCUMULATE, **self.options)
+
+    def dataset(self):
+        return Samples()
 
     def shuffled_loader(self):
         return DataLoader(Samples(), BATCH_SIZE, shuffle=True, drop_last=self.drop_last)

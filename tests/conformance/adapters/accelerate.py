@@ -1,20 +1,19 @@
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration
 
-import ledger
 from ledger.integrations.accelerate import prepare
 from tests.conformance.job import ACCUMULATE, EPOCHS, Regression
 from tests.helpers.framework_oracle import steps_taken
 
 
 def train(job):
-    seedable = DataLoaderConfiguration(use_seedable_sampler=True)
+    seedable = DataLoaderConfiguration(use_seedable_sampler=True, **job.config)
     accelerator = Accelerator(cpu=True, gradient_accumulation_steps=ACCUMULATE, dataloader_config=seedable)
     model = Regression(dropout=0.2)
     adam = torch.optim.Adam(model.parameters(), 0.05)
     model, optimizer = accelerator.prepare(model, adam)
     if job.recorded:
-        loader = prepare(accelerator, ledger.record(job.shuffled_loader(), job.run, accumulate=ACCUMULATE))
+        loader = prepare(accelerator, job.record(job.shuffled_loader()))
     else:
         loader = accelerator.prepare(job.shuffled_loader())
     if job.resumes:

@@ -1,7 +1,6 @@
 import torch
 from lightning.fabric import Fabric
 
-import ledger
 from tests.conformance.job import ACCUMULATE, EPOCHS, SEED, Regression
 from tests.helpers.framework_oracle import steps_taken
 
@@ -16,7 +15,7 @@ def train(job):
     loader = fabric.setup_dataloaders(job.loader_to_distribute())
     state = {"model": model, "optimizer": optimizer}
     if job.recorded:
-        loader = state["data"] = ledger.record(loader, job.run, accumulate=ACCUMULATE)
+        loader = state["data"] = job.record(loader)
     if job.resumes:
         fabric.load(job.checkpoint, state)
 

@@ -2,9 +2,8 @@ import itertools
 import os
 
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, StackDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, StackDataset, default_collate
 
-import ledger
 from tests.conformance.job import ACCUMULATE, EPOCHS, SEED, SIZE, Samples
 
 os.environ.setdefault("KERAS_BACKEND", "torch")
@@ -14,8 +13,15 @@ import keras
 from ledger.integrations.keras import LedgerCallback
 
 
+def as_pair(samples):
+    batch = default_collate(samples)
+    return batch["features"], torch.stack([batch["target"][:, 0], batch["index"]], 1)
+
+
 def make_loader(job):
     """Keras splits no `DataLoader` among ranks, so both sides have a `DistributedSampler`."""
+    if isinstance(job.dataset(), IterableDataset):
+        return job.loader(splits_itself=True, collate_fn=as_pair)
     features = Samples().features
     data = StackDataset(features, torch.stack([features.sum(1), torch.arange(SIZE)], 1))  # the target and the index
     # The callback needs an epoch to be a whole number of steps.
@@ -45,7 +51,7 @@ def train(job):
     model.compile(optimizer, loss, jit_compile=False)
     loader, callbacks = make_loader(job), []
     if job.recorded:
-        loader = ledger.record(loader, job.run, accumulate=ACCUMULATE)
+        loader = job.record(loader)
         callbacks = [LedgerCallback(loader, backup_dir=job.checkpoint, save_freq=job.save_every)]
     model.fit(loader, epochs=EPOCHS, shuffle=False, callbacks=callbacks, verbose=0)
     if job.recorded:

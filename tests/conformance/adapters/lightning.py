@@ -2,7 +2,6 @@ import lightning.pytorch as pl
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-import ledger
 from ledger.integrations.lightning import LedgerCallback
 from tests.conformance.job import ACCUMULATE, EPOCHS, SEED, Regression
 
@@ -14,7 +13,10 @@ class Module(pl.LightningModule):
 
     def train_dataloader(self):
         loader = self.job.loader_to_distribute()
-        return ledger.record(loader, self.job.run, accumulate=ACCUMULATE) if self.job.recorded else loader
+        return self.job.record(loader) if self.job.recorded else loader
+
+    def on_train_epoch_start(self):
+        getattr(self.trainer.train_dataloader.dataset, "set_epoch", lambda _: None)(self.current_epoch)
 
     def training_step(self, batch, batch_idx):
         loss = self.model(**batch)["loss"]

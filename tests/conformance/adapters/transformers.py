@@ -1,7 +1,9 @@
+from functools import partial
+
 from transformers import Trainer, TrainingArguments
 
 from ledger.integrations.transformers import LedgerTrainer
-from tests.conformance.job import ACCUMULATE, BATCH_SIZE, EPOCHS, SEED, Regression, Samples
+from tests.conformance.job import ACCUMULATE, BATCH_SIZE, EPOCHS, SEED, Regression
 
 
 def train(job):
@@ -11,6 +13,9 @@ def train(job):
         per_device_train_batch_size=BATCH_SIZE,
         gradient_accumulation_steps=ACCUMULATE,
         dataloader_drop_last=job.drop_last,
+        max_steps=job.max_steps,
+        dataloader_num_workers=job.workers,
+        accelerator_config=dict(job.config),
         learning_rate=0.05,
         save_steps=job.save_every,
         seed=SEED,
@@ -20,7 +25,8 @@ def train(job):
         report_to=[],
     )
     model = Regression(dropout=0.2)
-    trainer = (LedgerTrainer if job.recorded else Trainer)(model, arguments, train_dataset=Samples())
+    kind = partial(LedgerTrainer, ledger_options=job.options, replay=job.replays) if job.recorded else Trainer
+    trainer = kind(model, arguments, train_dataset=job.dataset())
 
     def note(module, args, batch, output):
         job.feed(trainer.state.global_step, batch["index"], output["loss"])
