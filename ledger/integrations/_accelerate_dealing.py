@@ -1,6 +1,7 @@
 """How Accelerate would deal out a loader's batches. The `Trainer` of Transformers leaves that to it."""
 
 import sys
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeVar, cast
 
@@ -75,12 +76,32 @@ def _for_stream(accelerator: Accelerator, loader: DataLoader[Any], dealing: Deal
     return dealing._replace(own_part=partial(_own_part, dealing.shard, loader.batch_size, loader.drop_last))
 
 
-def _own_part(shard: Shard, batch_size: int | None, drop_last: bool, dataset: Any) -> Any:
+def _own_part(
+    shard: Shard, batch_size: int | None, drop_last: bool, dataset: Any, is_wanted: Callable[[Any], bool]
+) -> Any:
     """A stream of `datasets` is split by its files if it has enough. Of any other, each rank reads all."""
     datasets = sys.modules.get("datasets")
-    if isinstance(dataset, getattr(datasets, "IterableDataset", ())) and dataset.n_shards >= shard.world_size:
+    if datasets and isinstance(dataset, datasets.IterableDataset) and dataset.n_shards >= shard.world_size:
         return dataset.shard(num_shards=shard.world_size, index=shard.rank)
-    return IterableDatasetShard(dataset, batch_size or 1, drop_last, shard.world_size, shard.rank)
+    return IterableDatasetShard(_Wanted(dataset, is_wanted), batch_size or 1, drop_last, shard.world_size, shard.rank)
+
+
+class _Wanted:
+    """The dataset without the samples that are to be left out. It has the members that Accelerate looks for."""
+
+    def __init__(self, dataset: Any, is_wanted: Callable[[Any], bool]) -> None:
+        self.dataset, self._is_wanted = dataset, is_wanted
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("set_epoch", "generator"):
+            raise AttributeError(name)
+        return getattr(self.dataset, name)
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __iter__(self) -> Iterator[Any]:
+        return filter(self._is_wanted, self.dataset)
 
 
 def set_dataset_epoch(driver: FrameworkDriver) -> None:

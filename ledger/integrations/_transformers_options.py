@@ -33,7 +33,7 @@ class Settings:
         """Those of the columns that `key_of` may read."""
         key_of = self.options.get("key_of")
         if key_of is None and isinstance(self.replay, str | os.PathLike) and (recorded := recorded_key_of(self.replay)):
-            key_of = recorded.field
+            return [name for name in columns if recorded.field in (name, None)]
         return [name for name in columns if name == key_of or callable(key_of)]
 
 

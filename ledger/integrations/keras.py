@@ -36,7 +36,8 @@ def _forget_length() -> None:
     A callback has no public way to reach the iterator that counts them.
     """
     for frame, _ in traceback.walk_stack(None):
-        if hasattr(batches := frame.f_locals.get("epoch_iterator"), "_num_batches"):
+        batches: Any = frame.f_locals.get("epoch_iterator")
+        if hasattr(batches, "_num_batches"):
             batches._num_batches = None  # noqa: SLF001
             return
     raise LedgerError(

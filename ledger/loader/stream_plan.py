@@ -248,8 +248,7 @@ class StreamPlan(RecordingPlan):
             self._scatter.close()
         rounds = Rounds(dealing.shard.world_size, dealing.dispatch == "rows", self.stream.drop_last)
         self.stream.dispatcher = self._scatter = Scatter(rounds) if dealing.dispatch and rounds.world_size > 1 else None
-        whole = self.options.users.plain.dataset
-        self.stream.use_dataset(dealing.own_part(whole) if dealing.own_part else whole)
+        self.stream.read_part(dealing.own_part)
         return before != (self.shard, self.stream.dispatcher)
 
     def close(self) -> None:

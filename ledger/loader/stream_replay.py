@@ -3,12 +3,14 @@
 import dataclasses
 import tempfile
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import pyarrow as pa
 from msgspec.structs import replace
+from torch.utils.data import DataLoader
 
 from ledger.errors import LedgerError, warn
 from ledger.format.attempts import Attempt
@@ -71,7 +73,7 @@ class StreamReplayPlan(ReplayPlan):
     def __init__(
         self, recorded: RecordedSteps, stream: Stream, into: Path | None, shard_spec: shards.ShardSpec
     ) -> None:
-        self.stream, self._whole = stream, stream.dataset
+        self.stream = stream
         super().__init__(recorded, stream.dataset, None, into, shard_spec)
         stream.keeps_draws_apart = self.seeds_loading
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
@@ -83,9 +85,17 @@ class StreamReplayPlan(ReplayPlan):
     def check_unchanged(self) -> None:
         """Each batch is checked as it comes."""
 
+    def length(self, position: Position) -> int | None:
+        """What the plain loader would say, since a framework plans by that."""
+        first, rounds = self._first, _dispatched(self._first)
+        with suppress(TypeError, NotImplementedError):
+            length = len(DataLoader(self.stream.dataset, first.batch_size, drop_last=first.drop_last))
+            return rounds.count(length) if rounds else length
+        return None
+
     def deal(self, dealing: Dealing, start: Position) -> bool:
         if dealing.own_part and not self.shard_spec.local and not _dispatched(self._first):
-            self.stream.use_dataset(dealing.own_part(self._whole))
+            self.stream.read_part(dealing.own_part)
         return super().deal(dealing, start)
 
     def note_iter(self, start: Position, is_forever: bool) -> None:

@@ -6,6 +6,9 @@ from typing import Any, Literal, NamedTuple
 
 from ledger.order.batches import Shard
 
+OwnPart = Callable[[Any, Callable[[Any], bool]], Any]
+"""Takes a stream's dataset, and what says whether a sample is wanted. Gives the dataset that one rank reads."""
+
 
 @dataclass(frozen=True)
 class Ordering:
@@ -40,5 +43,5 @@ class Dealing(NamedTuple):
     """Whether the last round of whole batches is filled up with samples from the epoch's start."""
     dispatch: Literal["batches", "rows", None] = None
     """Rank 0 reads a stream for all, and gives each rank whole batches in turn, or some rows of each batch."""
-    own_part: Callable[[Any], Any] | None = None
+    own_part: OwnPart | None = None
     """Or else this makes the part of a stream's dataset that this rank reads."""

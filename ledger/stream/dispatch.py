@@ -137,8 +137,8 @@ class Scatter:
         return box[0]
 
     def close(self) -> None:
-        with suppress(ValueError, RuntimeError, AssertionError):  # the job has destroyed all its groups already
-            dist.destroy_process_group(self._group)
+        with suppress(KeyError, ValueError, RuntimeError, AssertionError):  # it is destroyed already
+            dist.destroy_process_group(vars(self).pop("_group"))  # a forked worker would hang in collecting it
 
 
 def _heard_of(error: Exception) -> Exception:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ledger.errors import LedgerError
-from ledger.samples.key_of import key_text, storable
+from ledger.samples.key_of import KeyFinder, key_text, storable
 from ledger.stream.had_keys import HadKeys
 
 Exclusions = Sequence[tuple[int, frozenset[str]]]
@@ -35,6 +35,14 @@ def unseen(key: Any) -> bool:
     """
     sieve = _asked.sieve if _asked.has_read or _latest is None else _latest()
     return sieve is None or sieve.ask(key_text(key))
+
+
+def is_wanted(key_finder: KeyFinder, sample: Any) -> bool:
+    """For a framework that deals samples out among ranks, whose shares stay even only if it asks before it does."""
+    if _active is None or _active.is_idle:
+        return True
+    key = key_finder.of_sample(sample)
+    return not isinstance(key, str) or _active.ask(key)
 
 
 class Sieve:

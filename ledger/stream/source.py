@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,11 +13,12 @@ from ledger.format.attempts import Attempt
 from ledger.format.bookmarks import Bookmark, Cut, Opening, Values
 from ledger.order import generators
 from ledger.order.batches import BatchInfo
+from ledger.order.dealing import OwnPart
 from ledger.samples.dataset_epoch import DatasetEpoch
 from ledger.samples.key_of import KeyFinder
 from ledger.samples.loading import WORKER_SETTINGS, WorkerStart, as_it_is
 from ledger.stream.had_keys import HadKeys
-from ledger.stream.leaving_out import Exclusions
+from ledger.stream.leaving_out import Exclusions, is_wanted
 from ledger.stream.own_generators import OwnGenerators, hash_of
 from ledger.stream.reader import Dispatcher, Reader
 from ledger.stream.snapshots import stand_in
@@ -40,6 +42,7 @@ class Stream:
     ) -> None:
         """`is_bare` says that the job loops over the dataset itself, and that `plain` only stands for that."""
         self.dataset: Any = plain.dataset
+        self._whole = plain.dataset
         self.batch_size, self.drop_last = plain.batch_size, plain.drop_last
         self.settings = settings
         """The loader's, as they are now."""
@@ -63,8 +66,9 @@ class Stream:
         self._for_globals: Values = {}
         """What a loaded state brings for the next pass."""
 
-    def use_dataset(self, dataset: Any) -> None:
-        """Before the first pass: read this rank's part, which a framework has made, in place of the whole."""
+    def read_part(self, own_part: OwnPart | None) -> None:
+        """Before the first pass: read the part that a framework makes for this rank, or else the whole."""
+        dataset = own_part(self._whole, partial(is_wanted, self.key_finder)) if own_part else self._whole
         if dataset is not self.dataset:
             self.close()
             self.dataset, self.epoch = dataset, DatasetEpoch.of(dataset)

@@ -10,7 +10,7 @@ import ledger
 from tests.conformance.adapters import accelerate, fabric, keras, lightning, transformers
 from tests.conformance.job import SIZE, run_job
 from tests.conformance.streams import SizedStream, StreamJob, shuffled_by_datasets
-from tests.helpers.framework_oracle import since
+from tests.helpers.framework_oracle import rows_of, since
 
 SHARDED, SPLIT = {"dispatch_batches": False}, {"split_batches": True}
 # The adapter, the ranks, the step of the checkpoint, and the job's settings.
@@ -37,8 +37,8 @@ def run(launch, adapter, job):
 
 
 def keys_of(path, rank):
-    rows = ledger.open(path).samples(rank=rank).to_pylist()
-    return [(row["step"], int(row["key"].removeprefix("row "))) for row in rows]
+    rows = [row for row in rows_of(path) if row["rank"] == rank]
+    return [(row["step"], int(key.removeprefix("row "))) for row in rows for key in row["keys"]]
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -58,15 +58,21 @@ def test_it_trains_as_the_plain_framework_does_killed_resumed_and_replayed(launc
     assert run(launch, adapter, make(tmp_path / "again", recorded=True, replays=job.run)) == plain
 
 
-def test_a_dispatched_stream_goes_on_with_other_ranks_and_is_replayed_in_one_process(launch, tmp_path):
+@pytest.mark.parametrize("config", [{}, SHARDED], ids=["dispatched", "sharded"])
+def test_the_trainer_goes_on_with_other_ranks(launch, tmp_path, config):
     options = {"key_of": "index", "resume": "adapt"}
-    job = StreamJob(tmp_path, 2, False, True, save_every=2, max_steps=4, options=options)
-    run(launch, transformers, replace(job, dies_in_step=3))
+    job = StreamJob(tmp_path, 2, False, True, save_every=2, max_steps=3, options=options, config=config)
+    run(launch, transformers, replace(job, dies_in_step=2))
     job = replace(job, world_size=3, resumes=True)
     fed = [fed for fed, _ in launch(3, adapting, job)]
-    samples = ledger.open(job.run).samples(epoch=0).to_pylist()
-    assert sorted(int(row["key"]) for row in samples if not row["padding"]) == list(range(SIZE))
-    assert sum(row["padding"] for row in samples) == 2  # the 13 samples that were left make 15
+    rows = rows_of(job.run)
+    keys = [int(key) for row in rows for key in row["keys"][: len(row["keys"]) - row["padding"]]]
+    if config:  # Accelerate fills up the last batches inside the dataset, from the first of the 13 that were left
+        assert sorted(keys[:SIZE]) == list(range(SIZE))
+        assert keys[SIZE:] == keys[24:29]
+        return
+    assert sorted(keys) == list(range(SIZE))
+    assert [row["padding"] for row in rows[-3:]] == [0, 0, 2]
     for rank in 0, 2:
         with ledger.replay(job.loader(), job.run, start=2, ranks=rank) as loader, torch.random.fork_rng():
             assert [batch["index"].tolist() for batch in loader.forever()] == [one.indices for one in fed[rank]]

@@ -11,6 +11,7 @@ from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTr
 
 import ledger
 from tests.ecosystem import tiny, trainers
+from tests.ecosystem.killing import run_until_killed
 from tests.ecosystem.trainers import TrainerJob
 from tests.helpers.ranks import run_ranks
 
@@ -19,6 +20,13 @@ def sft(kind, arguments, size=26, **options):
     data = Dataset.from_dict({"text": [tiny.text(index) for index in range(size)]})
     model, config = tiny.language_model(), SFTConfig(**arguments)
     return kind(model, config, train_dataset=data, processing_class=tiny.tokenizer(), **options)
+
+
+def streaming_sft(kind, arguments, **options):
+    data = Dataset.from_list([{"text": tiny.text(index), "id": f"text {index}"} for index in range(24)])
+    stream = data.to_iterable_dataset(num_shards=4).shuffle(seed=1, buffer_size=5)
+    model, config = tiny.language_model(), SFTConfig(**arguments)
+    return kind(model, config, train_dataset=stream, processing_class=tiny.tokenizer(), **options)
 
 
 def dpo(kind, arguments, **options):
@@ -61,6 +69,14 @@ def plain(request, tmp_path_factory):
 
 class TestJobs(trainers.TrainerTests):
     pass
+
+
+def test_sft_on_a_stream_survives_a_kill_in_its_second_epoch(tmp_path, tmp_path_factory):
+    job = TrainerJob(SFTTrainer, streaming_sft, 2, {"max_steps": 8}, {"ledger_options": {"key_of": "id"}})
+    plain = trainers.run_plain(job, tmp_path_factory)
+    run_until_killed(tmp_path, 2, trainers.train_until_killed, job, tmp_path, 5)
+    resumed = run_ranks(2, trainers.train, job, tmp_path, True, tmp_path / "checkpoint-4")
+    trainers.assert_goes_on(plain.ranks, resumed, 4)
 
 
 def advantages(rank, job, folder):

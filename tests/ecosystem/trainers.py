@@ -13,7 +13,7 @@ from transformers import TrainerCallback, set_seed
 import ledger
 from ledger.integrations.transformers import LedgerTrainerMixin
 from tests.ecosystem.killing import run_until_killed, wait_to_be_killed
-from tests.helpers.framework_oracle import as_launched, flat
+from tests.helpers.framework_oracle import as_launched, flat, rows_of
 from tests.helpers.ranks import run_ranks
 
 ARGUMENTS = {
@@ -88,6 +88,10 @@ def recorded_batches(rank, job, trainer, folder):
     dist.barrier()
     run, plain = ledger.open(folder / "ledger"), job.kind.get_train_dataloader(trainer)
     assert run.verify() == []
+    if isinstance(plain.dataset, torch.utils.data.IterableDataset):  # it has no indices, so the keys name the samples
+        samples = {sample["id"]: sample for sample in trainer.train_dataset}
+        rows = [row for row in rows_of(folder / "ledger") if row["rank"] == rank]
+        return [(row["step"], content(plain.collate_fn([samples[key] for key in row["keys"]]))) for row in rows]
     return [
         (row["step"], content(plain.collate_fn([plain.dataset[index] for index in row["indices"]])))
         for row in run.batches(rank=rank // job.tensor_parallel).to_pylist()

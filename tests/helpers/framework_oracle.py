@@ -10,6 +10,10 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 import ledger
+from ledger.format.directory import RunDirectory
+from ledger.format.tables import BATCHES
+from ledger.reading.history import History
+from ledger.reading.snapshot import Snapshot
 
 ROOT = Path(__file__).parents[2]
 SIZE = 26
@@ -62,6 +66,12 @@ def assert_recorded(path, fed, rank=0):
     assert [(row["step"], row["indices"]) for row in rows] == [(one.step, one.indices) for one in fed]
     losses = run.metrics("loss", rank=rank)["value"].to_pylist()
     assert losses == pytest.approx([one.loss for one in fed], rel=1e-4)
+
+
+def rows_of(path):
+    """The run's batches with their keys, as rank 0 would have dealt them out."""
+    rows = History(Snapshot(RunDirectory.open(path)), None).read(BATCHES, columns=BATCHES.full_schema.names)
+    return sorted(rows.to_pylist(), key=lambda row: (row["serial"], row["rank"]))
 
 
 def since(fed, step):

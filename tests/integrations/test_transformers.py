@@ -5,7 +5,6 @@ import shutil
 import signal
 import sys
 
-import datasets
 import pytest
 import torch
 import torch.distributed as dist
@@ -205,8 +204,6 @@ def test_what_cannot_be_exact_is_refused(tmp_path):
         train(tmp_path, gradient_accumulation_steps=3, trainer={"replay": tmp_path / "ledger"})
     with pytest.raises(ledger.LedgerError, match="split_batches"):
         train(tmp_path, accelerator_config={"split_batches": True})
-    with pytest.raises(ledger.LedgerError, match="IterableDataset"):
-        train(tmp_path, max_steps=2, trainer={"train_dataset": datasets.Dataset.from_list(ROWS).to_iterable_dataset()})
     with pytest.raises(ledger.LedgerError, match="not a list"):
         build(tmp_path, trainer={"replay": ROWS})
     with pytest.raises(ledger.LedgerError, match="first among its bases"):
