@@ -5,7 +5,6 @@ that are left over are lost. In the last round they are filled up with the pass'
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -18,6 +17,7 @@ from ledger.format.extras import decode_keys, keys_in
 from ledger.recording.waiting import setting
 from ledger.samples.digest import digest_of
 from ledger.samples.key_of import encoded
+from ledger.stream.together import end_group
 from ledger.stream.worker import Piece
 
 # As long as a job waits by default for a rank that evaluates or saves alone.
@@ -79,6 +79,11 @@ class Rounds(NamedTuple):
         keys = [key for piece in some for key in _row_keys(piece)]
         own, size = len(keys), len(keys) // self.world_size + bool(first)
         keys += [key for piece in first for key in _row_keys(piece)][: self.world_size]
+        if len(keys) <= size * (self.world_size - 1) or not size:
+            raise LedgerError(
+                f"A round has {own} row(s) for {self.world_size} ranks, so a rank would get an empty batch. Set "
+                "drop_last=True or dispatch_batches=False."
+            )
         try:
             batch = _mapped(torch.cat, [piece.payload for piece in some + first])
         except (RuntimeError, TypeError, LookupError) as error:
@@ -137,8 +142,7 @@ class Scatter:
         return box[0]
 
     def close(self) -> None:
-        with suppress(KeyError, ValueError, RuntimeError, AssertionError):  # it is destroyed already
-            dist.destroy_process_group(vars(self).pop("_group"))  # a forked worker would hang in collecting it
+        end_group(vars(self).pop("_group", None))
 
 
 def _heard_of(error: Exception) -> Exception:

@@ -40,8 +40,14 @@ class Together:
         return answer
 
     def close(self) -> None:
+        end_group(vars(self).pop("_group", None))
+
+
+def end_group(group: dist.ProcessGroup | None) -> None:
+    """The caller must not keep it: a forked worker that collects it as garbage waits for threads that it lacks."""
+    if group is not None:
         with suppress(ValueError, RuntimeError, AssertionError):  # the job has destroyed all its groups already
-            dist.destroy_process_group(self._group)
+            dist.destroy_process_group(group)
 
 
 def _apart(how: str) -> LedgerError:

@@ -48,7 +48,7 @@ def compare_rounds(folder):
     """Two workers that each end with a short batch make an uneven round that is not the last."""
     cases = [(size, 3, drop_last, 0, False) for size in (2, 10, 13, 17) for drop_last in (False, size > 9)]
     for at, (size, batch_size, drop_last, workers, split) in enumerate(
-        dict.fromkeys([*cases, (14, 2, False, 2, False), (10, 6, False, 0, True), (14, 3, False, 2, True)])
+        dict.fromkeys([*cases, (14, 2, False, 2, False), (10, 6, False, 0, True), (20, 6, False, 2, True)])
     ):
         make = partial(DataLoader, Numbers(range(size)), batch_size, drop_last=drop_last, num_workers=workers)
         plain = accelerated(None, make(), config={"split_batches": split})
@@ -80,6 +80,9 @@ def of_other_widths(samples):
 def refuse(folder):
     loader = accelerated(folder / "widths", DataLoader(Numbers(range(5)), 2, collate_fn=of_other_widths))
     with loader, pytest.raises(ledger.LedgerError, match=r"cannot be joined.*split_batches=True"):
+        list(loader)
+    loader = accelerated(folder / "empty", DataLoader(Numbers([0]), 2))
+    with loader, pytest.raises(ledger.LedgerError, match="an empty batch"):
         list(loader)
     with pytest.raises(ledger.LedgerError, match="multiple of 3"):
         accelerated(folder / "odd", DataLoader(Numbers(range(5)), 2), config={"split_batches": True})
