@@ -39,10 +39,10 @@ def unseen(key: Any) -> bool:
 
 def is_wanted(key_finder: KeyFinder, sample: Any) -> bool:
     """For a framework that deals samples out among ranks, whose shares stay even only if it asks before it does."""
-    if _active is None or _active.is_idle:
+    if (sieve := _asked.sieve) is None or sieve.is_idle:
         return True
     key = key_finder.of_sample(sample)
-    return not isinstance(key, str) or _active.ask(key)
+    return not isinstance(key, str) or sieve.ask(key)
 
 
 class Sieve:
