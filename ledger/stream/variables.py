@@ -10,8 +10,8 @@ import os
 import pickle
 import re
 import zlib
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections import ChainMap, defaultdict, deque
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -72,9 +72,9 @@ class Variables:
         for name, owner, attribute in _find(roots):
             if attribute is None:
                 self._all[name] = _generator(owner)
-            elif name in baseline and not (in_worker and _shared(own_attributes(owner)[attribute])):
+            elif name in baseline and not (in_worker and _shared(_attributes(owner)[attribute])):
                 kind = _shuffled_list if name.startswith("order") else _counter
-                self._all[name] = kind(own_attributes(owner), attribute, baseline[name])
+                self._all[name] = kind(_attributes(owner), attribute, baseline[name])
         self._marks: dict[str, Any] = {}
 
     def read(self, with_globals: bool = True) -> Values:
@@ -104,7 +104,7 @@ class Variables:
 
 
 def baseline_of(roots: dict[str, Any]) -> Baseline:
-    held = ((name, own_attributes(owner)[attribute]) for name, owner, attribute in _find(roots) if attribute)
+    held = ((name, _attributes(owner)[attribute]) for name, owner, attribute in _find(roots) if attribute)
     return {name: value.copy() if type(value) is list else _number(value) for name, value in held}
 
 
@@ -128,12 +128,20 @@ def _find(roots: dict[str, Any]) -> Iterator[tuple[str, Any, str | None]]:
         if is_held_generator(one):
             yield f"generator {where}", one, None
             continue
-        for attribute, value in list(own_attributes(one).items()):
+        for attribute, value in list(_attributes(one).items()) if own_attributes(one) or len(path) == 1 else ():
             if type(value) is list:
                 if 1 < len(value) <= _LONGEST_LIST and isinstance(value[0], str | int | os.PathLike | tuple):
                     yield f"order {where}.{attribute}", one, attribute
             elif _COUNTER.search(str(attribute)) and _number(value) is not None:
                 yield f"counter {where}.{attribute}", one, attribute
+
+
+def _attributes(one: Any) -> MutableMapping[str, Any]:
+    """Its own, which are the ones that get written, and then the numbers that its class has as defaults."""
+    defaults = {
+        name: value for kind in type(one).__mro__[::-1] for name, value in vars(kind).items() if type(value) is int
+    }
+    return ChainMap(own_attributes(one), defaults)
 
 
 def _generator(one: Any) -> _Variable:
@@ -161,7 +169,7 @@ def _number(value: Any) -> int | None:
     return value if type(value) is int else None
 
 
-def _counter(attributes: dict[str, Any], attribute: str, first: int) -> _Variable:
+def _counter(attributes: MutableMapping[str, Any], attribute: str, first: int) -> _Variable:
     def now() -> int | None:
         return _number(attributes.get(attribute))
 
@@ -177,7 +185,7 @@ def _counter(attributes: dict[str, Any], attribute: str, first: int) -> _Variabl
     return _Variable(now, lambda: _AS_AT_FIRST if now() in (first, None) else str(now()), write)
 
 
-def _shuffled_list(attributes: dict[str, Any], attribute: str, first: list[Any]) -> _Variable:
+def _shuffled_list(attributes: MutableMapping[str, Any], attribute: str, first: list[Any]) -> _Variable:
     """Such as the list of its files, which a stream shuffles in place for each epoch."""
 
     def order() -> str:
@@ -199,6 +207,6 @@ def _shuffled_list(attributes: dict[str, Any], attribute: str, first: list[Any])
     return _Variable(partial(_identities, attributes, attribute), order, write)
 
 
-def _identities(attributes: dict[str, Any], attribute: str) -> int:
+def _identities(attributes: MutableMapping[str, Any], attribute: str) -> int:
     items = attributes.get(attribute)
     return hash(tuple(map(id, items[:256]))) if type(items) is list else 0

@@ -34,6 +34,7 @@ jobs = st.builds(
 @example(Job(Stateful, LONG, 4), 0.3, 0.8)
 @example(Job(Forgetful, LONG, 4), 0.9, 0.5)
 @example(Job(Counting, workers=2, persistent=True, epochs=3), 1 / 3, 0.7)
+@example(Job(Told, workers=1, persistent=True), 0.6, 0.5)
 @example(Job(Counting, epochs=3), 1 / 3, 0.5)
 def test_in_one_process(job, first, second):
     plain = job.plain()
