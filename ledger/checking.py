@@ -135,7 +135,9 @@ class _Trial:
             except LedgerError as error:
                 self.findings.append(f"{name} is refused. {error}")
         said = (str(one.message) for one in caught if issubclass(one.category, LedgerWarning))
-        self.findings += [message for message in said if LEFT_EARLY not in message]  # it is the trial that leaves
+        self.findings += [
+            message for message in said if not message.startswith(LEFT_EARLY)
+        ]  # it is the trial that leaves
 
     def _launch(self) -> Any:
         # A job that has called manual_seed gives every launch the same generators. Torch's own seeds are far larger.

@@ -28,6 +28,8 @@ class Note(msgspec.Struct, frozen=True, omit_defaults=True):
     """How often it came to a key that the epoch had had on another shape."""
     asks: bool = False
     """Whether the dataset has called `ledger.unseen`."""
+    came: bytes = b""
+    """With a state: which of those keys it has come to, as compressed bits."""
 
 
 class Cut(msgspec.Struct, frozen=True):

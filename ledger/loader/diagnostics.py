@@ -10,7 +10,7 @@ from ledger.order.position import Position
 from ledger.recording.writer import RowWriter
 
 _MARK_EVERY = 16
-LEFT_EARLY = "A pass was left early, and the sampler goes on from where it was read to"
+LEFT_EARLY = "A pass was left early"
 
 
 class Diagnostics:
@@ -103,7 +103,8 @@ class Diagnostics:
         if position.phase == "under way" and self._plan.loses_on_break() and not self._warned_of_break:
             self._warned_of_break = True
             warn(
-                f"{LEFT_EARLY}. The ledger reads it a few thousand indices ahead, so the next pass passes over those. "
+                f"{LEFT_EARLY}, and the sampler goes on from where it was read to. The ledger reads it a few thousand "
+                "indices ahead, so the next pass passes over those. "
                 "Keep one iterator, such as that of loader.forever(), and take each stretch of training from it."
             )
         passes_are_longer = one.start.serial > one.start.passes

@@ -31,10 +31,15 @@ from ledger.recording.startup import require_same
 from ledger.stream import places
 from ledger.stream.catching_up import NOT_REPEATED, CatchUp
 from ledger.stream.places import WHOLE, Place, Recorded, Span, Target
+from ledger.stream.variables import has_cursor
 
 _FIRST_SLICE = 128
 _SLICE_SECONDS = 5.0
 _QUIET_SECONDS = 3.0
+_LEFT_EARLY = (
+    "The pass before the state was left early, so the dataset's own state is known only as it was some batches before "
+    "that. If it goes on where the last pass stopped, those samples come again. Save before the call of set_epoch."
+)
 _UNCHECKED = (
     "This run has no record of rank {rank}'s stream in epoch {epoch}, so it was read again up to batch {batch} "
     "unchecked. The resume is exact only if the stream gives what it gave then."
@@ -145,6 +150,12 @@ class StreamLoading:
             is_unchecked = place.start is None or not place.checks
             facts = {"rank": plan.shard.rank, "epoch": target.epoch, "batch": target.batches}
             warnings = catch_up.warnings + [_UNCHECKED.format(**facts)] * is_unchecked
+        elif (
+            place.latest
+            and plan.stream.lasts
+            and any(has_cursor(one.values) and not one.has_ended for one in place.latest.workers)
+        ):
+            warnings.append(_LEFT_EARLY)
         if saved.shape.excluded and not self._present.shape.excluded:
             warnings.append(stream_restart.DROPPED_EXCLUSIONS)
 

@@ -146,8 +146,9 @@ def doubts_of_left_out(all_: list[LeftOut]) -> list[str]:
         return []
     return [
         f"Epoch {first.epoch} had had {first.had:,} keys when its streams were started anew, and they came to such a "
-        f"key {met:,} times. Unless the data has changed or was read only in part, its keys are not unique, and other "
-        "samples were left out in their place. Give each sample a key of its own."
+        f"key {met:,} times. If the stream goes round until it has a fixed length, as with with_epoch, it has made "
+        "up for them with repeats. Otherwise the data has changed or was read only in part, or its keys are not unique "
+        "and other samples were left out in their place. Then give each sample a key of its own."
     ]
 
 

@@ -15,6 +15,7 @@ from ledger.format.bookmarks import Bookmark, Values, damaged
 from ledger.format.extras import keys_in
 from ledger.order import generators
 from ledger.order.batches import BatchInfo
+from ledger.stream.attributes import Attributes
 from ledger.stream.had_keys import HadKeys
 from ledger.stream.places import Place, Recorded, Target
 from ledger.stream.reader import Failure, Reader
@@ -65,6 +66,8 @@ class CatchUp:
 
     def __enter__(self) -> "CatchUp":
         self._before = self._stream.variables().read(with_globals=False)
+        self._attributes = Attributes(self._stream.dataset)
+        self._untried = self._attributes.save()
         self._saved = generators.save_rng()
         generators.restore_rng(self._saved)
         self._keys = tempfile.SpooledTemporaryFile(1 << 20)
@@ -92,7 +95,7 @@ class CatchUp:
 
         def take() -> Reader:
             # The loop's own call of `set_epoch` for this epoch may have reset what the stream has moved on.
-            stream.variables().write(without_globals(self._reached))
+            stream.variables().update(without_globals(self._reached))
             stream.settle_generators()
             stream.adopt(reader)
             return reader
@@ -195,6 +198,7 @@ class CatchUp:
         if self._reader is not None:
             self._reader.close()
             self._stream.drop_workers()
+            self._attributes.undo(self._untried)
         self._reader = None
 
     def explain(self, recorded: Recorded | None) -> str:

@@ -2,10 +2,13 @@
 
 import threading
 import weakref
+import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from ledger.errors import LedgerError
+from ledger.format.bookmarks import Note
 from ledger.samples.key_of import KeyFinder, key_text, storable
 from ledger.stream.had_keys import HadKeys
 
@@ -60,6 +63,15 @@ class Sieve:
         self._has_gone_round = False
         self._outer: Sieve | None = None
         self._reference = weakref.ref(self)
+
+    def came(self) -> bytes:
+        return zlib.compress(bytes([self._has_gone_round]) + self._came, 1) if self._had else b""
+
+    def go_on_from(self, note: Note) -> None:
+        self.met, self.asks = note.met, note.asks
+        with suppress(zlib.error):  # it has none
+            if len(came := zlib.decompress(note.came)) == len(self._came) + 1:
+                self._has_gone_round, self._came = bool(came[0]), bytearray(came[1:])
 
     def take_turn(self, turn: int) -> "Sieve":
         for first, keys in self._exclusions:

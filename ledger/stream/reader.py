@@ -55,6 +55,9 @@ class Reader:
         pieces = self._from_workers(max(1, opening.workers))
         self._pieces: Iterator[Piece] | None = dispatcher(pieces) if dispatcher else pieces
         self._ahead: deque[BatchInfo] = deque()
+        self._undos: deque[Callable[[], bool] | None] = deque(maxlen=3)
+        self.has_lost_batches = False
+        """Whether the loop has left it, and what was read ahead is gone from a dataset that goes on where it was."""
         self._error: Exception | None = None
         self._protector = _Protector() if may_share_memory else None
 
@@ -98,10 +101,12 @@ class Reader:
             except Exception as error:  # such as a worker that was killed. It is due after the batches before it
                 piece, self._error = None, error
             if piece is None:
+                self._pieces = None
                 self.close()
                 self.hand_back()
             else:
                 self._ahead.append(self._numbered(piece))
+                self._undos.append(piece.undo)
 
     def _numbered(self, piece: Piece) -> BatchInfo:
         named = piece.keys or (b"failed" if piece.error else b"%d %d" % (piece.size, piece.content or 0))
@@ -168,7 +173,9 @@ class Reader:
         return replace(batch, last=is_last, stream=replace(batch.stream, bookmarks=marks))
 
     def close(self) -> None:
-        """Let go of the workers."""
+        """Let go of the workers. Without any, the plain loader would not have read what is ahead."""
+        unread = list(self._undos)[-len(self._ahead) :] if self._ahead and self._pieces is not None else []
+        self.has_lost_batches |= not all(undo() for undo in reversed(unread) if undo)
         self._pieces, self._turns = None, iter(())
 
     def hand_back(self) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, default_collate
 
+from ledger.errors import warn
 from ledger.format.attempts import Attempt
 from ledger.format.bookmarks import Bookmark, Cut, Opening, Values
 from ledger.order import generators
@@ -17,11 +18,11 @@ from ledger.order.dealing import OwnPart
 from ledger.samples.dataset_epoch import DatasetEpoch
 from ledger.samples.key_of import KeyFinder
 from ledger.samples.loading import WORKER_SETTINGS, WorkerStart, as_it_is
+from ledger.stream.attributes import Attributes
 from ledger.stream.had_keys import HadKeys
 from ledger.stream.leaving_out import Exclusions, is_wanted
 from ledger.stream.own_generators import OwnGenerators, hash_of
 from ledger.stream.reader import Dispatcher, Reader
-from ledger.stream.snapshots import stand_in
 from ledger.stream.variables import (
     Variables,
     as_text,
@@ -32,6 +33,12 @@ from ledger.stream.variables import (
     without_globals,
 )
 from ledger.stream.worker import Batching, Instructions, Piece, StreamBatches, roots_of
+
+_LOST_AHEAD = (
+    "A pass was left early, and the dataset holds an iterator. If it goes on where that stopped, the batch that the "
+    "ledger had read ahead is lost. Keep one iterator, such as that of loader.forever(), and take each stretch of "
+    "training from it."
+)
 
 
 class Stream:
@@ -53,7 +60,7 @@ class Stream:
         self.epoch = DatasetEpoch.of(self.dataset)
         self._baseline = baseline_of(self._roots())
         self._launch = _hashes()
-        self._is_first = True
+        self._is_first, self._has_warned = True, False
         self._seeder: str | None = None
         """For the pass whose iterator was made last."""
         self._workers_seeder: str | None = None
@@ -98,6 +105,11 @@ class Stream:
         self.excluded = frozenset(excluded)
         self.settings = self.settings | {"num_workers": workers, "persistent_workers": False}
 
+    @property
+    def lasts(self) -> bool:
+        """Whether one copy of the dataset makes pass after pass."""
+        return self._is_persistent or not self.workers
+
     # A fresh pass.
 
     def note_iter(self) -> None:
@@ -129,6 +141,9 @@ class Stream:
             self.note_iter()
         if self._reader is not None:
             self._reader.close()
+            if self._reader.has_lost_batches and not self._has_warned:
+                self._has_warned = True
+                warn(_LOST_AHEAD)
         seeder, self._seeder = self._seeder or "", None
         values, self._for_workers = self._for_workers, []
         if self._is_persistent and had is not None and self._reader is not None and not values:
@@ -154,10 +169,9 @@ class Stream:
             takes_snapshots=self.dispatcher is None,
             is_inside=not self._is_bare,
         )
-        lasts = self._is_persistent or not self.workers
         is_seeded_by_torch = settings["worker_init_fn"] is None
         batches = StreamBatches(
-            self.dataset, batching, self._baseline, instructions, bool(self.workers), is_seeded_by_torch, lasts
+            self.dataset, batching, self._baseline, instructions, bool(self.workers), is_seeded_by_torch
         )
         if not (self.workers or settings["pin_memory"]):
             yield from batches
@@ -182,15 +196,21 @@ class Stream:
         yield from inner
 
     def look(self) -> Iterator[BatchInfo]:
-        """The batches of a pass that leaves no trace: it has its own workers, and its own copy of the dataset."""
+        """The batches of a pass that leaves no trace: it has its own workers, or puts the dataset back."""
         other = copy.copy(self)
-        other.dataset, other.dispatcher = self.dataset if self.workers else stand_in(self.dataset), None
+        other.dispatcher, attributes, variables = None, Attributes(self.dataset), self.variables()
+        saved, values = attributes.save(), variables.read(with_globals=False)
         other.settings = self.settings | {"persistent_workers": False}
         seeder = as_text((self.settings["generator"] or torch.default_generator).get_state())
         opening = Opening(self.workers, {}, seeder, [], 0)
         reader = other.read(opening, Instructions([(0, self.excluded)]), None, is_trial=True)
         reader.writes_start = False
-        return reader.batches(None)
+        try:
+            yield from reader.batches(None)
+        finally:
+            if not self.workers:
+                attributes.undo(saved)
+                variables.write(values)
 
     def adopt(self, reader: Reader) -> None:
         """That is the pass under way."""

@@ -1,10 +1,12 @@
-"""What a stream's order depends on besides its code and its files: generators, epoch counters and shuffled lists.
+"""What a stream's order depends on besides its code and its files: generators, epoch counters, shuffled lists, and the
+plain attributes of whatever has a `state_dict`, such as a cursor that goes on from one pass to the next.
 
 They are noted as a pass starts, and put back before the pass is read again. Each is named by the path at which it was
 found in the dataset, which is the same in every process.
 """
 
 import base64
+import copy
 import ctypes
 import os
 import pickle
@@ -22,6 +24,7 @@ import torch
 from ledger.format.bookmarks import Values, damaged
 from ledger.order import generators, plain_data
 from ledger.samples.held_generators import is_held_generator, own_attributes, set_state, state_of, walk
+from ledger.stream.attributes import has_state, put_back
 
 Baseline = dict[str, Any]
 """The counters and lists as the loader was made with them. Only a change to one is noted, so that a setting such as
@@ -30,6 +33,9 @@ Baseline = dict[str, Any]
 _COUNTER = re.compile("epoch|pass|seed|cycle|round", re.IGNORECASE)
 _LONGEST_LIST = 200_000
 _AS_AT_FIRST = ""
+_MANY = list, dict, set, deque
+_PLAIN = int, float, str, *_MANY
+_SHUFFLED = str, int, os.PathLike, tuple
 
 
 def as_text(value: Any) -> str:
@@ -73,7 +79,7 @@ class Variables:
             if attribute is None:
                 self._all[name] = _generator(owner)
             elif name in baseline and not (in_worker and _shared(_attributes(owner)[attribute])):
-                kind = _shuffled_list if name.startswith("order") else _counter
+                kind = _shuffled_list if name.startswith("order") else _plain if name.startswith("state") else _counter
                 self._all[name] = kind(_attributes(owner), attribute, baseline[name])
         self._marks: dict[str, Any] = {}
 
@@ -98,14 +104,14 @@ class Variables:
 
     def update(self, values: Values) -> None:
         _load_globals(values)
-        for name in values.keys() & self._all.keys():
+        for name in sorted(values.keys() & self._all.keys(), key=lambda name: values[name] != _AS_AT_FIRST):
             with suppress(ValueError, TypeError, LookupError, RuntimeError):  # it is another now, as the check shows
                 self._all[name].write(values[name])
 
 
 def baseline_of(roots: dict[str, Any]) -> Baseline:
     held = ((name, _attributes(owner)[attribute]) for name, owner, attribute in _find(roots) if attribute)
-    return {name: value.copy() if type(value) is list else _number(value) for name, value in held}
+    return {name: _number(value) if name.startswith("counter") else copy.copy(value) for name, value in held}
 
 
 def only_globals(values: Values) -> Values:
@@ -114,6 +120,10 @@ def only_globals(values: Values) -> Values:
 
 def without_globals(values: Values) -> Values:
     return {name: text for name, text in values.items() if name not in generators.NAMES}
+
+
+def has_cursor(values: Values) -> bool:
+    return any(name.startswith("state") for name in values)
 
 
 def epoch_counters(values: Values) -> Values:
@@ -128,12 +138,15 @@ def _find(roots: dict[str, Any]) -> Iterator[tuple[str, Any, str | None]]:
         if is_held_generator(one):
             yield f"generator {where}", one, None
             continue
+        # The attributes of `datasets` say nothing about its next pass, and are large.
+        is_stateful = has_state(one) and not type(one).__module__.startswith(("datasets.", "torch"))
         for attribute, value in list(_attributes(one).items()) if own_attributes(one) or len(path) == 1 else ():
-            if type(value) is list:
-                if 1 < len(value) <= _LONGEST_LIST and isinstance(value[0], str | int | os.PathLike | tuple):
-                    yield f"order {where}.{attribute}", one, attribute
-            elif _COUNTER.search(str(attribute)) and _number(value) is not None:
+            if _COUNTER.search(str(attribute)) and _number(value) is not None:
                 yield f"counter {where}.{attribute}", one, attribute
+            elif is_stateful and type(value) in _PLAIN and not (type(value) in _MANY and len(value) > _LONGEST_LIST):
+                yield f"state {where}.{attribute}", one, attribute
+            if type(value) is list and 1 < len(value) <= _LONGEST_LIST and isinstance(value[0], _SHUFFLED):
+                yield f"order {where}.{attribute}", one, attribute
 
 
 def _attributes(one: Any) -> MutableMapping[str, Any]:
@@ -183,6 +196,20 @@ def _counter(attributes: MutableMapping[str, Any], attribute: str, first: int) -
             value.value = number
 
     return _Variable(now, lambda: _AS_AT_FIRST if now() in (first, None) else str(now()), write)
+
+
+def _plain(attributes: MutableMapping[str, Any], attribute: str, first: Any) -> _Variable:
+    def read() -> str:
+        with suppress(TypeError, ValueError, LookupError, RuntimeError):  # it holds what is not plain data
+            if (now := attributes[attribute]) != first:
+                return as_text(list(now) if type(now) is deque else now)
+        return _AS_AT_FIRST
+
+    def write(text: str) -> None:
+        if text != _AS_AT_FIRST or read() != _AS_AT_FIRST:
+            put_back(attributes, attribute, attributes[attribute], from_text(text) if text else first)
+
+    return _Variable(read, read, write)
 
 
 def _shuffled_list(attributes: MutableMapping[str, Any], attribute: str, first: list[Any]) -> _Variable:

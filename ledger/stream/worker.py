@@ -5,6 +5,7 @@ import pickle
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -18,6 +19,7 @@ from ledger.samples.digest import digest_of
 from ledger.samples.dropping import collated, without
 from ledger.samples.key_of import KeyFinder, encoded
 from ledger.stream import snapshots
+from ledger.stream.attributes import Attributes, Saved, has_state
 from ledger.stream.had_keys import HadKeys
 from ledger.stream.leaving_out import Exclusions, Sieve
 from ledger.stream.variables import Baseline, Variables, without_globals
@@ -39,6 +41,8 @@ class Piece(msgspec.Struct, gc=False, array_like=True):
     dropped: tuple[int, ...] = ()
     note: Note | None = None
     error: Exception | None = None
+    undo: Callable[[], bool] | None = None
+    """In the training process: puts the dataset back to where it was before this batch, if that can be done."""
     turn: int = 0
     payload: Any = None
     """These two are filled in by the training process."""
@@ -88,8 +92,6 @@ class StreamBatches(IterableDataset[tuple[Any, Piece]]):
     in_worker: bool
     is_seeded_by_torch: bool
     """Whether its global generators follow from the seed that torch gives it, and need no note."""
-    lasts: bool
-    """Whether this copy of the dataset makes further passes."""
 
     def __iter__(self) -> Iterator[tuple[Any, Piece]]:
         instructions, notes_globals = self.instructions, self.in_worker and not self.is_seeded_by_torch
@@ -112,42 +114,62 @@ class _Pass:
         self._has_run_out = False
         self._spacing = snapshots.LEAST_SPACING if batches.batching.takes_snapshots else 0
         self._can_hash = True
-
-    def _variables(self, dataset: Any) -> Variables:
-        return Variables(roots_of(dataset, self._batching.collate), self._source.baseline, self._source.in_worker)
+        self._forget_snapshot: Callable[[], None] = lambda: None
+        self._by_load: dict[str, tuple[str, str | None]] = {}
 
     def turns(self, notes_globals: bool) -> Iterator[tuple[Any, Piece]]:
-        worker, instructions = self._worker, self._instructions
+        worker, instructions, source = self._worker, self._instructions, self._source
         note = instructions.notes[worker] if instructions.notes else Note()
-        if note.state is not None and self._source.lasts:
-            self._dataset = snapshots.stand_in(self._dataset)
-        self._found = variables = self._variables(self._dataset)
+        self._variables = Variables(roots_of(self._dataset, self._batching.collate), source.baseline, source.in_worker)
         if instructions.values:
-            variables.write(instructions.values[worker])
+            self._variables.write(instructions.values[worker])
         # The training process notes its own.
-        at_start = variables.read(notes_globals and self._source.in_worker)
-        yield None, Piece(worker, -1, note=Note(values=at_start if self._source.in_worker else {}))
+        at_start = self._variables.read(notes_globals and source.in_worker)
+        yield None, Piece(worker, -1, note=Note(values=at_start if source.in_worker else {}))
         if instructions.notes:
-            variables.update(note.values)
-            self._sieve.met, self._sieve.asks, self._has_run_out = note.met, note.asks, note.has_ended
-        count = note.batches
+            self._variables.update(note.values)
+            self._sieve.go_on_from(note)
+            self._has_run_out = note.has_ended
+        count, attributes = note.batches, None if source.in_worker else Attributes(self._dataset)
+        saved = attributes.save() if attributes else []
         try:
             while made := self._turn(count, note.state):
                 count += 1
+                if attributes is not None:
+                    before, saved = saved, attributes.save()
+                    made[1].undo = partial(self._undo, attributes, before, saved)
                 if count == 1 or (self._spacing and not count % self._spacing):
                     made[1].note = self._note(count)
                 yield (None, made[1]) if count <= instructions.quiet_rounds else made
         finally:
-            self._keep_variables()
+            self._forget_snapshot()
         yield None, Piece(worker, count, note=replace(self._plain_note(count), has_ended=True))
 
-    def _keep_variables(self) -> None:
-        """The next pass is over the dataset itself, and goes on from what its stand-in has drawn and counted."""
-        if self._dataset is not self._source.dataset:
-            self._variables(self._source.dataset).update(without_globals(self._found.changes()))
+    def _undo(self, attributes: Attributes, before: Saved, after: Saved) -> bool:
+        """Returns False if the next pass will not have that batch's samples."""
+        if (self._samples is self._dataset and not has_state(self._dataset)) or attributes.hold_iterator:
+            return False
+        attributes.undo(before, after)
+        return True
+
+    def _start_at(self, state: str) -> Iterator[Any]:
+        """Many datasets keep a loaded state, and would start every later pass from it. So what the load alone has
+        changed is left out of the notes, and taken back at the pass's end."""
+        attributes, unloaded = Attributes(self._dataset), self._variables.changes()
+        before = attributes.save()
+        samples = snapshots.start_at(self._dataset, state)
+        self._forget_snapshot = partial(attributes.undo, before, attributes.save())
+        loaded = without_globals(self._variables.changes())
+        self._by_load = {
+            name: (text, unloaded.get(name)) for name, text in loaded.items() if text != unloaded.get(name)
+        }
+        return samples
 
     def _plain_note(self, count: int) -> Note:
-        return Note(count, self._found.changes(), met=self._sieve.met, asks=self._sieve.asks)
+        values: dict[str, str | None] = {**self._variables.changes()}
+        values |= {name: was for name, (loaded, was) in self._by_load.items() if values.get(name) == loaded}
+        kept = {name: text for name, text in values.items() if text is not None}
+        return Note(count, kept, met=self._sieve.met, asks=self._sieve.asks)
 
     def _note(self, count: int) -> Note | None:
         if count == 1:
@@ -157,8 +179,8 @@ class _Pass:
         if (state := snapshots.take(self._dataset, self._samples)) is None:
             self._spacing = 0
             return None
-        note = replace(self._plain_note(count), state=state)
-        self._spacing = snapshots.spacing_for(len(state) + sum(map(len, note.values.values())))
+        note = replace(self._plain_note(count), state=state, came=self._sieve.came())
+        self._spacing = snapshots.spacing_for(len(state) + len(note.came) + sum(map(len, note.values.values())))
         return note
 
     def _turn(self, count: int, state: str | None) -> tuple[Any, Piece] | None:
@@ -168,7 +190,7 @@ class _Pass:
             with self._sieve.take_turn(count * self._workers + self._worker):
                 if self._samples is None and not self._has_run_out:
                     self._has_run_out = True
-                    self._samples = iter(self._dataset) if state is None else snapshots.start_at(self._dataset, state)
+                    self._samples = iter(self._dataset) if state is None else self._start_at(state)
                     self._has_run_out = False
                 return None if self._has_run_out else self._batch(count, samples)
         except StopIteration:

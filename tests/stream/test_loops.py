@@ -398,3 +398,77 @@ def test_key_of_with_indices(run):
         list(ledger.replay(DataLoader(Mixed(range(10)), 4), run, key_of="x"))
     with ledger.record(DataLoader(range(3), 2), run / "named", keys=list("abc")) as loader:
         assert [loader.current.keys for _ in loader] == [["a", "b"], ["c"]]
+
+
+class Cursor(IterableDataset):
+    """Each pass goes on where the last one stopped, and takes over its leftover tokens. It holds what has no copy."""
+
+    def __init__(self, file):
+        self.at, self.tokens, self.scale, self.file = 0, [], 1, np.memmap(file, "u1", "w+", shape=(1,))
+
+    def __iter__(self):
+        while True:
+            self.at += 1
+            self.tokens += [self.at * self.scale] * 3
+            while len(self.tokens) >= 2:
+                pair, self.tokens = self.tokens[:2], self.tokens[2:]
+                yield pair
+            if not self.at % 41:
+                return
+
+    def state_dict(self):
+        return {"at": self.at, "tokens": self.tokens}
+
+    def load_state_dict(self, state):
+        self.at, self.tokens = state["at"], state["tokens"]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_dataset_that_goes_on_from_pass_to_pass(run, tmp_path, workers):
+    def make():
+        return DataLoader(Cursor(tmp_path / "file"), collate_fn=list, num_workers=workers, persistent_workers=workers)
+
+    def train(state=None):
+        with ledger.record(make(), run) as loader:
+            if state:
+                loader.load_state_dict(state)
+            return [(batch, loader.state_dict()) for _ in range(loader.epoch, 3) for batch in loader]
+
+    plain, steps = make(), train()
+    plain = [batch for _ in range(3) for batch in plain]
+    for done in 61, 64, 110:
+        assert [batch for batch, _ in train(steps[done - 1][1])] == plain[done:]
+    assert list(ledger.replay(make(), run, start=70).forever()) == plain[70:]
+
+
+def test_a_pass_that_is_left_early_loses_no_batch(run, tmp_path):
+    def stretches(loader):
+        return [list(itertools.islice(loader, 28)) for _ in range(3)]
+
+    def make():
+        return DataLoader(Cursor(tmp_path / "file"), collate_fn=list)
+
+    with ledger.record(make(), run) as loader:
+        assert stretches(loader) == stretches(make())
+        state = loader.state_dict()
+        loader.set_epoch(3)
+        between = loader.state_dict()
+    with ledger.record(make(), run) as loader:
+        loader.load_state_dict(state)
+        loader.dataset.scale = -1
+        assert max(list(loader)[-1][0]) < 0, "the loop reads a copy of the dataset"
+        with pytest.warns(ledger.LedgerWarning, match="left early"):
+            loader.load_state_dict(between)
+    shared = Plain(None)
+    shared.make, shared.numbers = lambda: shared.numbers, itertools.count()
+    with ledger.record(DataLoader(shared), run / "shared") as loader, pytest.warns(match="holds an iterator"):
+        stretches(loader)
+
+
+def test_a_state_that_lacks_the_count_of_islice_is_not_used(run):
+    class Cut(Stateful):
+        def __iter__(self):
+            return itertools.islice(super().__iter__(), 200)
+
+    batches, states = LONG.but(kind=Cut).run(run)
+    assert LONG.but(kind=Cut).run(run, states[59])[0] == batches[60:]

@@ -20,7 +20,7 @@ from ledger.recording.options import OPTIONS
 from ledger.stream import leaving_out
 from ledger.stream.had_keys import HadKeys, write_section
 from tests.helpers.fuzz_targets import ledger_warnings
-from tests.helpers.streams import Buffered, Counting, Files, Job, Packs, on_rank, seed_all, shard
+from tests.helpers.streams import Buffered, Counting, Files, Job, Packs, keys_in, on_rank, sample, seed_all, shard
 
 SHARDS = [[f"{file}-{row}" for row in range(30 + 7 * (file % 3))] for file in range(12)]
 KEYS = sorted(key for some in SHARDS for key in some)
@@ -40,8 +40,8 @@ def folder(tmp_path_factory):
     return folder
 
 
-def augmented(sample):
-    return {"id": sample.get("id") or sample["txt"], "noise": random.random(), "__key__": sample.get("__key__", "")}
+def augmented(one):
+    return {"id": one.get("id") or one["txt"], "noise": random.random(), "__key__": one.get("__key__", "")}
 
 
 def hugging_face(folder, kind):
@@ -258,3 +258,28 @@ def test_the_file_of_had_keys(tmp_path, monkeypatch):
     for (section, _), had in zip(found, (set(keys), set(), {"é", "x"}), strict=True):
         opened = HadKeys(tmp_path / "had", section)
         assert {key for key in [*map(str, range(60)), "é", "x"] if opened.place_of(key) is not None} == had
+
+
+class Cycling(Files):
+    at = 0
+
+    def __iter__(self):
+        while True:
+            self.at += 1
+            yield sample(str((self.at - 1) % 200), noisy=False)
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
+def test_a_snapshot_knows_which_keys_were_left_out_already(run):
+    job = Job(Cycling, noisy=False, batch_size=2, steps=25)
+    first, states = job.run(run)
+    with pytest.warns(ledger.LedgerWarning, match="without the 50 keys"):
+        second, states = job.but(batch_size=1, steps=100).run(run, states[-1], resume="adapt")
+    batches = first + second + job.but(batch_size=1, steps=375).run(run, states[-1])[0]
+    assert keys_in(batches) == [str(key) for key in range(200)] * 2
+    assert job.replay(run) == batches
