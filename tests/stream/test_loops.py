@@ -443,7 +443,7 @@ def test_a_dataset_that_goes_on_from_pass_to_pass(run, tmp_path, workers):
 
 def test_a_pass_that_is_left_early_loses_no_batch(run, tmp_path):
     def stretches(loader):
-        return [list(itertools.islice(loader, 28)) for _ in range(3)]
+        return [list(itertools.islice(loader, 18)) for _ in range(3)]
 
     def make():
         return DataLoader(Cursor(tmp_path / "file"), collate_fn=list)
