@@ -37,8 +37,8 @@ FULL = Sizes(
     attempts=100,
     gather_ranks=1024,
     gather_steps=300,
-    stream_samples=40_000,
-    stream_rounds=6,
+    stream_samples=16_000,
+    stream_rounds=4,
 )
 TOY = Sizes(
     samples=10_000,
