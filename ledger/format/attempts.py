@@ -13,7 +13,10 @@ from ledger.errors import LedgerError
 from ledger.format import documents
 from ledger.format.directory import RunDirectory
 from ledger.format.documents import Count, Positive
+from ledger.format.fixed_view import EARLIER_ATTEMPTS
 from ledger.format.storage import RESTORE, Storage, read_required
+
+_COPIED_EVERY = 8
 
 
 @dataclass(frozen=True)
@@ -156,3 +159,7 @@ def read_attempt(directory: RunDirectory, number: int) -> Attempt:
 def write_attempt(directory: RunDirectory, attempt: Attempt) -> None:
     text = msgspec.json.format(documents.encode(attempt), indent=1)
     directory.storage.put(_file_name(attempt.number), text + b"\n")
+    if attempt.number and not attempt.number % _COPIED_EVERY and attempt.processes and directory.named is None:
+        texts = {name: directory.storage.read(name) for name in map(_file_name, range(attempt.number))}
+        copies = {name: text.decode(errors="replace") for name, text in texts.items() if text}
+        directory.storage.put(EARLIER_ATTEMPTS, msgspec.json.encode(copies))

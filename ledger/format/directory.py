@@ -7,15 +7,20 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
+from ledger.buckets.urls import Url, url_in
 from ledger.errors import LedgerError
+from ledger.format import fixed_view
+from ledger.format.bucket_storage import BucketStorage
+from ledger.format.catalog import WRITERS
 from ledger.format.documents import check_version
 from ledger.format.paths import PathLike as PathLike
 from ledger.format.paths import expanded
-from ledger.format.storage import Storage, read_required, storage_at
+from ledger.format.storage import MARKER as MARKER
+from ledger.format.storage import LocalStorage, Storage, read_required
 
-MARKER = "ledger.json"
 TRAINERS_FOLDER = "ledger"
 """Where a `LedgerTrainer` records, inside its `output_dir`."""
+Location = Path | Url
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,12 @@ class RunDirectory:
     path: Path
     run_id: str
     storage: Storage
+    named: Location | None = None
+    """Where the user has the run, if that is not `path`."""
+
+    @property
+    def location(self) -> Location:
+        return self.named or self.path
 
     @property
     def journal(self) -> Path:
@@ -40,12 +51,16 @@ class RunDirectory:
         return self.journal / "gathered"
 
     @classmethod
-    def find(cls, path: Path) -> "RunDirectory | None":
-        """The run at `path`, or None if there is none."""
-        return cls.find_in(storage_at(path), path)
+    def find(cls, where: Location) -> "RunDirectory | None":
+        """The run that is there, or None. One from a bucket can only be read, and stays as it is now."""
+        if isinstance(where, Url):
+            view = fixed_view.in_bucket(BucketStorage(where))
+        elif not os.path.isdir(where / WRITERS) or (view := fixed_view.by_catalog(LocalStorage(where))) is None:
+            return cls.find_in(LocalStorage(where), where)
+        return None if view is None else cls.find_in(view, view.scratch, where)
 
     @classmethod
-    def find_in(cls, storage: Storage, path: Path) -> "RunDirectory | None":
+    def find_in(cls, storage: Storage, path: Path, named: Location | None = None) -> "RunDirectory | None":
         """The run in `storage`, with its journals and its lock under `path`, or None if there is none."""
         run, marker = storage.locate(""), storage.locate(MARKER)
         try:
@@ -66,7 +81,7 @@ class RunDirectory:
                 f"{marker} is damaged, or not a ledger's file ({error}). Restore it from a copy, "
                 "or use another directory."
             ) from None
-        return cls(path, fields["run_id"], storage)
+        return cls(path, fields["run_id"], storage, named)
 
     @classmethod
     def open(cls, path: PathLike) -> "RunDirectory":
@@ -74,27 +89,32 @@ class RunDirectory:
         where = absolute(path)
         found = cls.find(where) or cls.find(absolute(where / TRAINERS_FOLDER))
         if found is None:
-            why = "it has no ledger.json" if storage_at(where).exists("") else "there is no such directory"
-            raise LedgerError(f"{path} is not a run: {why}. Pass the path that was given to ledger.record.")
+            if isinstance(where, Url):
+                BucketStorage(where).require_bucket()
+            exists = isinstance(where, Url) or LocalStorage(where).exists("")
+            why = "it has no ledger.json" if exists else "there is no such directory"
+            raise LedgerError(
+                f"{url_in(path) or path} is not a run: {why}. Pass the path that was given to ledger.record."
+            )
         return found
 
     @classmethod
     def create(cls, path: Path, run_id: str | None = None) -> "RunDirectory":
         run_id = run_id or uuid.uuid4().hex
-        storage = storage_at(path)
-        storage.put(MARKER, _marker(run_id, 1))
+        storage = LocalStorage(path)
+        storage.put(MARKER, marker_for(run_id, 1))
         return cls(path, run_id, storage)
 
     def require_version(self, version: int) -> None:
         """Call this before writing what an older reader would misread. It then refuses the run instead."""
         if json.loads(read_required(self.storage, MARKER))["version"] < version:
-            self.storage.put(MARKER, _marker(self.run_id, version))
+            self.storage.put(MARKER, marker_for(self.run_id, version))
 
 
-def _marker(run_id: str, version: int) -> bytes:
+def marker_for(run_id: str, version: int) -> bytes:
     return (json.dumps({"version": version, "run_id": run_id}) + "\n").encode()
 
 
-def absolute(path: PathLike) -> Path:
+def absolute(path: PathLike) -> Location:
     """The path as it is now, so that a later change of the working directory does not move the run."""
-    return Path(os.path.realpath(expanded(path, "a run")))
+    return url_in(path) or Path(os.path.realpath(expanded(path, "a run")))

@@ -37,6 +37,9 @@ class Segment(NamedTuple):
         return frames.encode(frames.HEADER, 0, self, text=(run_id + attempt_id).encode())
 
 
+HEADER_SIZE = len(Segment(0, 0, 0).header("0" * 32, "0" * _ID_DIGITS))
+
+
 def segments_in(folder: Path) -> list[tuple[Segment, Path]]:
     matches = filter(None, map(_NAME.fullmatch, list_folder(folder)))
     return sorted((Segment(*map(int, match.groups())), folder / match.group()) for match in matches)
@@ -103,8 +106,7 @@ class JournalReader:
 
     def read(self, segment: Segment, path: Path, offset: int) -> SegmentContent:
         """The whole frames from the stream's `offset` on. A segment that is gone was sealed meanwhile."""
-        run_id = self._directory.run_id
-        size = len(segment.header(run_id, "0" * _ID_DIGITS))
+        run_id, size = self._directory.run_id, HEADER_SIZE
         offset = max(offset, segment.start + size)
         with disk("read", path):
             try:

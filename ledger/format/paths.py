@@ -5,9 +5,10 @@ import os
 import reprlib
 from pathlib import Path
 
+from ledger.buckets.urls import Url, url_in
 from ledger.errors import LedgerError
 
-PathLike = str | os.PathLike[str]
+PathLike = str | os.PathLike[str] | Url
 
 _ROOM = "x" * 128
 """Longer than the relative path of any file in a run, and than any draft's name."""
@@ -18,6 +19,8 @@ def expanded(path: PathLike, of: str) -> Path:
 
     `of` says what the path is for, in a message.
     """
+    if (url := url_in(path)) is not None:
+        raise LedgerError(f"The path of {of} must be a local one, not {url}. Copy the file with your store's own tool.")
     text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
     if not isinstance(text, str) or not text or "\0" in text:
         raise LedgerError(f"The path of {of} must name it, and {reprlib.repr(path)} does not.")

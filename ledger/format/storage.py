@@ -1,6 +1,6 @@
 """Where a run's lasting files are kept: `ledger.json`, the attempts, the Arrow files and the manifest.
 
-All access to those files goes through a `Storage`, so another kind of store needs one more class. Journals and the
+All access to those files goes through a `Storage`. Journals and the
 lock are not among them: they need a local disk, and stay under `RunDirectory.path`.
 """
 
@@ -13,6 +13,7 @@ from typing import Protocol
 from ledger.errors import LedgerError, disk
 from ledger.format.atomic import atomic_file
 
+MARKER = "ledger.json"
 RESTORE = "Restore it from a copy of the run."
 
 
@@ -93,11 +94,6 @@ class LocalStorage:
         path = self._root / name
         with disk("remove", path.name):
             os.unlink(path)
-
-
-def storage_at(path: Path) -> Storage:
-    """The storage of the run at `path`, which need not exist yet. This is the one place that picks the class."""
-    return LocalStorage(path)
 
 
 def read_required(storage: Storage, name: str) -> bytes:

@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ from xxhash import xxh3_64_hexdigest
 
 from ledger.arrays import Ints
 from ledger.errors import LedgerError, check_int, warn
-from ledger.format.directory import PathLike, absolute
+from ledger.format.directory import Location, PathLike, absolute
 from ledger.loader.shards import grouped, locate
 from ledger.order.adapters import SamplerAdapter
 from ledger.order.batches import Shard
@@ -42,7 +41,7 @@ class Naming(NamedTuple):
 class CommonOptions:
     """Those that a stream has too."""
 
-    path: Path
+    path: Location
     accumulate: int
     seed: int | None
     seeding: str

@@ -1,11 +1,11 @@
 """Where a loader's batches come from. It is the only part in which recording and replaying differ."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
 from ledger.arrays import Ints
 from ledger.format.attempts import Change, Joined
+from ledger.format.directory import Location
 from ledger.format.states import Origin, State
 from ledger.loader.orderings import Orderings
 from ledger.loader.shards import ShardSpec
@@ -53,7 +53,7 @@ class Plan(Protocol):
     `SamplerPlan` takes the batches from the user's sampler, and `ReplayPlan` from a run's files.
     """
 
-    path: Path | None
+    path: Location | None
     """Where the loader records, if it does."""
     shard_spec: ShardSpec
     keys: Keys | None

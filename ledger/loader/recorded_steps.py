@@ -46,7 +46,7 @@ class RecordedSteps:
         ranks: Iterable[int] | int | None,
     ) -> None:
         self.history = history
-        self.path = history.snapshot.directory.path
+        self.path = history.path
         if ranks is not None:
             listed = ranks if isinstance(ranks, Iterable) else [ranks]
             ranks = tuple(sorted({check_int("A rank", rank) for rank in listed}))

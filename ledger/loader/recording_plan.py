@@ -1,11 +1,11 @@
 """What the plans of a loader that records have in common: its seed, its shard, and how its batches are numbered."""
 
 from collections.abc import Iterable
-from pathlib import Path
 
 import torch
 
 from ledger.errors import LedgerError
+from ledger.format.directory import Location
 from ledger.loader import shards
 from ledger.loader.default_seeds import DefaultSeed
 from ledger.loader.options import CommonOptions
@@ -25,7 +25,7 @@ class RecordingPlan:
     steerable = True
 
     def __init__(self, options: CommonOptions, named: Shard | None, generator: torch.Generator) -> None:
-        self.path: Path | None = options.path
+        self.path: Location | None = options.path
         self.shard_spec = shards.ShardSpec(named, options.group, options.local)
         self.accumulate = options.accumulate
         self.default_seed = DefaultSeed(generator, options.path)

@@ -7,10 +7,10 @@ import sys
 import weakref
 from collections.abc import Callable
 from functools import cache
-from pathlib import Path
 from typing import Protocol
 
 from ledger.errors import LedgerError
+from ledger.format.directory import Location
 
 CLOSE_SECONDS = 30.0
 # After an exception the other ranks are most likely stuck in a collective, and the launcher is waiting.
@@ -24,25 +24,25 @@ class Closable(Protocol):
 
 
 # By process too, since a forked child must leave its parent's loaders alone.
-_open: dict[tuple[int, Path], Closable] = {}
+_open: dict[tuple[int, Location], Closable] = {}
 # Replays hold nothing open, and are closed only to say if passes were left.
 _replays: weakref.WeakKeyDictionary[Closable, int] = weakref.WeakKeyDictionary()
-_reserved: dict[tuple[int, Path], Closable] = {}
+_reserved: dict[tuple[int, Location], Closable] = {}
 """The loaders that a framework is training on."""
 stand_by_rules: list[Callable[[], bool]] = []
 """A running framework's way to tell that the loader being made is for it to take, or else for a look at the data."""
 
 
-def reserve(path: Path, session: Closable) -> None:
+def reserve(path: Location, session: Closable) -> None:
     _reserved[os.getpid(), path] = session
 
 
-def unreserve(path: Path, session: Closable) -> None:
+def unreserve(path: Location, session: Closable) -> None:
     if _reserved.get((os.getpid(), path)) is session:
         del _reserved[os.getpid(), path]
 
 
-def is_reserved_for_other(path: Path, session: Closable) -> bool:
+def is_reserved_for_other(path: Location, session: Closable) -> bool:
     return _reserved.get((os.getpid(), path), session) is not session
 
 
@@ -50,7 +50,7 @@ def watch(replay: Closable) -> None:
     _replays[replay] = os.getpid()
 
 
-def claim(path: Path, session: Closable) -> None:
+def claim(path: Location, session: Closable) -> None:
     earlier = _open.get((os.getpid(), path))
     if earlier is not None and earlier is not session:
         earlier.close(CLOSE_SECONDS, failing=True)
@@ -58,7 +58,7 @@ def claim(path: Path, session: Closable) -> None:
     _close_at_exit_of(os.getpid())
 
 
-def release(path: Path, session: Closable) -> None:
+def release(path: Location, session: Closable) -> None:
     unreserve(path, session)
     if _open.get((os.getpid(), path)) is session:
         del _open[os.getpid(), path]

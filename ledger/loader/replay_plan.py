@@ -2,13 +2,13 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from ledger.errors import LedgerError
 from ledger.format.attempts import Attempt, Replayed
+from ledger.format.directory import Location
 from ledger.format.states import BatchLayout, Origin, State
 from ledger.loader import checkpoint, shards
 from ledger.loader.orderings import Orderings
@@ -43,7 +43,12 @@ class ReplayPlan:
     ranks_share: None = None
 
     def __init__(
-        self, recorded: RecordedSteps, dataset: Any, keys: Keys | None, into: Path | None, shard_spec: shards.ShardSpec
+        self,
+        recorded: RecordedSteps,
+        dataset: Any,
+        keys: Keys | None,
+        into: Location | None,
+        shard_spec: shards.ShardSpec,
     ) -> None:
         if into == recorded.path:
             raise LedgerError(f"into= is the run that is replayed, {into}. Give the replay a directory of its own.")

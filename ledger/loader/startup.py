@@ -1,6 +1,7 @@
 """Making a loader's session. It starts up at once if it can, and otherwise at its first batch or load."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import TypeVar
 
 from ledger.errors import LedgerError
@@ -32,7 +33,9 @@ def start_recording(make_plan: Callable[[], P], local: bool) -> tuple[Session, P
     try:
         if local or shards.grouped():
             session.start()
-        else:  # a process group may still come, so only what this process can see is checked now
+        elif isinstance(
+            plan.path, Path
+        ):  # a process group may still come, so only what this process can see is checked now
             RunDirectory.find(plan.path)
             check_free(plan.path)
     except BaseException:

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 from ledger.errors import LedgerError, warn
 from ledger.format.attempts import Attempt
+from ledger.format.directory import Location
 from ledger.format.extras import keys_in
 from ledger.format.states import Origin, SavedStream, State
 from ledger.format.storage import RESTORE
@@ -72,7 +73,7 @@ class StreamReplayPlan(ReplayPlan):
     """Each process plays one rank, since a dataset is built for one."""
 
     def __init__(
-        self, recorded: RecordedSteps, stream: Stream, into: Path | None, shard_spec: shards.ShardSpec
+        self, recorded: RecordedSteps, stream: Stream, into: Location | None, shard_spec: shards.ShardSpec
     ) -> None:
         self.stream = stream
         super().__init__(recorded, stream.dataset, None, into, shard_spec)

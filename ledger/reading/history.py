@@ -7,7 +7,6 @@ rows are superseded.
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, lru_cache, partial
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +18,7 @@ from ledger.arrays import Ints
 from ledger.errors import LedgerError, check_int, warn
 from ledger.format.attempts import Attempt, KeyOf, Parent
 from ledger.format.columns import read_column
-from ledger.format.directory import PathLike, RunDirectory
+from ledger.format.directory import Location, PathLike, RunDirectory
 from ledger.format.tables import BATCHES, METRICS, PEEKS, SKIPS, Table, in_order
 from ledger.reading.datasets import Datasets
 from ledger.reading.snapshot import ANY, Bounds, ScanTask, Snapshot
@@ -61,13 +60,13 @@ class History:
         if self._asked is not None and self._asked not in snapshot.numbers:
             known = f"0 to {snapshot.numbers[-1]}" if snapshot.numbers else "none yet"
             raise LedgerError(
-                f"{snapshot.directory.path} has no attempt {attempt}; its attempts are {known}. "
+                f"{self.path} has no attempt {attempt}; its attempts are {known}. "
                 "Leave the attempt out to get the newest."
             )
 
     @property
-    def path(self) -> Path:
-        return self.snapshot.directory.path
+    def path(self) -> Location:
+        return self.snapshot.directory.location
 
     @cached_property
     def attempt(self) -> int | None:

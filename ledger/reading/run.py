@@ -29,8 +29,10 @@ class Run:
         return f"<ledger.Run {str(self.path)!r}>"
 
     @property
-    def path(self) -> Path:
-        return self._history.path
+    def path(self) -> Path | str:
+        """Its directory, or its URL without any credentials."""
+        path = self._history.path
+        return path if isinstance(path, Path) else str(path)
 
     @property
     def attempt(self) -> int | None:

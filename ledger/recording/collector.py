@@ -9,10 +9,13 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from ledger.buckets.urls import url_in
 from ledger.errors import LedgerError, disk
+from ledger.format.bucket_storage import BucketStorage
 from ledger.format.directory import RunDirectory
 from ledger.format.journals import Segment, segments_in
-from ledger.format.storage import storage_at
+from ledger.format.spooled_storage import SpooledStorage
+from ledger.format.storage import LocalStorage
 from ledger.recording.drift import Drift, Status
 from ledger.recording.journal import write_copy
 from ledger.recording.messages import Receipt, Report, RunAddress, Standing
@@ -42,8 +45,9 @@ class Collector:
     """Takes reports on several threads, and seals on another. All that it must not lose is on disk."""
 
     def __init__(self, run: RunAddress, size: int, token: str) -> None:
-        path = Path(run.path)
-        self._directory = directory = RunDirectory(path, run.run_id, storage_at(path))
+        path, url = Path(run.path), url_in(run.url)
+        storage = LocalStorage(path) if url is None else SpooledStorage(path, BucketStorage(url))
+        self._directory = directory = RunDirectory(path, run.run_id, storage, url)
         self._size, self._closed_list = size, closed_list(directory, token)
         self._lock = threading.Lock()
         self._drift, self._schedule = Drift(), SealingSchedule(size, run.age)

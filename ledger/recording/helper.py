@@ -1,18 +1,16 @@
 """Starting, restarting and ending rank 0's helper process. `server.py` is what runs in it."""
 
 import errno
-import os
 import subprocess
 import sys
 import threading
 import uuid
-import weakref
 from contextlib import suppress
-from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
+from ledger.children import close_input, start_child
 from ledger.errors import LedgerError
 from ledger.recording import messages
 from ledger.recording.messages import Announce, Endpoint, Message
@@ -24,14 +22,6 @@ T = TypeVar("T")
 _START_SECONDS = 30.0
 _STARTS_TRIED = 8
 _PORTS_TRIED = 16
-# It takes this very package. The job's other folders come last, so that no file of the user's hides a library's.
-_PROGRAM = (
-    "import sys; sys.path.insert(0, sys.argv[1]); import ledger; sys.path[:] = sys.path[1:] + sys.argv[2:]; "
-    "from ledger.recording.server import main; main()"
-)
-# A worker that is forked while a process is being started would inherit its pipes, and hold them open for good.
-_no_forks = threading.RLock()
-_helpers: "weakref.WeakSet[Helper]" = weakref.WeakSet()
 
 
 class Helper:
@@ -46,7 +36,6 @@ class Helper:
         self._lock, self._stopped = threading.RLock(), False
         self._endpoint = Endpoint(LOOPBACK, 0, self.token)
         self._announced: Announce | None = None
-        _helpers.add(self)
 
     def endpoint(self) -> Endpoint:
         with self._lock:
@@ -85,18 +74,8 @@ class Helper:
     def _launch(self) -> str:
         """Returns the process's one line: its port, or what went wrong."""
         self._end_process()
-        environment = os.environ | dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1") | {"PYTHONPATH": ""}
-        folders = [str(Path(__file__).parents[2]), *(os.path.abspath(folder) for folder in sys.path)]
         try:
-            with _no_forks:
-                self.process = process = subprocess.Popen(
-                    [sys.executable, "-P", "-c", _PROGRAM, *folders],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    bufsize=0,
-                    env=environment,
-                    start_new_session=True,  # Ctrl-C is for the job, which needs the helper to close its loader
-                )
+            self.process = process = start_child("ledger.recording.server")
             assert process.stdin is not None
             assert process.stdout is not None
             watchdog = threading.Timer(_START_SECONDS, process.kill)
@@ -129,24 +108,9 @@ class Helper:
 
     def _end_process(self) -> None:
         if (process := self.process) is not None:
-            self.close_pipe()
+            close_input(process)
             with suppress(subprocess.TimeoutExpired):
                 process.wait(1.0)
             process.kill()
             with suppress(subprocess.TimeoutExpired):  # it may be stuck in a file system
                 process.wait(5.0)
-
-    def close_pipe(self) -> None:
-        if self.process is not None and self.process.stdin is not None:
-            self.process.stdin.close()
-
-
-def _leave_to_parent() -> None:
-    """A forked worker must not keep a helper alive."""
-    _no_forks.release()
-    for helper in _helpers:
-        helper.close_pipe()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_no_forks.acquire, after_in_parent=_no_forks.release, after_in_child=_leave_to_parent)

@@ -4,6 +4,7 @@ import time
 from collections import deque
 from contextlib import suppress
 
+from ledger.buckets.urls import Url
 from ledger.errors import LedgerError, warn
 from ledger.format.directory import RunDirectory
 from ledger.format.reach import write_reach
@@ -70,7 +71,9 @@ class Leader(Sender):
             self._noted = attempt, steps
 
     def _call(self, report: Report, chunks: list[bytes]) -> Receipt:
-        report.run = RunAddress(str(self._directory.path), self._directory.run_id, time.monotonic() - self._began)
+        directory, age = self._directory, time.monotonic() - self._began
+        url = directory.named.with_secrets if isinstance(directory.named, Url) else None
+        report.run = RunAddress(str(directory.path), directory.run_id, age, url)
         report.wants_all = self._closing
         with suppress(ConnectionError):  # it has just died, and the next call starts another
             return self._ask(report)

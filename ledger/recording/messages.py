@@ -48,6 +48,8 @@ class RunAddress(NamedTuple):
     path: str
     run_id: str
     age: float
+    url: str | None = None
+    """If `path` is a spool."""
 
 
 class Report(msgspec.Struct, tag=True):

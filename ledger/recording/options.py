@@ -40,6 +40,18 @@ class RecordingOptions:
     tiny_epoch_bytes: int = 1 << 20
     """An epoch under both of these shares a file with the next, so that short epochs do not make a file each."""
 
+    upload_seconds: float = 1.5
+    """The time between two uploads to a bucket. With `send_seconds`, it bounds what is lost with every disk."""
+
+    head_bytes: int = 256 << 10
+    """Up to this, all the journals' new bytes are uploaded each time."""
+
+    lease_seconds: float = 30.0
+    """A job whose uploader has been silent for this long has lost its bucket to any other that asks."""
+
+    linger_seconds: float = 600.0
+    """How long the uploader goes on trying after its job has ended."""
+
 
 OPTIONS = RecordingOptions()
 """This process's options. They are read at each use, so a test can lower them to make a short run act as a long one."""

@@ -1,6 +1,7 @@
 """Starting and ending a recording. This is the loader's way into the package."""
 
 import platform
+import time
 import uuid
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -13,25 +14,32 @@ from typing import Any
 import pyarrow as pa
 import torch
 
+from ledger.buckets.urls import Url
 from ledger.errors import LedgerError, warn
 from ledger.format.attempts import Attempt, Parent, Process, attempt_numbers, read_attempt, write_attempt
+from ledger.format.catalog import Writer
 from ledger.format.columns import write_column
-from ledger.format.directory import RunDirectory
+from ledger.format.directory import Location, RunDirectory
+from ledger.format.fixed_view import settle_copy
 from ledger.format.journals import segments_in
-from ledger.format.storage import storage_at
+from ledger.format.storage import LocalStorage
 from ledger.order.adapters import Probe
 from ledger.order.batches import Shard
 from ledger.reading.history import History
 from ledger.reading.snapshot import Snapshot
-from ledger.recording import nodes, startup
+from ledger.recording import nodes, spool, startup
 from ledger.recording.coordinator import Coordinator
 from ledger.recording.drift import Progress
 from ledger.recording.journal import Journal
 from ledger.recording.leader import Leader
 from ledger.recording.lock import take_lock, try_lock
+from ledger.recording.recovery import take_earlier_spools
 from ledger.recording.sealing import seal_leftovers
 from ledger.recording.sender import Sender
 from ledger.recording.trouble import warn_from_thread
+from ledger.recording.uploader import Holding
+
+_FAILING_SECONDS = 3.0
 
 
 @dataclass
@@ -64,19 +72,38 @@ class Recording:
     facts: Attempt
     """On rank 0: the attempt that is being recorded."""
 
-    def __init__(self, path: Path, alone: bool, info: Callable[[], StartupInfo]) -> None:
+    def __init__(self, location: Location, alone: bool, info: Callable[[], StartupInfo]) -> None:
         """Start up. What fails on one process, `info` included, is raised on all."""
         self.progress = Progress()
         self.coordinator = Coordinator(alone)
-        self._path = path
+        self._location = location
+        self._upload: spool.Upload | None = None
         self._lock: Any = None
         self._has_raised_drift = False
         self._gather: Sender | None = None
         try:
+            self._path = self._take_lease(location) if isinstance(location, Url) else location
             self._start(info)
         except BaseException:
             self._release()
+            if self._upload is not None:
+                self._upload.close(_FAILING_SECONDS)
             raise
+
+    def _take_lease(self, url: Url) -> Path:
+        """Returns this node's spool. Only rank 0 reaches the bucket."""
+
+        def take(urls: list[str]) -> Holding:
+            startup.require_same("URL", urls)
+            self._upload = spool.Upload(url)
+            return self._upload.holding
+
+        run_id, writer = self.coordinator.gather_and_decide("start-up", lambda: str(url), take)
+        return Holding(run_id, Writer(*writer)).spool_in(spool.spool_root())
+
+    def _directory_of(self, run_id: str) -> RunDirectory:
+        storage = self._upload.storage if self._upload else LocalStorage(self._path)
+        return RunDirectory(self._path, run_id, storage, self._location if isinstance(self._location, Url) else None)
 
     def _compare_settings(self, make_info: Callable[[], StartupInfo], occasion: str) -> tuple[int, int]:
         """Take on this process's shard. Returns the seed, and the process that knows most of the run."""
@@ -106,7 +133,7 @@ class Recording:
         gather_and_decide, process = self.coordinator.gather_and_decide, self.coordinator.process
         self.seed, best = self._compare_settings(make_info, "start-up")
         found = gather_and_decide("start-up", probe, lambda offers: self._open_run(offers, best))
-        self.directory = RunDirectory(self._path, found["run_id"], storage_at(self._path))
+        self.directory = self._directory_of(found["run_id"])
         self.attempt: int = found["attempt"]
         self.attempt_id: str = found["attempt_id"]
         self.had_history: bool = found["had_history"]
@@ -151,13 +178,16 @@ class Recording:
         info, path = self._info, self._path
         doubts, shape = self._compare_probes([probe for probe, _ in offers])
         self._lock = take_lock(path)
-        directory = RunDirectory.find(path)
-        attempts = attempt_numbers(storage_at(path))
-        if directory is None and (attempts or segments_in(path / "journal")):
+        settle_copy(path)
+        found = RunDirectory.find(path)
+        if found is None and (attempt_numbers(LocalStorage(path)) or segments_in(path / "journal")):
             raise LedgerError(f"{path} holds a run whose ledger.json is missing. Restore it, or use a new path.")
-        directory = directory or RunDirectory.create(path, self._offers[best]["run_id"])
+        run_id = self._upload.holding.run_id if self._upload else self._offers[best]["run_id"]
+        directory = self._directory_of((found or RunDirectory.create(path, run_id)).run_id)
         nodes.keep_copies(directory, offers[best][1])
-        problems = doubts + seal_leftovers(directory).problems
+        sealed = seal_leftovers(directory)
+        taken = take_earlier_spools(directory, sealed) if self._upload else []
+        problems = doubts + sealed.problems
         snapshot = Snapshot(directory)
         files = self._write_columns(directory)
         if (elsewhere := nodes.take_over(directory)) and elsewhere[-1] == attempt_numbers(directory.storage)[-1]:
@@ -178,11 +208,16 @@ class Recording:
         number = max(snapshot.numbers, default=-1) + 1
         self.facts = Attempt(number=number, versions=_versions(), **_new_identity(), **facts)
         write_attempt(directory, self.facts)
+        had_history = _has_history(snapshot)
+        if self._upload is not None:
+            self._upload.publish(self.coordinator.seconds)
+        for earlier in taken:
+            spool.remove(earlier)
         return {
             "run_id": directory.run_id,
             "attempt": number,
             "attempt_id": self.facts.id,
-            "had_history": _has_history(snapshot),
+            "had_history": had_history,
             "batches_per_epoch": self.facts.batches_per_epoch,
             "problems": problems,
             "copies": nodes.copies_after(directory, min(one["attempt"] for one in self._offers)) if offers[1:] else [],
@@ -199,13 +234,15 @@ class Recording:
             if RunDirectory.find(self._path) is None:
                 RunDirectory.create(self._path, self.directory.run_id)
             nodes.keep_copies(self.directory, copies)
+            if self.directory.named is not None:
+                spool.take_journals(self.directory)
             self.journal.adopt_leftovers()
         self._gather = Sender(coordinator.endpoint, coordinator.process, coordinator.size, self.journal, self.progress)
 
     @property
     def gather(self) -> Sender:
         if self._gather is None:
-            raise LedgerError(f"The loader that recorded to {self._path} is closed. Call ledger.record again.")
+            raise LedgerError(f"The loader that recorded to {self._location} is closed. Call ledger.record again.")
         return self._gather
 
     def raise_drift(self) -> None:
@@ -233,6 +270,8 @@ class Recording:
             attempt = replace(attempt, number=attempt.number + 1, **_new_identity())
         write_attempt(self.directory, attempt)
         self.facts = attempt
+        if self._upload is not None:  # states will name it. If the bucket is away, it follows as soon as it can
+            self._upload.flush(min(_FAILING_SECONDS, self.coordinator.seconds / 2))
         return nodes.copy_of(attempt)
 
     def enter(self, described: dict[str, Any]) -> None:
@@ -249,12 +288,16 @@ class Recording:
         """Without `patient`, the job may be failing, and the other ranks stuck."""
         if self._gather is None:
             return
-        gather = self._gather
+        gather, end = self._gather, time.monotonic() + seconds
         try:
             self.journal.close()
             undone = gather.finish(seconds, patient and not quietly)
         finally:
             self._release()
+            if self._upload is not None and (
+                unsent := self._upload.close(max(_FAILING_SECONDS, end - time.monotonic()))
+            ):
+                warn_from_thread(unsent) if quietly else warn(unsent)
         if undone and not (quietly and self.coordinator.process == 0):
             warn(
                 f"{undone} Nothing is lost: the journal is in {self.directory.journal} on that node, and the "

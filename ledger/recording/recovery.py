@@ -1,63 +1,116 @@
 """`ledger recover`: sealing what a dead job left, and joining the parts of a run that several nodes have led."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ledger.buckets.urls import Url
 from ledger.errors import LedgerError
 from ledger.format import finished
 from ledger.format.attempts import attempt_numbers, read_attempt, write_attempt
-from ledger.format.directory import PathLike, RunDirectory, absolute
+from ledger.format.directory import MARKER, Location, PathLike, RunDirectory, absolute
 from ledger.format.finished import FinishedFile, OpenFile
+from ledger.format.fixed_view import settle_copy
 from ledger.format.journals import JournalReader, Segment, journal_folder, segments_in
 from ledger.format.reach import read_reach, write_reach
-from ledger.format.storage import read_required
+from ledger.format.spooled_storage import UPLOADED, SpooledStorage
+from ledger.format.storage import LocalStorage, read_required
 from ledger.format.tables import BATCHES, TABLES, Table
+from ledger.recording import spool
 from ledger.recording.lock import take_lock
 from ledger.recording.nodes import is_copy
 from ledger.recording.sealing import Sealed, Sealer, seal_leftovers
+from ledger.recording.waiting import deadline_seconds
 
 _NAMES_A_ROW = "rank", "serial", "seq", "name", "kept", "failed"
 
 
 def recover(path: PathLike, journals: Iterable[PathLike] = ()) -> Sealed:
     """Seal what a dead job left, with what other nodes hold: their run or `journal` directories."""
-    directory = RunDirectory.open(path)
+    directory, others = RunDirectory.open(path), list(map(absolute, journals))
+    if isinstance(where := directory.location, Url):
+        return _recover_in_bucket(where, others)
     if segments_in(directory.journal) and not _has_led(directory):
         raise LedgerError(
             f"{path} has journals and no attempts of its own, so it is not rank 0's directory. "
             f"Run `ledger recover RANK_0_RUN {path}`."
         )
+    found = _find_others(directory, others)
+    lock = take_lock(where)
+    try:
+        settle_copy(where)
+        return _take_in(RunDirectory(where, directory.run_id, LocalStorage(where)), *found)
+    finally:
+        lock.release()
+
+
+def _recover_in_bucket(url: Url, others: list[Location]) -> Sealed:
+    upload = spool.Upload(url, must_exist=True)
+    try:
+        directory = RunDirectory(upload.spool, upload.holding.run_id, upload.storage, url)
+        sealed = _take_in(directory, *_find_others(directory, others))
+        taken = take_earlier_spools(directory, sealed)
+        upload.publish(deadline_seconds())
+    finally:
+        trouble = upload.close(deadline_seconds())
+    if trouble is not None:
+        raise LedgerError(trouble)
+    for folder in taken:
+        spool.remove(folder)
+    return sealed
+
+
+def take_earlier_spools(directory: RunDirectory, sealed: Sealed) -> list[Path]:
+    """Add what earlier jobs on this node could not upload. Returns the spools that can go, once that is uploaded."""
+    taken = []
+    for earlier in spool.earlier_spools(directory.path):
+        try:
+            if (earlier / MARKER).exists():
+                _take_in(directory, *_find_others(directory, [earlier]), sealed)
+            taken.append(earlier)
+        except LedgerError as error:
+            sealed.problems.append(f"{earlier} cannot be added to the run, and stays until you remove it. {error}")
+    return taken
+
+
+def _find_others(
+    directory: RunDirectory, others: list[Location]
+) -> tuple[list[RunDirectory], list[tuple[Segment, Path]]]:
+    """The parts of the run that other nodes have led, and all the journals."""
     copies: list[tuple[Segment, Path]] = []
     parts: list[RunDirectory] = []
-    for given in map(absolute, journals):
-        folder = journal_folder(given)
-        if folder is None:
+    for given in others:
+        other = RunDirectory.open(given) if isinstance(given, Url) else RunDirectory.find(given)
+        if other and isinstance(directory.storage, SpooledStorage) and other.storage.exists(UPLOADED):
+            other = replace(other, storage=SpooledStorage(other.path, directory.storage.bucket))
+        if (folder := journal_folder(other.path if other else Path(str(given)))) is None:
             raise LedgerError(f"{given} is not a directory. Pass a node's run directory or its journal folder.")
-        other = RunDirectory.find(given)
         if other and other.run_id != directory.run_id:
             raise LedgerError(
-                f"{given} belongs to run {other.run_id}, and {path} is run {directory.run_id}. "
+                f"{given} belongs to run {other.run_id}, and {directory.location} is run {directory.run_id}. "
                 "Pass journals of the same run."
             )
         found = segments_in(folder) + segments_in(folder / "gathered")
         if not found and not other and folder.name != "journal":
             raise LedgerError(f"{folder} holds no journals. Pass a node's run directory or its journal folder.")
         copies += found
-        parts += [other] if other and other.path != directory.path and _has_led(other) else []
+        parts += [other] if other and other.location != directory.location and _has_led(other) else []
     _check_copies(directory, copies, _check_parts([directory, *parts]))
-    lock = take_lock(directory.path)
-    try:
-        # Its own journals come first, so that their rows are among those that a part need not bring.
-        sealed = seal_leftovers(directory)
-        with Sealer.locked(directory):
-            for part in parts:
-                _join(directory, part, sealed)
-        return seal_leftovers(directory, copies, sealed)
-    finally:
-        lock.release()
+    return parts, copies
+
+
+def _take_in(
+    directory: RunDirectory, parts: list[RunDirectory], copies: list[tuple[Segment, Path]], sealed: Sealed | None = None
+) -> Sealed:
+    # Its own journals come first, so that their rows are among those that a part need not bring.
+    sealed = seal_leftovers(directory, (), sealed)
+    with Sealer.locked(directory):
+        for part in parts:
+            _join(directory, part, sealed)
+    return seal_leftovers(directory, copies, sealed)
 
 
 def _has_led(directory: RunDirectory) -> bool:
@@ -79,7 +132,7 @@ def _check_parts(parts: list[RunDirectory]) -> set[int]:
             other = first.setdefault(number, part)
             if other is not part and read_attempt(other, number).id != read_attempt(part, number).id:
                 raise LedgerError(
-                    f"{part.path} and {other.path} cannot be joined: each has an attempt {number} of its own, so one "
+                    f"{part.location} and {other.location} cannot be joined: each has an attempt {number} of its own, so one "
                     "is a copy that went its own way. Both open as they are; keep the one that has your weights."
                 )
     return set(first)
@@ -93,7 +146,7 @@ def _check_copies(directory: RunDirectory, copies: list[tuple[Segment, Path]], k
             raise LedgerError(f"{content.problem} Pass journals of run {directory.run_id} only.")
         if segment.attempt not in known:
             raise LedgerError(
-                f"{file} is of attempt {segment.attempt}, which {directory.path} does not have. "
+                f"{file} is of attempt {segment.attempt}, which {directory.location} does not have. "
                 "Recover into the directory of that job's rank 0."
             )
 
@@ -112,7 +165,7 @@ def _join(directory: RunDirectory, part: RunDirectory, sealed: Sealed) -> None:
             write_reach(directory, number, steps)
     for table in TABLES:
         files = finished.finished_files(directory, table, finished.read_manifest(directory))
-        for file in finished.finished_files(part, table, finished.read_manifest(part)):
+        for file in sorted(set(finished.finished_files(part, table, finished.read_manifest(part))) - set(files)):
             if (added := _join_file(directory, table, files, file, OpenFile(part, table, file))) is not None:
                 files.append(added[0])
                 sealed.files.append(added[0].name_in(table))

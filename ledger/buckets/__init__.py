@@ -1,0 +1,1 @@
+"""Reaching object storage: its URLs, a client, and a process for the client to live in. It knows nothing of runs."""

@@ -1,0 +1,130 @@
+"""The objects under one URL, through `pyarrow.fs`.
+
+A process that has such a client must not fork: its workers can hang for good. `remote.py` keeps it out of those.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl, unquote
+
+import pyarrow as pa
+import pyarrow.dataset
+import pyarrow.fs
+
+from ledger.buckets.urls import Url
+
+_CONNECT_SECONDS = 3.0
+_SILENCE_SECONDS = 10.0
+_TRIES = 2
+
+
+class Entry(NamedTuple):
+    """An object in a listing."""
+
+    size: int
+    modified: float
+    """In seconds, by the store's own clock."""
+
+
+class Client:
+    """Names are relative to the URL. Whatever fails is an `OSError`, whose text has no secret."""
+
+    def __init__(self, url: Url) -> None:
+        self._url = url
+        with self._errors():
+            self._store, self._root = _s3(url) if url.scheme == "s3" else _other(url)
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, ImportError, pa.ArrowException) as error:
+            raise OSError(self._url.scrubbed(str(error))) from None
+
+    def _path(self, name: str) -> str:
+        return f"{self._root}/{name}".rstrip("/")
+
+    def list(self, folder: str, recursive: bool = False) -> dict[str, Entry]:
+        """The objects in it. The store gives them page by page."""
+        with self._errors():
+            found = self._store.get_file_info(pa.fs.FileSelector(self._path(folder), True, recursive))
+        start = len(self._root) + 1
+        return {one.path[start:]: Entry(one.size, one.mtime_ns / 1e9) for one in found if one.is_file}
+
+    def has_bucket(self) -> bool:
+        with self._errors():
+            return bool(self._store.get_file_info(self._root.partition("/")[0]).type != pa.fs.FileType.NotFound)
+
+    def get(self, name: str, size: int | None = None) -> bytes | None:
+        """None if there is no such object. With its `size`, this takes one request instead of two."""
+        with self._errors():
+            try:
+                # A fragment is the only way to open a file whose size is known. Its format plays no part.
+                with (
+                    pa.dataset.IpcFileFormat()
+                    .make_fragment(self._path(name), self._store, file_size=size)
+                    .open() as file
+                ):
+                    return bytes(file.read())
+            except FileNotFoundError:
+                return None
+            except OSError:
+                if size is None:
+                    raise
+        return self.get(name)  # it is gone, or has another size by now
+
+    def put(self, name: str, data: bytes) -> None:
+        """The object appears whole or not at all."""
+        with self._errors():
+            # No `with`: leaving that by an error would commit a part.
+            stream = self._store.open_output_stream(self._path(name), compression=None)
+            stream.write(data)
+            stream.close()
+
+    def delete(self, name: str) -> None:
+        with self._errors():
+            try:
+                self._store.delete_file(self._path(name))
+            except FileNotFoundError:
+                return
+
+
+def _s3(url: Url) -> tuple[Any, str]:
+    """Not by `from_uri`, which has no deadlines and takes three requests for a put."""
+    options: dict[str, Any] = dict(parse_qsl(url.query))
+    if unknown := options.keys() - {"region", "scheme", "endpoint_override"}:
+        raise ValueError(f"it has {len(unknown)} option(s) other than region, scheme and endpoint_override")
+    if endpoint := os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL"):
+        options.setdefault("endpoint_override", endpoint)
+    if "region" not in options:
+        named = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
+        options["region"] = (named or "us-east-1") if "endpoint_override" in options else _region(url.host, named)
+    if url.user:
+        options |= {"access_key": unquote(url.user), "secret_key": unquote(url.password)}
+    if int(pa.__version__.partition(".")[0]) >= 21:
+        options["allow_delayed_open"] = True
+    store = pa.fs.S3FileSystem(
+        **options,
+        background_writes=False,
+        connect_timeout=_CONNECT_SECONDS,
+        request_timeout=_SILENCE_SECONDS,
+        retry_strategy=pa.fs.AwsStandardS3RetryStrategy(_TRIES),
+    )
+    return store, f"{url.host}/{url.prefix}".rstrip("/")
+
+
+def _region(bucket: str, named: str | None) -> str:
+    """A bucket need not be in the job's own region."""
+    try:
+        return str(pa.fs.resolve_s3_region(bucket))
+    except OSError:
+        if named is None:
+            raise
+        return named
+
+
+def _other(url: Url) -> tuple[Any, str]:
+    store, root = pa.fs.FileSystem.from_uri(url.with_secrets)
+    return store, root.strip("/")

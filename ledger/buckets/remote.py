@@ -1,0 +1,150 @@
+"""An object that lives in a process of its own, and whose methods are called through a pipe.
+
+That keeps a bucket's client out of a training process. The process ends when this one does, however that happens.
+"""
+
+import importlib
+import os
+import pickle
+import select
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import IO, Any
+
+from ledger.buckets.urls import Url
+from ledger.children import close_input, start_child
+from ledger.errors import LedgerError
+
+_CALL_SECONDS = 60.0
+_CLIENT_IDLE_SECONDS = 20.0
+
+
+class Remote:
+    """`kind` is a class, as `module:name`. It is made with `arguments` at the first call, and anew if its process has
+    ended. When that process's input closes, the object's `leave` is called, if it has one."""
+
+    def __init__(self, kind: str, *arguments: Any, idle_seconds: float | None = None) -> None:
+        self.arguments = arguments
+        self.process: subprocess.Popen[bytes] | None = None
+        self._kind, self._idle_seconds = kind, idle_seconds
+        self._lock, self._owner = threading.RLock(), os.getpid()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _remade, (self._kind, self.arguments, self._idle_seconds)
+
+    def call(self, method: str, *arguments: Any, seconds: float = _CALL_SECONDS) -> Any:
+        """Raises what the method raises if that is an `OSError` or ours, and an `OSError` if there is no answer."""
+        if self._owner != os.getpid():
+            self.process, self._lock, self._owner = None, threading.RLock(), os.getpid()
+        with self._lock:
+            try:
+                is_sound, value = self._exchange((method, arguments), seconds)
+            except (EOFError, BrokenPipeError):  # it has just ended, as an idle one does
+                try:
+                    is_sound, value = self._exchange((method, arguments), seconds)
+                except EOFError:
+                    raise OSError(f"the process that reaches it, {sys.executable}, has ended") from None
+        if not is_sound:
+            raise value
+        return value
+
+    def _exchange(self, request: tuple[str, tuple[Any, ...]], seconds: float) -> tuple[bool, Any]:
+        try:
+            if (process := self.process) is None:
+                self.process = process = start_child(__name__)
+                _send(process.stdin, (self._kind, self.arguments, self._idle_seconds))
+            _send(process.stdin, request)
+            return _receive(process.stdout, seconds)  # type: ignore[no-any-return]
+        except TimeoutError:
+            if self.process is not None:
+                self.process.kill()
+            self.close()
+            raise
+        except BaseException:  # its answer would be taken for that of the next call
+            self.close()
+            raise
+
+    def close(self) -> None:
+        """Let the process end in its own time."""
+        process, self.process = self.process, None
+        if process is not None and process.stdout is not None and self._owner == os.getpid():
+            close_input(process)
+            process.stdout.close()
+            with suppress(RuntimeError):  # the interpreter is ending
+                threading.Thread(target=process.wait, daemon=True).start()
+
+    __del__ = close
+
+
+def _remade(kind: str, arguments: tuple[Any, ...], idle_seconds: float | None) -> Remote:
+    return Remote(kind, *arguments, idle_seconds=idle_seconds)
+
+
+class Bucket:
+    """A `Client`, at arm's length if this process has torch, and so may fork workers."""
+
+    def __init__(self, url: Url) -> None:
+        self.url = url
+        self._remote = Remote("ledger.buckets.client:Client", url, idle_seconds=_CLIENT_IDLE_SECONDS)
+        self._client: Any = None
+
+    def call(self, method: str, *arguments: Any, seconds: float = _CALL_SECONDS) -> Any:
+        if "torch" in sys.modules:
+            return self._remote.call(method, *arguments, seconds=seconds)
+        if self._client is None:
+            self._client = importlib.import_module("ledger.buckets.client").Client(self.url)
+        return getattr(self._client, method)(*arguments)
+
+    def close(self) -> None:
+        self._remote.close()
+
+
+def _send(pipe: IO[bytes] | None, value: Any) -> None:
+    assert pipe is not None
+    data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+    for part in map(memoryview, (len(data).to_bytes(8, "little"), data)):
+        while part:
+            part = part[os.write(pipe.fileno(), part) :]
+
+
+def _receive(pipe: IO[bytes] | None, seconds: float | None) -> Any:
+    assert pipe is not None
+    end, waiting = None if seconds is None else time.monotonic() + seconds, select.poll()
+    waiting.register(pipe, select.POLLIN)
+
+    def read(size: int) -> bytearray:
+        data = bytearray()
+        while len(data) < size:
+            if not waiting.poll(None if end is None else max(0.0, end - time.monotonic()) * 1000):
+                raise TimeoutError(f"no answer came within {seconds:g} s")
+            if not (part := os.read(pipe.fileno(), min(size - len(data), 1 << 20))):
+                raise EOFError
+            data += part
+        return data
+
+    return pickle.loads(read(int.from_bytes(read(8), "little")))
+
+
+def main() -> None:
+    requests, answers = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
+    served: Any = None
+    with suppress(EOFError, TimeoutError, BrokenPipeError):
+        kind, arguments, idle_seconds = _receive(requests, None)
+        module, _, name = kind.partition(":")
+        make = getattr(importlib.import_module(module), name)
+        # Whoever waits for the job's output to end must not wait for this process.
+        for descriptor in 1, 2:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+        while True:
+            method, given = _receive(requests, idle_seconds if served else None)
+            try:
+                served = served or make(*arguments)
+                answer = True, getattr(served, method)(*given)
+            except Exception as error:
+                answer = False, error if isinstance(error, OSError | LedgerError) else OSError(repr(error))
+            _send(answers, answer)
+    getattr(served, "leave", lambda: None)()
+    os._exit(0)

@@ -1,0 +1,75 @@
+"""The URL of a place in a bucket. It may hold a secret, which no message and no file may show."""
+
+import os
+import re
+from dataclasses import dataclass, field, replace
+from urllib.parse import parse_qsl, unquote
+
+from ledger.errors import LedgerError
+
+_SCHEMES = "s3", "gs", "abfs", "abfss"
+# A `Path` keeps only one of the slashes.
+_START = re.compile(rf"(?:({'|'.join(_SCHEMES)}):/+|([a-z][a-z0-9+.-]+):/{{2,}})", re.IGNORECASE)
+# A secret key often has a slash in it, and is pasted as it is.
+_REST = re.compile(r"(?:([^/:@?]*)(?::([^@]*))?@)?([^/?]*)([^?]*)(?:\?(.*))?", re.DOTALL)
+_OPEN_OPTIONS = "region", "scheme", "endpoint_override"
+
+
+@dataclass(frozen=True, repr=False)
+class Url:
+    """As text it is without its credentials and its options."""
+
+    scheme: str
+    host: str
+    """The bucket, or for Azure the account."""
+    prefix: str
+    user: str = field(default="", compare=False)
+    password: str = field(default="", compare=False)
+    query: str = field(default="", compare=False)
+
+    def __str__(self) -> str:
+        is_container = self.scheme.startswith("abfs") and self.user and not self.password
+        return f"{self.scheme}://{f'{self.user}@' if is_container else ''}{self.host}/{self.prefix}".rstrip("/")
+
+    def __repr__(self) -> str:
+        return repr(str(self))
+
+    def __truediv__(self, name: str) -> "Url":
+        return replace(self, prefix=f"{self.prefix}/{name}".strip("/"))
+
+    @property
+    def name(self) -> str:
+        return str(self).rpartition("/")[2]
+
+    @property
+    def with_secrets(self) -> str:
+        credentials = f"{self.user}{f':{self.password}' * bool(self.password)}@" * bool(self.user or self.password)
+        return f"{self.scheme}://{credentials}{self.host}/{self.prefix}{f'?{self.query}' * bool(self.query)}"
+
+    def scrubbed(self, text: str) -> str:
+        """A library's message, without what is secret here."""
+        options = (value for name, value in parse_qsl(self.query) if name not in _OPEN_OPTIONS and len(value) > 7)
+        secrets = [self.query, self.password, unquote(self.password), self.user * bool(self.password), *options]
+        for secret in sorted(filter(None, secrets), key=len, reverse=True):
+            text = text.replace(secret, "***")
+        return text
+
+
+def url_in(path: object) -> Url | None:
+    """None if it is a local path. A scheme that is not known is refused, since it would become a folder's name."""
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if isinstance(text, Url) or not isinstance(text, str) or not (start := _START.match(text.strip())):
+        return text if isinstance(text, Url) else None
+    if start[1] is None:
+        raise LedgerError(
+            f"{start[2]}:// is not a place for a run. Give a local path, or a URL with s3://, gs:// or abfs://."
+        )
+    rest = _REST.fullmatch(text.strip()[start.end() :])
+    assert rest is not None
+    user, password, host, prefix, query = rest.groups("")
+    parts = [part for part in prefix.split("/") if part not in ("", ".")]
+    if not re.fullmatch(r"[\w.-]+(:\d{1,5})?", host) or ".." in parts or "\0" in prefix:
+        raise LedgerError(
+            f"This {start[1]}:// URL names no place in a bucket. It has the form {start[1]}://BUCKET/RUN."
+        )
+    return Url(start[1].lower(), host, "/".join(parts), user, password, query)

@@ -1,0 +1,156 @@
+"""Recording to a bucket, as the training processes see it.
+
+A job records to a local folder, its spool, just as it would to a run's directory. Rank 0 has an uploader beside it.
+"""
+
+import os
+import shutil
+import tempfile
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+from ledger.buckets.remote import Remote
+from ledger.buckets.urls import Url
+from ledger.errors import LedgerError, warn
+from ledger.format.attempts import attempt_numbers, read_attempt
+from ledger.format.bucket_storage import BucketStorage, bucket_errors
+from ledger.format.directory import RunDirectory
+from ledger.format.journals import segments_in
+from ledger.format.paths import expanded
+from ledger.format.spooled_storage import SpooledStorage, read_uploaded
+from ledger.format.storage import LocalStorage, list_folder
+from ledger.format.tables import TABLES
+from ledger.recording.lock import try_lock
+from ledger.recording.options import OPTIONS
+from ledger.recording.trouble import Trouble, warn_from_thread
+from ledger.recording.uploader import Holding, Standing
+
+_SLACK_SECONDS = 30.0
+
+
+def spool_root() -> Path:
+    default = Path(tempfile.gettempdir(), f"ledger-spool-{os.getuid()}")
+    return expanded(os.environ.get("LEDGER_SPOOL") or default, "LEDGER_SPOOL")
+
+
+class Upload:
+    """Rank 0's handle on its uploader. Nothing that fails there is raised once training has begun."""
+
+    def __init__(self, url: Url, must_exist: bool = False) -> None:
+        """It takes the lease."""
+        self._url, root = url, spool_root()
+        self.remote = Remote("ledger.recording.uploader:Uploader", url, root, OPTIONS, None)
+        try:
+            with bucket_errors("reach", url):
+                self.holding: Holding = self.remote.call(
+                    "attach", must_exist, seconds=3 * OPTIONS.lease_seconds + _SLACK_SECONDS
+                )
+        except BaseException:
+            self.remote.close()
+            raise
+        self.spool = self.holding.spool_in(root)
+        self.storage = SpooledStorage(self.spool, BucketStorage(url))
+        self._trouble = Trouble(
+            f"Training goes on, and the record is kept in {self.spool} until the bucket takes it.",
+            f"The upload to {url} has caught up.",
+        )
+        self._stopped = threading.Event()
+        self._watcher = threading.Thread(target=self._watch, name="ledger-upload", daemon=True)
+
+    def publish(self, seconds: float) -> None:
+        """Start-up has written its attempt. It is an error if the bucket does not take that."""
+        url, root, *_ = self.remote.arguments
+        self.remote.arguments = url, root, OPTIONS, self.holding
+        if trouble := self.flush(seconds):
+            raise LedgerError(trouble)
+        self._watcher.start()
+
+    def flush(self, seconds: float, is_last: bool = False) -> str | None:
+        """Returns why the bucket lacks something, if it does. Only the last call waits for an outage to end."""
+        try:
+            trouble: str | None = self.remote.call("flush", seconds, is_last, is_last, seconds=seconds + _SLACK_SECONDS)
+        except (OSError, LedgerError) as error:
+            return f"The uploader has failed: {error}."
+        return trouble
+
+    def _watch(self) -> None:
+        """Each call also starts the uploader anew if it has died."""
+        while not self._stopped.wait(OPTIONS.upload_seconds / 2):
+            try:
+                standing: Standing = self.remote.call("standing")
+            except (OSError, LedgerError) as error:
+                standing = Standing(f"The uploader has failed: {error}.", False)
+            if standing.is_taken_over:
+                warn_from_thread(f"{standing.trouble} Training goes on, and its record stays in {self.spool}.")
+                return
+            self._trouble.note(standing.trouble) if standing.trouble else self._trouble.clear()
+
+    def close(self, seconds: float) -> str | None:
+        """Returns what the user has to know, if the bucket lacks something. Otherwise the spool is removed."""
+        self._stopped.set()
+        is_published = self._watcher.ident is not None
+        if is_published:
+            self._watcher.join(_SLACK_SECONDS)
+        trouble = self.flush(seconds, is_last=True) if is_published else None
+        self.remote.close()
+        self.storage.bucket.close()
+        if trouble is not None:
+            return (
+                f"{self._url} lacks the end of the record. {trouble} It is in {self.spool}. The next launch on this "
+                f"node uploads it, and so does `ledger recover {self._url} {self.spool}`."
+            )
+        self._trouble.clear()
+        if not is_published or not _segments(self.spool):  # those are a late rank's
+            remove(self.spool)
+        return None
+
+
+def _segments(spool: Path) -> list[Path]:
+    return [path for folder in ("journal", "journal/gathered") for _, path in segments_in(spool / folder)]
+
+
+def _unsent_files(spool: Path) -> set[str]:
+    names = {f"{table.name}/{name}" for table in TABLES for name in list_folder(spool / table.name)}
+    return {name for name in names if name.endswith(".arrow")} - read_uploaded(spool).keys()
+
+
+def remove(spool: Path) -> None:
+    shutil.rmtree(spool, ignore_errors=True)
+    with suppress(OSError):
+        spool.parent.rmdir()
+
+
+def earlier_spools(spool: Path) -> list[Path]:
+    """Those that ended jobs of the same run have left on this node."""
+    found = []
+    for name in list_folder(spool.parent):
+        if name < spool.name and (lock := try_lock(spool.parent / name)) is not None:
+            lock.release()
+            found.append(spool.parent / name)
+    return found
+
+
+def take_journals(directory: RunDirectory) -> None:
+    """On another node than rank 0's: move the earlier spools' journals into this one, from where they are sent."""
+    known = {read_attempt(directory, number).id for number in attempt_numbers(directory.storage)}
+    for earlier in earlier_spools(directory.path):
+        other = RunDirectory(earlier, directory.run_id, LocalStorage(earlier))
+        try:
+            is_known = known.issuperset(read_attempt(other, number).id for number in attempt_numbers(other.storage))
+            for path in _segments(earlier) if is_known else ():
+                directory.journal.mkdir(exist_ok=True)
+                os.replace(path, directory.journal / path.name)
+        except (OSError, LedgerError):
+            is_known = False
+        if (is_known or not _segments(earlier)) and not _unsent_files(earlier):
+            remove(earlier)
+        else:
+            warn(left_over(directory, earlier))
+
+
+def left_over(directory: RunDirectory, earlier: Path) -> str:
+    return (
+        f"{earlier} holds batches that {directory.location} lacks. Once this job has ended, add them with "
+        f"`ledger recover {directory.location} {earlier}`, or remove that folder."
+    )
