@@ -105,7 +105,7 @@ class Bucket:
 def _send(pipe: IO[bytes] | None, value: Any) -> None:
     assert pipe is not None
     data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-    for part in map(memoryview, (len(data).to_bytes(8, "little"), data)):
+    for part in memoryview(len(data).to_bytes(8, "little")), memoryview(data):
         while part:
             part = part[os.write(pipe.fileno(), part) :]
 

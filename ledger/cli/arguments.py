@@ -10,7 +10,7 @@ from ledger.errors import LedgerError
 from ledger.reading.history import History
 from ledger.reading.index_files import read_indices
 
-RunPath = Annotated[Path, Argument(metavar="RUN", help="The run's directory.", show_default=False)]
+RunPath = Annotated[str, Argument(metavar="RUN", help="The run's directory or URL.", show_default=False)]
 Attempt = Annotated[
     int | None, Option("--attempt", metavar="N", help="Answer from this attempt's history, not the newest.")
 ]

@@ -179,7 +179,7 @@ def spikes(
 @messages()
 def diff(
     run: RunPath,
-    other: Annotated[Path, Argument(metavar="OTHER", help="The run to compare with.", show_default=False)],
+    other: Annotated[str, Argument(metavar="OTHER", help="The run to compare with.", show_default=False)],
     steps: Steps = None,
     samples_only: Annotated[
         bool, Option("--samples-only", help="Overlook the order and the split within a step.")
@@ -249,7 +249,7 @@ def report(
 def recover(
     run: RunPath,
     journals: Annotated[
-        list[Path] | None,
+        list[str] | None,
         Argument(metavar="JOURNAL_DIR", help="Other nodes' copies of the run.", show_default=False),
     ] = None,
     as_json: Json = False,

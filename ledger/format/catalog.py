@@ -1,8 +1,8 @@
 """How a job that records to a bucket says what the run consists of.
 
-A bucket cannot refuse the write of a job that was paused and has lost its lease. So no job changes an object that another
-reads. Finished files have the names that they have in a folder, which differ by their checksums. All else is under
-`writers/`, in objects of the job's own, and the run is what the newest writer's head names.
+A bucket cannot refuse the write of a job that was paused and has lost its lease. So no job changes an object that
+another reads. Finished files have the names that they have in a folder, which differ by their checksums. All else is
+under `writers/`, in objects of the job's own, and the run is what the newest writer's head names.
 """
 
 import re

@@ -7,7 +7,8 @@ from typing import Any
 
 from ledger import LedgerLoader
 from ledger.errors import LedgerError, check_int
-from ledger.format.directory import PathLike, absolute
+from ledger.format.directory import PathLike
+from ledger.format.paths import expanded
 from ledger.integrations._common import check_accumulation, require_history
 from ledger.integrations._extras import extra
 from ledger.loader.framework import FrameworkDriver, saved_at
@@ -59,7 +60,7 @@ class LedgerCallback(keras.callbacks.Callback):  # type: ignore[misc]
         if backend not in ("torch", "tensorflow"):
             raise LedgerError(f"LedgerCallback works on the torch and the tensorflow backend, not on {backend}.")
         self._driver = FrameworkDriver(loader, "The loader given to LedgerCallback")
-        self._backup_dir = None if backup_dir is None else absolute(backup_dir)
+        self._backup_dir = None if backup_dir is None else expanded(backup_dir, "the backup").resolve()
         self._save_freq = check_int("save_freq", save_freq, 1)
         self._pulls_itself = backend == "tensorflow"
         # Here, since Keras peeks before any hook. TensorFlow loads on a thread, and has generators of its own.

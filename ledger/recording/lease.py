@@ -1,7 +1,7 @@
 """One job at a time records to a URL.
 
-`pyarrow.fs` has no conditional write. So a job puts a claim, lists the claims, and wins only if its own is alone. It then
-renews the lease with each head that it writes. All times are the store's, so the nodes' clocks play no part.
+`pyarrow.fs` has no conditional write. So a job puts a claim, lists the claims, and wins only if its own is alone. It
+then renews the lease with each head that it writes. All times are the store's, so the nodes' clocks play no part.
 """
 
 import random

@@ -132,8 +132,9 @@ def _check_parts(parts: list[RunDirectory]) -> set[int]:
             other = first.setdefault(number, part)
             if other is not part and read_attempt(other, number).id != read_attempt(part, number).id:
                 raise LedgerError(
-                    f"{part.location} and {other.location} cannot be joined: each has an attempt {number} of its own, so one "
-                    "is a copy that went its own way. Both open as they are; keep the one that has your weights."
+                    f"{part.location} and {other.location} cannot be joined: each has an attempt {number} of its "
+                    "own, so one is a copy that went its own way. Both open as they are; keep the one that has your "
+                    "weights."
                 )
     return set(first)
 

@@ -15,13 +15,13 @@ from pathlib import Path
 from ledger.recording import messages
 
 
-def helpers_of(pid):
+def helpers_of(pid, module=b"ledger.recording.server"):
     """The helper processes that this one has started."""
     found = []
     for children in Path(f"/proc/{pid}/task").glob("*/children"):
         with suppress(OSError):
             pids = map(int, children.read_text().split())
-            found += [one for one in pids if b"ledger.recording.server" in Path(f"/proc/{one}/cmdline").read_bytes()]
+            found += [one for one in pids if module in Path(f"/proc/{one}/cmdline").read_bytes()]
     return found
 
 

@@ -399,7 +399,7 @@ def fork_while_the_helper_starts(rank, init):
     helper.endpoint()
     forker.join()
     try:
-        helper.close_pipe()
+        helper.process.stdin.close()
         return helper.process.wait(30)
     finally:
         os.kill(workers[0], signal.SIGKILL)

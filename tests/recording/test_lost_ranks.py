@@ -14,7 +14,8 @@ import pytest
 import torch.utils.data
 
 import ledger
-from ledger.recording import coordinator, helper, startup
+from ledger import children
+from ledger.recording import coordinator, startup
 from ledger.recording.options import OPTIONS
 from ledger.recording.recovery import recover
 from tests.helpers.fault_jobs import (
@@ -247,7 +248,7 @@ def with_failing_locks(rank, job, code, function, *args):
     fcntl.flock = refuse
     # The helper is on the same file system.
     in_helper = f"import fcntl\ndef refuse(*_): raise OSError({code}, 'no locks')\nfcntl.flock = refuse\n"
-    helper._PROGRAM = in_helper + helper._PROGRAM
+    children._PROGRAM = in_helper + children._PROGRAM
     function(rank, job, *args)
 
 

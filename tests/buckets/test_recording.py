@@ -1,0 +1,299 @@
+"""Runs in a bucket of a real S3 server. The oracle is the same job in a folder."""
+
+import itertools
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+from torch.utils.data import DataLoader
+
+import ledger
+from ledger.buckets.urls import url_in
+from ledger.cli import main
+from ledger.format.attempts import Parent, read_attempt, write_attempt
+from ledger.format.directory import RunDirectory
+from ledger.loader.mixin import session_of
+from ledger.reading.step import describe_step
+from ledger.recording.options import OPTIONS
+from ledger.recording.spool import Upload
+from tests.helpers.fuzz_targets import ledger_warnings
+from tests.helpers.loops import Noisy
+from tests.helpers.ranks import Ranks
+from tests.helpers.s3 import KEY, SECRET, hurry
+from tests.helpers.streams import Buffered, Job
+from tests.helpers.trainer_jobs import wait_for
+from tests.helpers.troubles import helpers_of, is_running
+
+KEYS = [f"{index}.png" for index in range(96)]
+
+
+def plain(**options):
+    return DataLoader(Noisy(), 4, shuffle=True, **options)
+
+
+def take(loader, steps):
+    batches = []
+    for batch in itertools.islice(loader.forever(), steps):
+        loader.log(loss=batch[:, 1])
+        batches.append(batch.tolist())
+    return batches
+
+
+def train(path, steps, state=None, workers=0, **options):
+    with ledger.record(plain(num_workers=workers), path, seed=1, keys=KEYS, **options) as loader:
+        if state is not None:
+            loader.load_state_dict(state)
+        return take(loader, steps), loader.state_dict()
+
+
+def answers(path):
+    run = ledger.open(path)
+    return run.samples().to_pylist(), run.metrics(per_sample=True).to_pylist(), run.verify()
+
+
+def upload_of(loader):
+    return session_of(loader).writer.recording._upload
+
+
+def in_many_files(monkeypatch):
+    for name, value in {
+        "file_bytes": 3000,
+        "sealed_bytes_per_process": 0,
+        "segment_bytes": 1500,
+        "head_bytes": 500,
+    }.items():
+        monkeypatch.setattr(OPTIONS, name, value)
+
+
+def test_a_run_goes_from_a_bucket_to_a_folder_and_back(s3, url, run, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    whole = train(run, 70)[0]
+    given = url.replace("s3://", f"s3://{KEY}:{SECRET}@") + "?region=us-east-1"
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "another")
+    first, state = train(given, 10, workers=1)
+    second, state = train(given, 20, state)
+    assert ledger.open(given).path == url
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", KEY)
+    copy = s3.download(url, tmp_path / "copy")
+    assert answers(copy) == answers(url)
+    third, state = train(copy, 20, state)
+    s3.upload(copy, url)  # over the earlier objects, as a sync would
+    assert answers(url) == answers(copy)
+    fourth, state = train(url, 20, state)
+    assert first + second + third + fourth == whole
+    assert answers(url) == answers(run)
+    with ledger.replay(plain(num_workers=1), url, into=f"{url}-again") as loader:
+        assert [batch.tolist() for batch in loader.forever()] == whole
+    for command in ["diff", url, f"{url}-again"], ["recover", given], ["report", given], ["summary", given]:
+        with pytest.raises(SystemExit) as ended:
+            main(command)
+        assert not ended.value.code
+    said = capsys.readouterr().out
+    assert url in said
+    assert sorted(os.listdir(tmp_path)) == ["copy", "report.html", "run", "spool"]
+    assert not os.listdir(tmp_path / "spool")
+    files = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
+    assert not any(SECRET.encode() in text for text in [said.encode(), *files])
+    assert "ledger.buckets.client" not in sys.modules
+
+
+def test_a_stream_resumes_from_a_bucket(url):
+    job = Job(Buffered, workers=2)
+    batches, states = job.run(url, stop=27)
+    assert batches + job.run(url, states[-1])[0] == job.plain()
+
+
+@pytest.mark.parametrize("kind", ["refuses", "hangs"])
+def test_an_outage_is_spooled_and_caught_up(s3, url, run, monkeypatch, kind):
+    in_many_files(monkeypatch)
+    with ledger_warnings() as said, ledger.record(plain(), url, seed=1, keys=KEYS) as loader:
+        batches, spool = loader.forever(), upload_of(loader).spool
+
+        def steps(count):
+            for batch in itertools.islice(batches, count):
+                loader.log(loss=batch[:, 1])
+
+        steps(5)
+        with s3.outage(kind):
+            steps(60)
+            wait_for(lambda: list(spool.glob("batches/*.arrow")), "a sealing")
+            if kind == "refuses":
+                wait_for(lambda: said, "the warning")
+                os.kill(upload_of(loader).remote.process.pid, signal.SIGKILL)
+        steps(7)
+        wait_for(lambda: len(ledger.open(url).metrics()) == 72, "the upload")
+        assert ledger.open(url).verify() == []
+        wait_for(lambda: len(said) != 1, "the word that it has caught up")
+        steps(3)
+    if kind == "refuses":
+        assert "Training goes on" in str(said[0].message)
+        assert "has caught up" in str(said[-1].message)
+    train(run, 75)
+    assert answers(url) == answers(run)
+    assert len([name for name in s3.names(url) if name.startswith("writers/")]) == 2
+
+
+@pytest.mark.parametrize("remedy", ["launch", "recover"])
+def test_an_outage_that_outlasts_the_job(s3, url, run, tmp_path, monkeypatch, remedy):
+    monkeypatch.setattr("ledger.recording.recording._FAILING_SECONDS", 0.3)
+    monkeypatch.setattr(OPTIONS, "lease_seconds", 1.0)
+    loader = ledger.record(plain(), url, seed=1, keys=KEYS)
+    take(loader, 24)
+    upload, state = upload_of(loader), loader.state_dict()
+    with s3.outage(), ledger_warnings() as said:
+        loader.load_state_dict(state)  # an attempt that the bucket does not hear of
+        take(loader, 10)
+        state, uploader = loader.state_dict(), upload.remote.process.pid
+        loader.close(timeout=0)
+        os.kill(uploader, signal.SIGKILL)
+    assert f"`ledger recover {url} {upload.spool}`" in str(said[-1].message)
+    if remedy == "recover":
+        moved = shutil.move(upload.spool, tmp_path / "from the node")
+        with pytest.raises(SystemExit) as ended:
+            main(["recover", url, str(moved)])
+        assert not ended.value.code
+    train(url, 6, state)
+    train(run, 40)
+    assert answers(url) == answers(run)
+    assert not os.listdir(tmp_path / "spool")
+
+
+def start_up(rank, path, environment):
+    os.environ |= environment
+    hurry()
+    with pytest.raises(ledger.LedgerError) as refused:
+        train(path, 1)
+    return str(refused.value)
+
+
+def test_start_up_fails_on_every_rank_with_the_cause(s3, url, tmp_path):
+    environment = s3.environment | {"LEDGER_SPOOL": str(tmp_path / "spool")}
+    wrong = url.replace("s3://", "s3://somebody:hush-hush@")
+    for path, cause in (url.replace("s3://", "s3://no-"), "bucket does not exist"), (wrong, "InvalidAccessKeyId"):
+        with Ranks(2, start_up, path, environment) as ranks:
+            errors = ranks.results()
+        assert all(cause in error and "hush" not in error for error in errors), errors
+    with pytest.raises(ledger.LedgerError, match="no such bucket"):
+        ledger.open(url.replace("s3://", "s3://no-"))
+    with pytest.raises(ledger.LedgerError, match="is not a run"):
+        ledger.open(url)
+    assert not s3.names(url)
+
+
+def until_told(rank, init, url, environment, folder):
+    os.environ |= environment | {"LEDGER_SPOOL": str(folder / "its spool")}
+    hurry(file_bytes=3000, sealed_bytes_per_process=0, lease_seconds=2.0)
+    with ledger_warnings() as said, ledger.record(plain(), url, seed=1, keys=KEYS, local=True) as loader:
+        take(loader, 24)
+        (folder / "state").write_text(json.dumps(state := loader.state_dict()))
+        wait_for((folder / "go on").exists, "the test")
+        take(loader, 48)
+        loader.load_state_dict(state)
+        take(loader, 30)
+    return [str(one.message) for one in said]
+
+
+def test_one_writer_at_a_time(s3, url, run, tmp_path, monkeypatch):
+    """The first is refused a rival while it lives. Then it is paused, replaced, and comes back."""
+    with Ranks(1, until_told, url, s3.environment, tmp_path, join=False) as ranks:
+        ranks.wait_for(lambda: (tmp_path / "state").exists() and len(ledger.open(url).metrics()) == 24)
+        with pytest.raises(ledger.LedgerError, match="in use by another job"):
+            train(url, 1)
+        (uploader,) = helpers_of(ranks.processes[0].pid, b"ledger.buckets.remote")
+        os.kill(uploader, signal.SIGSTOP)
+        try:
+            (tmp_path / "go on").touch()
+            monkeypatch.setattr(OPTIONS, "lease_seconds", 2.0)
+            train(url, 16, json.loads((tmp_path / "state").read_text()))
+        finally:
+            os.kill(uploader, signal.SIGCONT)
+        assert any("Another job has taken over" in message for message in ranks.results()[0])
+    train(run, 40)
+    assert answers(url) == answers(run)
+    # The worst case: it was paused just after it had looked at the lease, and uploads all that it has.
+    (spool,) = tmp_path.glob("its spool/*/*")
+    program = f"""if True:
+        from ledger.recording.uploader import *
+        from ledger.buckets.urls import url_in
+        spool = Path({str(spool)!r})
+        writer = Writer(int(spool.name[:6]), spool.name[7:])
+        mirror = Mirror(BucketStorage(url_in({url!r})), spool, spool.parent.name, writer)
+        assert any(mirror.publish() for _ in range(50))
+    """
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
+    assert len([name for name in s3.names(url) if name.startswith("batches/")]) > 2
+    assert answers(url) == answers(run)
+    copy = s3.download(url, tmp_path / "copy")
+    train(copy, 0)
+    assert answers(copy) == answers(run)
+
+
+def test_a_killed_job_is_uploaded_and_gives_its_lease_back(s3, url, tmp_path, monkeypatch):
+    monkeypatch.setattr(OPTIONS, "lease_seconds", 3000.0)
+    with Ranks(1, until_told, url, s3.environment, tmp_path, join=False) as ranks:
+        ranks.wait_for((tmp_path / "state").exists)
+        (uploader,) = helpers_of(ranks.processes[0].pid, b"ledger.buckets.remote")
+        ranks.kill()
+    train(url, 6, json.loads((tmp_path / "state").read_text()))
+    assert not is_running(uploader)
+    assert (ledger.open(url).steps, ledger.open(url).verify()) == (range(30), [])
+
+
+def race(rank, init, url, environment):
+    def attach(_):
+        try:
+            upload = Upload(url_in(url))
+        except ledger.LedgerError as error:
+            return str(error)
+        RunDirectory.create(upload.spool, upload.holding.run_id)
+        upload.publish(30)
+        return upload
+
+    os.environ |= environment
+    hurry(lease_seconds=10.0)
+    with ThreadPoolExecutor(3) as pool:
+        found = list(pool.map(attach, range(3)))
+    return [one if isinstance(one, str) else one.close(10) for one in found]
+
+
+def test_of_jobs_that_start_at_once_one_wins(s3, url, tmp_path):
+    with Ranks(1, race, url, s3.environment | {"LEDGER_SPOOL": str(tmp_path)}, join=False) as ranks:
+        found = ranks.results()[0]
+    assert found.count(None) == 1
+    assert sum("in use by another job" in str(one) for one in found) == 2
+
+
+def test_a_reader_fetches_only_what_it_needs(s3, url, run):
+    """The run has 100 attempts and 1,100 files, which take two pages of a listing. Most are stand-ins, never read."""
+    state = train(run, 3)[1]
+    directory = RunDirectory.open(run)
+    first = read_attempt(directory, 0)
+    for number in range(1, 99):
+        parent = Parent(directory.run_id, number - 1, 3, 3, 0)
+        write_attempt(directory, replace(first, number=number, parent=parent, first_step=3, first_serial=3))
+    train(run, 30, state)
+    write_attempt(directory, replace(read_attempt(directory, 99), parent=Parent(directory.run_id, 98, 3, 3, 0)))
+    s3.upload(run, url)
+    for number in range(10, int(os.environ.get("LEDGER_TEST_FILES", 1110))):
+        s3.request("PUT", f"{url}/metrics/{number:06d}-a0-e0-0-s0-0-{number:016x}.arrow", b"-")
+    for has_catalog in False, True:
+        with s3.requests() as to_open:
+            opened = ledger.open(url)
+            assert opened.steps == range(33)
+        with s3.requests() as for_a_step:
+            step = describe_step(opened._history, 20)
+        assert step.batches[0].keys == [KEYS[index] for index in step.batches[0].indices]
+        assert step.batches[0].sample_metrics
+        assert any("continuation-token" in line for line in to_open) is not has_catalog
+        assert len([line for line in to_open if "list-type" not in line]) <= 20, to_open
+        assert 1 <= len(for_a_step) <= 3, for_a_step
+        print(has_catalog, len(to_open), len([line for line in to_open if "list-type" not in line]), len(for_a_step))
+        if not has_catalog:
+            with pytest.raises(SystemExit):
+                main(["recover", url])
