@@ -6,11 +6,10 @@ A process that has such a client must not fork: its workers can hang for good. `
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import parse_qsl, unquote
 
 import pyarrow as pa
-import pyarrow.dataset
 import pyarrow.fs
 
 from ledger.buckets.urls import Url
@@ -18,14 +17,6 @@ from ledger.buckets.urls import Url
 _CONNECT_SECONDS = 3.0
 _SILENCE_SECONDS = 10.0
 _TRIES = 2
-
-
-class Entry(NamedTuple):
-    """An object in a listing."""
-
-    size: int
-    modified: float
-    """In seconds, by the store's own clock."""
 
 
 class Client:
@@ -46,34 +37,25 @@ class Client:
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}".rstrip("/")
 
-    def list(self, folder: str, recursive: bool = False) -> dict[str, Entry]:
-        """The objects in it. The store gives them page by page."""
+    def list(self, folder: str, recursive: bool = False) -> dict[str, tuple[int, float]]:
+        """The size of each object in it, and its time by the store's clock. The store gives them page by page."""
         with self._errors():
             found = self._store.get_file_info(pa.fs.FileSelector(self._path(folder), True, recursive))
         start = len(self._root) + 1
-        return {one.path[start:]: Entry(one.size, one.mtime_ns / 1e9) for one in found if one.is_file}
+        return {one.path[start:]: (one.size, one.mtime_ns / 1e9) for one in found if one.is_file}
 
     def has_bucket(self) -> bool:
         with self._errors():
             return bool(self._store.get_file_info(self._root.partition("/")[0]).type != pa.fs.FileType.NotFound)
 
-    def get(self, name: str, size: int | None = None) -> bytes | None:
-        """None if there is no such object. With its `size`, this takes one request instead of two."""
+    def get(self, name: str) -> bytes | None:
+        """None if there is no such object. It takes two requests, since pyarrow first asks for the size."""
         with self._errors():
             try:
-                # A fragment is the only way to open a file whose size is known. Its format plays no part.
-                with (
-                    pa.dataset.IpcFileFormat()
-                    .make_fragment(self._path(name), self._store, file_size=size)
-                    .open() as file
-                ):
+                with self._store.open_input_file(self._path(name)) as file:
                     return bytes(file.read())
             except FileNotFoundError:
                 return None
-            except OSError:
-                if size is None:
-                    raise
-        return self.get(name)  # it is gone, or has another size by now
 
     def put(self, name: str, data: bytes) -> None:
         """The object appears whole or not at all."""

@@ -20,6 +20,8 @@ from ledger.errors import LedgerError
 
 _CALL_SECONDS = 60.0
 _CLIENT_IDLE_SECONDS = 20.0
+_ending: "list[subprocess.Popen[bytes]]" = []
+"""Those that were let go. Each is reaped at a later `close`."""
 
 
 class Remote:
@@ -73,8 +75,7 @@ class Remote:
         if process is not None and process.stdout is not None and self._owner == os.getpid():
             close_input(process)
             process.stdout.close()
-            with suppress(RuntimeError):  # the interpreter is ending
-                threading.Thread(target=process.wait, daemon=True).start()
+            _ending[:] = [one for one in (*_ending, process) if one.poll() is None]
 
     __del__ = close
 

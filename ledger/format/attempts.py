@@ -16,7 +16,9 @@ from ledger.format.documents import Count, Positive
 from ledger.format.fixed_view import EARLIER_ATTEMPTS
 from ledger.format.storage import RESTORE, Storage, read_required
 
-_COPIED_EVERY = 8
+_FEW = 4
+_MOST_COPIED = 200_000
+"""Attempts times processes, which keeps the file of copies to some megabytes."""
 
 
 @dataclass(frozen=True)
@@ -159,7 +161,7 @@ def read_attempt(directory: RunDirectory, number: int) -> Attempt:
 def write_attempt(directory: RunDirectory, attempt: Attempt) -> None:
     text = msgspec.json.format(documents.encode(attempt), indent=1)
     directory.storage.put(_file_name(attempt.number), text + b"\n")
-    if attempt.number and not attempt.number % _COPIED_EVERY and attempt.processes and directory.named is None:
+    if attempt.number >= _FEW and 0 < attempt.number * len(attempt.processes) < _MOST_COPIED and not directory.named:
         texts = {name: directory.storage.read(name) for name in map(_file_name, range(attempt.number))}
         copies = {name: text.decode(errors="replace") for name, text in texts.items() if text}
         directory.storage.put(EARLIER_ATTEMPTS, msgspec.json.encode(copies))

@@ -45,8 +45,8 @@ class BucketStorage:
     def list(self, folder: str) -> list[str]:
         return sorted(name.rpartition("/")[2] for name in self.entries(folder))
 
-    def read(self, name: str, size: int | None = None) -> bytes | None:
-        data: bytes | None = self._call("read", "get", name, size)
+    def read(self, name: str) -> bytes | None:
+        data: bytes | None = self._call("read", "get", name)
         return data
 
     def put(self, name: str, data: bytes | memoryview) -> None:

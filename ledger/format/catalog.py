@@ -52,28 +52,21 @@ class Chunk(NamedTuple):
     data: bytes
 
 
-class Part(NamedTuple):
-    """An object that is never changed."""
-
-    name: str
-    size: Count
-
-
 class Catalog(msgspec.Struct, frozen=True):
     """The run's files. It is written anew when they change."""
 
-    sizes: dict[str, Count]
-    """Of the files that are objects of their own."""
+    objects: list[str]
+    """The files that are objects of their own."""
     small: dict[str, bytes]
-    """The files that every reader needs, and that would take a request each."""
+    """The files that every reader needs, and that would take requests of their own."""
 
 
 class Head(msgspec.Struct, frozen=True):
     """It is written every few seconds, which also renews the lease."""
 
-    catalog: Part
-    journals: Part | None
-    """The chunks that have built up."""
+    catalog: str
+    journals: str | None
+    """These two name parts, which are never changed. The second has the chunks that have built up."""
     chunks: list[Chunk]
     """Those since."""
     small: dict[str, bytes]

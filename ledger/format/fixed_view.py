@@ -17,7 +17,7 @@ import msgspec
 from ledger.errors import LedgerError, disk
 from ledger.format import catalog
 from ledger.format.bucket_storage import BucketStorage
-from ledger.format.catalog import WRITERS, Catalog, Chunk, Head, Part
+from ledger.format.catalog import WRITERS, Catalog, Chunk, Head
 from ledger.format.storage import MARKER, RESTORE, LocalStorage
 
 EARLIER_ATTEMPTS = "attempts/earlier.json"
@@ -45,6 +45,7 @@ class FixedView:
     """A `Storage` that cannot be written. It knows all the files without asking, and fetches each when it is read."""
 
     def __init__(self, source: Source, sizes: dict[str, int], small: dict[str, bytes], chunks: Iterable[Chunk]) -> None:
+        """`sizes` has the files that `source` holds. Only those of attempts have to be known."""
         self.source, self.sizes, self._small, self._chunks = source, sizes, small, chunks
         self._folders: dict[str, list[str]] = defaultdict(list)
         for name in sorted({*sizes, *small}):
@@ -68,7 +69,7 @@ class FixedView:
             return self._small.get(name)
         if _ATTEMPT.fullmatch(name) and len(copy := self._earlier.get(name, b"")) == self.sizes[name]:
             return copy
-        if (data := self._kept.get(name)) is None and (data := _read(self.source, name, self.sizes[name])) is not None:
+        if (data := self._kept.get(name)) is None and (data := self.source.read(name)) is not None:
             with self._lock:
                 self._kept[name] = data
                 while len(self._kept) > 1 and sum(map(len, self._kept.values())) > _KEPT_BYTES:
@@ -114,10 +115,6 @@ class FixedView:
         self.write_journals(run)
 
 
-def _read(source: Source, name: str, size: int) -> bytes | None:
-    return source.read(name, size) if isinstance(source, BucketStorage) else source.read(name)
-
-
 def read_head(source: Source, writer: catalog.Writer) -> Head | None:
     """Its size and its content take a request each, and it may be replaced between the two."""
     name = writer.object("head")
@@ -143,10 +140,10 @@ def by_catalog(source: Source) -> FixedView | None:
 
 
 def _named_by(source: Source, head: Head | None) -> FixedView:
-    def fetch(part: Part) -> tuple[bytes, str]:
-        if catalog.parse_object(part.name) is None or (data := _read(source, *part)) is None:
+    def fetch(part: str) -> tuple[bytes, str]:
+        if catalog.parse_object(part) is None or (data := source.read(part)) is None:
             raise FileNotFoundError
-        return data, source.locate(part.name)
+        return data, source.locate(part)
 
     if head is None:
         raise FileNotFoundError
@@ -155,7 +152,7 @@ def _named_by(source: Source, head: Head | None) -> FixedView:
     if head.journals is not None:
         data, location = fetch(head.journals)
         earlier = catalog.decode(data, list[Chunk], location)
-    sizes = {name: size for name, size in files.sizes.items() if is_own_object(name)}
+    sizes = dict.fromkeys(filter(is_own_object, files.objects), 0)
     small = {name: data for name, data in (files.small | head.small).items() if is_small(name)}
     return FixedView(source, sizes, small, earlier + head.chunks)
 
@@ -172,7 +169,7 @@ def in_bucket(source: BucketStorage) -> FixedView | None:
         return None
     sizes = {name: size for name, (size, _) in source.entries("", recursive=True).items()}
     segments = {name: match[1] for name in sizes if (match := _SEGMENT.fullmatch(name))}
-    chunks = [Chunk(segment, 0, source.read(name, sizes[name]) or b"") for name, segment in segments.items()]
+    chunks = [Chunk(segment, 0, source.read(name) or b"") for name, segment in segments.items()]
     return FixedView(source, sizes, {}, chunks)
 
 

@@ -8,11 +8,11 @@ from ledger.format.bucket_storage import BucketStorage
 from ledger.format.storage import LocalStorage
 
 UPLOADED = "uploaded.json"
-"""The sizes of the files that the bucket has as objects of their own. Those need not be in the spool any longer."""
+"""The files that the bucket has as objects of their own. Those need not be in the spool any longer."""
 
 
-def read_uploaded(spool: Path) -> dict[str, int]:
-    return msgspec.json.decode(LocalStorage(spool).read(UPLOADED) or b"{}", type=dict[str, int])
+def read_uploaded(spool: Path) -> set[str]:
+    return msgspec.json.decode(LocalStorage(spool).read(UPLOADED) or b"[]", type=set[str])
 
 
 class SpooledStorage(LocalStorage):
@@ -27,8 +27,8 @@ class SpooledStorage(LocalStorage):
 
     def read(self, name: str) -> bytes | None:
         data = super().read(name)
-        if data is None and name.endswith(".arrow") and (size := read_uploaded(self._spool).get(name)) is not None:
-            return self.bucket.read(name, size)
+        if data is None and name.endswith(".arrow") and name in read_uploaded(self._spool):
+            return self.bucket.read(name)
         return data
 
     def list(self, folder: str) -> list[str]:

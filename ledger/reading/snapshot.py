@@ -100,7 +100,8 @@ class Snapshot:
         return found
 
     def _decode(self, attempt: int, by_segment: dict[Segment, list[Frame]]) -> None:
-        for table in TABLES:
+        kinds = {payload[0] for frames in by_segment.values() for _, payload in frames}
+        for table in (table for table in TABLES if table.kind in kinds):
             spans = self._spans(table, attempt)
             payloads = [
                 payload

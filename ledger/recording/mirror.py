@@ -9,7 +9,7 @@ import xxhash
 from ledger.errors import disk
 from ledger.format import catalog, finished
 from ledger.format.bucket_storage import BucketStorage
-from ledger.format.catalog import Catalog, Chunk, Head, Part, Writer
+from ledger.format.catalog import Catalog, Chunk, Head, Writer
 from ledger.format.directory import RunDirectory, marker_for
 from ledger.format.finished import MANIFEST
 from ledger.format.fixed_view import is_own_object, is_small
@@ -32,8 +32,8 @@ class Mirror:
         self._uploaded = read_uploaded(spool)
         self._small: dict[str, tuple[tuple[int, int], bytes]] = {}
         """With the time and the inode that each had when it was read."""
-        self._catalog: tuple[Catalog, Part] | None = None
-        self._journals: Part | None = None
+        self._catalog: tuple[Catalog, str] | None = None
+        self._journals: str | None = None
         self._sent: dict[Segment, int] = {}
         """How far each segment is in `_journals`."""
         self._sealed: dict[int, Spans] = {}
@@ -85,7 +85,7 @@ class Mirror:
                 return set(names[at:])
             if (data := self._local.read(name)) is not None:
                 self._bucket.put(name, data)
-                self._uploaded[name] = len(data)
+                self._uploaded.add(name)
                 self._local.put(UPLOADED, msgspec.json.encode(self._uploaded))
                 if name.startswith(f"{BATCHES.name}/"):
                     self._sealed, self._sent, self._journals, self._journals_size = {}, {}, None, 0
@@ -130,20 +130,20 @@ class Mirror:
         self._sent = {one: ends[one.name] for one, _ in segments_of_rank_0(self._directory) if one.name in ends}
         return []
 
-    def _put_catalog(self, small: dict[str, bytes]) -> Part:
-        files = Catalog(dict(self._uploaded), small)
+    def _put_catalog(self, small: dict[str, bytes]) -> str:
+        files = Catalog(sorted(self._uploaded), small)
         if self._catalog is None or self._catalog[0] != files:
             self._catalog = files, self._put_part(files)
         return self._catalog[1]
 
-    def _put_part(self, content: object) -> Part:
+    def _put_part(self, content: object) -> str:
         data = catalog.encode(content)
-        part = Part(self._writer.object(f"{xxhash.xxh3_64_hexdigest(data)}.part"), len(data))
-        self._bucket.put(part.name, data)
+        part = self._writer.object(f"{xxhash.xxh3_64_hexdigest(data)}.part")
+        self._bucket.put(part, data)
         return part
 
     def _tidy_up(self, head: Head) -> None:
-        named = {self._writer.object("head"), *(part.name for part in (head.catalog, head.journals) if part)}
+        named = {self._writer.object("head"), *filter(None, (head.catalog, head.journals))}
         if named == self._named:
             return
         if not self._named:  # release 0.1.0 would take a copy of the bucket for no run, or for an empty one

@@ -112,7 +112,7 @@ def _segments(spool: Path) -> list[Path]:
 
 def _unsent_files(spool: Path) -> set[str]:
     names = {f"{table.name}/{name}" for table in TABLES for name in list_folder(spool / table.name)}
-    return {name for name in names if name.endswith(".arrow")} - read_uploaded(spool).keys()
+    return {name for name in names if name.endswith(".arrow")} - read_uploaded(spool)
 
 
 def remove(spool: Path) -> None:

@@ -78,8 +78,8 @@ class Uploader:
                     f"{self._bucket.url} holds a run whose ledger.json is missing. Restore it, or use a new URL."
                 )
             holding = Holding(found.run_id if found else uuid.uuid4().hex, writer)
-            sizes = {name: size for name, size in view.sizes.items() if fixed_view.is_own_object(name)} if view else {}
-            LocalStorage(spool := holding.spool_in(self._root)).put(UPLOADED, msgspec.json.encode(sizes))
+            objects = list(filter(fixed_view.is_own_object, view.sizes)) if view else []
+            LocalStorage(spool := holding.spool_in(self._root)).put(UPLOADED, msgspec.json.encode(objects))
             if view is not None:
                 view.unpack(spool)
         except BaseException:

@@ -113,13 +113,14 @@ def test_a_stream_resumes_from_a_bucket(url):
 def test_an_outage_is_spooled_and_caught_up(s3, url, run, monkeypatch, kind):
     in_many_files(monkeypatch)
     with ledger_warnings() as said, ledger.record(plain(), url, seed=1, keys=KEYS) as loader:
-        batches, spool = loader.forever(), upload_of(loader).spool
+        batches = loader.forever()
 
         def steps(count):
             for batch in itertools.islice(batches, count):
                 loader.log(loss=batch[:, 1])
 
         steps(5)
+        spool = upload_of(loader).spool
         with s3.outage(kind):
             steps(60)
             wait_for(lambda: list(spool.glob("batches/*.arrow")), "a sealing")
@@ -287,13 +288,16 @@ def test_a_reader_fetches_only_what_it_needs(s3, url, run):
             opened = ledger.open(url)
             assert opened.steps == range(33)
         with s3.requests() as for_a_step:
+            assert len(opened.batches(step=1)) == 1
+        with s3.requests() as for_all_about_it:
             step = describe_step(opened._history, 20)
         assert step.batches[0].keys == [KEYS[index] for index in step.batches[0].indices]
         assert step.batches[0].sample_metrics
         assert any("continuation-token" in line for line in to_open) is not has_catalog
         assert len([line for line in to_open if "list-type" not in line]) <= 20, to_open
-        assert 1 <= len(for_a_step) <= 3, for_a_step
-        print(has_catalog, len(to_open), len([line for line in to_open if "list-type" not in line]), len(for_a_step))
+        assert len(for_a_step) == (2 if has_catalog else 4), "a copy of a folder has the peeks as files of their own"
+        assert len(for_all_about_it) == 4, "two for the logged values, and two for the keys"
+        print(f"with a catalog: {has_catalog}; {len(to_open)} requests, {sum('list-type' in one for one in to_open)} lists")
         if not has_catalog:
             with pytest.raises(SystemExit):
                 main(["recover", url])
