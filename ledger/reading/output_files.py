@@ -14,7 +14,17 @@ from ledger.format.finished import MANIFEST
 from ledger.format.paths import expanded
 from ledger.format.tables import TABLES
 
-_OWN = {MARKER, MANIFEST, "sealing.lock", "attempts", "journal", "keys", "excluded", *(table.name for table in TABLES)}
+_OWN = {
+    MARKER,
+    MANIFEST,
+    "sealing.lock",
+    "attempts",
+    "journal",
+    "writers",
+    "keys",
+    "excluded",
+    *(table.name for table in TABLES),
+}
 
 
 @contextmanager

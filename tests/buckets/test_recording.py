@@ -297,7 +297,9 @@ def test_a_reader_fetches_only_what_it_needs(s3, url, run):
         assert len([line for line in to_open if "list-type" not in line]) <= 20, to_open
         assert len(for_a_step) == (2 if has_catalog else 4), "a copy of a folder has the peeks as files of their own"
         assert len(for_all_about_it) == 4, "two for the logged values, and two for the keys"
-        print(f"with a catalog: {has_catalog}; {len(to_open)} requests, {sum('list-type' in one for one in to_open)} lists")
+        print(
+            f"with a catalog: {has_catalog}; {len(to_open)} requests, {sum('list-type' in one for one in to_open)} lists"
+        )
         if not has_catalog:
             with pytest.raises(SystemExit):
                 main(["recover", url])
