@@ -176,7 +176,8 @@ def start_up(rank, path, environment):
 def test_start_up_fails_on_every_rank_with_the_cause(s3, url, tmp_path):
     environment = s3.environment | {"LEDGER_SPOOL": str(tmp_path / "spool")}
     wrong = url.replace("s3://", "s3://somebody:hush-hush@")
-    for path, cause in (url.replace("s3://", "s3://no-"), "bucket does not exist"), (wrong, "InvalidAccessKeyId"):
+    cases = [(wrong, "InvalidAccessKeyId"), (url.replace("s3://", "s3://no-"), "bucket does not exist")]
+    for path, cause in cases[: 1 if "LEDGER_TEST_S3" in os.environ else 2]:  # SeaweedFS makes a missing bucket
         with Ranks(2, start_up, path, environment) as ranks:
             errors = ranks.results()
         assert all(cause in error and "hush" not in error for error in errors), errors
@@ -298,7 +299,7 @@ def test_a_reader_fetches_only_what_it_needs(s3, url, run):
         assert len(for_a_step) == (2 if has_catalog else 4), "a copy of a folder has the peeks as files of their own"
         assert len(for_all_about_it) == 4, "two for the logged values, and two for the keys"
         print(
-            f"with a catalog: {has_catalog}; {len(to_open)} requests, {sum('list-type' in one for one in to_open)} lists"
+            f"catalog: {has_catalog}; {len(to_open)} requests, {sum('list-type' in one for one in to_open)} lists"
         )
         if not has_catalog:
             with pytest.raises(SystemExit):

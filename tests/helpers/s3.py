@@ -1,6 +1,6 @@
 """An S3 server on loopback, in a process of its own, which logs its requests and can have an outage.
 
-It is moto, unless LEDGER_TEST_S3 has the address of another server on loopback that admits anybody.
+It is moto, unless LEDGER_TEST_S3 has the address of another server on loopback that knows `KEY` and `SECRET`.
 """
 
 import os
@@ -10,6 +10,7 @@ import tempfile
 import urllib.request
 import uuid
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote, urlsplit
 from xml.etree import ElementTree
@@ -52,8 +53,14 @@ class Server:
 
     def request(self, method, url, data=None, query=""):
         """Past the log, and also during an outage."""
+        from botocore.auth import S3SigV4Auth
+        from botocore.awsrequest import AWSRequest
+        from botocore.credentials import Credentials
+
         address = f"{self.endpoint}/{quote(url.removeprefix('s3://'))}{query}"
-        headers = {"X-Test": "1", "Content-Type": "application/octet-stream"}
+        signed = AWSRequest(method, address, {"X-Test": "1", "Content-Type": "application/octet-stream"}, data)
+        S3SigV4Auth(Credentials(KEY, SECRET), "s3", "us-east-1").add_auth(signed)
+        headers = dict(signed.headers)
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with opener.open(urllib.request.Request(address, data, headers, method=method), timeout=60) as answer:
             return answer.read()
@@ -65,7 +72,7 @@ class Server:
     def names(self, url):
         """Up to a thousand, without the markers of folders."""
         bucket, _, prefix = url.removeprefix("s3://").partition("/")
-        listing = ElementTree.fromstring(self.request("GET", bucket, query=f"?list-type=2&prefix={quote(prefix)}/"))
+        listing = ElementTree.fromstring(self.request("GET", bucket, query=f"?list-type=2&prefix={quote(prefix + '/', safe='')}"))
         keys = (key.text for key in listing.findall("{*}Contents/{*}Key"))
         return [key.removeprefix(f"{prefix}/") for key in keys if not key.endswith("/")]
 
@@ -97,17 +104,29 @@ class Server:
         found += (self.folder / "log").read_text()[start:].splitlines()
 
 
+def _forward(port, environ, start):
+    from http.client import HTTPConnection
+
+    from werkzeug.wrappers import Request
+
+    request, connection = Request(environ), HTTPConnection("127.0.0.1", port, timeout=60)
+    headers = {name: value for name, value in request.headers if name not in ("Expect", "Transfer-Encoding")}
+    connection.request(request.method, environ["RAW_URI"], request.get_data(), headers)
+    with connection.getresponse() as answer:
+        start(f"{answer.status} {answer.reason}", [one for one in answer.getheaders() if one[0] != "Transfer-Encoding"])
+        return [answer.read()]
+
+
 def _serve(folder):
     import logging
     import threading
     import time
 
-    from werkzeug.middleware.http_proxy import ProxyMiddleware
     from werkzeug.serving import make_server
 
     if other := os.environ.get("LEDGER_TEST_S3"):
         assert urlsplit(other).hostname == "127.0.0.1"
-        store = ProxyMiddleware(None, {"/": {"target": f"{other}/", "host": None}})
+        store = partial(_forward, urlsplit(other).port)
     else:
         from moto.server import create_backend_app
 
@@ -128,9 +147,6 @@ def _serve(folder):
                 return refuse(environ, start, "503 Service Unavailable", "ServiceUnavailable")
             if f"={KEY}/" not in environ.get("HTTP_AUTHORIZATION", ""):
                 return refuse(environ, start, "403 Forbidden", "InvalidAccessKeyId")
-        environ["HTTP_AUTHORIZATION"] = f"AWS4-HMAC-SHA256 Credential={KEY}/20260101/us-east-1/s3/aws4_request"
-        if other:
-            del environ["HTTP_AUTHORIZATION"]
         return store(environ, start)
 
     logging.getLogger("werkzeug").setLevel(logging.CRITICAL)
