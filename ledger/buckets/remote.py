@@ -22,6 +22,7 @@ _CALL_SECONDS = 60.0
 _CLIENT_IDLE_SECONDS = 20.0
 _ending: "list[subprocess.Popen[bytes]]" = []
 """Those that were let go. Each is reaped at a later `close`."""
+_STARTS_TRIED = 8
 
 
 class Remote:
@@ -42,13 +43,13 @@ class Remote:
         if self._owner != os.getpid():
             self.process, self._lock, self._owner = None, threading.RLock(), os.getpid()
         with self._lock:
-            try:
-                is_sound, value = self._exchange((method, arguments), seconds)
-            except (EOFError, BrokenPipeError):  # it has just ended, as an idle one does
-                try:
+            for _ in range(_STARTS_TRIED):
+                # It has just ended, as an idle one does. What kills one process can also kill the next.
+                with suppress(EOFError, BrokenPipeError):
                     is_sound, value = self._exchange((method, arguments), seconds)
-                except EOFError:
-                    raise OSError(f"the process that reaches it, {sys.executable}, has ended") from None
+                    break
+            else:
+                raise OSError(f"the process that reaches it, {sys.executable}, has ended")
         if not is_sound:
             raise value
         return value
