@@ -60,12 +60,16 @@ def find_gaps(history: History, steps: range | None = None) -> list[Gap]:
         return [rank for rank in range(world_size) if played is None or rank in played]
 
     def lack_all(first_step: int, last_step: int) -> None:
-        started = [ancestor.attempt for ancestor in history.ancestors if ancestor.attempt.first_step <= first_step]
-        lack(ranks_of((started or [first])[-1].world_size), first_step, max(first_step, last_step))
+        """The steps can belong to several attempts, each with its own number of ranks."""
+        last_step = max(first_step, last_step)
+        for attempt, cut in history.ancestors:
+            if first_step <= (last := min(last_step, cut.step - 1) if cut else last_step):
+                lack(ranks_of(attempt.world_size), first_step, last)
+                first_step = last + 1
 
     expected = first.first_serial if steps.start <= first.first_step else None
-    last_step = steps.start - 1
-    for serial, step, rank, world_size in _by_serial(history, steps):
+    last_step, has_ended = steps.start - 1, True
+    for serial, step, rank, world_size, batch, ends_step in _by_serial(history, steps):
         starts = np.flatnonzero(np.diff(serial, prepend=-1))
         counts = np.diff(starts, append=len(serial))
         follows = np.diff(serial[starts], prepend=serial[0]) == 1
@@ -75,14 +79,17 @@ def find_gaps(history: History, steps: range | None = None) -> list[Gap]:
             row = int(starts[at])
             if at:
                 expected, last_step = int(serial[row - 1]) + 1, int(step[row - 1])
+                has_ended = bool(ends_step[row - 1])
             jumped = step[row] > last_step + 1 if expected is None else serial[row] > expected
             if jumped and played is None:
-                lack_all(min(last_step + 1, int(step[row])), int(step[row]) - 1)
+                # With accumulation, the steps at either edge can lack some of their batches.
+                last_lacking = int(step[row]) - _starts_step(history, int(serial[row]), int(batch[row]))
+                lack_all(min(last_step + has_ended, int(step[row])), last_lacking)
             present = set(rank[row : row + counts[at]].tolist())
             lack([r for r in ranks_of(world_size[row]) if r not in present], int(step[row]), int(step[row]))
         if whole[-1]:
             growing.clear()
-        expected, last_step = int(serial[-1]) + 1, int(step[-1])
+        expected, last_step, has_ended = int(serial[-1]) + 1, int(step[-1]), bool(ends_step[-1])
     reach = _reach(history, newest)
     last_wanted = min(steps.stop, max(newest.first_step, history.steps.stop, reach)) - 1
     if last_step < last_wanted and played is None:
@@ -91,6 +98,12 @@ def find_gaps(history: History, steps: range | None = None) -> list[Gap]:
         gap.at_end = gap.first_step >= newest.first_step and gap.last_step >= history.steps.stop - 1
         gap.is_recent = gap.at_end and gap.first_step >= reach
     return gaps
+
+
+def _starts_step(history: History, serial: int, batch: int) -> bool:
+    """Steps are counted off from the start of the pass or of the attempt, whichever is later."""
+    attempts = [attempt for attempt, _ in history.ancestors if attempt.first_serial <= serial]
+    return not attempts or not min(batch, serial - attempts[-1].first_serial) % attempts[-1].accumulate
 
 
 def _reach(history: History, attempt: Attempt) -> int:
@@ -109,8 +122,8 @@ def warn_of_gaps(history: History, steps: range | None = None, also_recent: bool
 
 
 def _by_serial(history: History, steps: range) -> Iterator[list[np.ndarray]]:
-    """Serial, step, rank and world size of each batch, with those that failed to load, in pieces."""
-    columns = ["serial", "step", "rank", "world_size"]
+    """Where each batch stands, with those that failed to load, in pieces."""
+    columns = ["serial", "step", "rank", "world_size", "batch", "ends_step"]
     skips = history.read(SKIPS, step=steps, columns=[*columns, "failed"])
     failed = skips.filter(skips["failed"]).select(columns)
     for rows in history.scan(BATCHES, step=steps, columns=columns):

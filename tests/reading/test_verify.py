@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pytest
@@ -14,6 +15,7 @@ from ledger.format.journals import Spans
 from ledger.format.tables import BATCHES
 from ledger.reading.history import open_history
 from ledger.recording.recovery import recover
+from tests.helpers.lost_batches import named_gaps
 from tests.helpers.reading_runs import (
     copy_of,
     flip_bit,
@@ -157,6 +159,23 @@ def rewritten(story, folder, change):
 def test_gaps(story, tmp_path, ranks, steps, gaps):
     run = rewritten(story, tmp_path, lambda rows: [r for r in rows if r["rank"] not in ranks or r["step"] not in steps])
     assert [re.search("gap: (.*?)[.]", problem)[1] for problem in run.verify()] == gaps
+
+
+def test_a_gap_has_the_steps_that_lack_some_of_their_batches(tmp_path):
+    state = None
+    for steps in 4, 8:
+        with ledger.record(plain_loader(), tmp_path / "run", accumulate=3) as loader:
+            if state:
+                loader.load_state_dict(state)
+            next(None for _ in loader.forever() if loader.current.ends_step and loader.step == steps)
+            state = loader.state_dict()
+    whole = SimpleNamespace(path=tmp_path / "run")
+    for first, last in (3, 5), (4, 5), (3, 6), (5, 6), (10, 15), (12, 12):
+        lost = range(first, last + 1)
+        run = rewritten(
+            whole, tmp_path / str(lost), lambda rows, lost=lost: [r for r in rows if r["serial"] not in lost]
+        )
+        assert named_gaps(run) == {(0, serial // 3) for serial in lost}
 
 
 @pytest.mark.parametrize(
