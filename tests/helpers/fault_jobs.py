@@ -60,6 +60,9 @@ class Job:
         options |= {"keys": self.keys, "resume": "adapt"} if self.keys else {}
         return ledger.record(self.plain(rank), self.directory(self.nodes[rank]), accumulate=self.accumulate, **options)
 
+    def count_files(self):
+        return len(list(self.run.rglob("*.arrow")))
+
     def saved(self):
         return json.loads(self.checkpoint.read_text()) if self.checkpoint.exists() else None
 

@@ -3,6 +3,7 @@
 Meanwhile connections are reset, processes pause, clocks differ, and the helper fails to write or is killed. None of
 that may stop a launch. In every other round, samples are also added, removed and reordered between launches.
 With --streams the data is a stream, which keeps its shape in one round and changes it in the next.
+With --bucket the run is in an S3 server on loopback, which has outages, and kills can take the nodes' disks along.
 
 A seed fixes a round's data, its shapes and where each kill aims. Where a kill lands also depends on the scheduler.
 """
@@ -18,8 +19,9 @@ import tempfile
 import time
 import warnings
 from collections import Counter, defaultdict
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from torch.utils.data import DistributedSampler
@@ -28,7 +30,7 @@ import ledger
 from ledger.format.attempts import attempt_numbers
 from ledger.format.storage import LocalStorage
 from ledger.recording.recovery import recover
-from tests.helpers import stream_soak
+from tests.helpers import lost_batches, stream_soak
 from tests.helpers.fault_jobs import (
     NOTED,
     Job,
@@ -46,7 +48,7 @@ from tests.helpers.troubles import Proxy, Troubles, skew_clock
 KILLS_A_ROUND = 4
 
 
-def train(rank, job):
+def train(rank, job, pause=0.002):
     os.setpgid(0, 0)
     shrink()
     warnings.filterwarnings("ignore", ".*(the gather keeps trying|The gather has caught up)")
@@ -55,12 +57,12 @@ def train(rank, job):
     if rank:
         Proxy(lambda: _note_reset(job, rng.randint(0, 600)) if rng.random() < 0.1 else None)
     if rank == 0:
-        _mark(job, "start-up").touch()
+        mark(job, "start-up").touch()
     with job.record(rank) as loader:
         for _ in (stream_soak.steps if isinstance(job, StreamJob) else steps)(rank, job, loader):
-            time.sleep(0.002)
+            time.sleep(pause)
         if rank == 0:
-            _mark(job, "close").touch()
+            mark(job, "close").touch()
 
 
 def _note_reset(job, after):
@@ -69,7 +71,7 @@ def _note_reset(job, after):
     return after
 
 
-def _mark(job, phase):
+def mark(job, phase):
     return job.home / f"{phase}-{job.launch}"
 
 
@@ -101,8 +103,8 @@ def recover_absent(job):
     return bool(absent)
 
 
-def kill(job, rng, figures):
-    """Launch, and kill one rank or all. Returns the phase that rank 0 was in, or None if the job ended first."""
+def aim(job, rng):
+    """Returns the ranks to kill, whether it is time, how long to wait from then, and how long the others live on."""
     everyone = range(len(job.nodes))
     victims = rng.choice([[0], [rng.choice(everyone)], [rng.choice(everyone)], everyone])
     phase = rng.choices(["start-up", "training", "close"], [2, 12, 1])[0]
@@ -110,8 +112,19 @@ def kill(job, rng, figures):
     delay, grace = rng.uniform(0, 0.3 if phase == "start-up" else 0.01), rng.uniform(0, 0.1)
 
     def due():
-        return len(job.notes(0)) >= batches if phase == "training" else _mark(job, phase).exists()
+        return len(job.notes(0)) >= batches if phase == "training" else mark(job, phase).exists()
 
+    return victims, due, delay, grace
+
+
+def phase_of(job):
+    return "close" if mark(job, "close").exists() else "training" if job.notes(0) else "start-up"
+
+
+def kill(job, rng, figures):
+    """Launch, and kill one rank or all. Returns the phase that rank 0 was in, or None if the job ended first."""
+    everyone = range(len(job.nodes))
+    victims, due, delay, grace = aim(job, rng)
     with launch(job, train) as ranks:
         with Troubles(ranks, rng.random()) as troubles:
             wait_until(lambda: due() or any(map(ranks.settled, everyone)), 90)
@@ -120,7 +133,7 @@ def kill(job, rng, figures):
         if any(map(ranks.settled, everyone)):
             ranks.results()
             return None
-        landed = "close" if _mark(job, "close").exists() else "training" if job.notes(0) else "start-up"
+        landed = phase_of(job)
         for victim in victims:
             ranks.processes[victim].kill()
         time.sleep(grace)  # a launcher takes a moment to stop the others
@@ -173,11 +186,14 @@ def play(home, seed, kills, streams):
     return launches, [*behind, [job.launch, None]], figures
 
 
-def check(launches, behind):
-    """Compare the ledger with the loops' notes, and those with torch's sampler or loader. Returns the figures."""
+def check(launches, behind, wiped=()):
+    """Compare the ledger with the loops' notes, and those with torch's sampler or loader. Returns the figures.
+
+    Only the launches in `wiped`, of which a lost disk held something, may have gaps.
+    """
     jobs = [job for job, _ in launches]
     run = ledger.open(jobs[0].run)
-    assert run.verify() == [], run.verify()
+    assert wiped or run.verify() == [], run.verify()
     # Each entry is what all ranks of a launch received at one time.
     history = [
         together
@@ -191,14 +207,20 @@ def check(launches, behind):
     else:
         _check_epochs(jobs[0], history)
     noted = _as_noted(by_step(itertools.chain(*history)))
-    assert recorded(run.path) == noted, "the history is not what the loops received"
-    assert run.metrics("total")["value"].to_pylist() == [sum(row["indices"]) for row in noted], "logged values differ"
     rows = run.batches(superseded=True).select(["attempt", *NOTED]).to_pylist()
+    if wiped:
+        missing = lost_batches.check(jobs, behind, wiped, run)
+    else:
+        missing, totals = 0, [sum(row["indices"]) for row in noted]
+        assert recorded(run.path) == noted, "the history is not what the loops received"
+        assert run.metrics("total")["value"].to_pylist() == totals, "logged values differ"
     earlier = []
     for job, attempts in launches:
         for rank in range(len(job.nodes)):
             own = [row for row in rows if row["rank"] == rank and row["attempt"] in attempts[len(earlier) :]]
             notes = job.notes(rank)
+            if job.launch in wiped:
+                notes = [row for row in notes if row in _as_noted(own)]
             # A rank can die between the journal and its note.
             assert len(own) - len(notes) in (0, 1), f"launch {job.launch}, rank {rank}: batches lost or repeated"
             assert _as_noted(own[: len(notes)]) == _as_noted(notes)
@@ -208,9 +230,10 @@ def check(launches, behind):
         "epochs": jobs[0].epochs,
         "changes of the data": sum(attempt.change is not None for attempt in run.attempts),
         "batches in histories": len(noted),
-        "batches rolled back": len(rows) - len(noted),
+        "batches rolled back": len(rows) + missing - len(noted),
+        **({"batches in named gaps": missing} if wiped else {}),
         "samples in histories": sum(len(row["indices"]) for row in noted),
-        "finished files": len(list(run.path.rglob("*.arrow"))),
+        "finished files": jobs[0].count_files(),
     }
 
 
@@ -255,8 +278,17 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(prog="make chaos", description=__doc__)
     parser.add_argument("--kills", type=int, default=200, help="go on until so many kills have landed (200)")
     parser.add_argument("--seed", type=int, default=0, help="the first round's seed; each round takes the next (0)")
-    parser.add_argument("--streams", action="store_true", help="train on streams instead of map-style data")
+    kind = parser.add_mutually_exclusive_group()
+    kind.add_argument("--streams", action="store_true", help="train on streams instead of map-style data")
+    kind.add_argument("--bucket", action="store_true", help="record to a bucket, with outages and lost disks")
     options = parser.parse_args(arguments)
+    from tests.helpers import bucket_soak  # it builds on this module
+
+    with bucket_soak.rounds() if options.bucket else nullcontext(partial(play, streams=options.streams)) as play_round:
+        _soak(options, play_round)
+
+
+def _soak(options, play_round):
     totals, began = Counter(), time.monotonic()
     for seed in itertools.count(options.seed):
         if totals["kills"] >= options.kills:
@@ -264,17 +296,18 @@ def main(arguments=None):
         home = Path(tempfile.mkdtemp(prefix="ledger-chaos-"))
         try:
             kills = min(KILLS_A_ROUND, options.kills - totals["kills"])
-            launches, behind, figures = play(home, seed, kills, options.streams)
+            *outcome, figures = play_round(home, seed, kills)
             totals.update(figures)
-            totals.update(check(launches, behind))
+            totals.update(check(*outcome))
         except BaseException:
             print(f"The round with seed {seed} failed. Its files are in {home}.", file=sys.stderr)
             raise
         shutil.rmtree(home)
         print(f"seed {seed}: sound; {totals['kills']} of {options.kills} kills", flush=True)
     for name, value in sorted(totals.items()):
-        print(f"{name:<28}{value:>9,}")
-    print(f"Nothing was lost or repeated, in {time.monotonic() - began:.0f} s.")
+        print(f"{name:<32}{value:>9,}")
+    but = " outside the gaps that verify names" * options.bucket
+    print(f"Nothing was lost or repeated{but}, in {time.monotonic() - began:.0f} s.")
 
 
 if __name__ == "__main__":

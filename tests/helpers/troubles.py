@@ -32,6 +32,24 @@ def is_running(pid):
         return False
 
 
+def freeze(*pids):
+    """Stop these processes and all that they have started, so that none sees another die. Returns them, last first."""
+    found = []
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGSTOP)
+            found = [*freeze(*helpers_of(pid, b"")), pid, *found]
+            # One that it was starting when the signal came.
+            found = [*freeze(*set(helpers_of(pid, b"")) - set(found)), *found]
+    return found
+
+
+def signal_all(pids, number):
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)
+
+
 class Proxy:
     """This process's messages to the helper go through it, on loopback. `cut()` says after how many bytes, of the
     message and the answer together, it resets the next connection; None lets it through."""
@@ -90,9 +108,11 @@ class Troubles(threading.Thread):
 
     def run(self):
         while not self._over.wait(self._rng.uniform(0.05, 0.5)):
-            trouble = self._rng.choice([self._pause, self._fail_writes, self._kill_helper])
             with suppress(ProcessLookupError, IndexError):
-                self.made[trouble()] += 1
+                self.made[self._rng.choice(self._kinds())()] += 1
+
+    def _kinds(self):
+        return [self._pause, self._fail_writes, self._kill_helper]
 
     def _pause(self):
         os.kill(pid := self._rng.choice(self._pids + helpers_of(self._pids[0])), signal.SIGSTOP)

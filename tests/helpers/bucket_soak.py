@@ -1,0 +1,229 @@
+"""The soak's rounds with a bucket. Each node has a spool, any node can be rank 0's, and a kill can wipe disks."""
+
+import os
+import random
+import re
+import shutil
+import signal
+import time
+import warnings
+from collections import Counter
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+
+import pytest
+
+import ledger
+from ledger.format.journals import segments_in
+from ledger.loader.mixin import session_of
+from ledger.recording.options import OPTIONS
+from ledger.recording.recovery import recover
+from tests.helpers import soak
+from tests.helpers.fault_jobs import Job, journals_in, launch, wait_until
+from tests.helpers.s3 import Server
+from tests.helpers.troubles import Troubles, freeze, helpers_of, is_running, signal_all
+
+NODES = range(3)
+UPLOADER = b"ledger.buckets.remote"
+_OPTIONS = {"upload_seconds": 0.15, "lease_seconds": 2.0, "linger_seconds": 20.0, "head_bytes": 500}
+
+
+@dataclass(frozen=True)
+class BucketJob(Job):
+    """A node's directory is its LEDGER_SPOOL."""
+
+    url: str = ""
+    environment: dict[str, str] | None = None
+
+    @property
+    def run(self):
+        return self.url
+
+    def record(self, rank, **options):
+        os.environ.pop("AWS_ENDPOINT_URL_S3", None)
+        os.environ |= self.environment | {"LEDGER_SPOOL": str(self.directory(self.nodes[rank]))}
+        options |= {"keys": self.keys, "resume": "adapt"} if self.keys else {}
+        loader = ledger.record(self.plain(rank), self.url, accumulate=self.accumulate, **options)
+        soak.mark(self, f"attempt-{session_of(loader).writer.recording.attempt}-of").touch()
+        return loader
+
+    def attempts(self):
+        """Those of this launch and the earlier ones that got through start-up."""
+        marks = (path.name.split("-") for path in self.home.glob("attempt-*"))
+        return sorted(int(attempt) for _, attempt, _, launch in marks if int(launch) <= self.launch)
+
+    def count_files(self):
+        return len(list((self.home / "bucket").rglob("*.arrow")))
+
+
+def train(rank, job):
+    for name, value in _OPTIONS.items():
+        setattr(OPTIONS, name, value)
+    warnings.filterwarnings("ignore", "(?s).*(until the bucket takes it|The upload to .* has caught up)")
+    warnings.filterwarnings("ignore", ".* holds batches that .* lacks")  # the round ends with that `recover`
+    soak.train(rank, job, pause=0.01)
+
+
+class BucketTroubles(Troubles):
+    """They begin with training, since a job is meant to fail if it cannot reach its bucket at start-up."""
+
+    def __init__(self, ranks, seed, job, server):
+        super().__init__(ranks, seed)
+        self._job, self._server = job, server
+
+    def _kinds(self):
+        return [self._refuse, self._hang, self._kill_uploader, self._pause_uploader] if self._job.notes(0) else []
+
+    def _outage(self, kind):
+        with self._server.outage(kind):
+            self._over.wait(self._rng.uniform(0, 1.5))
+        return f"outages: the bucket {kind}"
+
+    def _refuse(self):
+        return self._outage("refuses")
+
+    def _hang(self):
+        return self._outage("hangs")
+
+    def _kill_uploader(self):
+        os.kill(helpers_of(self._pids[0], UPLOADER)[0], signal.SIGKILL)
+        return "uploaders killed"
+
+    def _pause_uploader(self):
+        os.kill(pid := helpers_of(self._pids[0], UPLOADER)[0], signal.SIGSTOP)
+        self._over.wait(self._rng.uniform(0, 0.5))
+        os.kill(pid, signal.SIGCONT)
+        return "processes paused"
+
+
+class Round:
+    """One run, which is killed several times and then ends."""
+
+    def __init__(self, server, seed):
+        self.figures, self._server, self._rng = Counter(rounds=1), server, random.Random(seed)
+        self.wiped_attempts = set()
+        self._survivors = []
+        """Uploaders and helpers that have outlived their job. The next launch does not wait for them."""
+
+    def placed(self, job):
+        job, turn = soak.reshaped(job, self._rng), self._rng.choice([0, 0, 1, 2])
+        return replace(job, nodes=tuple((node + turn) % len(NODES) for node in job.nodes))
+
+    @contextmanager
+    def troubled(self, job, ranks):
+        with (
+            Troubles(ranks, self._rng.random()) as usual,
+            BucketTroubles(ranks, self._rng.random(), job, self._server) as more,
+        ):
+            yield
+        self.figures.update(usual.made + more.made)
+
+    def kill(self, job):
+        rng, everyone = self._rng, range(len(job.nodes))
+        victims, due, delay, grace = soak.aim(job, rng)
+        # The rest of a changed epoch is worked out from its whole record, so those rounds keep their disks.
+        lost = () if job.keys else rng.choice([(), (), NODES, NODES, [job.nodes[0]], [rng.choice(job.nodes)]])
+        kills_all, outage = job.nodes[0] in lost or rng.random() < 0.4, rng.choice([None, None, "refuses", "hangs"])
+        delay += 0 if outage or rng.random() < 0.5 else rng.uniform(0, 0.3)
+        with launch(job, train) as ranks, ExitStack() as during:
+            with self.troubled(job, ranks):
+                wait_until(lambda: due() or any(map(ranks.settled, everyone)), 90)
+                time.sleep(delay)
+            if outage and job.notes(0):
+                during.enter_context(self._server.outage(outage))
+                self.figures["kills during an outage"] += 1
+                time.sleep(grace)
+            if any(map(ranks.settled, everyone)):
+                self.figures["kills during an outage"] -= bool(outage and job.notes(0))
+                during.close()
+                ranks.results()
+                return
+            self.figures.update(["kills", f"kills in {soak.phase_of(job)}"])
+            pids = [process.pid for process in ranks.processes]
+            if not kills_all:
+                self._kill_ranks([pids[victim] for victim in victims])
+                time.sleep(grace)  # a launcher takes a moment to stop the others
+                self._kill_ranks(pids)
+            else:
+                signal_all(family := freeze(*pids), signal.SIGKILL)
+                wait_until(lambda: not any(map(is_running, family)))
+                self.figures["kills of the uploader too"] += 1
+            ranks.kill()
+        if lost:
+            self._wipe(job, lost)
+
+    def _kill_ranks(self, pids):
+        family = freeze(*pids)
+        beside = [one for pid in pids for one in helpers_of(pid) + helpers_of(pid, UPLOADER)]
+        spared = [*beside, *(one for pid in beside for one in helpers_of(pid, b""))]
+        signal_all(spared, signal.SIGCONT)
+        signal_all([pid for pid in family if pid not in spared], signal.SIGKILL)
+        self._survivors += spared
+
+    def wait_for_survivors(self):
+        wait_until(lambda: not any(map(is_running, self._survivors)))
+        self._survivors = []
+
+    def _wipe(self, job, nodes):
+        self.wait_for_survivors()
+        for disk in filter(os.path.exists, map(job.directory, nodes)):
+            folders = {path.parent for path in journals_in(disk)}
+            self.wiped_attempts |= {segment.attempt for folder in folders for segment, _ in segments_in(folder)}
+            names = (re.search(r"-a(\d+)-", path.name) for path in disk.rglob("*.arrow"))
+            self.wiped_attempts |= {int(name[1]) for name in names if name}
+            shutil.rmtree(disk)
+            self.figures["disks wiped"] += 1
+
+    def recover(self, job, nodes):
+        """Returns whether those nodes had anything left."""
+        self.wait_for_survivors()
+        spools = [path.parent for node in nodes for path in job.directory(node).glob("*/*/ledger.json")]
+        spools = [spool for spool in spools if journals_in(spool) or any(spool.rglob("*.arrow"))]
+        assert not spools or not job.attempts() or recover(job.url, spools).problems == []
+        return bool(spools)
+
+
+def play(server, home, seed, kills):
+    """Returns the launches, what stands behind the last, those that had something on a lost disk, and figures."""
+    rng, one = random.Random(f"data {seed}"), Round(server, seed)
+    url, size = f"{server.new_bucket()}/run", rng.randint(5, 400)
+    keys = tuple(f"first-{number}" for number in range(size)) if seed % 3 == 2 else None
+    job = one.placed(BucketJob(home, size=size, epochs=3, keys=keys, url=url, environment=server.environment))
+    launches = []
+    try:
+        for _ in range(kills):
+            one.kill(job)
+            launches.append((job, job.attempts()))
+            if job.attempts():
+                ledger.open(url).batches(superseded=True)
+            job = one.placed(job.next())
+            if job.keys:
+                one.recover(job, set(NODES) - {job.nodes[0]})
+                job = soak.with_other_data(job, rng) if rng.random() < 0.7 else job
+        behind = (job.saved() or {"behind": []})["behind"]
+        with launch(job, train) as ranks, one.troubled(job, ranks):
+            ranks.results()
+        launches.append((job, job.attempts()))
+        assert not journals_in(job.directory(job.nodes[0])), "journals were left"
+        one.figures["rounds that needed recover"] += one.recover(job, NODES)
+    except BaseException:
+        server.download(url, home / "bucket")
+        raise
+    new = [set(after) - set(before) for (_, before), (_, after) in zip([(job, []), *launches], launches, strict=False)]
+    wiped = {number for number, attempts in enumerate(new) if attempts & one.wiped_attempts}
+    one.figures["launches that lost a disk"] += len(wiped)
+    server.download(url, home / "bucket")  # for whoever looks into a round that fails its checks
+    return launches, [*behind, [job.launch, None]], wiped, one.figures
+
+
+@contextmanager
+def rounds():
+    """Starts the server, sets this process up to reach it, and gives the function that plays a round."""
+    with closing(Server()) as server, pytest.MonkeyPatch.context() as patch:
+        patch.delenv("AWS_ENDPOINT_URL_S3", raising=False)
+        for name, value in (server.environment | {"LEDGER_SPOOL": str(server.folder / "spool")}).items():
+            patch.setenv(name, value)
+        for name, value in _OPTIONS.items():
+            patch.setattr(OPTIONS, name, value)
+        yield partial(play, server)
