@@ -83,6 +83,8 @@ def _find_others(
     copies: list[tuple[Segment, Path]] = []
     parts: list[RunDirectory] = []
     for given in others:
+        if isinstance(given, Path) and directory.named is not None and spool.never_started(given):
+            continue
         other = RunDirectory.open(given) if isinstance(given, Url) else RunDirectory.find(given)
         if other and isinstance(directory.storage, SpooledStorage) and other.storage.exists(UPLOADED):
             other = replace(other, storage=SpooledStorage(other.path, directory.storage.bucket))

@@ -27,6 +27,8 @@ from ledger.recording.trouble import Trouble, warn_from_thread
 from ledger.recording.uploader import Holding, Standing
 
 _SLACK_SECONDS = 30.0
+_STARTING = "starting"
+"""A file that is in rank 0's spool until the bucket has the job's attempt."""
 
 
 def spool_root() -> Path:
@@ -46,6 +48,7 @@ class Upload:
                 self.holding: Holding = self.remote.call(
                     "attach", must_exist, seconds=3 * OPTIONS.lease_seconds + _SLACK_SECONDS
                 )
+            LocalStorage(self.holding.spool_in(root)).put(_STARTING, b"")
         except BaseException:
             self.remote.close()
             raise
@@ -64,6 +67,7 @@ class Upload:
         self.remote.arguments = url, root, OPTIONS, self.holding
         if trouble := self.flush(seconds):
             raise LedgerError(trouble)
+        LocalStorage(self.spool).delete(_STARTING)
         self._watcher.start()
 
     def flush(self, seconds: float, is_last: bool = False) -> str | None:
@@ -121,13 +125,21 @@ def remove(spool: Path) -> None:
         spool.parent.rmdir()
 
 
+def never_started(spool: Path) -> bool:
+    """Its job died in start-up. It has no batch of its own, and another job may have its attempt's number by now."""
+    return (spool / _STARTING).exists()
+
+
 def earlier_spools(spool: Path) -> list[Path]:
-    """Those that ended jobs of the same run have left on this node."""
+    """Those that ended jobs of the same run have left on this node. It removes those that never started."""
     found = []
     for name in list_folder(spool.parent):
         if name < spool.name and (lock := try_lock(spool.parent / name)) is not None:
             lock.release()
-            found.append(spool.parent / name)
+            if never_started(spool.parent / name):
+                remove(spool.parent / name)
+            else:
+                found.append(spool.parent / name)
     return found
 
 

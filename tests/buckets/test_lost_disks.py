@@ -18,7 +18,10 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import ledger
 from ledger.recording.options import OPTIONS
-from tests.helpers.fault_jobs import Job, together, wait_until
+from ledger.recording.recovery import recover
+from ledger.recording.spool import Upload
+from tests.helpers.fault_jobs import Job, die, together, wait_until
+from tests.helpers.fuzz_targets import ledger_warnings
 from tests.helpers.loops import Noisy
 from tests.helpers.lost_batches import named_gaps
 from tests.helpers.ranks import NO_DNS, run_ranks
@@ -26,7 +29,7 @@ from tests.helpers.troubles import freeze, helpers_of, is_running, signal_all
 
 SIZE, STEP = 240, 12
 """The samples of an epoch, and those of a step on any shape."""
-PACE, STEPS_BEFORE, STEPS_AFTER = 0.05, 130, 30
+PACE, STEPS_BEFORE, STEPS_AFTER = 0.05, 120, 30
 """The job runs for well over the five seconds that it may lose."""
 
 
@@ -132,6 +135,34 @@ def test_a_job_that_loses_every_process_and_disk_resumes_on_a_new_shape(s3, url,
     seconds = killed - min(row["time"] for row in lost)
     print(f"{seconds:.1f} s of steps are missing, and the next job waited {waited:.1f} s to start: {opened.verify()}")
     assert seconds <= 5
+
+
+def die_in_start_up(rank, job, url, environment):
+    Upload.publish = lambda *_: die()
+    go_on(rank, job, url, environment, 1)
+
+
+def test_a_job_that_died_in_start_up_leaves_nothing_in_the_way(s3, url, tmp_path, monkeypatch):
+    """A job on another node gives its attempt's number to another attempt."""
+
+    def launch_on(node):
+        monkeypatch.setenv("LEDGER_SPOOL", str(job.directory(node)))
+        with ledger_warnings() as said, record(url, 0, 1) as loader:
+            if states:
+                loader.load_state_dict(states[-1])
+            assert len(list(loader)) == SIZE // STEP
+            states.append(loader.state_dict())
+        assert not said
+
+    job, states = Job(tmp_path, nodes=(0,)), []
+    launch_on(0)
+    assert run_ranks(1, die_in_start_up, job, url, s3.environment, may_die=True) == [None]
+    launch_on(1)
+    (left,) = job.directory(0).glob("*/*")
+    assert recover(url, [left]).problems == []
+    launch_on(0)
+    assert not os.listdir(job.directory(0))
+    assert (len(ledger.open(url).batches()), ledger.open(url).verify()) == (3 * SIZE // STEP, [])
 
 
 if __name__ == "__main__":
