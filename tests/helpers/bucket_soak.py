@@ -8,14 +8,17 @@ import signal
 import time
 import warnings
 from collections import Counter
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from urllib.error import HTTPError
 
 import pytest
 
 import ledger
+from ledger.format import catalog
 from ledger.format.journals import segments_in
+from ledger.format.spooled_storage import read_uploaded
 from ledger.loader.mixin import session_of
 from ledger.recording.options import OPTIONS
 from ledger.recording.recovery import recover
@@ -130,16 +133,15 @@ class Round:
             with self.troubled(job, ranks):
                 wait_until(lambda: due() or any(map(ranks.settled, everyone)), 90)
                 time.sleep(delay)
-            if outage and job.notes(0):
+            if in_outage := bool(outage and job.notes(0)):
                 during.enter_context(self._server.outage(outage))
-                self.figures["kills during an outage"] += 1
                 time.sleep(grace)
             if any(map(ranks.settled, everyone)):
-                self.figures["kills during an outage"] -= bool(outage and job.notes(0))
                 during.close()
                 ranks.results()
                 return
             self.figures.update(["kills", f"kills in {soak.phase_of(job)}"])
+            self.figures["kills during an outage"] += in_outage
             pids = [process.pid for process in ranks.processes]
             if not kills_all:
                 self._kill_ranks([pids[victim] for victim in victims])
@@ -150,8 +152,18 @@ class Round:
                 wait_until(lambda: not any(map(is_running, family)))
                 self.figures["kills of the uploader too"] += 1
             ranks.kill()
+        self._count_uploads(job)
         if lost:
             self._wipe(job, lost)
+
+    def _count_uploads(self, job):
+        """These figures show that the uploader got as far as it does in a long run."""
+        for spool in sorted(job.directory(job.nodes[0]).glob("*/*"))[-1:] if job.notes(0) else ():
+            own = [name for name in read_uploaded(spool) if f"-a{job.attempts()[-1]}-" in name]
+            self.figures["files evicted before a kill"] += sum(not (spool / name).exists() for name in own)
+            with suppress(HTTPError):
+                head = self._server.request("GET", f"{job.url}/{catalog.WRITERS}/{spool.name}.head")
+                self.figures["kills with journals in a part"] += bool(catalog.decode(head, catalog.Head, "").journals)
 
     def _kill_ranks(self, pids):
         family = freeze(*pids)
