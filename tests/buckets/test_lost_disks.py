@@ -42,9 +42,9 @@ def record(path, rank, ranks):
 def train(job, url, steps=None):
     """Without `steps`, it keeps a steady pace and saves after each step, until it is killed."""
     OPTIONS.lease_seconds = float(os.environ.get("LEDGER_TEST_LEASE", 2))
-    rank, began = dist.get_rank(), time.monotonic()
+    rank = dist.get_rank()
     with record(url, rank, dist.get_world_size()) as loader:
-        waited = time.monotonic() - began
+        started = time.monotonic()
         if saved := job.saved() if steps else None:
             loader.load_state_dict(saved)
         for batch in loader.forever():
@@ -59,7 +59,7 @@ def train(job, url, steps=None):
                     (draft := job.home / "draft").write_text(json.dumps(loader.state_dict()))
                     draft.replace(job.checkpoint)
                 time.sleep(PACE)
-    return waited
+    return started
 
 
 def go_on(rank, job, url, environment, steps):
@@ -111,7 +111,7 @@ def test_a_job_that_loses_every_process_and_disk_resumes_on_a_new_shape(s3, url,
     first = Job(tmp_path, nodes=(0, 1))
     killed = train_and_lose_everything(first, url)
     second, end = first.next(nodes=(2, 3, 3)), len(first.notes(0)) + STEPS_AFTER
-    waited = run_ranks(3, go_on, second, url, s3.environment, end)[0]
+    started = run_ranks(3, go_on, second, url, s3.environment, end)[0]
 
     resumed_at = second.notes(0)[0]["step"]
     assert resumed_at >= len(first.notes(0)) - 1
@@ -133,7 +133,7 @@ def test_a_job_that_loses_every_process_and_disk_resumes_on_a_new_shape(s3, url,
     assert {(0, resumed_at - 1), (1, resumed_at - 1)} <= gap
     assert all(row["step"] < resumed_at for row in lost)
     seconds = killed - min(row["time"] for row in lost)
-    print(f"{seconds:.1f} s of steps are missing, and the next job waited {waited:.1f} s to start: {opened.verify()}")
+    print(f"{seconds:.1f} s of steps are missing. The next job had started {started - killed:.1f} s after the kill.")
     assert seconds <= 5
 
 
