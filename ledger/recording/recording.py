@@ -39,7 +39,7 @@ from ledger.recording.sender import Sender
 from ledger.recording.trouble import warn_from_thread
 from ledger.recording.uploader import Holding
 
-_FAILING_SECONDS = 3.0
+_FAILING_SECONDS, _RESUME_SECONDS = 3.0, 120.0
 
 
 @dataclass
@@ -270,8 +270,10 @@ class Recording:
             attempt = replace(attempt, number=attempt.number + 1, **_new_identity())
         write_attempt(self.directory, attempt)
         self.facts = attempt
-        if self._upload is not None:  # states will name it. If the bucket is away, it follows as soon as it can
-            self._upload.flush(min(_FAILING_SECONDS, self.coordinator.seconds / 2))
+        if self._upload is not None:
+            # Only this file ties the coming steps to the earlier ones. A launch can wait for it; a rollback must not.
+            seconds = min(_FAILING_SECONDS if used else _RESUME_SECONDS, self.coordinator.seconds / 2)
+            self._upload.flush(seconds, is_patient=not used)
         return nodes.copy_of(attempt)
 
     def enter(self, described: dict[str, Any]) -> None:

@@ -70,10 +70,12 @@ class Upload:
         LocalStorage(self.spool).delete(_STARTING)
         self._watcher.start()
 
-    def flush(self, seconds: float, is_last: bool = False) -> str | None:
-        """Returns why the bucket lacks something, if it does. Only the last call waits for an outage to end."""
+    def flush(self, seconds: float, is_last: bool = False, is_patient: bool = False) -> str | None:
+        """Returns why the bucket lacks something, if it does. With `is_patient` it waits for an outage to end."""
         try:
-            trouble: str | None = self.remote.call("flush", seconds, is_last, is_last, seconds=seconds + _SLACK_SECONDS)
+            trouble: str | None = self.remote.call(
+                "flush", seconds, is_last, is_patient, seconds=seconds + _SLACK_SECONDS
+            )
         except (OSError, LedgerError) as error:
             return f"The uploader has failed: {error}."
         return trouble
@@ -96,7 +98,7 @@ class Upload:
         is_published = self._watcher.ident is not None
         if is_published:
             self._watcher.join(_SLACK_SECONDS)
-        trouble = self.flush(seconds, is_last=True) if is_published else None
+        trouble = self.flush(seconds, is_last=True, is_patient=True) if is_published else None
         self.remote.close()
         self.storage.bucket.close()
         if trouble is not None:

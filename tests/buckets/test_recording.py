@@ -7,7 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 
 import pytest
@@ -298,9 +298,16 @@ def test_a_reader_fetches_only_what_it_needs(s3, url, run):
         assert len([line for line in to_open if "list-type" not in line]) <= 20, to_open
         assert len(for_a_step) == (2 if has_catalog else 4), "a copy of a folder has the peeks as files of their own"
         assert len(for_all_about_it) == 4, "two for the logged values, and two for the keys"
-        print(
-            f"catalog: {has_catalog}; {len(to_open)} requests, {sum('list-type' in one for one in to_open)} lists"
-        )
+        print(f"catalog: {has_catalog}; {len(to_open)} requests, {sum('list-type' in one for one in to_open)} lists")
         if not has_catalog:
             with pytest.raises(SystemExit):
                 main(["recover", url])
+
+
+def test_a_resume_waits_for_the_bucket_to_take_its_parent(s3, url):
+    state = train(url, 5)[1]
+    with ledger_warnings(), ledger.record(plain(), url, seed=1, keys=KEYS, local=True) as loader:
+        with ThreadPoolExecutor(1) as pool, s3.outage():
+            load = pool.submit(loader.load_state_dict, state)
+            assert not wait([load], 2.5).done
+        assert read_attempt(RunDirectory.open(url), 1).parent.step == 5

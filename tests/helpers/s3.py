@@ -72,7 +72,9 @@ class Server:
     def names(self, url):
         """Up to a thousand, without the markers of folders."""
         bucket, _, prefix = url.removeprefix("s3://").partition("/")
-        listing = ElementTree.fromstring(self.request("GET", bucket, query=f"?list-type=2&prefix={quote(prefix + '/', safe='')}"))
+        listing = ElementTree.fromstring(
+            self.request("GET", bucket, query=f"?list-type=2&prefix={quote(prefix + '/', safe='')}")
+        )
         keys = (key.text for key in listing.findall("{*}Contents/{*}Key"))
         return [key.removeprefix(f"{prefix}/") for key in keys if not key.endswith("/")]
 
