@@ -15,13 +15,13 @@ from pathlib import Path
 from ledger.recording import messages
 
 
-def helpers_of(pid):
+def helpers_of(pid, module=b"ledger.recording.server"):
     """The helper processes that this one has started."""
     found = []
     for children in Path(f"/proc/{pid}/task").glob("*/children"):
         with suppress(OSError):
             pids = map(int, children.read_text().split())
-            found += [one for one in pids if b"ledger.recording.server" in Path(f"/proc/{one}/cmdline").read_bytes()]
+            found += [one for one in pids if module in Path(f"/proc/{one}/cmdline").read_bytes()]
     return found
 
 
@@ -30,6 +30,24 @@ def is_running(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
     except OSError:
         return False
+
+
+def freeze(*pids):
+    """Stop these processes and all that they have started, so that none sees another die. Returns them, last first."""
+    found = []
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGSTOP)
+            found = [*freeze(*helpers_of(pid, b"")), pid, *found]
+            # One that it was starting when the signal came.
+            found = [*freeze(*set(helpers_of(pid, b"")) - set(found)), *found]
+    return found
+
+
+def signal_all(pids, number):
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)
 
 
 class Proxy:
@@ -90,9 +108,11 @@ class Troubles(threading.Thread):
 
     def run(self):
         while not self._over.wait(self._rng.uniform(0.05, 0.5)):
-            trouble = self._rng.choice([self._pause, self._fail_writes, self._kill_helper])
             with suppress(ProcessLookupError, IndexError):
-                self.made[trouble()] += 1
+                self.made[self._rng.choice(self._kinds())()] += 1
+
+    def _kinds(self):
+        return [self._pause, self._fail_writes, self._kill_helper]
 
     def _pause(self):
         os.kill(pid := self._rng.choice(self._pids + helpers_of(self._pids[0])), signal.SIGSTOP)
