@@ -138,7 +138,7 @@ class CatchUp:
             is_same = batch is not None and self._compare(batch, checks.get(batch.number))
             if batch and batch.stream and (content := checks.get(batch.number, (0, None))[1]) is not None:
                 self._contents.append(batch.stream.checks[2])
-                outcome = outcome if self._contents[-1] == content else _Outcome.OTHER_CONTENT
+                outcome = outcome if self._contents[-1] in (content, None) else _Outcome.OTHER_CONTENT
             self.differs |= not is_same and snapshot is None
             # Under a dispatcher, the other ranks need this one until they hear of it.
             if not is_same and (batch is None or self._stream.dispatcher is None):

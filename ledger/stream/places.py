@@ -20,7 +20,7 @@ from ledger.format.tables import BATCHES, BOOKMARKS, SKIPS
 from ledger.order.position import Position
 from ledger.reading.history import History, is_before
 
-_PROVING_ROUNDS = 8
+_PROVING_ROUNDS = 4
 """A snapshot is trusted once it has led to the recorded batches for so many rounds."""
 _CHECKED_ROUNDS = 32
 _COLUMNS = "attempt", "step", "rank", "epoch", "pass", "batch", "serial", "seq", "ends_pass", "turn", "check", "content"

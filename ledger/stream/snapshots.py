@@ -7,7 +7,7 @@ from typing import Any
 from ledger.stream.attributes import has_state
 from ledger.stream.variables import as_text, from_text
 
-LEAST_SPACING = 16
+LEAST_SPACING = 4
 """In a worker's batches."""
 _BYTES_PER_BATCH = 512
 _LARGEST = 16 << 20

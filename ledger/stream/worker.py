@@ -24,8 +24,8 @@ from ledger.stream.had_keys import HadKeys
 from ledger.stream.leaving_out import Exclusions, Sieve
 from ledger.stream.variables import Baseline, Variables, without_globals
 
-_CONTENT_SPACING = snapshots.LEAST_SPACING
-"""With keys, the content of one batch in so many is hashed: that after each snapshot, among others."""
+_CONTENT_SPACING = 16
+"""With keys, the content of one batch in so many is hashed, and that of the batch after each snapshot."""
 
 
 class Piece(msgspec.Struct, gc=False, array_like=True):
@@ -210,7 +210,7 @@ class _Pass:
         keys: SampleKeys = key_finder.of_samples(samples) if size else key_finder.of_batch(samples[0])
         batch, dropped = collated(collate, samples if size else samples[0], len(keys), bool(size))
         named = encoded(without(keys, dropped))
-        is_hashed = hashes_all or named is None or not count % _CONTENT_SPACING
+        is_hashed = hashes_all or named is None or not count % min(self._spacing or _CONTENT_SPACING, _CONTENT_SPACING)
         return batch, Piece(self._worker, count, len(keys), named, self._hash(batch) if is_hashed else None, dropped)
 
     def _is_wanted(self, sample: Any) -> bool:
