@@ -5,12 +5,12 @@ A job records to a local folder, its spool, just as it would to a run's director
 
 import os
 import shutil
-import tempfile
 import threading
 from contextlib import suppress
 from pathlib import Path
 
 from ledger.buckets.remote import Remote
+from ledger.buckets.spool_root import given_spool_root
 from ledger.buckets.urls import Url
 from ledger.errors import LedgerError, warn
 from ledger.format.attempts import attempt_numbers, read_attempt
@@ -32,8 +32,7 @@ _STARTING = "starting"
 
 
 def spool_root() -> Path:
-    default = Path(tempfile.gettempdir(), f"ledger-spool-{os.getuid()}")
-    return expanded(os.environ.get("LEDGER_SPOOL") or default, "LEDGER_SPOOL")
+    return expanded(given_spool_root(), "LEDGER_SPOOL")
 
 
 class Upload:
