@@ -114,7 +114,7 @@ class Training(TrainerCallback):
             at = saved_at(self._resumed.loader)
             start = self._resumed.replay_start if at.of_replay else at.step
         self.progress.replay_start = start
-        in_place = self._settings.directory is None and absolute(self._directory()) == RunDirectory.open(path).path
+        in_place = self._settings.directory is None and absolute(self._directory()) == RunDirectory.open(path).location
         into, key_of = None if in_place else self._directory(), self._settings.options.get("key_of")
         return ledger.replay(plain, path, start=start, into=into, key_of=key_of)
 

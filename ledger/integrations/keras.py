@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from ledger import LedgerLoader
+from ledger.buckets.urls import url_in
 from ledger.errors import LedgerError, check_int
 from ledger.format.directory import PathLike
 from ledger.format.paths import expanded
@@ -60,6 +61,8 @@ class LedgerCallback(keras.callbacks.Callback):  # type: ignore[misc]
         if backend not in ("torch", "tensorflow"):
             raise LedgerError(f"LedgerCallback works on the torch and the tensorflow backend, not on {backend}.")
         self._driver = FrameworkDriver(loader, "The loader given to LedgerCallback")
+        if (url := url_in(backup_dir)) is not None:
+            raise LedgerError(f"backup_dir is {url}, but a backup is written only to a disk. Give a local folder.")
         self._backup_dir = None if backup_dir is None else expanded(backup_dir, "the backup").resolve()
         self._save_freq = check_int("save_freq", save_freq, 1)
         self._pulls_itself = backend == "tensorflow"

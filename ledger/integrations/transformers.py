@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from torch.utils.data import DataLoader
 
 from ledger import LedgerLoader
+from ledger.buckets.urls import url_in
 from ledger.errors import LedgerError
 from ledger.format.directory import TRAINERS_FOLDER, PathLike
 from ledger.integrations._extras import extra
@@ -32,8 +33,8 @@ class LedgerTrainerMixin(_Base):
     """Makes a subclass of `Trainer` record: `class Recorded(LedgerTrainerMixin, Seq2SeqTrainer)`.
 
     Args:
-        ledger_dir: where the batches are recorded; by default `<output_dir>/ledger`.
-        replay: the directory of a run whose batches to train on, or a loader from `ledger.replay`.
+        ledger_dir: the directory or URL where the batches are recorded; by default `<output_dir>/ledger`.
+        replay: the directory or URL of a run whose batches to train on, or a loader from `ledger.replay`.
         ledger_options: keyword arguments for `ledger.record`, such as `exclude`, `keys` and `digest`.
         log_samples: log a causal language model's loss for each sample.
     """
@@ -58,6 +59,9 @@ class LedgerTrainerMixin(_Base):
         if not (replay is None or isinstance(replay, str | os.PathLike) or FrameworkDriver(replay, "replay=").replays):
             raise LedgerError("replay= got a loader that records. Pass its directory, or a loader from ledger.replay.")
         self.__settings = Settings(ledger_dir, replay, _checked(ledger_options), bool(log_samples))
+        for one in (*args, *kwargs.values()) if ledger_dir is None else ():
+            if isinstance(one, TrainingArguments):  # now, since the Trainer makes the folder at once
+                _require_local(one.output_dir)
         super().__init__(*args, **kwargs)
 
     def get_train_dataloader(self) -> DataLoader[Any]:
@@ -74,6 +78,7 @@ class LedgerTrainerMixin(_Base):
             self.__training = None
 
     def __default_directory(self) -> str:
+        _require_local(self.args.output_dir)
         return os.path.join(self._get_output_dir(getattr(self, "_trial", None)), TRAINERS_FOLDER)
 
     # The Trainer has no public hook for what it saves, or for the epoch at which it resumes.
@@ -109,6 +114,14 @@ class LedgerTrainerMixin(_Base):
 
 class LedgerTrainer(LedgerTrainerMixin, Trainer):
     """A `Trainer` that records its batches and their losses, and resumes without loading those it has had."""
+
+
+def _require_local(output_dir: str | None) -> None:
+    if (url := url_in(output_dir)) is not None:
+        raise LedgerError(
+            f"output_dir is {url}, but a Trainer writes only to a disk, and would make a folder named {url.scheme}: "
+            "there. Give a local output_dir, and the URL as ledger_dir=."
+        )
 
 
 def _checked(options: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -316,3 +316,8 @@ def test_the_docs_page(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     oracle.run_page("keras.md")
     assert_whole_epochs("runs/keras", 3, 96)
+
+
+def test_a_url_is_refused_as_backup_dir(tmp_path):
+    with pytest.raises(ledger.LedgerError, match="backup_dir is s3://bucket/backup, but"):
+        fit(recorded(tmp_path), backup="s3://key:secret@bucket/backup")

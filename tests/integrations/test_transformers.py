@@ -272,3 +272,13 @@ def test_the_example_is_killed_resumes_and_finds_the_garbled_text(tmp_path, monk
     assert printed.endswith("row 7: zq Vx7 plimb &&& orth kkj 0x3f wug\n")
     assert_whole_epochs(tmp_path / "ledger", 1, 12)
     shutil.rmtree(tmp_path)  # the checkpoint is large
+
+
+def test_it_records_to_a_url_and_replays_from_it(url, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    whole = train(tmp_path / "out", trainer={"ledger_dir": url}, max_steps=4)
+    assert_recorded(url, whole.fed)
+    assert_goes_on(whole, train(tmp_path / "again", trainer={"replay": url}, max_steps=4), 0)
+    with pytest.raises(ledger.LedgerError, match="Give a local output_dir"):
+        build(url)
+    assert not list(tmp_path.rglob("s3:*"))
