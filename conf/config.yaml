@@ -7,7 +7,7 @@ defaults:
   - override hydra/job_logging: none
   - _self_
 
-run_dir: null  # holds the ledger, the checkpoints and the resolved config
+run_dir: null  # a directory or a bucket's URL; holds the ledger, the checkpoints and the resolved config
 seed: 0
 epochs: 3
 batch_size: 32  # on each rank

@@ -3,7 +3,7 @@
 #
 #   HEAD=node0 NODES=4 NODE=0 launch/several_nodes.sh run_dir=runs/a
 #
-# HEAD       address of node 0, which keeps the ledger and the checkpoints
+# HEAD       address of node 0, which keeps the ledger and the checkpoints unless run_dir is a URL
 # NODES      how many nodes; MIN:MAX goes on with fewer when some die
 # NODE       this node's number, from 0
 # PORT       a free port on node 0 (default: 29400)

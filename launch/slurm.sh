@@ -3,7 +3,7 @@
 #
 #   sbatch --nodes 4 --gpus-per-node 8 --time 4:00:00 launch/slurm.sh run_dir=/shared/runs/a
 #
-# A requeued job may get other nodes, so run_dir belongs on a disk that any of them can reach.
+# A requeued job may get other nodes, so run_dir belongs in a bucket, or on a disk that any of them can reach.
 #SBATCH --job-name=ledger
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive

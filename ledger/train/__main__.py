@@ -11,7 +11,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from ledger import LedgerError
-from ledger.train.command_line import allow_lazy_help, with_path_quoted
+from ledger.train.command_line import allow_lazy_help, with_path_quoted, with_secrets_hidden
 from ledger.train.config import resolve
 from ledger.train.ranks import is_lost_rank, process_group
 from ledger.train.trainer import train
@@ -23,7 +23,7 @@ CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent / "co
 
 def main() -> None:
     allow_lazy_help()
-    sys.argv[1:] = map(with_path_quoted, sys.argv[1:])
+    sys.argv[1:] = (with_path_quoted(with_secrets_hidden(argument)) for argument in sys.argv[1:])
     _run()
 
 

@@ -1,4 +1,4 @@
-"""Two things that Hydra's command line needs help with."""
+"""What Hydra's command line needs help with."""
 
 import argparse
 import re
@@ -6,8 +6,26 @@ import re
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import OverrideParseException
+from omegaconf import OmegaConf
 
 _PATH_SETTING = re.compile(r"(\+*(?:run_dir|replay|exclude))=([^\['\"].*)")
+_URL_SETTING = re.compile(r"\+*(?:run_dir|replay|exclude)=.*://")
+# A URL's credentials, and its options.
+_SECRET = re.compile(r"(?<=://)[^/:@?]*:[^@]*(?=@)|(?<=\?)[^'\"]+")
+_secrets: list[str] = []
+OmegaConf.register_new_resolver("url_secret", lambda number: _secrets[number], replace=True)
+
+
+def with_secrets_hidden(argument: str) -> str:
+    """Hydra prints its arguments at a failure, and can write them to files. So it gets a reference to each secret."""
+
+    def hide(secret: re.Match[str]) -> str:
+        if "${" in secret[0]:  # a reference already, such as ${oc.env:KEY}
+            return secret[0]
+        _secrets.append(secret[0])
+        return f"${{url_secret:{len(_secrets) - 1}}}"
+
+    return _SECRET.sub(hide, argument) if _URL_SETTING.match(argument) else argument
 
 
 def with_path_quoted(argument: str) -> str:

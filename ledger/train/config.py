@@ -1,26 +1,32 @@
 """The trainer's settings, checked before anything runs. Their defaults are in conf/."""
 
-import os
 from collections.abc import Iterable
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import msgspec
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
+from msgspec.structs import replace
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 import ledger
 from ledger import LedgerError
+from ledger.buckets.urls import Url, url_in
+from ledger.train.run_files import read_file
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Positive = Annotated[int, msgspec.Meta(ge=1, le=2**63 - 1)]
 Location = Annotated[str, msgspec.Meta(min_length=1)]
+if TYPE_CHECKING:
+    RunLocation = str | Url
+else:
+    RunLocation = Location  # it is checked as text, and then `resolve` puts a `Url` in a URL's place
 Recipe = dict[str, Any]
 """A `_target_` and its arguments."""
 
 CONFIG_FILE = "config.yaml"
+_RUNS = "run_dir", "replay"
 
 
 class Checkpointing(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -33,7 +39,7 @@ class Checkpointing(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """The trainer's settings, as `docs/config.md` lists them."""
 
-    run_dir: Location | None
+    run_dir: RunLocation | None
     data: Recipe
     model: Recipe
     optimizer: Recipe
@@ -45,15 +51,20 @@ class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     workers: Count
     seeding: Literal["batch", "sample", "off"]
     checkpoint: Checkpointing
-    replay: Location | None
+    replay: RunLocation | None
     start: Count | None
     stop: Count | None
     skip: Count
     exclude: list[int | str] | Location
     resume: Literal["exact", "adapt"] = "exact"
 
+    def to_dict(self) -> dict[str, Any]:
+        """URLs are without their secrets."""
+        shown = {name: str(run) for name in _RUNS if (run := getattr(self, name))}
+        return dict(msgspec.to_builtins(replace(self, **shown)))
+
     def to_yaml(self) -> str:
-        return OmegaConf.to_yaml(msgspec.to_builtins(self))
+        return OmegaConf.to_yaml(self.to_dict())
 
 
 def resolve(composed: DictConfig, overrides: Iterable[str]) -> Config:
@@ -66,6 +77,7 @@ def resolve(composed: DictConfig, overrides: Iterable[str]) -> Config:
     except (msgspec.ValidationError, OmegaConfBaseException) as error:
         reason = str(error).splitlines()[0].replace("`$.", "`")
         raise LedgerError(f"Bad setting: {reason}. `--help` shows the settings.") from None
+    config = replace(config, **{name: url for name in _RUNS if (url := url_in(getattr(config, name)))})
     _check(config)
     return config
 
@@ -84,20 +96,20 @@ def build(name: str, recipe: Recipe, *args: object) -> Any:
 
 def _as_recorded(composed: DictConfig, overrides: Iterable[str]) -> DictConfig:
     """A replay trains what the run trained, except where the command line says otherwise."""
-    path = Path(os.path.expanduser(str(composed.replay)), CONFIG_FILE)
-    if not os.path.isfile(path):  # unlike pathlib, this leaves a bad path for `ledger.open` to explain
+    run = url_in(composed.replay) or str(composed.replay)
+    if (text := read_file(run, CONFIG_FILE)) is None:
         return composed
     keys = ["data", "model", "optimizer", "loss", "seed"]
-    if any(attempt.dataset_length is None for attempt in ledger.open(path.parent).attempts):
+    if any(attempt.dataset_length is None for attempt in ledger.open(run).attempts):
         keys += ["batch_size", "workers"]  # a stream is read again, and these shape its batches
     try:
-        recorded = OmegaConf.load(path)
+        recorded = OmegaConf.create(text.decode())
         settings = composed.copy()
         OmegaConf.set_struct(settings, False)
         for key in keys:
             settings[key] = OmegaConf.select(recorded, key, default=composed[key])
     except Exception as error:
-        raise LedgerError(f"Cannot read {path}: {error}. Restore it, or remove it.") from error
+        raise LedgerError(f"Cannot read {run}/{CONFIG_FILE}: {error}. Restore it, or remove it.") from error
     for override in overrides:
         key = override.partition("=")[0].lstrip("+~")
         parent, _, name = key.rpartition(".")

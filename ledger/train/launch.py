@@ -1,15 +1,16 @@
-"""Where a launch begins. Rank 0 works that out from its disk, and sends it to the others."""
+"""Where a launch begins. Rank 0 works that out from the run, and sends it to the others."""
 
 import hashlib
-import os
+from pathlib import PurePath
 from typing import Any, NamedTuple
-
-import msgspec
 
 import ledger
 from ledger import LedgerError
-from ledger.train.checkpoints import Checkpoint, Checkpoints
+from ledger.buckets.urls import Url
+from ledger.train.bucket_checkpoints import checkpoints_of
+from ledger.train.checkpoints import Checkpoint
 from ledger.train.config import Config
+from ledger.train.run_files import read_file
 
 
 class Launch(NamedTuple):
@@ -20,15 +21,18 @@ class Launch(NamedTuple):
     exclude: list[Any]
     settings: dict[str, Any]
     """The config as checkpoints hold it, to tell a restart from a launch that asks for something new."""
+    attempt: int
+    """For the names of checkpoints in a bucket."""
 
 
 def plan_launch(config: Config) -> Launch:
     exclude = ledger.read_indices(config.exclude) if isinstance(config.exclude, str) else config.exclude
-    settings = msgspec.to_builtins(config)
+    settings = config.to_dict()
     # Moving the run, allowing changes or renaming the file of indices does not change what is trained. Editing it does.
     del settings["run_dir"], settings["resume"]
     fingerprint = hashlib.sha256(repr(exclude).encode()).hexdigest()[:12]
     settings["exclude"] = f"a list of {len(exclude)} ({fingerprint})" if exclude else "empty"
+    attempt = checkpoints_of(config.run_dir).next_attempt() if config.run_dir else 0
     checkpoint = _for_replay(config, config.replay) if config.replay else _for_resume(config, settings)
     if checkpoint:
         was, now = checkpoint["settings"]["optimizer"]["_target_"], config.optimizer.get("_target_")
@@ -37,12 +41,12 @@ def plan_launch(config: Config) -> Launch:
                 f"{config.replay or config.run_dir} was trained with {was}, but the optimizer is now {now}. "
                 "Launch with the run's optimizer, or start another run."
             )
-    return Launch(checkpoint["step"] if checkpoint else 0, checkpoint, list(exclude), settings)
+    return Launch(checkpoint["step"] if checkpoint else 0, checkpoint, list(exclude), settings, attempt)
 
 
 def _for_resume(config: Config, settings: dict[str, Any]) -> Checkpoint | None:
     assert config.run_dir is not None
-    checkpoints = Checkpoints(config.run_dir)
+    checkpoints = checkpoints_of(config.run_dir)
     steps = checkpoints.steps()
     newest = checkpoints.load(steps[-1]) if steps else None
     if newest and newest["settings"]["replay"]:
@@ -63,11 +67,11 @@ def _for_resume(config: Config, settings: dict[str, Any]) -> Checkpoint | None:
     return checkpoints.load_up_to(config.start)
 
 
-def _for_replay(config: Config, replayed: str) -> Checkpoint | None:
-    run, checkpoints = ledger.open(replayed), Checkpoints(replayed)
+def _for_replay(config: Config, replayed: str | Url) -> Checkpoint | None:
+    run, checkpoints = ledger.open(replayed), checkpoints_of(replayed)
     if config.run_dir is not None:
-        into = Checkpoints(config.run_dir).run_dir
-        if into.is_relative_to(checkpoints.run_dir) or os.path.exists(into / "ledger.json"):
+        into = checkpoints_of(config.run_dir).run_dir
+        if PurePath(str(into)).is_relative_to(str(checkpoints.run_dir)) or read_file(into, "ledger.json") is not None:
             raise LedgerError(
                 f"A replay records into a new directory outside {replayed}, which run_dir={config.run_dir} "
                 "is not. Choose another, or leave run_dir out to record nothing."

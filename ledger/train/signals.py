@@ -29,6 +29,10 @@ class StopRequest:
         for number in SIGNALS:
             signal.signal(number, signal.SIG_DFL)
 
+    def has_come(self) -> bool:
+        """Whether this rank has had a signal."""
+        return bool(self._signal)
+
     def agreed(self) -> int:
         """The signal that any rank has had, or 0. Every rank calls this at the same step."""
         number = torch.tensor(self._signal)

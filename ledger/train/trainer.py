@@ -5,6 +5,7 @@ import signal
 import socket
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 import ledger
 from ledger.train import streams
+from ledger.train.backlog import warn
+from ledger.train.bucket_checkpoints import checkpoints_of
 from ledger.train.checkpoints import Checkpoint, Checkpoints
 from ledger.train.config import Config, build
 from ledger.train.launch import Launch, plan_launch
@@ -27,7 +30,7 @@ def train(config: Config, device: torch.device) -> int:
     say(f"rank {dist.get_rank()}: pid {os.getpid()} on {socket.gethostname()}, {device}", every_rank=True)
     launch = from_rank_0(lambda: plan_launch(config))
     learner = Learner(config, device)
-    files = Checkpoints(config.run_dir) if config.run_dir and dist.get_rank() == 0 else None
+    files = checkpoints_of(config.run_dir) if config.run_dir and dist.get_rank() == 0 else None
     progress = ProgressLog(each_batch_from=config.start if config.replay else None)
     step, stopped_by = launch.step, 0
     saved = step if launch.checkpoint and not config.replay else None
@@ -51,14 +54,13 @@ def train(config: Config, device: torch.device) -> int:
 
     if launch.checkpoint:
         learner.restore(launch.checkpoint)
-    with StopRequest() as request, make_loader(config, launch, device, request) as loader:
+    with StopRequest() as request, make_loader(config, launch, device, request) as loader, uploading_on_failure(files):
         if launch.checkpoint and not config.replay:
             loader.load_state_dict(launch.checkpoint["data"])
         say_origin(config, launch)
         launch = launch._replace(checkpoint=None)  # frees a second copy of the weights
-        if files:
-            files.supersede_after(step)
-            files.save_config(config)
+        if files and not files.begin(config, saved, launch.attempt):
+            saved = None
         save()
         skip_if_due()
 
@@ -77,11 +79,28 @@ def train(config: Config, device: torch.device) -> int:
                     save()
                 skip_if_due()
         save()
+        # While the loader still holds the run.
+        unsent = from_rank_0(lambda: files.finish(lambda: bool(stopped_by) or request.has_come()) if files else None)
 
+    if unsent and not stopped_by:
+        raise ledger.LedgerError(unsent)
+    if unsent and files:
+        warn(unsent)
     ending = f"stopped by {signal.Signals(stopped_by).name}" if stopped_by else "finished"
     say(f"{ending} at step {step}, weights sha256 {weights_hash(learner.model)}")
     # Not 0 after a signal: where only one node had it, torchrun must restart the others.
     return 128 + stopped_by if stopped_by else 0
+
+
+@contextmanager
+def uploading_on_failure(files: Checkpoints | None) -> Iterator[None]:
+    """The checkpoints that are on their way to a bucket get a little time to arrive."""
+    try:
+        yield
+    except Exception:
+        if files and (unsent := files.finish(lambda: True)):
+            warn(unsent)
+        raise
 
 
 def make_loader(config: Config, launch: Launch, device: torch.device, request: StopRequest) -> ledger.LedgerLoader[Any]:

@@ -18,6 +18,7 @@ from ledger.train.__main__ import main
 from ledger.train.data import Synthetic
 from ledger.train.models import MLP
 from tests.helpers.ranks import FORKS, NO_DNS
+from tests.helpers.s3 import hurry
 
 ROOT = Path(__file__).resolve().parents[2]
 DEADLINE = 240
@@ -75,6 +76,14 @@ class Mislabelled(Synthetic):
     def __init__(self, bad, **settings):
         super().__init__(**settings)
         self.targets[bad] = 99
+
+
+class Hurried(Synthetic):
+    """With it, a killed job's lease runs out in seconds."""
+
+    def __init__(self, **settings):
+        super().__init__(**settings)
+        hurry()
 
 
 class Unlabelled(Synthetic):

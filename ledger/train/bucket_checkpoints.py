@@ -1,0 +1,132 @@
+"""The checkpoints of a run at a URL. They are saved to the spool, and uploaded while training goes on."""
+
+import hashlib
+import os
+import re
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+import ledger
+from ledger import LedgerError
+from ledger.buckets.remote import Remote
+from ledger.buckets.spool_root import given_spool_root
+from ledger.buckets.urls import Url
+from ledger.train.backlog import Backlog
+from ledger.train.checkpoint_names import checkpoint_name, newest_index
+from ledger.train.checkpoints import (
+    FOLDER,
+    Checkpoint,
+    Checkpoints,
+    FolderCheckpoints,
+    changing,
+    load_file,
+    names_in,
+    write_atomic,
+)
+from ledger.train.config import CONFIG_FILE, Config
+from ledger.train.run_files import client_for, new_client, reaching, read_file
+
+_TRANSFER_SECONDS = 3600.0
+"""The client gives up by itself on a store that is silent."""
+
+
+def checkpoints_of(run: str | Url) -> Checkpoints:
+    return BucketCheckpoints(run) if isinstance(run, Url) else FolderCheckpoints(run)
+
+
+class BucketCheckpoints(Checkpoints):
+    """Those that an earlier job has left in this node's spool count as if they had been uploaded."""
+
+    run_dir: Url
+    folder: Url
+
+    def __init__(self, url: Url) -> None:
+        super().__init__(url)
+        self._root = Path(os.path.expanduser(given_spool_root())).absolute()
+        self._client, self._uploader = client_for(url), new_client(url)
+        self._backlog: Backlog | None = None
+        self._keep: int | None = None
+        self._spool: Path | None = None
+
+    def _find_spool(self) -> Path | None:
+        """It goes by the run's id too, since a URL can be emptied and used again."""
+        if self._spool is None and (marker := read_file(self.run_dir, "ledger.json")) is not None:
+            ids = re.findall(rb"[0-9a-f]{32}", marker)  # if it is damaged, the ledger says so
+            run = hashlib.sha256(b" ".join([str(self.run_dir).encode(), *ids])).hexdigest()[:32]
+            self._spool = self._root / f"checkpoints-{run}"
+        return self._spool
+
+    def next_attempt(self) -> int:
+        """The ledger's, since only the holder of the lease can add one."""
+        attempts = ledger.open(self.run_dir).attempts if self._find_spool() else []
+        return attempts[-1].number + 1 if attempts else 0
+
+    def _names(self) -> list[str]:
+        spool = self._find_spool()
+        waiting = names_in(spool) if spool else []  # first, since a file leaves once the bucket has it
+        with reaching("list", self.folder):
+            return [*waiting, *_names_by(self._client)]
+
+    def _load(self, name: str, step: int) -> Checkpoint:
+        if self._spool and (self._spool / name).exists():
+            return load_file(self._spool / name, step, self._spool / name)
+        folder = self._spool or self._root  # `begin` removes what a killed job leaves in the spool
+        with changing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=folder, prefix=".download-") as file:
+                with reaching("fetch", self.folder / name):
+                    self._client.call("download", f"{FOLDER}/{name}", Path(file.name), seconds=_TRANSFER_SECONDS)
+                return load_file(Path(file.name), step, self.folder / name)
+
+    def _write(self, name: str, text: str) -> None:
+        with reaching("write", self.run_dir / name):
+            self._client.call("put", name, text.encode())
+
+    def begin(self, config: Config, resumed: int | None, attempt: int) -> bool:
+        # This job has added an attempt. If the run has just one more than before, that is its number.
+        if self.next_attempt() != attempt + 1 or self._spool is None:
+            raise LedgerError(f"Another job has recorded to {self.run_dir} while this one started. Launch again.")
+        has_resumed, self._keep = self._begin_index(resumed, attempt), config.checkpoint.keep
+        self._write(CONFIG_FILE, config.to_yaml())
+        self._backlog = Backlog(self._spool, self._upload, self.folder)
+        for name in sorted(names_in(self._spool)):
+            if name in self._inherited:
+                self._backlog.add(name, self._keep)
+            else:
+                with suppress(OSError):
+                    (self._spool / name).unlink()
+        return has_resumed
+
+    def save(self, checkpoint: Checkpoint, keep: int | None) -> None:
+        assert self._spool is not None
+        assert self._backlog is not None
+        name, self._keep = checkpoint_name(checkpoint["step"], self._attempt), keep
+        write_atomic(self._spool / name, lambda file: torch.save(checkpoint, file), f".draft-{self._attempt}")
+        self._backlog.add(name, keep)
+
+    def finish(self, is_urgent: Callable[[], bool]) -> str | None:
+        backlog, self._backlog = self._backlog, None
+        return backlog.finish(is_urgent) if backlog else None
+
+    def _is_taken_over(self, names: list[str]) -> bool:
+        return (newest_index(names) or 0) > (self._attempt or 0)
+
+    def _upload(self, path: Path) -> bool:
+        """On the backlog's thread. It looks for a successor before each removal, since that may need the file."""
+        if self._is_taken_over(_names_by(self._uploader)):
+            return False
+        with suppress(FileNotFoundError):  # the job that saved it has uploaded it after all
+            self._uploader.call("upload", path, f"{FOLDER}/{path.name}", seconds=_TRANSFER_SECONDS)
+        while not self._is_taken_over(names := _names_by(self._uploader)):
+            if not (old := self._beyond(self._keep, names)):
+                return True
+            self._uploader.call("delete", f"{FOLDER}/{old[0]}")
+        return False
+
+
+def _names_by(client: Remote) -> list[str]:
+    return [name.removeprefix(f"{FOLDER}/") for name in client.call("list", FOLDER)]

@@ -1,0 +1,17 @@
+"""Moving checkpoints between a disk and a bucket. It runs beside rank 0, which so holds no copy of their bytes."""
+
+from pathlib import Path
+
+from ledger.buckets.client import Client
+
+
+class FileClient(Client):
+    """A client that also takes local files."""
+
+    def upload(self, path: Path, name: str) -> None:
+        self.put(name, path.read_bytes())
+
+    def download(self, name: str, path: Path) -> None:
+        if (data := self.get(name)) is None:
+            raise FileNotFoundError("it has just been removed")
+        path.write_bytes(data)
