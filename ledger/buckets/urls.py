@@ -2,8 +2,10 @@
 
 import os
 import re
+import shlex
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from urllib.parse import parse_qsl, unquote
+from urllib.parse import parse_qsl, unquote, urlencode
 
 from ledger.errors import LedgerError
 
@@ -46,6 +48,12 @@ class Url:
         credentials = f"{self.user}{f':{self.password}' * bool(self.password)}@" * bool(self.user or self.password)
         return f"{self.scheme}://{credentials}{self.host}/{self.prefix}{f'?{self.query}' * bool(self.query)}"
 
+    @property
+    def for_shell(self) -> str:
+        """For a command in a message: with the options that say where the bucket is, and no others."""
+        options = urlencode([one for one in parse_qsl(self.query) if one[0] in _OPEN_OPTIONS], safe=":/")
+        return shlex.quote(f"{self}?{options}" if options else str(self))
+
     def scrubbed(self, text: str) -> str:
         """A library's message, without what is secret here."""
         options = (value for name, value in parse_qsl(self.query) if name not in _OPEN_OPTIONS and len(value) > 7)
@@ -55,8 +63,23 @@ class Url:
         return text
 
 
+class Masked(str):
+    """A URL as text without its secrets, for code that may print it. `url_in` still finds all of it."""
+
+    url: Url
+
+    @classmethod
+    def of(cls, text: str) -> str:
+        with suppress(LedgerError):  # whoever uses it says so
+            if (url := url_in(text)) is not None:
+                text = masked = cls(url)
+                masked.url = url
+        return text
+
+
 def url_in(path: object) -> Url | None:
     """None if it is a local path. A scheme that is not known is refused, since it would become a folder's name."""
+    path = path.url if isinstance(path, Masked) else path
     text = os.fspath(path) if isinstance(path, os.PathLike) else path
     if isinstance(text, Url) or not isinstance(text, str) or not (start := _START.match(text.strip())):
         return text if isinstance(text, Url) else None

@@ -1,6 +1,7 @@
 """Bringing a bucket up to date with a spool. It runs in the uploader's process."""
 
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -15,7 +16,7 @@ from ledger.format.finished import MANIFEST
 from ledger.format.fixed_view import is_own_object, is_small
 from ledger.format.journals import HEADER_SIZE, Segment, Spans
 from ledger.format.spooled_storage import UPLOADED, SpooledStorage, read_uploaded
-from ledger.format.storage import MARKER, LocalStorage, is_gone, read_required
+from ledger.format.storage import MARKER, LocalStorage, is_gone
 from ledger.format.tables import BATCHES, PEEKS, TABLES
 from ledger.recording import lease
 from ledger.recording.collector import segments_of_rank_0
@@ -39,6 +40,7 @@ class Mirror:
         self._sealed: dict[int, Spans] = {}
         """By attempt: what the uploaded files hold of its journals."""
         self._journals_size, self._sealed_more = 0, False
+        self._manifest: list[str] = []
         self._named: set[str] = set()
 
     def publish(self, is_released: bool = False) -> bool:
@@ -46,7 +48,8 @@ class Mirror:
         # The journals first: one that is removed meanwhile is in a finished file by then.
         reach, chunks = self._read_small(".reach.json"), self._new_chunks()
         small = self._read_small()
-        manifest = finished.read_manifest(self._directory)
+        manifest = self._manifest = list(dict.fromkeys(self._manifest + finished.read_manifest(self._directory)))
+        self._restore(small)
         waiting = self._upload_files(manifest)
         if self._sealed_more:
             chunks, self._sealed_more = self._new_chunks(), False
@@ -61,16 +64,23 @@ class Mirror:
         return not waiting
 
     def _read_small(self, ending: str = "") -> dict[str, bytes]:
+        """One that has gone from the spool, as a cleaner of temporary files may see to, stays as it was."""
         names = [MARKER, *(f"{folder}/{name}" for folder in ("attempts", "peeks") for name in self._local.list(folder))]
-        found = {}
         for name in names:
             if is_small(name) and name.endswith(ending):
-                with disk("read", self._spool / name):
+                with disk("read", self._spool / name), suppress(FileNotFoundError):
                     status = (self._spool / name).stat()
-                if self._small.get(name, (None,))[0] != (identity := (status.st_mtime_ns, status.st_ino)):
-                    self._small[name] = identity, read_required(self._local, name)
-                found[name] = self._small[name][1]
-        return found
+                    if self._small.get(name, (None,))[0] != (identity := (status.st_mtime_ns, status.st_ino)):
+                        self._small[name] = identity, (self._spool / name).read_bytes()
+        return {name: data for name, (_, data) in self._small.items() if name.endswith(ending)}
+
+    def _restore(self, small: dict[str, bytes]) -> None:
+        """The job needs them too."""
+        for name, data in small.items():
+            if not self._local.exists(name):
+                self._local.put(name, data)
+        if not self._local.exists(UPLOADED):
+            self._local.put(UPLOADED, msgspec.json.encode(self._uploaded))
 
     def _upload_files(self, manifest: list[str]) -> set[str]:
         """In the order in which they were written. After an outage it stops in time to renew the lease, and returns
@@ -144,7 +154,7 @@ class Mirror:
 
     def _tidy_up(self, head: Head) -> None:
         named = {self._writer.object("head"), *filter(None, (head.catalog, head.journals))}
-        if named == self._named:
+        if named == self._named and not head.is_released:
             return
         if not self._named:  # release 0.1.0 would take a copy of the bucket for no run, or for an empty one
             self._bucket.put(MARKER, marker_for(self._directory.run_id, 2))

@@ -99,7 +99,7 @@ class Recording:
             return self._upload.holding
 
         run_id, writer = self.coordinator.gather_and_decide("start-up", lambda: str(url), take)
-        return Holding(run_id, Writer(*writer)).spool_in(spool.spool_root())
+        return Holding(run_id, Writer(*writer)).spool_in(spool.spool_root(), url)
 
     def _directory_of(self, run_id: str) -> RunDirectory:
         storage = self._upload.storage if self._upload else LocalStorage(self._path)

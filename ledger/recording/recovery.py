@@ -51,6 +51,8 @@ def _recover_in_bucket(url: Url, others: list[Location]) -> Sealed:
     upload = spool.Upload(url, must_exist=True)
     try:
         directory = RunDirectory(upload.spool, upload.holding.run_id, upload.storage, url)
+        for earlier in spool.earlier_spools(upload.spool):
+            _restore_marker(directory, earlier)
         sealed = _take_in(directory, *_find_others(directory, others))
         taken = take_earlier_spools(directory, sealed)
         upload.publish(deadline_seconds())
@@ -63,11 +65,18 @@ def _recover_in_bucket(url: Url, others: list[Location]) -> Sealed:
     return sealed
 
 
+def _restore_marker(directory: RunDirectory, earlier: Path) -> None:
+    """A cleaner of temporary files takes the oldest first. The spool's place says which run it is of."""
+    if not (earlier / MARKER).exists() and spool.holds_batches(earlier):
+        RunDirectory.create(earlier, directory.run_id)
+
+
 def take_earlier_spools(directory: RunDirectory, sealed: Sealed) -> list[Path]:
     """Add what earlier jobs on this node could not upload. Returns the spools that can go, once that is uploaded."""
     taken = []
     for earlier in spool.earlier_spools(directory.path):
         try:
+            _restore_marker(directory, earlier)
             if (earlier / MARKER).exists():
                 _take_in(directory, *_find_others(directory, [earlier]), sealed)
             taken.append(earlier)

@@ -4,8 +4,11 @@ A job records to a local folder, its spool, just as it would to a run's director
 """
 
 import os
+import re
+import shlex
 import shutil
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,7 +18,7 @@ from ledger.buckets.urls import Url
 from ledger.errors import LedgerError, warn
 from ledger.format.attempts import attempt_numbers, read_attempt
 from ledger.format.bucket_storage import BucketStorage, bucket_errors
-from ledger.format.directory import RunDirectory
+from ledger.format.directory import Location, RunDirectory
 from ledger.format.journals import segments_in
 from ledger.format.paths import expanded
 from ledger.format.spooled_storage import SpooledStorage, read_uploaded
@@ -24,9 +27,16 @@ from ledger.format.tables import TABLES
 from ledger.recording.lock import try_lock
 from ledger.recording.options import OPTIONS
 from ledger.recording.trouble import Trouble, warn_from_thread
-from ledger.recording.uploader import Holding, Standing
+from ledger.recording.uploader import Away, Holding, Standing
+from ledger.recording.waiting import deadline_seconds
 
 _SLACK_SECONDS = 30.0
+_PASSING = re.compile(
+    "NETWORK_CONNECTION|SERVICE_UNAVAILABLE|INTERNAL_FAILURE|SLOW_DOWN|TIMEOUT|THROTTLING|HTTP status 5"
+)
+"""How pyarrow words the errors that pass. It has no other way to tell them from wrong credentials."""
+_reached: set[str] = set()
+"""The buckets that this process has recorded to."""
 _STARTING = "starting"
 """A file that is in rank 0's spool until the bucket has the job's attempt."""
 
@@ -42,16 +52,15 @@ class Upload:
         """It takes the lease."""
         self._url, root = url, spool_root()
         self.remote = Remote("ledger.recording.uploader:Uploader", url, root, OPTIONS, None)
+        # A loader that starts in mid-job, as one for validation may, waits out an outage as long as it can.
+        self._patience = 0.8 * deadline_seconds() if url.host in _reached else 0.0
         try:
-            with bucket_errors("reach", url):
-                self.holding: Holding = self.remote.call(
-                    "attach", must_exist, seconds=3 * OPTIONS.lease_seconds + _SLACK_SECONDS
-                )
-            LocalStorage(self.holding.spool_in(root)).put(_STARTING, b"")
+            self.holding = self._attach(must_exist)
+            self.spool = self.holding.spool_in(root, url)
+            LocalStorage(self.spool).put(_STARTING, b"")
         except BaseException:
             self.remote.close()
             raise
-        self.spool = self.holding.spool_in(root)
         self.storage = SpooledStorage(self.spool, BucketStorage(url))
         self._trouble = Trouble(
             f"Training goes on, and the record is kept in {self.spool} until the bucket takes it.",
@@ -60,11 +69,23 @@ class Upload:
         self._stopped = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="ledger-upload", daemon=True)
 
+    def _attach(self, must_exist: bool) -> Holding:
+        end, seconds = time.monotonic() + self._patience, 3 * OPTIONS.lease_seconds + _SLACK_SECONDS
+        while True:
+            with bucket_errors("reach", self._url):
+                found: Holding | Away = self.remote.call("attach", must_exist, seconds=seconds)
+            if isinstance(found, Holding):
+                _reached.add(self._url.host)
+                return found
+            if time.monotonic() >= end or not _PASSING.search(found.message):
+                raise LedgerError(found.message)
+            time.sleep(OPTIONS.upload_seconds)
+
     def publish(self, seconds: float) -> None:
         """Start-up has written its attempt. It is an error if the bucket does not take that."""
         url, root, *_ = self.remote.arguments
         self.remote.arguments = url, root, OPTIONS, self.holding
-        if trouble := self.flush(seconds):
+        if trouble := self.flush(min(seconds, self._patience or seconds), is_patient=bool(self._patience)):
             raise LedgerError(trouble)
         LocalStorage(self.spool).delete(_STARTING)
         self._watcher.start()
@@ -103,12 +124,20 @@ class Upload:
         if trouble is not None:
             return (
                 f"{self._url} lacks the end of the record. {trouble} It is in {self.spool}. The next launch on this "
-                f"node uploads it, and so does `ledger recover {self._url} {self.spool}`."
+                f"node uploads it, and so does {_recover_command(self._url, self.spool)}."
             )
         self._trouble.clear()
         if not is_published or not _segments(self.spool):  # those are a late rank's
             remove(self.spool)
         return None
+
+
+def _recover_command(run: Location, spool: Path) -> str:
+    return f"`ledger recover {run.for_shell if isinstance(run, Url) else run} {shlex.quote(str(spool))}`"
+
+
+def holds_batches(spool: Path) -> bool:
+    return bool(_segments(spool) or _unsent_files(spool))
 
 
 def _segments(spool: Path) -> list[Path]:
@@ -165,5 +194,5 @@ def take_journals(directory: RunDirectory) -> None:
 def left_over(directory: RunDirectory, earlier: Path) -> str:
     return (
         f"{earlier} holds batches that {directory.location} lacks. Once this job has ended, add them with "
-        f"`ledger recover {directory.location} {earlier}`, or remove that folder."
+        f"{_recover_command(directory.location, earlier)}, or remove that folder."
     )

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
+from xxhash import xxh3_64_hexdigest
 
 from ledger.buckets.urls import Url
 from ledger.errors import LedgerError
@@ -32,9 +33,15 @@ class Holding(NamedTuple):
     run_id: str
     writer: Writer
 
-    def spool_in(self, root: Path) -> Path:
-        """A folder for each job, so that none finds another's files in its way."""
-        return root / self.run_id / str(self.writer)
+    def spool_in(self, root: Path, url: Url) -> Path:
+        """A folder for each job, beside the run's others. A copy of the run has its id, but not its URL."""
+        return root / f"{self.run_id}-{xxh3_64_hexdigest(str(url).encode())}" / str(self.writer)
+
+
+class Away(NamedTuple):
+    """The bucket, or the spool's disk, has failed."""
+
+    message: str
 
 
 class Standing(NamedTuple):
@@ -63,10 +70,18 @@ class Uploader:
             self._thread.start()
 
     def _mirror_for(self, holding: Holding) -> Mirror:
-        return Mirror(self._bucket, holding.spool_in(self._root), *holding)
+        return Mirror(self._bucket, holding.spool_in(self._root, self._bucket.url), *holding)
 
-    def attach(self, must_exist: bool) -> Holding:
+    def attach(self, must_exist: bool) -> Holding | Away:
         """Take the lease, and fill a new spool with what it takes to go on with the run."""
+        try:
+            return self._attach(must_exist)
+        except LedgerError as error:
+            if not isinstance(error.__cause__, OSError):
+                raise
+            return Away(str(error))
+
+    def _attach(self, must_exist: bool) -> Holding:
         if must_exist:
             RunDirectory.open(self._bucket.url)
         writer = lease.take(self._bucket)
@@ -79,7 +94,9 @@ class Uploader:
                 )
             holding = Holding(found.run_id if found else uuid.uuid4().hex, writer)
             objects = list(filter(fixed_view.is_own_object, view.sizes)) if view else []
-            LocalStorage(spool := holding.spool_in(self._root)).put(UPLOADED, msgspec.json.encode(objects))
+            LocalStorage(spool := holding.spool_in(self._root, self._bucket.url)).put(
+                UPLOADED, msgspec.json.encode(objects)
+            )
             if view is not None:
                 view.unpack(spool)
         except BaseException:

@@ -166,7 +166,7 @@ class Stream:
         settings = dict(self.settings)
         batching = Batching(
             *(self.batch_size, self.drop_last, settings["collate_fn"], self.key_finder, self._hashes_all),
-            takes_snapshots=self.dispatcher is None,
+            is_dispatched=self.dispatcher is not None,
             is_inside=not self._is_bare,
         )
         is_seeded_by_torch = settings["worker_init_fn"] is None

@@ -58,7 +58,8 @@ class Batching(NamedTuple):
     collate: Callable[[Any], Any]
     key_finder: KeyFinder
     hashes_all: bool
-    takes_snapshots: bool
+    is_dispatched: bool
+    """If the batches go to other ranks, there are no snapshots, and none is taken back."""
     is_inside: bool
     """False for a dataset that may have workers of its own."""
 
@@ -112,7 +113,7 @@ class _Pass:
         self._dataset, self._sieve = batches.dataset, Sieve(instructions.exclusions, instructions.had)
         self._samples: Iterator[Any] | None = None
         self._has_run_out = False
-        self._spacing = snapshots.LEAST_SPACING if batches.batching.takes_snapshots else 0
+        self._spacing = 0 if batches.batching.is_dispatched else snapshots.LEAST_SPACING
         self._can_hash = True
         self._forget_snapshot: Callable[[], None] = lambda: None
         self._by_load: dict[str, tuple[str, str | None]] = {}
@@ -130,7 +131,10 @@ class _Pass:
             self._variables.update(note.values)
             self._sieve.go_on_from(note)
             self._has_run_out = note.has_ended
-        count, attributes = note.batches, None if source.in_worker else Attributes(self._dataset)
+        count, attributes = (
+            note.batches,
+            None if source.in_worker or self._batching.is_dispatched else Attributes(self._dataset),
+        )
         saved = attributes.save() if attributes else []
         try:
             while made := self._turn(count, note.state):

@@ -90,11 +90,20 @@ def test_a_run_goes_from_a_bucket_to_a_folder_and_back(s3, url, run, tmp_path, m
     assert answers(url) == answers(run)
     with ledger.replay(plain(num_workers=1), url, into=f"{url}-again") as loader:
         assert [batch.tolist() for batch in loader.forever()] == whole
-    for command in ["diff", url, f"{url}-again"], ["recover", given], ["report", given], ["summary", given]:
+    for command in (
+        ["diff", url, f"{url}-again"],
+        ["recover", given],
+        ["report", given],
+        ["summary", given],
+        ["verify", given],
+    ):
         with pytest.raises(SystemExit) as ended:
             main(command)
         assert not ended.value.code
-    said = capsys.readouterr().out
+    with pytest.raises(SystemExit):
+        main(["summary", given, given])
+    said = "".join(capsys.readouterr())
+    assert KEY not in said
     assert url in said
     assert sorted(os.listdir(tmp_path)) == ["copy", "report.html", "run", "spool"]
     assert not os.listdir(tmp_path / "spool")
@@ -225,7 +234,7 @@ def test_one_writer_at_a_time(s3, url, run, tmp_path, monkeypatch):
         from ledger.buckets.urls import url_in
         spool = Path({str(spool)!r})
         writer = Writer(int(spool.name[:6]), spool.name[7:])
-        mirror = Mirror(BucketStorage(url_in({url!r})), spool, spool.parent.name, writer)
+        mirror = Mirror(BucketStorage(url_in({url!r})), spool, spool.parent.name[:32], writer)
         assert any(mirror.publish() for _ in range(50))
     """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
@@ -311,3 +320,31 @@ def test_a_resume_waits_for_the_bucket_to_take_its_parent(s3, url):
             load = pool.submit(loader.load_state_dict, state)
             assert not wait([load], 2.5).done
         assert read_attempt(RunDirectory.open(url), 1).parent.step == 5
+
+
+def test_a_copy_leaves_the_spool_alone_and_a_cleaner_does_no_harm(s3, url, run, tmp_path):
+    state = train(url, 5)[1]
+    s3.upload(s3.download(url, tmp_path / "copy"), f"{url}-copy")
+    with ledger.record(plain(), url, seed=1, keys=KEYS) as loader:
+        loader.load_state_dict(state)
+        take(loader, 19)
+        spool = upload_of(loader).spool
+        left = shutil.copytree(spool, tmp_path / "left")
+        for name in "attempts/000000.json", "ledger.json", "uploaded.json":
+            (spool / name).unlink()
+        wait_for((spool / "uploaded.json").exists, "the files to be written again")
+        take(loader, 6)
+    shutil.move(left, spool.parent.mkdir() or spool)  # as a killed job leaves it
+    train(f"{url}-copy", 1, state)
+    assert spool.exists()
+    assert len(ledger.open(f"{url}-copy").attempts) == 2
+    train(run, 30)
+    assert answers(url) == answers(run)
+
+
+def test_a_loader_that_starts_in_mid_job_waits_out_an_outage(s3, url):
+    train(url, 1)
+    with ThreadPoolExecutor(1) as pool, s3.outage():
+        second = pool.submit(train, f"{url}-validation", 2, seeding="off")
+        assert not wait([second], 2.5).done
+    assert len(second.result()[0]) == 2

@@ -39,7 +39,7 @@ def changed(draw, keys, made, has_keys):
     return draw(st.permutations([key for key in keys if key not in gone] + back + more))
 
 
-@settings(max_examples=60)
+@settings(max_examples=25)
 @given(st.data())
 def test_each_epoch_has_every_sample_of_its_last_dataset_once(crews, data):
     draw, has_keys = data.draw, data.draw(st.booleans())

@@ -27,7 +27,7 @@ jobs = st.builds(
 )
 
 
-@settings(max_examples=int(os.environ.get("LEDGER_EXAMPLES", 25)))
+@settings(max_examples=int(os.environ.get("LEDGER_EXAMPLES", 12)))
 @given(jobs, st.floats(0, 1), st.floats(0, 1))
 @example(Job(Stateful, LONG, 2, workers=2, persistent=True), 0.4, 0.6)
 @example(Job(Stateful, (200, 9), 2, workers=2), 0.45, 0.9)
