@@ -10,6 +10,7 @@ import re
 import resource
 import shutil
 import warnings
+from array import array
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -114,7 +115,7 @@ class Documents(IterableDataset):
     """Packs, with a state that is enough and a generator of its own. It counts the packs that it makes."""
 
     def __init__(self):
-        self.start, self.at, self.rng, self._made = 0, 0, random.Random(0), []
+        self.start, self.at, self.rng, self._made = 0, 0, random.Random(0), array("q")
 
     def __iter__(self):
         start, self.start = self.start, 0
@@ -154,7 +155,7 @@ class StreamJournalTarget(JournalTarget):
         plain = self._plain()
         with ledger.record(plain, path, seed=1, local=True, **options) as loader:
             loader.load_state_dict(self._state)
-            return list(itertools.islice(loader.forever(), 3)), len(plain.dataset._made) < 2 * LEAST_SPACING
+            return list(itertools.islice(loader.forever(), 3)), len(plain.dataset._made) < 30
 
     def _replay(self):
         for resume in "exact", "adapt":
