@@ -155,7 +155,7 @@ class StreamJournalTarget(JournalTarget):
         plain = self._plain()
         with ledger.record(plain, path, seed=1, local=True, **options) as loader:
             loader.load_state_dict(self._state)
-            return list(itertools.islice(loader.forever(), 3)), len(plain.dataset._made) < 30
+            return list(itertools.islice(loader.forever(), 3)), 1 not in plain.dataset._made
 
     def _replay(self):
         for resume in "exact", "adapt":
