@@ -65,6 +65,7 @@ class CatchUp:
         self._reached: Values = {}
 
     def __enter__(self) -> "CatchUp":
+        self._stream.make_way()
         self._before = self._stream.variables().read(with_globals=False)
         self._attributes = Attributes(self._stream.dataset)
         self._untried = self._attributes.save()

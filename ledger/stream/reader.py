@@ -178,6 +178,13 @@ class Reader:
         self.has_lost_batches |= not all(undo() for undo in reversed(unread) if undo)
         self._pieces, self._turns = None, iter(())
 
+    def cut_off(self, error: Exception) -> None:
+        """Close it, so that a loop which asks for more gets that error, and not the pass's end."""
+        if self._pieces is not None:
+            self.close()
+            self._ahead.clear()
+            self._error = error
+
     def hand_back(self) -> None:
         if self._own is not None:
             self._own.hand_back()

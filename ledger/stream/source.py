@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, default_collate
 
-from ledger.errors import warn
+from ledger.errors import LedgerError, warn
 from ledger.format.attempts import Attempt
 from ledger.format.bookmarks import Bookmark, Cut, Opening, Values
 from ledger.order import generators
@@ -217,6 +217,13 @@ class Stream:
         assert reader.start.opening is not None
         self._reader, self._workers_seeder = reader, reader.start.opening.seeder
         self.waiting = None
+
+    def make_way(self) -> None:
+        """Without workers, a load needs the very dataset that a pass under way is reading."""
+        for reader in filter(None, (self._reader, self.waiting)) if not self.workers else ():
+            reader.cut_off(
+                LedgerError("A load that failed has ended this pass over the stream. Load a state that fits.")
+            )
 
     def drop_workers(self) -> None:
         self._inner = None

@@ -472,3 +472,38 @@ def test_a_state_that_lacks_the_count_of_islice_is_not_used(run):
 
     batches, states = LONG.but(kind=Cut).run(run)
     assert LONG.but(kind=Cut).run(run, states[59])[0] == batches[60:]
+
+
+class Indexed(IterableDataset):
+    """It keeps its place in an attribute, and the state that it was given out of sight, as `datasets` does."""
+
+    at, given, files = 0, None, (60,)
+
+    def __iter__(self):
+        self.at = self.given[0] if self.given else 0
+        while self.at < self.files[0]:
+            self.at += 1
+            yield self.at
+
+    def state_dict(self):
+        return (self.at,)
+
+    def load_state_dict(self, state):
+        self.given = state
+
+
+def test_loading_twice_in_one_pass_without_workers(run):
+    with ledger.record(DataLoader(Indexed(), None), run) as loader:
+        states = [loader.state_dict() for _ in itertools.islice(loader, 40)]
+        for done in 40, 30, 20:
+            loader.load_state_dict(states[done - 1])
+            assert list(itertools.islice(loader, 3)) == [done + 1, done + 2, done + 3]
+        loader.load_state_dict(states[29])
+        assert (list(loader), list(loader)) == (list(range(31, 61)), list(range(1, 61)))
+        running = iter(loader)
+        assert [next(running), next(running)] == [1, 2]
+        loader.dataset.files = (10,)
+        with pytest.raises(ledger.LedgerError, match="does not give what it gave"):
+            loader.load_state_dict(states[29])
+        with pytest.raises(ledger.LedgerError, match="A load that failed"):
+            list(running)
