@@ -40,6 +40,7 @@ def first_tokens(rows):
 def transformers_job(folder, strategy, entry=None):
     """Returns the batches, and the ledger's entry in the checkpoint. Given an `entry`, it resumes from that."""
     path = folder / f"checkpoint-{SAVED_STEP}/trainer_state.json"
+    dist.barrier()  # the other rank may still be reading the checkpoint, at the end of the job before
     if entry is not None and dist.get_rank() == 0:
         state = json.loads(path.read_text())
         state["stateful_callbacks"]["ledger"] = entry
@@ -67,6 +68,7 @@ class Module(pl.LightningModule):
 
 def lightning_job(folder, order, entry=None):
     path = folder / f"step={SAVED_STEP}.ckpt"
+    dist.barrier()  # the other rank may still be reading the checkpoint, at the end of the job before
     if entry is not None and dist.get_rank() == 0:
         torch.save(torch.load(path) | {"ledger": entry}, path)
     dist.barrier()
