@@ -30,6 +30,8 @@ class ScanTask(NamedTuple):
     first_step: int
     last_step: int
     read: Callable[[], Iterator[pa.Table]]
+    file: str | None = None
+    """The finished file's name."""
 
 
 class Snapshot:
@@ -134,7 +136,7 @@ class Snapshot:
             return self.open(table, file).read(*steps, names)
 
         found = [
-            ScanTask(attempt, file.first_step, file.last_step, partial(read, file))
+            ScanTask(attempt, file.first_step, file.last_step, partial(read, file), file.name)
             for file in self.files[table]
             if file.attempt == attempt
             and _overlap(steps, file.first_step, file.last_step)
