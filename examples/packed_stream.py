@@ -1,4 +1,4 @@
-"""Train a language model on a packed stream, kill it, resume it, and name the documents behind its highest loss.
+"""Train a language model on a packed stream, kill it, resume it, and name the worst documents.
 
 python examples/packed_stream.py [OUTPUT_DIR]
 """
@@ -118,14 +118,10 @@ def train(corpus: Path, folder: Path, killed_at: int | None = None) -> torch.Ten
 
 
 def report(corpus: Path, run: Path) -> None:
-    # There is a row for each document of each sequence. Early on, every loss is high.
-    rows = ledger.open(run).metrics("loss", per_sample=True, step=range(STEPS // 2, STEPS)).to_pylist()
-    worst = max(rows, key=lambda row: row["value"])
-    print(f"The highest loss in the second half was {worst['value']:.2f}, at step {worst['step']}. That sequence had:")
+    print("The documents with the highest loss for their time in training:")
     texts = dict(documents(Packed(corpus).files))
-    for row in rows:
-        if (row["step"], row["index"]) == (worst["step"], worst["index"]):
-            print(f"  {row['key']}  {texts[row['key']]}")
+    for row in ledger.open(run).worst(top=3).to_pylist():
+        print(f"  {row['key']:<16} {row['score']:.2f}  {texts[row['key']]}")
 
 
 def main() -> None:

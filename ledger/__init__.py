@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ledger.order.shuffle import ShuffleSampler
     from ledger.reading.index_files import read_indices
     from ledger.reading.run import Run, open
+    from ledger.showing.api import show
     from ledger.stream.leaving_out import unseen
 
 # Without `zip`, so that `from ledger import *` leaves the built-in one alone.
@@ -29,6 +30,7 @@ __all__ = [
     "read_indices",
     "record",
     "replay",
+    "show",
     "unseen",
 ]
 
@@ -43,6 +45,7 @@ _HOMES = {
     "read_indices": "ledger.reading.index_files",
     "record": "ledger.loader.api",
     "replay": "ledger.loader.api",
+    "show": "ledger.showing.api",
     "unseen": "ledger.stream.leaving_out",
     "zip": "ledger.loader.zipping",
 }

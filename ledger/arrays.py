@@ -1,6 +1,7 @@
-"""The type of the index arrays that all layers pass around."""
+"""The types of the arrays that all layers pass around."""
 
 import numpy as np
 import numpy.typing as npt
 
 Ints = npt.NDArray[np.int64]
+Floats = npt.NDArray[np.float64]

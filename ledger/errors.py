@@ -22,6 +22,10 @@ class DataChanged(LedgerError):
     """A state does not fit the present dataset or order. `resume="adapt"` can go on all the same."""
 
 
+class CannotRank(LedgerError):
+    """The record does not tie values to single samples. A report says so, and shows the rest."""
+
+
 class LedgerWarning(UserWarning):
     """The job can go on and no data is lost, but someone should look."""
 

@@ -1,6 +1,10 @@
+import json
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import HealthCheck, settings
 
+from ledger.cli import main
 from ledger.recording.options import OPTIONS
 from tests.helpers.crew import Crews
 from tests.helpers.launcher import Launcher
@@ -48,3 +52,20 @@ def url(s3, tmp_path, monkeypatch):
     for name, value in QUICK.items():
         monkeypatch.setattr(OPTIONS, name, value)
     return f"{s3.new_bucket()}/runs/one"
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs `ledger ...` in this process."""
+
+    def call(*arguments, status=0):
+        with pytest.raises(SystemExit) as ended:
+            main(list(map(str, arguments)))
+        out, err = capsys.readouterr()
+        assert (ended.value.code or 0) == status, err
+        answer = json.loads(out, parse_constant=pytest.fail) if "--json" in arguments and out else None
+        return SimpleNamespace(
+            out=out, err=err, json=answer, lines=[" ".join(line.split()) for line in out.splitlines()]
+        )
+
+    return call

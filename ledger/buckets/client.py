@@ -48,12 +48,13 @@ class Client:
         with self._errors():
             return bool(self._store.get_file_info(self._root.partition("/")[0]).type != pa.fs.FileType.NotFound)
 
-    def get(self, name: str) -> bytes | None:
+    def get(self, name: str, start: int = 0, size: int | None = None) -> bytes | None:
         """None if there is no such object. It takes two requests, since pyarrow first asks for the size."""
         with self._errors():
             try:
                 with self._store.open_input_file(self._path(name)) as file:
-                    return bytes(file.read())
+                    file.seek(min(start, file.size()))
+                    return bytes(file.read(size))
             except FileNotFoundError:
                 return None
 

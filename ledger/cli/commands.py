@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from ledger.cli import arguments, views
+from ledger.cli import arguments, pages, views
 from ledger.cli.arguments import (
     AsKeys,
     Attempt,
@@ -25,17 +25,17 @@ from ledger.cli.terminal import messages, progress, say, show_json, write
 from ledger.errors import LedgerError, warn
 from ledger.reading import finding
 from ledger.reading import seen as counting
+from ledger.reading import worst as ranking
 from ledger.reading.diff import diff as first_difference
 from ledger.reading.export import Rows
 from ledger.reading.export import export as write_export
 from ledger.reading.history import Selection, open_history
-from ledger.reading.report import write_report
+from ledger.reading.indexing import build_index
 from ledger.reading.spikes import THRESHOLD
 from ledger.reading.spikes import spikes as find_spikes
 from ledger.reading.step import describe_step
 from ledger.reading.summary import summarise
 from ledger.reading.verify import verify as find_problems
-from ledger.recording import recovery
 
 _LIMIT = 50
 
@@ -89,6 +89,7 @@ def find(
     samples: Samples = None,
     file: SampleFile = None,
     as_keys: AsKeys = False,
+    values: Annotated[bool, Option("--values", help="Also what was logged for each delivery.")] = False,
     superseded: Superseded = False,
     attempt: Attempt = None,
     limit: Limit = _LIMIT,
@@ -99,7 +100,8 @@ def find(
     if not (given := arguments.samples(samples, file, as_keys, history)):
         raise LedgerError("Give the indices or keys to find, or a file of them with --file.")
     with progress(history.snapshot):
-        found, times = finding.find_and_count(history, finding.Wanted(history, given, superseded), None, superseded)
+        wanted = finding.Wanted(history, given, superseded)
+        found, times = finding.find_and_count(history, wanted, None, superseded, values)
     never = [row["key"] for row in times.to_pylist() if not row["times"]]
     if never and (len(found) or as_json):
         warn(
@@ -172,7 +174,34 @@ def spikes(
     if as_json:
         show_json(found)
     else:
-        views.spikes(found, limit) if len(found) else say(f"No spikes in {name}.")
+        hint = "`ledger worst` finds samples whose values are high without a jump."
+        views.spikes(found, limit) if len(found) else say(f"No spikes in {name}.", hint)
+
+
+@app.command()
+@messages()
+def worst(
+    run: RunPath,
+    name: Annotated[str, Option("--name", metavar="NAME", help="The logged value.")] = "loss",
+    top: Annotated[int, Option("--top", min=1, metavar="N", help="How many samples.")] = ranking.TOP,
+    epochs: Epochs = None,
+    listing: Annotated[bool, Option("--list", help="Print only what exclude= reads, one on a line.")] = False,
+    attempt: Attempt = None,
+    as_json: Json = False,
+) -> None:
+    """Rank the samples whose loss stayed highest for their time in training."""
+    if listing and as_json:
+        raise LedgerError("--list prints plain indices or keys. Leave out --json.")
+    history = open_history(run, attempt)
+    with progress(history.snapshot):
+        found = ranking.worst(history, name, top, arguments.numbers("--epoch", epochs))
+    if listing:
+        listed = ranking.to_exclude(history, found)
+        write((f"{index}\n" for index in listed) if isinstance(listed, list) else views.key_lines(listed))
+    elif as_json:
+        show_json(found)
+    else:
+        views.rows(found, 0) if len(found) else say(f"No sample has a value of {name}.")
 
 
 @app.command()
@@ -225,23 +254,28 @@ def export(
     with progress(history.snapshot):
         count = write_export(history, output, rows, Selection(epoch, step, rank, superseded))
     say(f"Wrote {count:,} rows of {rows} to {output}.")
+    given = [f"{flag} {text}" for flag, text in (("--epoch", epochs), ("--step", steps), ("--rank", ranks)) if text]
+    if given and not count:
+        warn(f"No row matches {' '.join(given)}, so the file has none: {views.extent(history)}.")
+
+
+app.command()(pages.show)
+app.command()(pages.report)
 
 
 @app.command()
 @messages()
-def report(
-    run: RunPath,
-    output: Annotated[Path, Argument(metavar="OUTPUT", help="The file to write.")] = Path("report.html"),
-    name: Annotated[
-        str | None, Option("--name", metavar="NAME", help="The logged value to plot, if not the loss.")
-    ] = None,
-    attempt: Attempt = None,
-) -> None:
-    """Write one HTML page: loss and spikes, attempts, coverage."""
-    history = open_history(run, attempt)
+def index(run: RunPath, as_json: Json = False) -> None:
+    """Build a lookup by sample and key, which makes find fast."""
+    history = open_history(run)
     with progress(history.snapshot):
-        write_report(history, output, name)
-    say(f"Wrote {output}.")
+        built = build_index(history)
+    if as_json:
+        show_json(built)
+    elif built.files:
+        say(f"The index covers {built.files:,} file(s), in {built.size / 1e6:,.1f} MB. Read now: {built.read:,}.")
+    else:
+        say("The run has no finished files yet, so there is nothing to index.")
 
 
 @app.command()
@@ -255,6 +289,8 @@ def recover(
     as_json: Json = False,
 ) -> None:
     """Seal what a dead job left, and join what other nodes hold."""
+    from ledger.recording import recovery  # no other command needs the time that this takes
+
     sealed = recovery.recover(run, journals or ())
     if as_json:
         show_json({"batches": sealed.batches, "files": sealed.files, "problems": sealed.problems})

@@ -15,7 +15,6 @@ import pyarrow as pa
 import typer
 from rich import box
 from rich.console import Console, JustifyMethod
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
@@ -126,6 +125,8 @@ def progress(snapshot: Snapshot) -> Iterator[None]:
     if not sys.stderr.isatty():  # a disabled bar of an older rich still prints a line
         yield
         return
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
     columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
     with Progress(
         *columns,

@@ -6,8 +6,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ledger.cli.terminal import say, show_table
+from ledger.format.tables import BATCHES
 from ledger.reading.diff import Difference, side_names
 from ledger.reading.history import History
+from ledger.reading.sample_values import heading
 from ledger.reading.seen import Totals
 from ledger.reading.step import Step, StepBatch
 from ledger.reading.summary import Summary, alike_epochs
@@ -76,6 +78,16 @@ def summary(found: Summary, limit: int) -> None:
     rows(skips, limit, "Skips")
 
 
+def extent(history: History) -> str:
+    """The steps, epochs and ranks that a filter can match."""
+    if not history.steps:
+        return history.describe_steps()
+    edges = (history.read(BATCHES, step=history.steps[at], columns=["epoch"])["epoch"].to_pylist() for at in (0, -1))
+    epochs = [epoch for some in edges for epoch in some]
+    ranks = range(max(attempt.world_size for attempt, _ in history.ancestors))
+    return f"{history.describe_steps()}, epochs {span(min(epochs), max(epochs))} and ranks {shown(ranks)}"
+
+
 def spikes(found: pa.Table, limit: int) -> None:
     if "keys" in found.column_names:
         has_packs = pc.any(pc.greater(pc.list_value_length(found["keys"]), 1)).as_py()
@@ -103,7 +115,7 @@ def step(found: Step, history: History, each_sample: bool, limit: int) -> None:
     batches = [
         {
             **{name: getattr(batch, name) for name in ("rank", "host", "device", "epoch", "batch")},
-            **{_heading(name): batch.metrics.get(name) for name in names},
+            **{heading(name): batch.metrics.get(name) for name in names},
             "padding": batch.padding or None,
             **{name: getattr(batch, name) for name in samples},
             "dropped as None": batch.dropped or None,
@@ -122,12 +134,6 @@ def step(found: Step, history: History, each_sample: bool, limit: int) -> None:
         )
 
 
-def _heading(name: str) -> str:
-    """A logged name as a column that cannot take the place of one of ours."""
-    ours = "rank", "host", "device", "epoch", "batch", "padding", "indices", "index", "key", "keys"
-    return f"{name} (logged)" if name in ours else name
-
-
 def _samples(batch: StepBatch, names: list[str]) -> list[dict[str, object]]:
     each = batch.sample_metrics
     return [
@@ -137,7 +143,7 @@ def _samples(batch: StepBatch, names: list[str]) -> list[dict[str, object]]:
             "index": index,
             "key": batch.keys[at] if batch.keys else None,
             "padding": at >= len(batch.indices) - batch.padding or None,
-            **{_heading(name): each[name][at] if name in each else None for name in names},
+            **{heading(name): each[name][at] if name in each else None for name in names},
         }
         for at, index in enumerate(batch.indices)
     ]

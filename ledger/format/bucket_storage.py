@@ -49,6 +49,10 @@ class BucketStorage:
         data: bytes | None = self._call("read", "get", name)
         return data
 
+    def read_part(self, name: str, start: int, size: int) -> bytes | None:
+        data: bytes | None = self._call("read", "get", name, start, size)
+        return data
+
     def put(self, name: str, data: bytes | memoryview) -> None:
         self._call("write", "put", name, bytes(data))
 

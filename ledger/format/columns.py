@@ -4,6 +4,7 @@ A file is named by its checksum, so attempts with the same keys or exclusions sh
 """
 
 import re
+from collections.abc import Iterator
 
 import pyarrow as pa
 
@@ -25,7 +26,17 @@ def write_column(directory: RunDirectory, column: str, values: pa.Array) -> str:
 
 
 def read_column(directory: RunDirectory, name: str) -> pa.ChunkedArray:
+    return _open(directory, name).read_all().column(0)
+
+
+def scan_column(directory: RunDirectory, name: str) -> Iterator[pa.Array]:
+    """The same in pieces, for a reader that need not hold all of it."""
+    reader = _open(directory, name)
+    return (reader.get_batch(at).column(0) for at in range(reader.num_record_batches))
+
+
+def _open(directory: RunDirectory, name: str) -> pa.ipc.RecordBatchFileReader:
     storage = directory.storage
     if not re.fullmatch(r"(keys|excluded)/[0-9a-f]{16}\.arrow", name):
         raise LedgerError(f"An attempt of {storage.locate('')} names {name!r}, which is no file of a ledger.")
-    return pa.ipc.open_file(checked_bytes(storage, name)).read_all().column(0)
+    return pa.ipc.open_file(checked_bytes(storage, name))

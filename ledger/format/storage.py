@@ -75,6 +75,19 @@ class LocalStorage:
                     return None
                 raise
 
+    def read_part(self, name: str, start: int, size: int) -> bytes | None:
+        """It is shorter than `size` if the file ends sooner."""
+        path = self._root / name
+        with disk("read", path):
+            try:
+                with open(path, "rb") as file:
+                    file.seek(start)
+                    return file.read(size)
+            except OSError as error:
+                if is_gone(error):
+                    return None
+                raise
+
     def list(self, folder: str) -> list[str]:
         return list_folder(self._root / folder)
 

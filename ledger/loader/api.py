@@ -155,8 +155,21 @@ def replay(
         into: a directory in which the replay, and what it logs, is recorded as a run of its own.
         key_of: the function that the run was recorded with, if it was one and `loader` does not have it.
     """
+    return replay_of(loader, History(Snapshot(RunDirectory.open(path)), attempt), start, stop, ranks, into, key_of)
+
+
+def replay_of(
+    loader: Any,
+    history: History,
+    start: int,
+    stop: int | None,
+    ranks: Iterable[int] | int | None,
+    into: PathLike | None,
+    key_of: KeyOfArgument,
+) -> LedgerLoader[Any]:
+    """`replay`, of a run that is open already."""
     users, key_finder = _examine(loader), KeyFinder.of(key_of)
-    plain, history = users.plain, History(Snapshot(RunDirectory.open(path)), attempt)
+    plain = users.plain
     into = None if into is None else absolute(into)
     if isinstance(loader, LedgerLoader):
         keys, shard_spec = session_of(loader).plan.keys, session_of(loader).plan.shard_spec
@@ -187,7 +200,7 @@ def _recorded_key_finder(steps: RecordedSteps) -> KeyFinder | None:
     """A dataset with indices is replayed without it too, but a stream is checked by its keys."""
     attempt = steps.passes[0].attempt
     if attempt.stream is not None and attempt.key_of is not None and attempt.key_of.field is None:
-        raise LedgerError(f"{steps.path} was recorded with a function as key_of. Pass the same to ledger.replay.")
+        raise LedgerError(f"{steps.path} was recorded with a function as key_of. Pass the same as key_of= here.")
     return KeyFinder.of(attempt.key_of.field if attempt.key_of else None)
 
 

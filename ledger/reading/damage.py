@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 from ledger.errors import LedgerError
 from ledger.format import bookmarks, finished
-from ledger.format.columns import read_column
+from ledger.format.columns import scan_column
 from ledger.format.journals import set_aside_in
+from ledger.format.lookups import Lookup, LookupGone, lookup_names
 from ledger.format.reach import read_reach
 from ledger.format.storage import RESTORE
 from ledger.format.tables import BATCHES, BOOKMARKS, SKIPS, TABLES
@@ -28,7 +29,7 @@ def damaged_attempts(snapshot: Snapshot) -> Iterator[str]:
             yield str(error)
     for name in sorted(filter(None, columns)):
         try:
-            read_column(snapshot.directory, name)
+            scan_column(snapshot.directory, name)  # opening it checks all its bytes
         except LedgerError as error:
             yield str(error)
 
@@ -65,6 +66,15 @@ def damaged_listing(snapshot: Snapshot) -> Iterator[str]:
     # A file is listed before the next one is written.
     if len(known.intersection(present)) > 1 and not manifest:
         yield f"{location} is missing or empty, so a lost file may go unnoticed. {RESTORE}"
+
+
+def damaged_lookups(snapshot: Snapshot) -> Iterator[str]:
+    for name in lookup_names(snapshot.directory):
+        try:
+            Lookup(snapshot.directory, name).check()
+        except LedgerError as error:
+            if not isinstance(error, LookupGone):
+                yield str(error)
 
 
 def damaged_bookmarks(history: History) -> Iterator[str]:

@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from ledger.arrays import Ints
 from ledger.format.attempts import Attempt
+from ledger.reading.key_list import KeyList
 from ledger.reading.key_lookup import root_of
 from ledger.reading.key_matching import match
 
@@ -47,6 +48,7 @@ class Datasets:
         ancestors: Sequence[Attempt],
         attempt: Callable[[int], Attempt],
         column: Callable[[str], pa.ChunkedArray],
+        key_list: Callable[[str], KeyList],
     ) -> None:
         stretches: list[list[Attempt]] = []
         for one in ancestors:
@@ -59,6 +61,7 @@ class Datasets:
             one.number: found for found, stretch in zip(self.numberings, stretches, strict=False) for one in stretch
         }
         self._ancestors, self._attempt, self._column = ancestors, attempt, column
+        self._key_list = cache(key_list)
         self.root = cache(self._root)
         """The folder that a numbering's keys lie in, if they are paths that were found in the dataset."""
         self._shared: dict[frozenset[Numbering], int] = {}
@@ -103,24 +106,17 @@ class Datasets:
     def keys(self, numbering: Numbering) -> pa.ChunkedArray | None:
         return self._column(numbering.keys_file) if numbering.keys_file else None
 
+    def key_list(self, numbering: Numbering) -> KeyList | None:
+        return self._key_list(numbering.keys_file) if numbering.keys_file else None
+
     def _root(self, numbering: Numbering) -> str:
         keys = self.keys(numbering)
         return "" if keys is None or numbering.keys_given or keys.null_count == len(keys) else root_of(keys)
 
     def keys_of(self, indices: Ints, numbering: Numbering) -> pa.Array:
         """The key of each index, null where there is none."""
-        # Chunk by chunk, since Arrow's own `take` first copies all the chunks into one.
-        keys = self.keys(numbering)
-        chunks = [] if keys is None else keys.chunks
-        starts = np.cumsum([0, *map(len, chunks)])
-        order = np.argsort(indices)
-        edges = np.searchsorted(indices[order], starts)
-        found = [
-            chunks[at].take(indices[order[edges[at] : edges[at + 1]]] - starts[at]).cast(pa.string())
-            for at in np.flatnonzero(np.diff(edges))
-        ]
-        below, above = pa.nulls(edges[0], pa.string()), pa.nulls(len(indices) - edges[-1], pa.string())
-        return pa.concat_arrays([below, *found, above]).take(np.argsort(order))
+        listed = self.key_list(numbering)
+        return pa.nulls(len(indices), pa.string()) if listed is None else listed.take(indices)
 
     def keys_then(self, indices: Ints, attempts: Ints) -> pa.Array:
         """The key that each index had in its attempt."""

@@ -1,18 +1,18 @@
 """Writing a history's rows to one Parquet, Arrow or CSV file, piece by piece so that memory stays bounded."""
 
 import itertools
+import re
 from collections.abc import Callable, Iterator
 from enum import StrEnum
+from importlib import import_module
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
-import pyarrow.parquet
 
 from ledger.errors import LedgerError
-from ledger.reading import metrics, samples
+from ledger.reading import metrics, sample_values, samples
 from ledger.reading.history import History, Selection
 from ledger.reading.output_files import output_file
 
@@ -22,6 +22,7 @@ class Rows(StrEnum):
 
     BATCHES = "batches"
     SAMPLES = "samples"
+    VALUES = "values"
     METRICS = "metrics"
     SKIPS = "skips"
 
@@ -29,15 +30,18 @@ class Rows(StrEnum):
 _SCANS: dict[Rows, Callable[[History, Selection], Iterator[pa.Table]]] = {
     Rows.BATCHES: samples.scan_batches,
     Rows.SAMPLES: samples.scan_samples,
+    Rows.VALUES: sample_values.scan_samples_with_values,
     Rows.METRICS: metrics.scan_metrics,
     Rows.SKIPS: samples.scan_skips,
 }
+# Every command imports this module, and most would only lose time by importing the writers.
 _WRITERS: dict[str, Callable[[BinaryIO, pa.Schema], Any]] = {
-    ".parquet": lambda file, schema: pa.parquet.ParquetWriter(file, schema, compression="zstd"),
+    ".parquet": lambda file, schema: import_module("pyarrow.parquet").ParquetWriter(file, schema, compression="zstd"),
     ".arrow": lambda file, schema: pa.ipc.new_file(file, schema, options=pa.ipc.IpcWriteOptions(compression="zstd")),
-    ".csv": pa.csv.CSVWriter,
+    ".csv": lambda file, schema: import_module("pyarrow.csv").CSVWriter(file, schema),
 }
 _GROUP_BYTES = 16 << 20
+_FORMULA = r"^'*\s*[=+\-@]"
 
 
 def export(history: History, path: Path, rows: Rows, selection: Selection) -> int:
@@ -87,7 +91,7 @@ def _for_spreadsheets(rows: pa.Table) -> pa.Table:
             joined = pc.binary_join(texts, ", ")
             column = pc.binary_join_element_wise("[", joined, "]", "")
         elif pa.types.is_string(column.type):
-            risky = pc.match_substring_regex(column, r"^'*\s*[=+\-@]")
+            risky = pc.match_substring_regex(column, _FORMULA)
             column = pc.if_else(risky, pc.binary_join_element_wise("'", column, ""), column)
-        columns[name] = column
+        columns[f"'{name}" if re.match(_FORMULA, name) else name] = column
     return pa.table(columns)

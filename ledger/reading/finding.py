@@ -1,7 +1,7 @@
 """Finding the steps and ranks at which given samples were delivered, by their indices or keys."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, SupportsIndex
 
@@ -17,8 +17,9 @@ from ledger.reading.flat import Flat
 from ledger.reading.gaps import warn_of_gaps
 from ledger.reading.history import Filter, History, empty
 from ledger.reading.index_files import digits_or_key
-from ledger.reading.key_lookup import indices_by_key
-from ledger.reading.samples import PLACE, SAMPLE_SOURCE, placed_sample_rows, sample_rows, sample_source
+from ledger.reading.key_hashes import hashed
+from ledger.reading.sample_values import with_values
+from ledger.reading.samples import ORIGIN, PLACE, SAMPLE_SOURCE, sample_source, traced_sample_rows
 from ledger.reading.snapshot import ScanTask
 
 Sample = SupportsIndex | str | os.PathLike[str]
@@ -36,17 +37,9 @@ class Wanted:
     """
 
     def __init__(self, history: History, samples: Samples, superseded: bool = False) -> None:
-        given: Any = samples.tolist() if hasattr(samples, "tolist") else samples
-        if isinstance(given, str | bytes) or not isinstance(given, Iterable):
-            given = [given]
-        keys, indices = [], []
-        for sample in given:
-            if isinstance(sample, str | os.PathLike):
-                keys.append(os.fspath(sample).encode(errors="backslashreplace").decode())
-            elif history.goes_by_keys:
-                keys.append(digits_or_key(sample))
-            else:
-                indices.append(check_int("A sample that is not a key (a string)", sample))
+        self.samples = [_key_or_index(history, sample) for sample in as_list(history, samples)]
+        keys = [sample for sample in self.samples if isinstance(sample, str)]
+        indices = [sample for sample in self.samples if not isinstance(sample, str)]
         if history.ancestors and not history.is_stream and indices and max(indices) >= history.dataset_length:
             raise LedgerError(
                 f"There is no index {max(indices)}: the dataset of {history.path} has "
@@ -55,8 +48,8 @@ class Wanted:
         self._datasets = datasets = history.datasets
         self._indices = np.array(indices, np.int64)
         others = map(datasets.of, history.snapshot.with_batches if superseded else ())
-        known = ((one, datasets.keys(one)) for one in dict.fromkeys([*datasets.numberings, *others]) if keys)
-        self.by_key = {numbering: indices_by_key(some, keys) for numbering, some in known if some is not None}
+        known = ((one, datasets.key_list(one)) for one in dict.fromkeys([*datasets.numberings, *others]) if keys)
+        self.by_key = {numbering: some.indices_by_key(keys) for numbering, some in known if some is not None}
         """The indices of each key, in each numbering that has it."""
         found = {key for some in self.by_key.values() for key in some}
         self.keys: dict[str, str] = {}
@@ -76,6 +69,32 @@ class Wanted:
         indices = datasets.translate(self._indices, datasets.present, numbering) if len(self._indices) else keyed
         return np.union1d(indices[indices >= 0], keyed)
 
+    def numbers(self, history: History, superseded: bool) -> Ints:
+        """All that a lookup may know them by: their indices in any attempt, and the hashes of their keys."""
+        attempts = history.snapshot.with_batches if superseded else history.cuts
+        indices = map(self.under, {self._datasets.of(attempt) for attempt in attempts})
+        return np.unique(np.concatenate([hashed(pa.array(list(self.keys), pa.string())), *indices]))
+
+
+def as_list(history: History, samples: Samples) -> list[Any]:
+    """A table of samples, such as that of `worst`, names them by their recorded keys or else by their indices."""
+    if isinstance(samples, pa.Table) and "index" in samples.column_names:
+        rows, by_key = samples.to_pylist(), history.records_keys or history.datasets.is_renumbered
+        return list(
+            dict.fromkeys(row["key"] if by_key and row.get("key") is not None else row["index"] for row in rows)
+        )
+    given: Any = samples
+    if isinstance(given, pa.Array | pa.ChunkedArray):
+        return list(given.to_pylist())
+    given = given.tolist() if hasattr(given, "tolist") else given
+    return [given] if isinstance(given, str | bytes) or not isinstance(given, Iterable) else list(given)
+
+
+def _key_or_index(history: History, sample: Any) -> str | int:
+    if isinstance(sample, str | os.PathLike):
+        return str(os.fspath(sample)).encode(errors="backslashreplace").decode()
+    return digits_or_key(sample) if history.goes_by_keys else check_int("A sample that is not a key (a string)", sample)
+
 
 def _unknown(history: History, unknown: list[str]) -> LedgerError:
     datasets = history.datasets
@@ -90,25 +109,40 @@ def _unknown(history: History, unknown: list[str]) -> LedgerError:
     return LedgerError(f"{history.path} has no key {unknown[0]!r}{more}.{hint}")
 
 
-def find(history: History, wanted: Wanted, *, step: Filter = None, superseded: bool = False) -> pa.Table:
+def find(history: History, wanted: Wanted, *, superseded: bool = False, values: bool = False) -> pa.Table:
     """Their sample rows."""
-    return find_and_count(history, wanted, step, superseded)[0]
+    return find_and_count(history, wanted, None, superseded, values)[0]
 
 
 def find_and_count(
-    history: History, wanted: Wanted, step: Filter = None, superseded: bool = False
+    history: History, wanted: Wanted, step: Filter = None, superseded: bool = False, values: bool = False
 ) -> tuple[pa.Table, pa.Table]:
     """Also, if rows hold their keys, each `key` that was asked for and the `times` that it came."""
+    found = trace(history, wanted, step, superseded)
+    times = _times(sorted(set(wanted.keys.values())), found["name"])
+    found = found.drop_columns("name")
+    return (with_values(history, found) if values else found).drop_columns(list(ORIGIN)), times
+
+
+def trace(history: History, wanted: Wanted, step: Filter = None, superseded: bool = False) -> pa.Table:
+    """Their sample rows with the columns of `ORIGIN`, and with the `name` that the user gave for a recorded key."""
     if not history.records_keys:
-        return sample_rows(history, deliveries(history, wanted, step, superseded)), _times([], pa.nulls(0, pa.string()))
-    warn_of_gaps(history, step if isinstance(step, range) else None)
+        singles = deliveries(history, wanted, step, superseded)
+        found = traced_sample_rows(history, singles)
+        found = found.drop_columns("place").append_column("place", singles["place"])
+        return found.append_column("name", pa.nulls(len(found), pa.string()))
     columns = [*sample_source(history), "serial"]
-    tasks = history.tasks(BATCHES, step=step, columns=columns, superseded=superseded)
+    tasks = _tasks(history, wanted, step, columns, superseded)
     search = _KeySearch(history, wanted, {history.datasets.of(task.attempt) for task in tasks})
     nothing = search.among(empty(BATCHES, columns, superseded), history.datasets.present)
     found = pa.concat_tables([nothing, *_on_threads(search, tasks)])
-    found = found.sort_by([(name, "ascending") for name in BATCHES.order])
-    return found.drop_columns(["serial", "name"]), _times(sorted(set(wanted.keys.values())), found["name"])
+    return found.sort_by([(name, "ascending") for name in BATCHES.order])
+
+
+def _tasks(history: History, wanted: Wanted, step: Filter, columns: Sequence[str], superseded: bool) -> list[ScanTask]:
+    warn_of_gaps(history, step if isinstance(step, range) else None)
+    narrow = history.index.narrowed(wanted.numbers(history, superseded))
+    return history.tasks(BATCHES, step=step, columns=columns, superseded=superseded, narrow=narrow)
 
 
 def _times(names: list[str], found: pa.Array | pa.ChunkedArray) -> pa.Table:
@@ -118,7 +152,7 @@ def _times(names: list[str], found: pa.Array | pa.ChunkedArray) -> pa.Table:
 
 
 class _KeySearch:
-    """Searches rows that hold their keys. A hit is a sample row, with its `serial` and the `name` it answers to."""
+    """Searches rows that hold their keys. A hit is a row as `trace` gives it."""
 
     def __init__(self, history: History, wanted: Wanted, numberings: set[Numbering]) -> None:
         self._history = history
@@ -141,31 +175,29 @@ class _KeySearch:
         return found
 
     def among(self, batches: pa.Table, numbering: Numbering) -> pa.Table:
-        rows, sample = placed_sample_rows(self._history, batches)
-        flat, indices, keys = Flat.of(batches["indices"]), rows["index"].to_numpy(), rows["key"].combine_chunks()
+        rows = traced_sample_rows(self._history, batches)
+        indices, keys = rows["index"].to_numpy(), rows["key"].combine_chunks()
         name = self._names.take(pc.index_in(keys, self._keys))
         hit = np.asarray(name.is_valid()) | np.isin(indices, self._indices[numbering])
-        if len(self._keys) and (listed := self._history.datasets.keys(numbering)) is not None:
+        if len(self._keys) and (listed := self._history.datasets.key_list(numbering)) is not None:
             # What keys= calls an index finds it too, unless the dataset gave another of its samples in its place.
-            replaced = pc.is_in(keys, listed.filter(pc.is_in(listed, keys)).drop_null().combine_chunks())
+            replaced = pc.is_in(keys, pa.array(list(listed.holders(keys.drop_null().to_pylist())), pa.string()))
             asked = self._names.take(pc.index_in(self._history.datasets.keys_of(indices, numbering), self._keys))
             also = np.asarray(asked.is_valid()) & ~np.asarray(replaced)
-            is_first = np.diff(np.arange(len(flat.values))[sample], prepend=-1) > 0
+            is_first = np.any([np.diff(rows[one].to_numpy(), prepend=-1) for one in ("rank", *ORIGIN)], axis=0)
             name, hit = pc.coalesce(name, pc.if_else(also & is_first, asked, None)), hit | also
-        serial = batches["serial"].take(flat.rows()[sample])
-        return rows.append_column("serial", serial).append_column("name", name).filter(hit)
+        return rows.append_column("name", name).filter(hit)
 
 
 def deliveries(history: History, wanted: Wanted, step: Filter = None, superseded: bool = False) -> pa.Table:
-    """Each as a batch of one sample."""
-    warn_of_gaps(history, step if isinstance(step, range) else None)
+    """Each as a batch of one sample, with its `place` in the real one."""
     tasks: dict[Numbering, list[ScanTask]] = {}
-    for task in history.tasks(BATCHES, step=step, columns=SAMPLE_SOURCE, superseded=superseded):
+    for task in _tasks(history, wanted, step, SAMPLE_SOURCE, superseded):
         tasks.setdefault(history.datasets.of(task.attempt), []).append(task)
     indices = {numbering: wanted.under(numbering, with_keys=not history.records_keys) for numbering in tasks}
     pieces = [piece for numbering, some in tasks.items() for piece in _search(some, indices[numbering], superseded)]
     if not pieces:
-        return empty(BATCHES, SAMPLE_SOURCE, superseded)
+        return empty(BATCHES, [*SAMPLE_SOURCE, "serial"], superseded).append_column("place", pa.array([], pa.int64()))
     return pa.concat_tables(pieces).sort_by([(name, "ascending") for name in BATCHES.order])
 
 
@@ -190,6 +222,7 @@ def _search(tasks: list[ScanTask], wanted: Ints, superseded: bool) -> list[pa.Ta
                 padding = at >= flat.offsets[row + 1] - rows["padding"].to_numpy()[row]
                 hits = rows.select(["attempt", *PLACE, "serial", *["superseded"] * superseded]).take(row)
                 singles = pa.ListArray.from_arrays(np.arange(len(at) + 1, dtype=np.int32), flat.values[at])
+                hits = hits.append_column("place", [at - flat.offsets[row]])
                 found.append(hits.append_column("indices", singles).append_column("padding", [padding * 1]))
         return found
 

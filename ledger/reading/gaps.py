@@ -13,9 +13,11 @@ from ledger.errors import LedgerError, warn
 from ledger.format.attempts import Attempt
 from ledger.format.tables import BATCHES, SKIPS
 from ledger.reading.history import History
+from ledger.reading.index import CheckedSteps
 
 _MOST_RANKS = 1 << 20
 _LAST_STEPS = 200
+_MOST_PARTS = 8
 
 
 @dataclass
@@ -116,9 +118,39 @@ def warn_of_gaps(history: History, steps: range | None = None, also_recent: bool
     """For an answer that is made from those steps."""
     if steps is not None and not steps:
         return
-    if gaps := [gap for gap in find_gaps(history, steps) if also_recent or not gap.is_recent]:
+    parts = [steps] if steps is not None and len(steps) == 1 else _doubtful(history, steps or range(2**62))
+    if gaps := [gap for part in parts for gap in find_gaps(history, part) if also_recent or not gap.is_recent]:
         more = f", and there are {len(gaps) - 1} more gaps" * (len(gaps) > 1)
         warn(f"This answer is from an incomplete record: {gaps[0]}{more}. `ledger verify` says more.")
+
+
+def check_steps(history: History) -> CheckedSteps:
+    """Where the gaps are, as far as the history is in finished files."""
+    unsealed = (task.first_step for task in history.tasks(BATCHES) if task.file is None)
+    stop = min([history.steps.stop, *unsealed])
+    stops = {attempt.id: min(stop, cut.step if cut else stop) for attempt, cut in history.ancestors}
+    return CheckedSteps(stops, sorted({(gap.first_step, gap.last_step) for gap in find_gaps(history)}))
+
+
+def _doubtful(history: History, steps: range) -> list[range]:
+    """The parts of those steps that `ledger index` has not found whole."""
+    first = history.ancestors[0].attempt.first_step if history.ancestors else 0
+    spans = [(first, steps.stop)]
+    if (checked := history.index.checked_steps()) is not None:
+        shared = max(
+            (min(checked.stops.get(one.id, 0), cut.step if cut else steps.stop) for one, cut in history.ancestors),
+            default=0,
+        )
+        spans = sorted([*checked.gaps, (shared, steps.stop)])
+    parts: list[range] = []
+    for low, high in spans:
+        # With a sound step on either side, since a gap shows as a jump from one to the other.
+        part = range(max(low - 1, steps.start, first), min(high + 2, steps.stop))
+        if parts and (part.start <= parts[-1].stop or len(parts) >= _MOST_PARTS):
+            parts[-1] = range(parts[-1].start, max(part.stop, parts[-1].stop))
+        elif part:
+            parts.append(part)
+    return parts
 
 
 def _by_serial(history: History, steps: range) -> Iterator[list[np.ndarray]]:

@@ -21,6 +21,8 @@ from ledger.format.columns import read_column
 from ledger.format.directory import Location, PathLike, RunDirectory
 from ledger.format.tables import BATCHES, METRICS, PEEKS, SKIPS, Table, in_order
 from ledger.reading.datasets import Datasets
+from ledger.reading.index import Index
+from ledger.reading.key_list import KeyList
 from ledger.reading.snapshot import ANY, Bounds, ScanTask, Snapshot
 
 _COLUMNS_KEPT = 8
@@ -53,6 +55,7 @@ class History:
     def __init__(self, snapshot: Snapshot, attempt: int | None = None) -> None:
         self.snapshot = snapshot
         self._asked = None if attempt is None else check_int("attempt", attempt)
+        self.index = Index(snapshot.directory)
         self._peeks: dict[int, pa.Table] = {}
         self.column: Callable[[str], pa.ChunkedArray] = lru_cache(_COLUMNS_KEPT)(
             partial(read_column, snapshot.directory)
@@ -151,7 +154,8 @@ class History:
 
     @cached_property
     def datasets(self) -> Datasets:
-        return Datasets([attempt for attempt, _ in self.ancestors], self.snapshot.attempt, self.column)
+        key_list = partial(KeyList, self.snapshot.directory, self.index, self.column)
+        return Datasets([attempt for attempt, _ in self.ancestors], self.snapshot.attempt, self.column, key_list)
 
     def excluded(self, attempt: Attempt) -> Ints:
         """The indices that the attempt left out, sorted. A stream has `excluded_keys` instead."""
@@ -220,8 +224,12 @@ class History:
         rank: Filter = None,
         columns: Sequence[str] | None = None,
         superseded: bool = False,
+        narrow: Callable[[list[ScanTask]], list[ScanTask]] = list,
     ) -> list[ScanTask]:
-        """The same rows by file, to be read in any order or on several threads, with some more columns."""
+        """The same rows by file, to be read in any order or on several threads, with some more columns.
+
+        `narrow` is given each attempt's files, and may put something shorter in their place.
+        """
         filters = {
             name: _as_range(name, value)
             for name, value in {"epoch": epoch, "step": step, "rank": rank}.items()
@@ -245,7 +253,7 @@ class History:
         for number in self.snapshot.numbers if superseded else cuts:
             cut = None if superseded else cuts[number]
             bounds = (steps[0], min(steps[1], cut.step)) if cut else steps
-            tasks = self.snapshot.tasks(table, number, bounds, epochs, needed)
+            tasks = narrow(self.snapshot.tasks(table, number, bounds, epochs, needed))
             if tasks and table is BATCHES:
                 self._peeks_of(number)  # read before any thread needs them
             found += [task._replace(read=partial(read, task)) for task in tasks]

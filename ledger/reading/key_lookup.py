@@ -13,12 +13,12 @@ from ledger.errors import LedgerError
 
 def indices_by_key(keys: pa.Array | pa.ChunkedArray, wanted: Sequence[str]) -> dict[str, list[int]]:
     """The indices of each wanted key that names a sample. Several samples may have one key."""
-    found = _holders(keys, keys, wanted)
+    found = holders(keys, keys, wanted)
     if not (missing := [key for key in wanted if key not in found]) or len(keys) == keys.null_count:
         return found
     names = pc.replace_substring_regex(keys, "(?s)^.*/", "")
     by_name: dict[str, dict[str, list[int]]] = defaultdict(dict)
-    for key, indices in _holders(keys, names, [posixpath.basename(key) for key in missing]).items():
+    for key, indices in holders(keys, names, [posixpath.basename(key) for key in missing]).items():
         by_name[posixpath.basename(key)][key] = indices
     root = root_of(keys)
     for key in missing:
@@ -34,7 +34,7 @@ def root_of(keys: pa.Array | pa.ChunkedArray) -> str:
     return str(common[: common.rfind("/") + 1])
 
 
-def _holders(
+def holders(
     keys: pa.Array | pa.ChunkedArray, compared: pa.Array | pa.ChunkedArray, wanted: Sequence[str]
 ) -> dict[str, list[int]]:
     """The keys and indices of the samples for which `compared` has a wanted value."""

@@ -6,17 +6,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ledger.errors import LedgerError
-from ledger.format.tables import BATCHES, METRICS
+from ledger.arrays import Ints
+from ledger.errors import CannotRank, LedgerError
+from ledger.format.tables import BATCHES, METRICS, Table
 from ledger.reading.flat import Flat
 from ledger.reading.history import History, Selection, empty
 from ledger.reading.samples import PLACE, placed_sample_rows, sample_source
 
 METRIC_COLUMNS = ("attempt", *PLACE, "name", "value", "values")
+_IDENTITY = "attempt", "rank", "serial"
 
 
-def metric_names(history: History) -> list[str]:
-    pieces = (rows for task in history.tasks(METRICS, columns=["name"]) for rows in task.read())
+def metric_names(history: History, superseded: bool = False) -> list[str]:
+    pieces = (rows for task in history.tasks(METRICS, columns=["name"], superseded=superseded) for rows in task.read())
     return sorted({name for rows in pieces for name in pc.unique(rows["name"]).to_pylist()})
 
 
@@ -37,22 +39,65 @@ def scan_metrics(
 
 def scan_sample_metrics(history: History, selection: Selection, name: str | None = None) -> Iterator[pa.Table]:
     """One row for each value that was logged for a single sample."""
-    scalars = per_sample = 0
-    for rows in scan_metrics(history, selection, name, [*METRIC_COLUMNS, "serial"]):
-        scalars += rows["values"].null_count
-        rows = rows.filter(rows["values"].is_valid())
-        per_sample += len(rows)
+    for rows, batches in scan_sample_values(history, selection, name):
         values = Flat.of(rows["values"])
-        batches = batches_behind(history, rows, selection.superseded)
-        check_fit(history, rows, batches)
         samples, sample = placed_sample_rows(history, batches)
         samples = samples.append_column("name", rows["name"].take(values.rows()[sample]))
         yield samples.append_column("value", pa.array(values.values[sample], pa.float64()))
+
+
+def scan_sample_values(history: History, selection: Selection, name: str | None) -> Iterator[tuple[pa.Table, pa.Table]]:
+    """In pieces of whole steps: the rows that have a value for each sample, and the batch behind each of them."""
+    columns, scalars, per_sample = [*sample_source(history), "serial", "seq"], 0, 0
+    batches = StepCursor(history.pieces(BATCHES, columns, selection))
+    for rows in scan_metrics(history, selection, name, [*METRIC_COLUMNS, "serial"]):
+        rows = _with_single_values(history, rows)
+        scalars += rows["values"].null_count
+        rows = rows.filter(rows["values"].is_valid()) if rows["values"].null_count else rows
+        per_sample += len(rows)
+        behind = _behind(history, rows, batches.take(rows))
+        check_fit(history, rows, behind)
+        yield rows, behind
     if scalars and not per_sample:
-        raise LedgerError(
-            f"{history.path} has one value per batch there, none per sample. "
-            "Log a tensor with one value per sample, such as a loss with reduction='none'."
+        logged = name or "loss"
+        raise CannotRank(
+            f"{history.path} has one value per batch there, none per sample. Log a tensor with one value per sample, "
+            f"as in loader.log({logged}=losses) with a loss of reduction='none'. For steps that are trained already, "
+            "log it while you loop over ledger.replay(loader, path, into=OTHER), and ask OTHER."
         )
+
+
+def _with_single_values(history: History, rows: pa.Table) -> pa.Table:
+    """Where batches have one sample, the value of a batch is that of its sample."""
+    if not rows["values"].null_count:
+        return rows
+    attempts = rows["attempt"].to_numpy()
+    alone = [number for number in np.unique(attempts).tolist() if history.snapshot.attempt(number).batch_size == 1]
+    if not alone:
+        return rows
+    singles = pa.ListArray.from_arrays(np.arange(len(rows) + 1, dtype=np.int32), rows["value"].to_numpy())
+    values = pc.if_else(np.isin(attempts, alone) & rows["values"].is_null().to_numpy(), singles, rows["values"])
+    return rows.set_column(rows.column_names.index("values"), "values", values)
+
+
+class StepCursor:
+    """Follows one scan through the steps of another, holding no more than it must. Each gives at least one piece."""
+
+    def __init__(self, pieces: Iterator[pa.Table]) -> None:
+        self._pieces, self._held = pieces, next(pieces)
+
+    def take(self, leader: pa.Table) -> pa.Table:
+        """The rows at the steps that `leader` has. Those before them are passed over for good."""
+        steps, found = np.unique(leader["step"].to_numpy()), [self._held[:0]]
+        while len(steps):
+            own = self._held["step"].to_numpy()
+            edge = int(np.searchsorted(own, steps[-1], "right"))
+            due, self._held, wanted = self._held[:edge], self._held[edge:], np.isin(own[:edge], steps)
+            found.append(due if wanted.all() else due.filter(wanted))
+            if len(self._held) or (coming := next(self._pieces, None)) is None:
+                break
+            self._held = coming
+        return pa.concat_tables(found)
 
 
 def check_fit(history: History, metrics: pa.Table, batches: pa.Table) -> None:
@@ -65,22 +110,35 @@ def batches_behind(history: History, metrics: pa.Table, superseded: bool = False
     """For each row of `metrics`, the batch that it was logged for."""
     if not len(metrics):
         return empty(BATCHES, sample_source(history), superseded)
-    steps, wanted = np.unique(metrics["step"].to_numpy()), _identity(metrics)
-    span, pieces = range(steps[0], steps[-1] + 1), []
-    for task in history.tasks(BATCHES, step=span, columns=sample_source(history), superseded=superseded):
-        if ((steps >= task.first_step) & (steps <= task.last_step)).any():
-            pieces += [rows.filter(np.isin(rows["step"].to_numpy(), steps)) for rows in task.read()]
-    if pieces:
-        # A peek has the serial of the batch that took its place, and a lower `seq`.
-        batches = pa.concat_tables(pieces).sort_by([("seq", "descending")])
-        at = pc.index_in(wanted, _identity(batches).combine_chunks())
-        if not at.null_count:
-            return batches.take(at)
-    raise LedgerError(
-        f"{history.path} has values between steps {steps[0]} and {steps[-1]} whose batches it lacks. "
-        "Run `ledger verify` on it."
+    steps = np.unique(metrics["step"].to_numpy())
+    return _behind(
+        history, metrics, rows_at(history, BATCHES, steps, [*sample_source(history), "serial", "seq"], superseded)
     )
 
 
-def _identity(rows: pa.Table) -> pa.ChunkedArray:
-    return pc.binary_join_element_wise(*(rows[name].cast(pa.string()) for name in ("attempt", "rank", "serial")), " ")
+def rows_at(history: History, table: Table, steps: Ints, columns: Sequence[str], superseded: bool = False) -> pa.Table:
+    """The rows of a few steps, which are sorted. Only the files that may have one are read."""
+    span, pieces = range(steps[0], steps[-1] + 1) if len(steps) else range(0), [empty(table, columns, superseded)]
+    for task in history.tasks(table, step=span, columns=columns, superseded=superseded):
+        if np.searchsorted(steps, task.first_step) < np.searchsorted(steps, task.last_step, "right"):
+            for rows in task.read():
+                pieces.append(rows.select(pieces[0].column_names).filter(np.isin(rows["step"].to_numpy(), steps)))
+    return pa.concat_tables(pieces)
+
+
+def _behind(history: History, metrics: pa.Table, batches: pa.Table) -> pa.Table:
+    if all(metrics[name].equals(batches[name]) for name in _IDENTITY):
+        return batches
+    # A peek has the serial of the batch that took its place, and a lower `seq`.
+    newest_first = np.argsort(-batches["seq"].to_numpy(), kind="stable")
+    at = pc.index_in(batch_ids(metrics), batch_ids(batches).take(newest_first))
+    if at.null_count:
+        step = metrics["step"].filter(at.is_null())[0]
+        raise LedgerError(f"{history.path} has values at step {step} whose batch it lacks. Run `ledger verify` on it.")
+    return batches.take(newest_first[at.to_numpy()])
+
+
+def batch_ids(rows: pa.Table, names: Sequence[str] = _IDENTITY) -> pa.Array:
+    """What tells each row's batch from all others, as one column."""
+    words = np.column_stack([rows[name].to_numpy() for name in names])
+    return pa.Array.from_buffers(pa.binary(8 * len(names)), len(rows), [None, pa.py_buffer(words)])

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ledger.errors import LedgerError
+from ledger.format import lookups
 from ledger.format.atomic import atomic_file
 from ledger.format.directory import MARKER
 from ledger.format.finished import MANIFEST
@@ -23,6 +24,7 @@ _OWN = {
     "writers",
     "keys",
     "excluded",
+    lookups.FOLDER,
     *(table.name for table in TABLES),
 }
 

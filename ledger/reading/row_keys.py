@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from xxhash import xxh3_64_intdigest
 
 from ledger.arrays import Ints
 from ledger.errors import LedgerError
@@ -16,6 +15,7 @@ from ledger.format.storage import RESTORE
 from ledger.reading.flat import Flat
 from ledger.reading.history import History
 from ledger.reading.index_set import IndexSet
+from ledger.reading.key_hashes import hashed as hashed
 
 
 class RowKeys(NamedTuple):
@@ -70,20 +70,18 @@ def _counts(history: History, rows: pa.Table, flat: Flat, has_keys: np.ndarray, 
     raise LedgerError(f"{history.path} is damaged: its keys do not fit their batches. {RESTORE}")
 
 
-def sample_keys(history: History, batch: pa.Table) -> list[str | list[str] | None]:
-    """For each sample of one batch its key, or a list if the batch has packs."""
-    found = keys_of_rows(history, batch)
-    return list((found.by_sample() if has_packs(batch) else found.keys).to_pylist())
+def sample_keys(history: History, batches: pa.Table) -> list[list[str | list[str] | None]]:
+    """For each batch, the key of each of its samples, or a list of keys if the batch has packs."""
+    found, edges = keys_of_rows(history, batches), Flat.of(batches["indices"]).offsets.tolist()
+    singles, packs = found.keys.take(found.firsts()), found.by_sample()
+    return [
+        (packs if has_packs(batches[at : at + 1]) else singles)[edges[at] : edges[at + 1]].to_pylist()
+        for at in range(len(batches))
+    ]
 
 
 def has_packs(rows: pa.Table) -> bool:
     return "key_counts" in rows.column_names and rows["key_counts"].null_count < len(rows)
-
-
-def hashed(keys: pa.Array | pa.ChunkedArray) -> Ints:
-    """63 bits for each key that is not null. Among a billion keys, two are the same in one run out of twenty."""
-    texts = keys.drop_null().cast(pa.binary()).to_numpy(zero_copy_only=False)
-    return (np.fromiter(map(xxh3_64_intdigest, texts), np.uint64, len(texts)) >> np.uint64(1)).astype(np.int64)
 
 
 def hash_set() -> IndexSet:

@@ -7,7 +7,7 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from ledger.format.directory import PathLike
-from ledger.reading import finding, metrics, samples, seen, spikes
+from ledger.reading import finding, metrics, samples, seen, spikes, worst
 from ledger.reading.attempts import AttemptFacts, attempt_facts
 from ledger.reading.coverage import coverage
 from ledger.reading.diff import Difference, diff
@@ -61,14 +61,14 @@ class Run:
         """One row per sample, or per key of a pack, in the order of `batches`, with a `key` if the run has keys."""
         return pa.concat_tables(samples.scan_samples(self._history, Selection(epoch, step, rank, superseded)))
 
-    def find(self, index_or_key: finding.Samples, *, superseded: bool = False) -> pa.Table:
+    def find(self, index_or_key: finding.Samples, *, superseded: bool = False, values: bool = False) -> pa.Table:
         """The `samples` rows of one sample, or of a list. A string is a key, a number an index.
 
-        In a stream with keys, a number stands for the key with those digits.
+        In a stream with keys, a number stands for the key with those digits. `values` adds a column for each name
+        that was logged at those steps.
         """
-        return finding.find(
-            self._history, finding.Wanted(self._history, index_or_key, superseded), superseded=superseded
-        )
+        wanted = finding.Wanted(self._history, index_or_key, superseded)
+        return finding.find(self._history, wanted, superseded=superseded, values=values)
 
     def seen(self, stop: int | None = None) -> npt.NDArray[np.int32] | pa.Table:
         """How often each index was received before step `stop`, padding included.
@@ -97,6 +97,14 @@ class Run:
         Each row names the step's worst batch and, where values were logged per sample, its worst sample.
         """
         return spikes.spikes(self._history, name, threshold)
+
+    def worst(self, name: str = "loss", top: int = worst.TOP, epoch: Filter = None) -> pa.Table:
+        """The `top` samples whose logged values stayed highest for their time in training, worst first.
+
+        It needs a value for each sample, such as a loss with `reduction="none"`. The columns are `index`, `key`,
+        `score`, and of the sample's values their number (`times`), their `mean` and the `last`.
+        """
+        return worst.worst(self._history, name, top, epoch)
 
     def skips(
         self, epoch: Filter = None, step: Filter = None, rank: Filter = None, superseded: bool = False

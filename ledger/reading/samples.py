@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import pyarrow as pa
 
 from ledger.arrays import Ints
@@ -14,6 +15,8 @@ PLACE = ("epoch", "step", "batch", "rank")
 BATCH_COLUMNS = ("attempt", *PLACE, "indices", "padding", "seed", "pass", "position", "ends_step")
 SKIP_COLUMNS = ("attempt", *PLACE, "indices", "padding", "failed")
 SAMPLE_SOURCE = ("attempt", *PLACE, "indices", "padding")
+ORIGIN = ("attempt", "serial", "place")
+"""With `rank`, these tell a sample's batch from all others, and give its place in that batch."""
 
 
 def sample_source(history: History) -> tuple[str, ...]:
@@ -56,6 +59,15 @@ def placed_sample_rows(history: History, batches: pa.Table) -> tuple[pa.Table, I
     if "superseded" in batches.column_names:
         columns["superseded"] = batches["superseded"].take(row)
     return pa.table(columns), sample
+
+
+def traced_sample_rows(history: History, batches: pa.Table) -> pa.Table:
+    """`sample_rows` with the columns of `ORIGIN`. The batches need their `serial`."""
+    (rows, sample), flat = placed_sample_rows(history, batches), Flat.of(batches["indices"])
+    row = flat.rows()[sample]
+    for name in "attempt", "serial":
+        rows = rows.append_column(name, [batches[name].to_numpy()[row]])
+    return rows.append_column("place", [np.arange(len(flat.values))[sample] - flat.offsets[row]])
 
 
 def scan_batches(history: History, selection: Selection) -> Iterator[pa.Table]:

@@ -14,14 +14,13 @@ import numpy.typing as npt
 import pyarrow as pa
 from numpy.lib.stride_tricks import sliding_window_view
 
+from ledger.arrays import Floats
 from ledger.errors import LedgerError
 from ledger.reading.flat import Flat
 from ledger.reading.history import History, Selection
 from ledger.reading.metrics import METRIC_COLUMNS, batches_behind, check_fit, scan_metrics
 from ledger.reading.row_keys import keys_of_rows
 from ledger.reading.samples import PLACE, index_now
-
-Floats = npt.NDArray[np.float64]
 
 THRESHOLD = 5.0
 _RECENT = 15

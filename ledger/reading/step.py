@@ -59,7 +59,7 @@ def describe_step(history: History, step: int, rank: int | None = None) -> Step:
     numbers = {*rows["attempt"].to_pylist(), *skips["attempt"].to_pylist()}
     # Of the processes that share a shard, the first is the one that records.
     places = {(n, at.rank): at for n in numbers for at in reversed(history.snapshot.attempt(n).processes)}
-    batches = []
+    batches, keys = [], sample_keys(history, rows) if history.has_keys else None
     for at, (row, more) in enumerate(zip(rows.to_pylist(), details_of(history, rows), strict=True)):
         place, metrics = places.get((row["attempt"], row["rank"])), logged[row["rank"], row["serial"]]
         batches.append(
@@ -67,7 +67,7 @@ def describe_step(history: History, step: int, rank: int | None = None) -> Step:
                 **{name: row[name] for name in columns if name not in ("step", "serial", "seq")},
                 host=place.host if place else None,
                 device=place.device if place else None,
-                keys=sample_keys(history, rows[at : at + 1]) if history.has_keys else None,
+                keys=keys[at] if keys else None,
                 metrics={metric["name"]: metric["value"] for metric in metrics},
                 sample_metrics={metric["name"]: metric["values"] for metric in metrics if metric["values"]},
                 dropped=[more.asked[gone] for gone in more.dropped],

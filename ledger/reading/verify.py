@@ -15,6 +15,7 @@ def verify(history: History) -> list[str]:
         damage.damaged_finished_files(snapshot),
         damage.damaged_listing(snapshot),
         damage.damaged_journals(snapshot),
+        damage.damaged_lookups(snapshot),
         damage.damaged_bookmarks(history),
         damage.damaged_keys(history),
         _gaps(history),

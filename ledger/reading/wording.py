@@ -1,6 +1,9 @@
 """Formatting values as short text, so that the terminal and the report show them alike."""
 
+import re
 import unicodedata
+
+_LAYOUT = "\n\t\u200c\u200d"
 
 
 def visible(text: str) -> str:
@@ -9,6 +12,11 @@ def visible(text: str) -> str:
         return text
     hidden = ("Cc", "Cf", "Cs", "Zl", "Zp")
     return "".join(ascii(char)[1:-1] if unicodedata.category(char) in hidden else char for char in text)
+
+
+def visible_lines(text: str) -> str:
+    """The same for running text, which keeps its line ends, its tabs and the joiners that some scripts need."""
+    return "".join(part if part in _LAYOUT else visible(part) for part in re.split(f"([{_LAYOUT}])", text))
 
 
 def span(first: int | None, last: int | None) -> str:

@@ -1,7 +1,7 @@
 """A loader's stream, from pass to pass: its workers, their seed, and what one pass hands on to the next."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -56,6 +56,7 @@ class Stream:
         self.excluded: frozenset[str] = frozenset()
         self.keeps_draws_apart = True
         self.dispatcher: Dispatcher | None = None
+        self.instead_of_batch: Callable[[Any, int], list[Any]] | None = None
         self.key_finder, self._hashes_all, self._is_bare = key_finder, hashes_all, is_bare
         self.epoch = DatasetEpoch.of(self.dataset)
         self._baseline = baseline_of(self._roots())
@@ -168,6 +169,7 @@ class Stream:
             *(self.batch_size, self.drop_last, settings["collate_fn"], self.key_finder, self._hashes_all),
             is_dispatched=self.dispatcher is not None,
             is_inside=not self._is_bare,
+            instead_of_batch=self.instead_of_batch,
         )
         is_seeded_by_torch = settings["worker_init_fn"] is None
         batches = StreamBatches(

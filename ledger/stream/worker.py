@@ -62,6 +62,8 @@ class Batching(NamedTuple):
     """If the batches go to other ranks, there are no snapshots, and none is taken back."""
     is_inside: bool
     """False for a dataset that may have workers of its own."""
+    instead_of_batch: Callable[[Any, int], list[Any]] | None = None
+    """For `show`: what to deliver for each sample, given what `collate` is about to get and the samples' number."""
 
 
 @dataclass(frozen=True)
@@ -212,10 +214,13 @@ class _Pass:
         if not samples or (drop_last and self._has_run_out):
             return None
         keys: SampleKeys = key_finder.of_samples(samples) if size else key_finder.of_batch(samples[0])
-        batch, dropped = collated(collate, samples if size else samples[0], len(keys), bool(size))
+        given, instead = samples if size else samples[0], self._batching.instead_of_batch
+        each = instead(given, len(keys)) if instead else None
+        batch, dropped = collated(collate, given, len(keys), bool(size))
         named = encoded(without(keys, dropped))
         is_hashed = hashes_all or named is None or not count % min(self._spacing or _CONTENT_SPACING, _CONTENT_SPACING)
-        return batch, Piece(self._worker, count, len(keys), named, self._hash(batch) if is_hashed else None, dropped)
+        piece = Piece(self._worker, count, len(keys), named, self._hash(batch) if is_hashed else None, dropped)
+        return batch if each is None else without(each, dropped), piece
 
     def _is_wanted(self, sample: Any) -> bool:
         batching = self._batching

@@ -74,3 +74,13 @@ class Digits(Dataset[Sample]):
         top, left = torch.randint(2 * self.shift + 1, (2,)).tolist()
         image = self.padded[index, top : top + 8, left : left + 8]
         return image + self.noise * torch.randn_like(image), self.targets[index]
+
+
+class MislabelledDigits(Digits):
+    """The digits as they are, with a wrong label for some share of them. `wrong` has the indices of those."""
+
+    def __init__(self, share: float = 0.02, seed: int = 0, shift: int = 0, noise: float = 0.05) -> None:
+        super().__init__(shift, noise)
+        rng = np.random.default_rng(seed)
+        self.wrong = sorted(rng.choice(len(self), round(share * len(self)), replace=False).tolist())
+        self.targets[self.wrong] = (self.targets[self.wrong] + torch.tensor(rng.integers(1, 10, len(self.wrong)))) % 10

@@ -9,7 +9,6 @@ import subprocess
 import sys
 from collections import Counter
 from contextlib import suppress
-from types import SimpleNamespace
 
 import duckdb
 import polars
@@ -18,7 +17,6 @@ import pyarrow.parquet
 import pytest
 
 import ledger
-from ledger.cli import main
 from tests.helpers.reading_runs import (
     HOSTILE_KEYS,
     KEYS,
@@ -35,21 +33,6 @@ from tests.helpers.reading_runs import (
 from tests.helpers.reading_runs import story as story
 
 COMMAND = [sys.executable, "-m", "ledger"]
-
-
-@pytest.fixture
-def command(capsys):
-    def call(*arguments, status=0):
-        with pytest.raises(SystemExit) as ended:
-            main(list(map(str, arguments)))
-        out, err = capsys.readouterr()
-        assert (ended.value.code or 0) == status, err
-        answer = json.loads(out, parse_constant=pytest.fail) if "--json" in arguments and out else None
-        return SimpleNamespace(
-            out=out, err=err, json=answer, lines=[" ".join(line.split()) for line in out.splitlines()]
-        )
-
-    return call
 
 
 def test_summary(command, story):

@@ -11,7 +11,6 @@ from torch.utils.data import DataLoader
 
 import ledger
 from ledger.recording.recovery import recover
-from tests.cli.test_commands import command as command
 from tests.helpers.fuzz_targets import StreamJournalTarget, framed
 from tests.helpers.streams import Files, Job, Packs, keys_in, on_rank
 from tests.reading.test_report import Page, report

@@ -1,10 +1,6 @@
 """The HTML report, as a browser sees it."""
 
-import os
-import shutil
-import subprocess
 import sys
-from html.parser import HTMLParser
 
 import numpy as np
 import pytest
@@ -15,41 +11,14 @@ import ledger
 from ledger.reading.history import open_history
 from ledger.reading.report import write_report
 from ledger.reading.report.curve import curve
+from tests.helpers.pages import Page, browse, needs_browser
 from tests.helpers.reading_runs import HOSTILE_KEYS, KEYS, log_series, train
 from tests.helpers.reading_runs import story as story
-
-BROWSER = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-needs_browser = pytest.mark.skipif(BROWSER is None, reason="Chromium is not on PATH")
-
-
-class Page(HTMLParser):
-    def __init__(self, html):
-        super().__init__()
-        self.tags, self.links, self.ids, self.words = [], [], [], []
-        self.feed(html)
-        self.text = " ".join(self.words)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append(tag)
-        self.links += [value for name, value in attributes if name in ("src", "href", "xlink:href")]
-        self.ids += [value for name, value in attributes if name == "id"]
-
-    def handle_data(self, data):
-        self.words += data.split()
 
 
 def report(run, folder, attempt=None):
     write_report(open_history(run, attempt), folder / "report.html")
     return folder / "report.html"
-
-
-def browse(file, *flags):
-    quiet = ["gpu", "quic", "background-networking", "component-update", "sync"]
-    arguments = [BROWSER, "--headless", "--no-first-run", *(f"--disable-{name}" for name in quiet), *flags]
-    arguments += [f"--user-data-dir={file.parent / 'profile'}", *["--no-sandbox"] * (os.geteuid() == 0)]
-    done = subprocess.run([*arguments, "--dump-dom", file.as_uri()], capture_output=True, text=True, timeout=180)
-    assert done.returncode == 0, done.stderr
-    return Page(done.stdout)
 
 
 def test_spikes_lead_to_their_rank_and_samples(story, tmp_path):

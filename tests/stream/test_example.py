@@ -16,10 +16,9 @@ def test_it_is_killed_resumes_bit_for_bit_and_names_the_junk(tmp_path, monkeypat
     request.addfinalizer(lambda: torch.set_num_threads(threads))
     monkeypatch.setattr(sys, "argv", [EXAMPLE.name, str(tmp_path)])
     runpy.run_path(str(EXAMPLE), run_name="__main__")
-    before, _, named = capsys.readouterr().out.partition("That sequence had:\n")
+    before, _, named = capsys.readouterr().out.partition("in training:\n")
     assert "Killed at step 50.\nResuming at step 40.\nThe weights are bit for bit" in before
-    assert "  part-2.jsonl:18  " in named
-    assert len(named.splitlines()) <= 3
+    assert named.split()[0] == "part-2.jsonl:18"
     killed, unbroken = (ledger.open(tmp_path / name / "ledger") for name in ("killed", "unbroken"))
     assert killed.batches(superseded=True).num_rows == 100
     columns = ["step", "key", "value"]

@@ -4,17 +4,24 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ledger.errors import LedgerError
+from ledger.reading.cards import Fill
 from ledger.reading.history import History
 from ledger.reading.output_files import output_file
 
+_PACKAGES = {"jinja2": "jinja2", "matplotlib": "matplotlib", "PIL": "pillow"}
 
-def write_report(history: History, path: Path, name: str | None = None) -> None:
-    if missing := [package for package in ("jinja2", "matplotlib") if find_spec(package) is None]:
+
+def require_extra(what: str, *modules: str) -> None:
+    if missing := [_PACKAGES[module] for module in modules if find_spec(module) is None]:
         raise LedgerError(
-            f"The report needs {' and '.join(missing)}. Install index-ledger with its `report` extra, "
+            f"{what} needs {' and '.join(missing)}. Install index-ledger with its `report` extra, "
             "for example by `pip install '.[report]'` in its repository."
         )
+
+
+def write_report(history: History, path: Path, name: str | None = None, fill: Fill | None = None) -> None:
+    require_extra("The report", "jinja2", "matplotlib")
     from ledger.reading.report.page import render
 
     with output_file(path) as file:
-        file.write(render(history, name).encode())
+        file.write(render(history, name, fill).encode())

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ledger.arrays import Floats
 from ledger.reading.history import History, Selection
 from ledger.reading.metrics import scan_metrics
-from ledger.reading.spikes import Floats
 
 _POINTS = 1000
 LARGEST = 1e100

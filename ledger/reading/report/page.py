@@ -1,61 +1,88 @@
 """Collecting the report's content from a history, and filling the HTML template with it."""
 
-from importlib.resources import files
+from dataclasses import dataclass, field
 from typing import Any
 
-import jinja2
 import numpy as np
 import pyarrow as pa
 
-from ledger.reading.history import History
+from ledger.errors import CannotRank
+from ledger.reading.cards import Card, Fill, cards_of, main_name, sample_cards
+from ledger.reading.finding import as_list
+from ledger.reading.history import History, Selection
 from ledger.reading.metrics import batches_behind
-from ledger.reading.report import charts
+from ledger.reading.report import charts, templates
 from ledger.reading.report.curve import curve
 from ledger.reading.row_keys import sample_keys
 from ledger.reading.spikes import badness, find_spikes
 from ledger.reading.summary import alike_epochs, summarise
-from ledger.reading.wording import shown, span
+from ledger.reading.worst import most_per_step, rank
 
 # These keep the page small, whatever the size of the run.
 _ROWS = 100
 _SAMPLES = 32
 _KEYS = 16
+_WORST, _PACKS = 40, 4
+_SPIKE_CARDS, _CARDS_OF_A_SPIKE = 100, 8
+_MOST_RANKED = 1 << 21
+"""Samples. Ranking takes memory for each, so in a larger dataset the report goes by the latest steps."""
 
 
-def render(history: History, name: str | None) -> str:
+@dataclass
+class _Worst:
+    """The section on the worst samples."""
+
+    steps: range
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    cards: list[Card] = field(default_factory=list)
+    why_none: str = "No step has a finite value."
+
+
+def render(history: History, name: str | None, fill: Fill | None) -> str:
     summary = summarise(history)
-    if name is None and summary.metrics:
-        name = min(summary.metrics, key=lambda logged: (logged != "loss", "loss" not in logged))
+    name = main_name(summary.metrics) if name is None else name
     parts: dict[str, Any] = {"summary": summary, "title": history.path.name, "name": name, "most": _ROWS}
     parts |= {"most_keys": _KEYS, "by_keys": history.goes_by_keys}
     if name is not None:
         found = find_spikes(history, name)
-        worst = found.sort_by([("score", "descending")])[:_ROWS].sort_by("step")
-        spikes = _with_samples(history, worst)
+        highest = found.sort_by([("score", "descending")])[:_ROWS].sort_by("step")
+        spikes, ranked = _with_samples(history, highest, name, bool(fill)), _worst(history, name, bool(fill))
+        if fill is not None:
+            fill([*ranked.cards, *(card for spike in spikes for card in spike["cards"])])
         chart = charts.loss_chart(curve(history, name), spikes, history.steps)
-        parts |= {"spikes": spikes, "spike_count": len(found), "loss_chart": chart}
+        parts |= {"spikes": spikes, "spike_count": len(found), "loss_chart": chart, "worst": ranked}
     parts["attempts_chart"] = summary.attempts and charts.attempts_chart(summary.attempts)
     parts["epochs"] = alike_epochs(summary.epochs)
     unit = "keys" if history.goes_by_keys else "samples" if history.is_stream else None
     parts["coverage_chart"] = parts["epochs"] and charts.coverage_chart(summary.epochs, unit)
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters["shown"] = shown
-    environment.globals["span"] = span
-    template = files("ledger.reading.report").joinpath("page.html.jinja").read_text(encoding="utf-8")
-    return environment.from_string(template).render(parts)
+    return templates.render("page", **parts)
 
 
-def _with_samples(history: History, spikes: pa.Table) -> list[dict[str, Any]]:
+def _worst(history: History, name: str, with_cards: bool) -> _Worst:
+    is_small = not history.records_keys and history.dataset_length <= 4 * _MOST_RANKED
+    found = _Worst(history.steps if is_small else history.steps[-max(1, _MOST_RANKED // most_per_step(history)) :])
+    try:
+        table, _ = rank(history, name, _WORST, Selection(step=found.steps))
+    except CannotRank as error:
+        found.why_none = str(error)
+        return found
+    found.rows = table.select([name for name in table.column_names if table[name].null_count < len(table)]).to_pylist()
+    if with_cards:
+        packs = sample_cards(history, as_list(history, table))
+        cards = {id(card): card for some in packs for card in some[:_PACKS]}
+        found.cards = list(cards.values())[:_WORST]
+    return found
+
+
+def _with_samples(history: History, spikes: pa.Table, name: str, with_cards: bool) -> list[dict[str, Any]]:
     """Each spike with the samples of its batch, the worst first where that is known."""
     rows: list[dict[str, Any]] = spikes.to_pylist()
     batches = batches_behind(history, spikes)
+    all_keys, most = sample_keys(history, batches), min(_CARDS_OF_A_SPIKE, _SPIKE_CARDS // max(1, len(rows)))
     for number, row in enumerate(rows):
+        row["cards"] = cards_of(history, batches[number : number + 1], most, name) if with_cards else []
         indices, values = batches["indices"][number].values.to_numpy(), row["values"]
-        keys = [
-            [key] if isinstance(key, str) else key or [] for key in sample_keys(history, batches[number : number + 1])
-        ]
+        keys = [[key] if isinstance(key, str) else key or [] for key in all_keys[number]]
         order = np.argsort(-badness(np.array(values)), kind="stable") if values else np.arange(len(indices))
         order = order[:_SAMPLES]
         row["size"] = len(indices)

@@ -1,0 +1,90 @@
+"""The commands that write a page. Only `--data` makes them import torch, and the user's own code."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from ledger.cli import arguments
+from ledger.cli.arguments import AsKeys, Attempt, RunPath, SampleFile, Samples
+from ledger.cli.terminal import messages, progress, say
+from ledger.errors import LedgerError
+from ledger.reading.finding import as_list
+from ledger.reading.history import open_history
+from ledger.reading.report import write_report
+from ledger.reading.worst import worst
+
+Data = Annotated[
+    str | None, Option("--data", metavar="MODULE:NAME", help="The dataset, the loader, or a function that makes one.")
+]
+Tokenizer = Annotated[
+    str | None, Option("--tokenizer", metavar="NAME", help="For token ids: a model's name, bytes, or MODULE:NAME.")
+]
+KeyOf = Annotated[str | None, Option("--key-of", metavar="MODULE:NAME", help="A stream's key_of, if it is a function.")]
+Name = Annotated[str | None, Option("--name", metavar="NAME", help="The logged value, if not the loss.")]
+
+
+@messages()
+def show(
+    run: RunPath,
+    samples: Samples = None,
+    data: Data = None,
+    step: Annotated[int | None, Option("--step", metavar="STEP", help="The samples of this step, worst first.")] = None,
+    top: Annotated[int | None, Option("--worst", min=1, metavar="N", help="The N worst samples of the run.")] = None,
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The file to write.")] = Path("samples.html"),
+    tokenizer: Tokenizer = None,
+    key_of: KeyOf = None,
+    name: Annotated[str, Option("--name", metavar="NAME", help="The logged value for --worst.")] = "loss",
+    rank: Annotated[int | None, Option("--rank", metavar="N", help="Only this rank.")] = None,
+    file: SampleFile = None,
+    as_keys: AsKeys = False,
+    attempt: Attempt = None,
+    limit: Annotated[int, Option("--limit", min=1, metavar="N", help="The most samples to show.")] = 200,
+) -> None:
+    """Write one HTML page with the pictures, text and fields of some samples."""
+    history = open_history(run, attempt)
+    given = arguments.samples(samples, file, as_keys, history)
+    if not given and step is None and top is None:
+        raise LedgerError("Say what to show: indices or keys, --step STEP, or --worst N.")
+    if data is None:
+        raise LedgerError(
+            "The run has the samples' names, not their content. Name the dataset with --data MODULE:NAME."
+        )
+    if top is not None:
+        with progress(history.snapshot):
+            given += as_list(history, worst(history, name, top))
+    from ledger.showing.api import show_of
+
+    chosen = given if given or step is None else None
+    shown = show_of(_named("--data", data), history, step, chosen, rank, tokenizer, _named("--key-of", key_of), limit)
+    shown.save(output)
+    say(f"Wrote {len(shown):,} sample(s) to {output}.")
+
+
+@messages()
+def report(
+    run: RunPath,
+    output: Annotated[Path, Argument(metavar="OUTPUT", help="The file to write.")] = Path("report.html"),
+    name: Name = None,
+    data: Data = None,
+    tokenizer: Tokenizer = None,
+    key_of: KeyOf = None,
+    attempt: Attempt = None,
+) -> None:
+    """Write one HTML page: loss and spikes, the worst samples, attempts, coverage."""
+    history, fill = open_history(run, attempt), None
+    if data is not None:
+        from ledger.showing.api import report_filler
+
+        fill = report_filler(history, _named("--data", data), tokenizer, _named("--key-of", key_of))
+    elif tokenizer or key_of:
+        raise LedgerError("--tokenizer and --key-of say how to read the samples. Name their dataset with --data.")
+    with progress(history.snapshot):
+        write_report(history, output, name, fill)
+    say(f"Wrote {output}.")
+
+
+def _named(flag: str, text: str | None) -> Any:
+    from ledger.showing.named import named_object
+
+    return None if text is None else named_object(flag, text)

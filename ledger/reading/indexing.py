@@ -1,0 +1,120 @@
+"""`ledger index`: building lookups for the finished batches and the keys that have none yet.
+
+Each lookup covers some files that never change, so none goes out of date. One is written before those that it replaces
+are deleted, and a reader may meet both.
+"""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ledger.errors import LedgerError
+from ledger.format import documents
+from ledger.format.columns import scan_column
+from ledger.format.finished import FinishedFile
+from ledger.format.lookups import FOLDER, Lookup, LookupWriter, home_of, lookup_names
+from ledger.format.tables import BATCHES
+from ledger.reading.flat import Flat
+from ledger.reading.gaps import check_steps
+from ledger.reading.history import History
+from ledger.reading.index import CHECKED_STEPS, subject_of
+from ledger.reading.key_hashes import hashed
+from ledger.reading.key_list import are_whole
+from ledger.reading.snapshot import ANY, Snapshot
+
+_COLUMNS = "attempt", "epoch", "step", "batch", "rank", "indices", "padding", "serial", "seq", "keys", "key_counts"
+_BATCHES = pa.schema(map(BATCHES.full_schema.field, _COLUMNS))
+_KEYS = pa.schema([("key", pa.large_string())])
+_BLOCK = 4096
+"""Entries. A search reads one block for each delivery."""
+_FULL = 1 << 25
+"""The entries of one lookup. It bounds the memory for building; a search reads one page of each lookup."""
+
+
+@dataclass(frozen=True)
+class Indexed:
+    """How many of the run's files have a lookup now, how many of them were read for it, and the lookups' bytes."""
+
+    files: int
+    read: int
+    size: int
+
+
+def build_index(history: History) -> Indexed:
+    snapshot, directory = history.snapshot, history.snapshot.directory
+    before, sound = lookup_names(directory), list[Lookup]()
+    for name in before:
+        with suppress(LedgerError):  # it is built again
+            lookup = Lookup(directory, name)
+            lookup.check()
+            sound.append(lookup)
+    kept, files = _worth_keeping(snapshot, [one for one in sound if before[one.name] == BATCHES.name])
+    wanted, read = [*(one.name for one in kept), *_index_batches(snapshot, files)], len(files)
+    key_files = sorted({snapshot.attempt(number).keys_file or "" for number in snapshot.numbers} - {""})
+    for key_file in key_files:
+        parts = [one for one in sound if before[one.name] == subject_of(key_file)]
+        if are_whole([one.span for one in parts]):
+            wanted += [one.name for one in parts]
+        else:
+            wanted, read = [*wanted, *_index_keys(snapshot, key_file)], read + 1
+    if wanted:
+        home_of(directory).put(CHECKED_STEPS, documents.encode(check_steps(history)))
+    for name in before.keys() - set(wanted):
+        home_of(directory).delete(f"{FOLDER}/{name}")
+    size = sum(Lookup(directory, name).size for name in wanted)
+    return Indexed(len(snapshot.files[BATCHES]) + len(key_files), read, size)
+
+
+def _worth_keeping(snapshot: Snapshot, lookups: list[Lookup]) -> tuple[list[Lookup], list[FinishedFile]]:
+    """Those that stay, and the files that they leave out. Small ones are merged with what is new."""
+    missing, kept = {file.name: file for file in snapshot.files[BATCHES]}, []
+    for lookup in sorted(lookups, key=lambda one: -len(one.sources)):
+        if missing.keys() >= set(lookup.sources):
+            kept.append(lookup)
+            for name in lookup.sources:
+                del missing[name]
+    small = [one for one in kept if missing and len(one.tags) * _BLOCK < _FULL // 2]
+    again = {name for one in small for name in one.sources} | missing.keys()
+    return [one for one in kept if one not in small], [file for file in snapshot.files[BATCHES] if file.name in again]
+
+
+def _index_batches(snapshot: Snapshot, files: list[FinishedFile]) -> Iterator[str]:
+    writer, sources = LookupWriter(snapshot.directory, BATCHES.name, _BATCHES), list[str]()
+    for file in files:
+        for rows in snapshot.open(BATCHES, file).read(*ANY, _COLUMNS):
+            for block in _blocks(rows.select(_COLUMNS)):
+                indices = Flat.of(pa.chunked_array([block["indices"]])).values
+                keys = [hashed(block["keys"].flatten())] if block["keys"].null_count < len(block) else []
+                writer.add(block, np.concatenate([indices, *keys]), len(sources))
+        sources.append(file.name)
+        if writer.entries >= _FULL or file is files[-1]:
+            yield writer.write(sources)
+            writer, sources = LookupWriter(snapshot.directory, BATCHES.name, _BATCHES), []
+
+
+def _blocks(rows: pa.Table) -> Iterator[pa.RecordBatch]:
+    sizes = sum(pc.list_value_length(rows[name]).fill_null(0).to_numpy() for name in ("indices", "keys"))
+    starts = np.flatnonzero(np.diff((np.cumsum(sizes) - sizes) // _BLOCK, prepend=-1))
+    (whole,) = rows.combine_chunks().to_batches()
+    return (whole[start:end] for start, end in itertools.pairwise([*starts.tolist(), len(rows)]))
+
+
+def _index_keys(snapshot: Snapshot, key_file: str) -> Iterator[str]:
+    """A block's tag is its first index."""
+    directory, subject = snapshot.directory, subject_of(key_file)
+    writer, first, at = LookupWriter(directory, subject, _KEYS), 0, 0
+    for keys in scan_column(directory, key_file):
+        for start in range(0, len(keys), _BLOCK):
+            if writer.entries >= _FULL:
+                yield writer.write([key_file], (first, at))
+                writer, first = LookupWriter(directory, subject, _KEYS), at
+            block = keys[start : start + _BLOCK].cast(pa.large_string())
+            writer.add(pa.record_batch([block], schema=_KEYS), hashed(block), at)
+            at += len(block)
+    if at:
+        yield writer.write([key_file], (first, None))

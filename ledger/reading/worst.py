@@ -1,0 +1,195 @@
+"""Ranking samples by how far their logged values stood above what was usual at the time.
+
+A sample's score is the sum of those differences, divided by one more than their number. The extra one favours a sample
+that was high again and again. It puts a bad document that fills several packs above a sound one in one of them.
+"""
+
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ledger.arrays import Floats, Ints
+from ledger.errors import CannotRank, LedgerError, check_int, warn
+from ledger.reading.finding import Wanted, trace
+from ledger.reading.flat import Flat
+from ledger.reading.gaps import warn_of_gaps
+from ledger.reading.history import Filter, History, Selection
+from ledger.reading.index_set import inside
+from ledger.reading.metrics import scan_sample_values
+from ledger.reading.row_keys import keys_of_rows
+from ledger.reading.tallies import IndexTally, NameTally
+from ledger.reading.usual import Usual
+
+T = TypeVar("T")
+
+TOP = 50
+_NO_KEY = "\0"
+"""With its index after it, this names a sample for which `key_of=` found nothing."""
+_RANKED_AT_ONCE = 1 << 20
+
+
+class _Logged(NamedTuple):
+    """The values of some whole steps, and whose they are."""
+
+    values: Floats
+    names: Ints | pa.Array
+    sample: Ints | slice
+    """Picks the value of each name. A pack's value goes to all its keys."""
+
+
+def worst(history: History, name: str = "loss", top: int = TOP, epoch: Filter = None) -> pa.Table:
+    if name is None:
+        raise LedgerError("name must be the name of a logged value, such as 'loss', not None.")
+    found, spoilt = rank(history, name, check_int("top", top, 1), Selection(epoch=epoch))
+    if not len(found) and not spoilt and epoch is not None:
+        raise LedgerError(f"{history.path} has no values of {name!r} in that epoch. `ledger summary` lists its epochs.")
+    warn_of_gaps(history)
+    if spoilt:
+        warn(
+            f"{len(spoilt):,} step(s), from step {spoilt[0]} on, have no finite value of {name!r} and are left out. "
+            "`ledger spikes` names their batches."
+        )
+    return found
+
+
+def rank(history: History, name: str, top: int, selection: Selection) -> tuple[pa.Table, list[int]]:
+    """Also the steps that are left out because nothing in them is finite."""
+    if history.is_stream and not history.records_keys:
+        raise CannotRank(
+            f"{history.path} is of a stream without keys, so nothing names its samples. Record with key_of=."
+        )
+    tally = _tally_for(history, selection.step if isinstance(selection.step, range) else history.steps)
+    spoilt: list[int] = []
+    with np.errstate(all="ignore"):
+        for logged, usual in _ahead(_with_usual(history, name, selection, spoilt)):
+            excess = logged.values - usual
+            excess[~np.isfinite(excess)] = np.inf
+            tally.add(logged.names, logged.values[logged.sample], excess[logged.sample])
+        sums = tally.sums()
+        rows = _highest(sums.excess, sums.times, top)
+        times = sums.times[rows]
+        found = {"score": sums.excess[rows] / (times + 1), "times": times.astype(np.int64)}
+        found |= {"mean": sums.total[rows] / times, "last": sums.last[rows]}
+    return pa.table(_index_and_key(history, tally.names(rows)) | found), spoilt
+
+
+def to_exclude(history: History, found: pa.Table) -> list[int] | pa.ChunkedArray:
+    """Those samples as `exclude=` takes them: a stream's keys, or else indices. A key stands for all that held it."""
+    if history.is_stream:
+        return found["key"]
+    indices = found["index"].drop_null().to_pylist()
+    if history.records_keys:
+        indices += _present_indices(history, _deliveries(history, found["key"])).drop_null().to_pylist()
+    return list(dict.fromkeys(indices))
+
+
+def most_per_step(history: History) -> int:
+    """Samples, as far as the attempts' settings tell."""
+    return max((one.world_size * one.accumulate * (one.batch_size or 1) for one, _ in history.ancestors), default=1)
+
+
+def _tally_for(history: History, steps: range) -> IndexTally | NameTally:
+    if history.records_keys:
+        return NameTally(pa.large_string())
+    # A row by name takes about four times the memory of a row by index.
+    is_dense = history.dataset_length <= 4 * len(steps) * most_per_step(history)
+    return IndexTally(history.dataset_length) if is_dense else NameTally(pa.int64())
+
+
+def _with_usual(
+    history: History, name: str, selection: Selection, spoilt: list[int]
+) -> Iterator[tuple[_Logged, Floats]]:
+    """The values with what was usual for each. It adds to `spoilt`."""
+    usual, waiting, levels = None, list[_Logged](), np.empty(0)
+
+    def release(more: Floats) -> Iterator[tuple[_Logged, Floats]]:
+        nonlocal levels
+        levels = np.concatenate([levels, more])
+        while waiting and (count := len(waiting[0].values)) <= len(levels):
+            yield waiting.pop(0), levels[:count]
+            levels = levels[count:]
+
+    for rows, batches in scan_sample_values(history, selection, name):
+        flat, step = Flat.of(rows["values"]), rows["step"].to_numpy()
+        if not (finite := np.isfinite(flat.values)).all():
+            # Where nothing is finite the weights are spoilt, which says nothing about the samples.
+            is_sound = np.isin(step, step[flat.rows()[finite]])
+            spoilt += np.unique(step[~is_sound]).tolist()
+            batches, flat, step = batches.filter(is_sound), Flat.of(rows["values"].filter(is_sound)), step[is_sound]
+        if len(values := np.asarray(flat.values, np.float64)):
+            usual = usual or Usual(int(flat.offsets[np.searchsorted(step, step[0], "right")]))
+            waiting.append(_Logged(values, *_names(history, batches)))
+            yield from release(usual.take(_made_finite(values)))
+    if usual is not None:
+        yield from release(usual.take(np.empty(0), is_last=True))
+
+
+def _made_finite(values: Floats) -> Floats:
+    """A finite neighbour stands in for each value that is not."""
+    if (finite := np.isfinite(values)).all():
+        return values
+    return np.asarray(values[finite][np.maximum(np.cumsum(finite) - 1, 0)])
+
+
+def _names(history: History, batches: pa.Table) -> tuple[Ints | pa.Array, Ints | slice]:
+    """The recorded keys, or else the indices in the present dataset. A sample that has neither is left out."""
+    datasets, flat = history.datasets, Flat.of(batches["indices"])
+    indices = flat.values
+    if datasets.is_renumbered and not history.is_stream:
+        indices = datasets.translate_each(indices, batches["attempt"].to_numpy()[flat.rows()], datasets.present)
+    if not history.records_keys:
+        sample = np.flatnonzero(indices >= 0) if datasets.is_renumbered else slice(None)
+        return inside(indices[sample], history.dataset_length), sample
+    keys, sample = keys_of_rows(history, batches)
+    if keys.null_count and not history.is_stream:
+        numbers = pa.array(indices[sample], mask=indices[sample] < 0).cast(pa.string())
+        keys = pc.coalesce(keys, pc.binary_join_element_wise(_NO_KEY, numbers, ""))
+    return keys.drop_null(), sample[np.asarray(keys.is_valid())]
+
+
+def _ahead(items: Iterable[T]) -> Iterator[T]:
+    """Each item is made on another thread while the one before it is used."""
+    source = iter(items)
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, source, None)
+        while (item := coming.result()) is not None:
+            coming = pool.submit(next, source, None)
+            yield item
+
+
+def _highest(excess: Floats, times: Floats, top: int) -> Ints:
+    """The rows with the highest scores, in that order. Of those that tie, the earlier comes first."""
+    best = np.empty(0, np.int64)
+    for start in range(0, len(times), _RANKED_AT_ONCE):
+        rows = np.concatenate([best, start + np.flatnonzero(times[start : start + _RANKED_AT_ONCE])])
+        scores = np.nan_to_num(excess[rows] / (times[rows] + 1), nan=np.inf, posinf=np.inf)
+        if len(rows) > top:
+            is_near = scores >= np.partition(scores, -top)[-top]
+            rows, scores = rows[is_near], scores[is_near]
+        best = rows[np.argsort(-scores, kind="stable")[:top]]
+    return best
+
+
+def _index_and_key(history: History, names: pa.Array) -> dict[str, pa.Array]:
+    """A recorded key has the index at which it came last. In a stream it has none."""
+    if not history.records_keys:
+        return {"index": names, "key": history.datasets.keys_of(names.to_numpy(), history.datasets.present)}
+    texts = names.to_pylist()
+    keys = pa.array([None if text.startswith(_NO_KEY) else text for text in texts], pa.string())
+    indices = {text: int(text[1:]) for text in texts if text.startswith(_NO_KEY)}
+    if not history.is_stream:
+        found = _deliveries(history, keys)
+        indices |= zip(found["key"].to_pylist(), _present_indices(history, found).to_pylist(), strict=True)
+    return {"index": pa.array(map(indices.get, texts), pa.int64()), "key": keys}
+
+
+def _deliveries(history: History, keys: pa.Array | pa.ChunkedArray) -> pa.Table:
+    return trace(history, Wanted(history, keys.drop_null().to_pylist()))
+
+
+def _present_indices(history: History, samples: pa.Table) -> pa.ChunkedArray:
+    return samples["index_now" if "index_now" in samples.column_names else "index"]

@@ -1,0 +1,107 @@
+"""Turning a sample's fields into the text and pictures of its card, within a size."""
+
+import io
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ledger.reading.cards import Part
+from ledger.reading.wording import shown, visible, visible_lines
+from ledger.showing import pictures
+from ledger.showing.leaves import MOST_FIELDS, Leaves
+from ledger.showing.named import Decode
+
+_SIDE = 180
+_MOST_NUMBERS = 16
+_MOST_TEXTS = 16
+"""Of one field, such as the choices of a question."""
+_NOT_TOKENS = re.compile("mask|pos|type|segment|len|index|indices|offset|doc|shape|size", re.IGNORECASE)
+_PICTURE_FORMATS = "JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF"
+
+
+@dataclass(frozen=True)
+class Drawing:
+    """How samples are drawn. One has at most that many characters of text, and that many pictures."""
+
+    decode: Decode | None
+    characters: int
+    most_pictures: int
+
+    def parts(self, leaves: Leaves) -> list[Part]:
+        parts, room, decoded = list[Part](), self.characters, dict[str, str]()
+        for name, value in leaves[:MOST_FIELDS]:
+            may_draw = sum(bool(part.picture) for part in parts) < self.most_pictures
+            part = self._part(name, value, may_draw)._replace(name=visible(name[:80]))
+            if len(part.text) > 40 and decoded.setdefault(part.text, part.name) != part.name:
+                part = part._replace(text=f"the same as {decoded[part.text]}")
+            text = visible_lines(part.text[: max(room, 80)])
+            if len(text) > (most := max(room, 80)) or len(part.text) > most:
+                part = part._replace(note=f"{part.note} (the start of {len(part.text):,} characters)")
+            parts.append(part._replace(text=text[:most]))
+            room -= len(parts[-1].text)
+        return parts + [Part("", note="It has more fields.")] * (len(leaves) > MOST_FIELDS)
+
+    def _part(self, name: str, value: Any, may_draw: bool) -> Part:
+        if isinstance(value, bytes):
+            value = _from_bytes(value)
+        if isinstance(value, Image.Image):
+            note = f"{value.mode} {value.width}x{value.height}"
+            if value.mode.startswith(("I", "F")):  # more than 8 bits
+                return self._array(name, np.asarray(value), may_draw)
+            return Part(
+                name,
+                picture=pictures.from_image(value, _SIDE) if may_draw and value.width * value.height else "",
+                note=note,
+            )
+        if isinstance(value, np.ndarray):
+            return self._array(name, value, may_draw)
+        if isinstance(value, bytes):
+            return Part(name, value[:_MOST_NUMBERS].hex(" "), note=f"{len(value):,} bytes")
+        return Part(name, shown(value) if isinstance(value, float) else str(value))
+
+    def _array(self, name: str, array: np.ndarray, may_draw: bool) -> Part:
+        if array.size == 1:
+            return self._part(name, array.item(), may_draw)
+        note = _described(array)
+        if self.decode is not None and _may_be_tokens(name, array):
+            # A label that the loss leaves out is negative.
+            rows = [row[row >= 0].tolist() for row in np.atleast_2d(array.squeeze())[:_MOST_TEXTS]]
+            try:
+                return Part(name, "\n\n".join(map(self.decode, rows)), note=f"{array.size:,} tokens")
+            except Exception as error:
+                note += f", which the tokenizer cannot read ({type(error).__name__})"
+        elif may_draw and pictures.is_picture(array):
+            picture, done = pictures.from_array(array, _SIDE)
+            return Part(name, picture=picture, note=f"{note}, {done}" if done else note)
+        first = " ".join(map(shown, array.flat[:_MOST_NUMBERS].tolist()))
+        return Part(name, first + " ..." * (array.size > _MOST_NUMBERS), note=note)
+
+
+def _may_be_tokens(name: str, array: np.ndarray) -> bool:
+    if array.dtype.kind not in "iu" or not array.size or _NOT_TOKENS.search(name.rpartition(".")[2]):
+        return False
+    is_a_picture = array.dtype == np.uint8 and pictures.is_picture(array)
+    return array.squeeze().ndim <= 2 and array.max() > 1 and not is_a_picture
+
+
+def _described(array: np.ndarray) -> str:
+    text = f"{array.dtype} {list(array.shape)}"
+    if array.dtype.kind not in "iuf":
+        return text
+    finite = array[np.isfinite(array)]
+    if finite.size:
+        text += f", {shown(finite.min().item())} to {shown(finite.max().item())}"
+    return f"{text}, {array.size - finite.size:,} not finite" if finite.size < array.size else text
+
+
+def _from_bytes(data: bytes) -> Image.Image | str | bytes:
+    """A sample that has not been decoded, as in a tar shard."""
+    with suppress(OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+        return Image.open(io.BytesIO(data), formats=_PICTURE_FORMATS).copy()
+    with suppress(UnicodeError):
+        return data.decode()
+    return data

@@ -1,0 +1,43 @@
+"""Giving cards their content."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from ledger.errors import LedgerError, warn
+from ledger.order import generators
+from ledger.reading.cards import Card
+from ledger.reading.history import History
+from ledger.samples.key_of import KeyOfArgument
+from ledger.showing.drawing import Drawing
+from ledger.showing.indexed import IndexedSamples
+from ledger.showing.named import maker_of
+from ledger.showing.streamed import StreamedSamples
+
+
+def fill(history: History, data: Any, key_of: KeyOfArgument, drawing: Drawing, cards: Sequence[Card]) -> None:
+    """Where the data fits only some of the cards, as after a change of the dataset, the others say why it does not."""
+    groups: dict[object, list[Card]] = defaultdict(list)
+    for card in cards:
+        where = card.delivery
+        if where is not None or card.index is not None:
+            groups[where and (where.attempt, where.rank, where.epoch if history.is_stream else where.serial)].append(
+                card
+            )
+    errors, saved, make = list[LedgerError](), generators.save_rng(), maker_of(data)
+    try:
+        source = StreamedSamples(history, make, key_of) if history.is_stream else IndexedSamples(history, make(0, 1))
+        for group in groups.values():
+            try:
+                for card, leaves in source.load(group):
+                    card.parts = drawing.parts(leaves)
+            except LedgerError as error:
+                errors.append(error)
+                for card in group:
+                    card.note = card.note if card.parts else f"Not shown. {str(error)[:600]}"
+    finally:
+        generators.restore_rng(saved)
+    if errors and len(errors) == len(groups):
+        raise errors[0]
+    if errors:
+        warn(f"Some samples are not shown. {errors[0]}")

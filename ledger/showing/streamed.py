@@ -1,0 +1,85 @@
+"""Loading the samples of a stream again, by a replay of one rank's steps."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from ledger.errors import LedgerError
+from ledger.format.attempts import Attempt
+from ledger.loader.api import replay_of
+from ledger.loader.loader import LedgerLoader, key_finder_of, users_of
+from ledger.loader.mixin import session_of
+from ledger.loader.stream_replay import StreamReplayPlan
+from ledger.loader.users_loader import examine
+from ledger.reading.cards import Card
+from ledger.reading.history import History
+from ledger.samples.key_of import KeyOfArgument
+from ledger.showing.leaves import Leaves, leaves_of, rows_of
+
+_KEPT_SETTINGS = "collate_fn", "worker_init_fn", "multiprocessing_context", "generator", "num_workers", "timeout"
+
+
+class StreamedSamples:
+    """`make` gives the user's dataset or loader for a rank and a world size."""
+
+    def __init__(self, history: History, make: Callable[[int, int], Any], key_of: KeyOfArgument) -> None:
+        self._history, self._make, self._key_of = history, make, key_of
+
+    def load(self, cards: Sequence[Card]) -> Iterator[tuple[Card, Leaves]]:
+        """The cards are of one rank in one epoch of one attempt, which is read once."""
+        places = [card.delivery for card in cards if card.delivery]
+        if not places:
+            return
+        by_batch = defaultdict(list)
+        for card, where in zip(cards, places, strict=True):
+            by_batch[where.epoch, where.step, where.batch].append((card, where.place))
+        attempt, steps = self._history.snapshot.attempt(places[0].attempt), [where.step for where in places]
+        data = self._make(places[0].rank, attempt.world_size)
+        finder = key_finder_of(data) if isinstance(data, LedgerLoader) else None
+        key_of = self._key_of or (finder.given if finder else None)
+        plain = _plain(data, attempt, self._history.records_keys)
+        loader = replay_of(plain, self._history, min(steps), max(steps) + 1, places[0].rank, None, key_of)
+        session = session_of(loader)
+        assert isinstance(session.plan, StreamReplayPlan)
+        assert attempt.stream is not None
+        if not attempt.stream.is_dispatched:  # a dispatcher deals out rows of the collated batch
+            session.plan.stream.instead_of_batch = _each if attempt.batch_size else _one_or_rows
+        with loader:
+            for batch in loader.forever():
+                current = loader.current
+                assert current is not None
+                if wanted := by_batch.get((current.epoch, current.step, current.batch)):
+                    leaves = rows_of(batch, len(current.indices)) if attempt.stream.is_dispatched else batch
+                    yield from ((card, leaves[place]) for card, place in wanted)
+
+
+def _each(samples: list[Any], count: int) -> list[Leaves]:
+    return [leaves_of(sample) for sample in samples]
+
+
+def _one_or_rows(item: Any, count: int) -> list[Leaves]:
+    """With `batch_size=None`, an item is a batch if it has several keys."""
+    return rows_of(item, count) if count > 1 else [leaves_of(item)]
+
+
+def _plain(data: Any, attempt: Attempt, has_keys: bool) -> Any:
+    """Without a subclass or a wrapper, which would expect collated batches."""
+    if isinstance(data, IterableDataset) and not isinstance(data, DataLoader) and attempt.batch_size:
+        needs_batches = attempt.digest or not has_keys or (attempt.stream and attempt.stream.is_dispatched)
+        return DataLoader(data, attempt.batch_size, collate_fn=None if needs_batches else _unknown_batch)
+    users = users_of(data) if isinstance(data, LedgerLoader) else examine(data)
+    if not users.is_stream:
+        raise LedgerError(
+            "The run was recorded from a stream, and this is none. Give the IterableDataset or its loader."
+        )
+    if users.is_bare:
+        return users.outer
+    plain = users.plain
+    return DataLoader(plain.dataset, plain.batch_size, **{name: getattr(plain, name) for name in _KEPT_SETTINGS})
+
+
+def _unknown_batch(samples: list[Any]) -> object:
+    """Stands for the `collate_fn` that the job had. It has no hash, so no content is held against the record."""
+    return object()
