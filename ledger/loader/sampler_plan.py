@@ -265,11 +265,10 @@ class SamplerPlan(RecordingPlan):
         seed = key.seed
         progress = SavedSampler(**asdict(saved.sampler_progress)) if saved.sampler_progress else None
         resumed = self._adapter.resumed(saved.sampler, progress, position, key)
-        recent = (
-            check_epoch_so_far(resumed.trial, position, key, saved.rest or None)
-            if position.phase == "under way"
-            else []
-        )
+        recent = []
+        if position.phase == "under way":
+            position = replace(position, fingerprint=resumed.trial.renewed(key, position.fingerprint))
+            recent = check_epoch_so_far(resumed.trial, position, key, saved.rest or None)
         present = dataclasses.replace(present, sampler=resumed.trial.describe(key.epoch)[:120])
         warnings = [*checkpoint.changes(saved, present), *resumed.warnings]
         if self._options.seed not in (None, seed):

@@ -122,6 +122,10 @@ class SamplerAdapter(ABC):
         """What a state needs besides its position."""
         return None
 
+    def renewed(self, key: PassKey, fingerprint: int) -> int:
+        """The present fingerprint of that pass's order, if an earlier release gave it that one."""
+        return fingerprint
+
     def probe(self, key: PassKey) -> Probe:
         return Probe(self.length(key))
 

@@ -11,8 +11,9 @@ from ledger.arrays import Ints
 from ledger.errors import LedgerError
 from ledger.order.adapters import PassKey, Resumed, SamplerAdapter, describe
 from ledger.order.batches import Order, Shard
+from ledger.order.large_randperm import randperm
 from ledger.order.memory import SavedSampler
-from ledger.order.permutations import Feistel, Identity, Permutation, Randperm
+from ledger.order.permutations import Feistel, Identity, Permutation
 from ledger.order.position import Position
 from ledger.order.rounds import RoundsOrder
 from ledger.order.sequential import SharedOrder
@@ -72,12 +73,8 @@ class BuiltinSampler(SamplerAdapter):
         return self._distributed or not self._shuffles or self._frameworks_seed(key) is not None
 
     def order(self, key: PassKey) -> Order:
-        shuffle, batching, split = self._shuffle(key), self.batching_for(key), self._split(key.shard)
-        facts = shuffle, self.dataset_length
-        if self._made is None or self._made[0] != facts:
-            self._made = self._strided = None  # one epoch's table at a time
-            self._made = facts, Identity(self.dataset_length) if shuffle is None else self._permutation(*shuffle)
-        rounds, permutation = batching.rounds, self._made[1]
+        permutation, batching, split = self._permutation(key), self.batching_for(key), self._split(key.shard)
+        rounds = batching.rounds
         if batching.whole or batching.rest or (rounds and not (rounds.fills or rounds.drop_last)):
             kind = RoundsOrder if rounds else SharedOrder  # arithmetic cannot give these batches, so they are walked to
             return kind(PermutationBlocks(permutation), key.shard, batching._replace(drop_samples=split.drop_samples))
@@ -85,10 +82,21 @@ class BuiltinSampler(SamplerAdapter):
             self._strided = split, self.excluded, StridedOrder(permutation, split, self.excluded)
         return self._strided[2]
 
-    def _permutation(self, seed: int, epoch: int) -> Permutation:
+    def renewed(self, key: PassKey, fingerprint: int) -> int:
+        return self._permutation(key).renewed(fingerprint)
+
+    def _permutation(self, key: PassKey) -> Permutation:
+        shuffle = self._shuffle(key)
+        facts = shuffle, self.dataset_length
+        if self._made is None or self._made[0] != facts:
+            self._made = self._strided = None  # one epoch's table at a time
+            self._made = facts, Identity(self.dataset_length) if shuffle is None else self._shuffled(*shuffle)
+        return self._made[1]
+
+    def _shuffled(self, seed: int, epoch: int) -> Permutation:
         if isinstance(self.sampler, ShuffleSampler):
             return Feistel(self.dataset_length, seed, epoch)
-        return Randperm(self.dataset_length, seed + epoch)
+        return randperm(self.dataset_length, seed + epoch)
 
     def length(self, key: PassKey) -> int:
         if not self.batching.whole:

@@ -1,28 +1,45 @@
 """Global orders in which any offset can be looked up."""
 
 import math
-from typing import Protocol
+from abc import ABC, abstractmethod
 
 import numpy as np
 import numpy.typing as npt
 import torch
+from xxhash import xxh3_64_intdigest
 
 from ledger.arrays import Ints
 from ledger.order import seeds
 
+Table = npt.NDArray[np.integer]
+_PROBES = 1024
 
-class Permutation(Protocol):
+
+class Permutation(ABC):
     """All indices of a dataset, each once, in some order."""
 
     size: int
 
+    @abstractmethod
     def at(self, offsets: Ints) -> Ints: ...
 
+    @abstractmethod
     def offsets_of(self, indices: Ints) -> Ints:
         """Where those indices stand, sorted."""
 
+    def fingerprint(self) -> int:
+        """What a state knows this order by."""
+        return self._hash(np.arange(0, self.size, max(1, self.size // _PROBES)))
 
-class Identity:
+    def renewed(self, fingerprint: int) -> int:
+        """`fingerprint()` if an earlier release gave this order that one. Any other stays as it is."""
+        return fingerprint
+
+    def _hash(self, offsets: Ints) -> int:
+        return xxh3_64_intdigest(self.at(offsets).tobytes(), self.size) >> 1
+
+
+class Identity(Permutation):
     """The order without shuffling."""
 
     def __init__(self, size: int) -> None:
@@ -35,25 +52,33 @@ class Identity:
         return indices
 
 
-class Randperm:
+def torch_table(size: int, seed: int) -> Table:
+    # int32 gives the same order as int64. numpy asks for huge pages, which speeds the random writes up.
+    table: Table = np.empty(size, np.int32 if size < 2**31 else np.int64)
+    generator = torch.Generator(device="cpu").manual_seed(seed % 2**64)
+    torch.randperm(size, generator=generator, out=torch.from_numpy(table), device="cpu")
+    return table
+
+
+def offsets_in(table: Table, indices: Ints) -> Ints:
+    wanted = np.zeros(table.size, bool)
+    wanted[indices] = True
+    piece = 1 << 20
+    return np.concatenate([at + np.flatnonzero(wanted[table[at : at + piece]]) for at in range(0, table.size, piece)])
+
+
+class Randperm(Permutation):
     """The order of torch's `DistributedSampler`, without its Python list of the whole epoch."""
 
     def __init__(self, size: int, seed: int) -> None:
         self.size = size
-        # int32 gives the same order as int64. numpy asks for huge pages, which speeds the random writes up.
-        self._table: npt.NDArray[np.integer] = np.empty(size, np.int32 if size < 2**31 else np.int64)
-        generator = torch.Generator(device="cpu").manual_seed(seed % 2**64)
-        torch.randperm(size, generator=generator, out=torch.from_numpy(self._table), device="cpu")
+        self._table = torch_table(size, seed)
 
     def at(self, offsets: Ints) -> Ints:
         return self._table[offsets].astype(np.int64, copy=False)
 
     def offsets_of(self, indices: Ints) -> Ints:
-        wanted = np.zeros(self.size, bool)
-        wanted[indices] = True
-        piece = 1 << 20
-        starts = range(0, self.size, piece)
-        return np.concatenate([at + np.flatnonzero(wanted[self._table[at : at + piece]]) for at in starts])
+        return offsets_in(self._table, indices)
 
 
 Words = npt.NDArray[np.uint64]
@@ -72,7 +97,7 @@ def _mix(values: Words, key: np.uint64) -> Words:
     return mixed
 
 
-class Feistel:
+class Feistel(Permutation):
     """A keyed bijection in constant memory. Released runs depend on every constant in it.
 
     An offset is a cell of a near-square grid. Each round shifts one coordinate by a hash of the other,

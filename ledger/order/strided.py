@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
-from xxhash import xxh3_64_intdigest
 
 from ledger.arrays import Ints
 from ledger.order.batches import NO_INDICES, BatchInfo, Order, Shard, order_changed
@@ -13,7 +12,7 @@ from ledger.order.permutations import Permutation
 from ledger.order.sampler_reader import Block
 
 _CHUNK = 8192
-_PROBES = 1024
+_FIRST_SPAN = 65_536
 
 
 class Split(NamedTuple):
@@ -41,16 +40,11 @@ class Split(NamedTuple):
         return -(-self.samples(left) // self.batch_size)
 
 
-def _fingerprint(permutation: Permutation) -> int:
-    probes = np.arange(0, permutation.size, max(1, permutation.size // _PROBES))
-    return xxh3_64_intdigest(permutation.at(probes).tobytes(), permutation.size) >> 1
-
-
 class PermutationBlocks:
     """A permutation read from its start, for a `SharedOrder` that deals out whole batches."""
 
     def __init__(self, permutation: Permutation) -> None:
-        self._permutation, self._fingerprint = permutation, _fingerprint(permutation)
+        self._permutation, self._fingerprint = permutation, permutation.fingerprint()
 
     def blocks(self, trial: bool = False) -> Iterator[Block]:
         size = self._permutation.size
@@ -70,7 +64,7 @@ class StridedOrder(Order):
         self._holes = permutation.offsets_of(excluded) if excluded.size and size else NO_INDICES
         self._slots_before_holes = self._holes - np.arange(self._holes.size)
         self._slots = size - self._holes.size
-        self._fingerprint = _fingerprint(permutation)
+        self._fingerprint = permutation.fingerprint()
 
     def check(self, offset: int, fingerprint: int) -> None:
         if fingerprint != self._fingerprint:
@@ -81,9 +75,13 @@ class StridedOrder(Order):
             self.check(start, fingerprint)
         first = self.samples_before(start)
         count = self._split.batches(self._slots - first)
-        stride = max(1, _CHUNK // self._split.batch_size)
-        for batch in range(0, count, stride):
-            yield from self._chunk(first, batch, min(count, batch + stride))
+        # On many ranks a chunk reaches far into the order, where a lookup may have to wait. So the first are shorter.
+        batch, samples = 0, max(1, _FIRST_SPAN // self._split.shard.world_size)
+        while batch < count:
+            samples = min(samples, _CHUNK)
+            stop = min(count, batch + max(1, samples // self._split.batch_size))
+            yield from self._chunk(first, batch, stop)
+            batch, samples = stop, 2 * samples
 
     def fingerprint_at(self, offset: int) -> int | None:
         return self._fingerprint if self._split.batches(self._slots - self.samples_before(offset)) else None
