@@ -13,7 +13,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 import ledger
-from benchmarks.answers import expect
+from benchmarks.answers import expect, torch_order
 from benchmarks.figures import Figure, count, duration, megabytes, times
 from benchmarks.meter import Cost, interleave, measure, relative, typical
 from benchmarks.processes import alone, on_ranks
@@ -22,6 +22,7 @@ from benchmarks.workspace import Workspace
 
 _PEERS = "plain", "torchdata"
 _LESS_MEMORY = 8
+_START, _RESUME = "start of an epoch", "resume at 90%"
 
 
 class Shape(NamedTuple):
@@ -39,17 +40,19 @@ class Start(NamedTuple):
     batch: list[int]
     state: Any
     """After a fresh start, what resumes at 90%."""
+    later: tuple[Cost, list[int]] | None = None
+    """After the ledger's fresh start, the cost and the first batch of the next epoch."""
 
 
 def usual(workspace: Workspace) -> Iterator[Figure]:
-    return _figures(workspace, workspace.sizes.samples, workspace.sizes.rounds, 3.0)
+    return _figures(workspace, workspace.sizes.samples, workspace.sizes.rounds, {_START: 3.0, _RESUME: 3.0})
 
 
 def large(workspace: Workspace) -> Iterator[Figure]:
-    return _figures(workspace, 10 * workspace.sizes.samples, 1, 2.5)
+    return _figures(workspace, 10 * workspace.sizes.samples, 1, {_START: 50.0, _RESUME: 2.5})
 
 
-def _figures(workspace: Workspace, samples: int, rounds: int, speedup: float) -> Iterator[Figure]:
+def _figures(workspace: Workspace, samples: int, rounds: int, speedups: dict[str, float]) -> Iterator[Figure]:
     shape, path = Shape(samples, workspace.sizes.world_size), workspace.folder()
 
     def recorded(state: Any) -> Start:
@@ -65,20 +68,23 @@ def _figures(workspace: Workspace, samples: int, rounds: int, speedup: float) ->
         "torchdata": partial(alone, _stateful, shape),
     }
     states = dict.fromkeys(contenders)
-    for occasion in "start of an epoch", "resume at 90%":
+    for occasion, speedup in speedups.items():
         starts = interleave({name: partial(call, states[name]) for name, call in contenders.items()}, rounds)
         for name, found in starts.items():
             for start in found:
                 expect(f"the first batch of {name}", start.batch, starts["plain"][0].batch)
         states = {name: found[-1].state for name, found in starts.items()}
         costs = {name: [start.cost for start in found] for name, found in starts.items()}
-        gains = [relative(costs[peer], costs["ledger"]) for peer in _PEERS]
-        faster, smaller = min(gain.cpu for gain in gains), min(gain.memory for gain in gains)
+        gains = {peer: relative(costs[peer], costs["ledger"]) for peer in _PEERS}
+        smaller = min(gain.memory for gain in gains.values())
+        # At the start, work that goes on in the background keeps nobody waiting.
+        clock, what = ("wall", "wall time") if occasion == _START else ("cpu", "time")
+        faster = gains["plain"].wall if occasion == _START else min(gain.cpu for gain in gains.values())
         ours, peers = typical(costs["ledger"]), {peer: typical(costs[peer]) for peer in _PEERS}
         yield Figure(
-            f"{occasion}, {count(samples)} samples: time",
-            f"{duration(ours.cpu)}, {times(faster)} faster",
-            "; ".join(f"{peer} {duration(cost.cpu)}" for peer, cost in peers.items()),
+            f"{occasion}, {count(samples)} samples: {what}",
+            f"{duration(getattr(ours, clock))}, {times(faster)} faster",
+            "; ".join(f"{peer} {duration(getattr(cost, clock))}" for peer, cost in peers.items()),
             f"≥ {times(speedup)}",
             faster >= speedup,
         )
@@ -89,6 +95,26 @@ def _figures(workspace: Workspace, samples: int, rounds: int, speedup: float) ->
             f"≥ {times(_LESS_MEMORY)}",
             smaller >= _LESS_MEMORY,
         )
+        if occasion == _START:
+            yield _next_epoch(
+                shape, [start.later for start in starts["ledger"] if start.later], costs["plain"], speedup
+            )
+
+
+def _next_epoch(shape: Shape, found: list[tuple[Cost, list[int]]], plain: list[Cost], speedup: float) -> Figure:
+    """The ledger's start-up comes once in a job. The plain loader has none, so each of its epochs starts alike."""
+    wanted = torch_order(shape.samples, 1)[:: shape.world_size][:BATCH_SIZE]
+    for _, batch in found:
+        expect("the first batch of the next epoch", batch, wanted)
+    costs = [cost for cost, _ in found]
+    faster = relative(plain, costs).wall
+    return Figure(
+        f"start of the next epoch, {count(shape.samples)} samples: wall time",
+        f"{duration(typical(costs).wall)}, {times(faster)} faster",
+        f"plain {duration(typical(plain).wall)}",
+        f"≥ {times(speedup)}",
+        faster >= speedup,
+    )
 
 
 # Each of these hands its iterator out of the measured call, so that freeing the order is not timed.
@@ -136,10 +162,22 @@ def _recorded(shape: Shape, path: Path, state: Any) -> Start | None:
         with join():
             dist.barrier()
         return None
-    cost, (loader, batches, batch) = measure(begin)
-    with loader:
+
+    def next_epoch() -> list[int]:
+        loader.set_epoch(1)
+        batch: list[int] = next(iter(loader))
+        return batch
+
+    def go_on() -> tuple[Cost, ledger.LedgerLoader[int], list[int]]:
+        cost, (loader, batches, batch) = measure(begin)
         if not state:
             deque(islice(batches, shape.resume_at - 1), maxlen=0)
+        return cost, loader, batch
+
+    # An epoch's first batch comes before its table is made. So the memory is the peak up to 90% of the epoch.
+    whole, (cost, loader, batch) = measure(go_on)
+    with loader:
         saved = loader.state_dict()
+        later = None if state else measure(next_epoch)
         dist.barrier()
-    return Start(cost, batch, saved)
+    return Start(cost._replace(memory=whole.memory), batch, saved, later)
