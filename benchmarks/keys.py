@@ -11,8 +11,10 @@ from benchmarks.meter import Cost, measure
 from benchmarks.processes import alone
 from benchmarks.trivial_data import numbers_loader
 from benchmarks.workspace import Workspace
+from ledger.reading.history import open_history
+from ledger.reading.step import describe_step
 
-_SECONDS, _MEMORY = 5.0, 1e9
+_SECONDS, _MEMORY, _STEP_MEMORY = 5.0, 1e9, 250e6
 
 
 def figures(workspace: Workspace) -> Iterator[Figure]:
@@ -34,6 +36,20 @@ def figures(workspace: Workspace) -> Iterator[Figure]:
             f"≤ {duration(_SECONDS)}; ≤ {megabytes(_MEMORY)}",
             cost.cpu <= _SECONDS and cost.memory <= _MEMORY,
         )
+    cost = alone(_step, path, index)
+    yield Figure(
+        "`ledger step`, without its imports",
+        f"{duration(cost.cpu)}; {megabytes(cost.memory)}",
+        "",
+        f"≤ {megabytes(_STEP_MEMORY)}",
+        cost.memory <= _STEP_MEMORY,
+    )
+
+
+def _step(path: Path, index: int) -> Cost:
+    cost, found = measure(lambda: describe_step(open_history(path), 0))
+    expect("the step's first key", (found.batches[0].keys or [])[:1], [_key(index)])
+    return cost
 
 
 def _key(index: int) -> str:

@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import ledger
 
+OUTPUT = Path("runs/packed_stream")
 LENGTH, STEPS, SAVE_EVERY, KILLED_AT = 48, 90, 20, 50
 WHO = "The farmer", "My sister", "The old captain", "Our neighbour", "A stranger"
 WHAT = "walked to the market", "read a long letter", "made soup for everyone", "mended the fence"
@@ -69,6 +70,11 @@ def collate(packs: list[dict]) -> torch.Tensor:
     return torch.stack([pack["tokens"] for pack in packs])
 
 
+def make_loader(corpus: Path = OUTPUT / "corpus") -> DataLoader:
+    """Also for `ledger show --data examples/packed_stream.py:make_loader`."""
+    return DataLoader(Packed(corpus), batch_size=8, num_workers=2, collate_fn=collate)
+
+
 class LanguageModel(nn.Module):
     def __init__(self, width: int = 48) -> None:
         super().__init__()
@@ -90,9 +96,8 @@ def train(corpus: Path, folder: Path, killed_at: int | None = None) -> torch.Ten
     torch.manual_seed(0)
     model = LanguageModel()
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
-    plain = DataLoader(Packed(corpus), batch_size=8, num_workers=2, collate_fn=collate)
     checkpoint = folder / "checkpoint.pt"
-    with ledger.record(plain, folder / "ledger", key_of="documents") as loader:
+    with ledger.record(make_loader(corpus), folder / "ledger", key_of="documents") as loader:
         if checkpoint.exists():
             saved = torch.load(checkpoint)
             model.load_state_dict(saved["model"])
@@ -126,7 +131,7 @@ def report(corpus: Path, run: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("output", nargs="?", type=Path, default=Path("runs/packed_stream"))
+    parser.add_argument("output", nargs="?", type=Path, default=OUTPUT)
     parser.add_argument("--doomed", action="store_true", help="be the first launch, which is killed")
     options = parser.parse_args()
     corpus, killed = options.output / "corpus", options.output / "killed"

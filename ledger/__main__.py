@@ -1,6 +1,6 @@
 """`python -m ledger` is the `ledger` command."""
 
-from ledger.cli import main
+from ledger.cli import run
 
 if __name__ == "__main__":
-    main()
+    run()

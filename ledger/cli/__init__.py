@@ -1,5 +1,6 @@
 """The `ledger` command. It parses arguments and renders answers; `ledger.reading` works them out."""
 
+import gc
 import sys
 from collections.abc import Sequence
 
@@ -12,3 +13,19 @@ __all__ = ["main"]
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command and exit: 0, 1 where `diff` or `verify` found something, 2 for bad input."""
     app(args=[Masked.of(one) for one in (sys.argv[1:] if arguments is None else arguments)], prog_name="ledger")
+
+
+class _WithoutPandas:
+    """pyarrow imports pandas wherever that is installed, which would take a third of a small command's time."""
+
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name=name)
+
+
+def run() -> None:
+    """`main`, in a process that does nothing else."""
+    if not any(argument.startswith("--data") for argument in sys.argv):  # the user's own code may need it
+        sys.meta_path.insert(0, _WithoutPandas())
+    gc.freeze()  # what the imports have made lasts to the end, so neither a collection nor the exit need look at it
+    main()

@@ -128,7 +128,7 @@ def test_spikes(command, story):
         (31, 1, "NaN"),
     ]
     assert answer[1]["key"] in command("spikes", story.path, "--attempt", 0).out
-    assert command("spikes", story.path, "--name", "lr").out == "No spikes in lr.\n"
+    assert command("spikes", story.path, "--name", "lr").lines[0] == "No spikes in lr."
 
 
 def test_diff(command, story):
@@ -257,8 +257,8 @@ def test_the_command_never_imports_torch(story):
     )
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 0
-    assert "ledger.recording.sealing" in imported
-    assert not imported & {"torch", "matplotlib"}
+    assert "ledger.reading.summary" in imported
+    assert not imported & {"torch", "matplotlib", "pandas.core", "ledger.recording"}
 
 
 def test_a_closed_pipe_is_quiet_and_keeps_the_status(story):

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 import ledger
 from ledger.format.tables import BATCHES
-from ledger.reading import history, indexing
+from ledger.reading import indexing
 from tests.helpers import streams
 from tests.helpers.reading_runs import KEYS, SIZE, copy_of, flip_bit, killed_after, plain_loader, train
 from tests.helpers.reading_runs import story as story
@@ -44,7 +44,7 @@ def test_each_sample_by_index_and_key_in_each_history(story, tmp_path, command):
     assert command("verify", path).out.startswith("No problems")
 
 
-def test_only_what_is_newer_is_read(run, command, monkeypatch):
+def test_only_what_is_newer_is_read(run, command):
     state = None
     for number in range(7):
         with ledger.record(plain_loader(), run, keys=KEYS) as loader:
@@ -54,8 +54,8 @@ def test_only_what_is_newer_is_read(run, command, monkeypatch):
             state = loader.state_dict()
         if number == 4:
             assert command("index", run, "--json").json["read"] == 6
-    monkeypatch.setattr(history, "read_column", None)
-    monkeypatch.setattr("ledger.reading.key_list.scan_column", None)
+    for file in run.glob("keys/*.arrow"):
+        file.write_bytes(b"not to be read")
     assert files_read(run, KEYS[5]) == {4, 5, 6}
     assert ledger.open(run).find(KEYS[5])["epoch"].to_pylist() == list(range(7))
     assert [command("index", run, "--json").json["read"] for _ in range(2)] == [2, 0]
@@ -72,8 +72,7 @@ def test_recorded_keys_of_packs(run, tmp_path, command):
 
 
 def test_rows_that_are_sealed_after_it_was_built_come_once(run, command):
-    train(run)
-    killed_after(30, run)
+    killed_after(60, run)
     scanned = answers(run, [1, 2, 3])
     opened = ledger.open(run)
     for step in "index", "recover", "index":
@@ -132,6 +131,7 @@ def test_in_a_bucket(url, command):
     scanned = answers(url, [3, KEYS[90]])
     assert [command("index", url, "--json").json["read"] > 0 for _ in range(2)] == [True, False]
     assert answers(url, [3, KEYS[90]]) == scanned
-    train(url, keys=KEYS)
+    with pytest.warns(ledger.LedgerWarning, match="starts again"):
+        train(url, keys=KEYS)
     assert ledger.open(url).verify() == []
     assert command("index", url, "--json").json["read"] == 1

@@ -36,10 +36,11 @@ def test_spikes_lead_to_their_rank_and_samples(story, tmp_path):
 @needs_browser
 def test_a_browser_draws_the_spikes_the_rollback_and_the_coverage(story, tmp_path):
     picture = tmp_path / "page.png"
-    page = browse(report(story.path, tmp_path), f"--screenshot={picture}", "--window-size=1100,1400")
+    page = browse(report(story.path, tmp_path), f"--screenshot={picture}", "--window-size=1100,2600")
     assert page.tags.count("svg") == 3
     assert "0 0 to 33 20 to 33 2 4 1" in page.text
     assert "1 13 to 20 57 0 0 1 40 0 yes" in page.text
+    assert "Worst samples by loss" in page.text
     pixels = np.round(image.imread(picture)[..., :3] * 255)
     blue, amber = (np.all(pixels == color, axis=-1).sum() for color in ([0x25, 0x63, 0xA8], [0xE0, 0x9A, 0x1B]))
     assert blue > amber > 5000
@@ -63,6 +64,7 @@ def test_a_long_run_with_many_spikes_makes_a_small_page_that_keeps_the_extremes(
     assert file.stat().st_size < 300_000
     page = Page(file.read_text())
     assert "the worst 100 of 150" in page.text
+    assert "one value per batch there, none per sample" in page.text
     assert ("step-5980" in page.ids, "step-20" in page.ids) == (True, False)
     drawn = curve(open_history(tmp_path / "run"), "loss")
     assert drawn.low.tolist() == values.reshape(1000, 6).min(axis=1).tolist()

@@ -36,8 +36,8 @@ def log_each(path, loss, loader, epochs=1, **options):
     return logged
 
 
-def test_wrong_labels_with_the_trainers_usual_settings(tmp_path):
-    trainer_jobs.train(tmp_path, "run_dir=run", "data=mislabelled", ranks=2)
+def test_wrong_labels_with_the_settings_of_the_demo(tmp_path):
+    trainer_jobs.train(tmp_path, "run_dir=run", "data=mislabelled", "epochs=6", "batch_size=16", ranks=2)
     run, wrong = ledger.open(tmp_path / "run"), set(MislabelledDigits().wrong)
     means = run.metrics(per_sample=True).group_by("index").aggregate([("value", "mean")])
     by_mean = wrong.intersection(means.sort_by([("value_mean", "descending")])["index"][:36].to_pylist())
@@ -179,8 +179,8 @@ def test_find_and_export_give_each_delivery_its_values(story, command, tmp_path)
     assert [tuple(map(row.get, columns)) for row in exported] == expected
     found = command("find", story.path, spike, KEYS[5], "--values", "--json").json
     assert found == [row for row in exported if row["index"] in (5, spike)]
-    rolled_back = ledger.open(story.path).find(story.first[2 * 25]["indices"][3], superseded=True, values=True)
-    assert {"step": 25, "superseded": True, "lr": 0.5} in rolled_back.select(["step", "superseded", "lr"]).to_pylist()
+    rolled_back = ledger.open(story.path).find(story.first[2 * 24]["indices"][3], superseded=True, values=True)
+    assert {"step": 24, "superseded": True, "lr": 0.5} in rolled_back.select(["step", "superseded", "lr"]).to_pylist()
 
 
 def test_logged_names_neither_replace_our_columns_nor_become_formulas(run, command, tmp_path):

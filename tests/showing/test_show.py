@@ -265,7 +265,7 @@ def test_a_browser_draws_the_reports_worst_samples_and_those_of_a_spike(run, tmp
     )
     command("report", run, tmp_path / "page.html", "--data", f"{HERE}:Pictures")
     before, _, after = (tmp_path / "page.html").read_text().partition('<section id="worst">')
-    assert np.array_equal(pictures_in(before)[0], as_received(spike, at))
+    assert np.array_equal(pictures_in(before.rpartition('<tr id="step-')[2])[0], as_received(spike, at))
     assert np.array_equal(pictures_in(after)[0], as_received(spike, at))
     browse(tmp_path / "page.html", f"--screenshot={tmp_path / 'page.png'}", "--window-size=1100,1400")
     screen = np.round(image.imread(tmp_path / "page.png")[..., :3] * 255)
