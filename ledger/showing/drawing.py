@@ -35,7 +35,7 @@ class Drawing:
         parts, room, decoded = list[Part](), self.characters, dict[str, str]()
         for name, value in leaves[:MOST_FIELDS]:
             may_draw = sum(bool(part.picture) for part in parts) < self.most_pictures
-            part = self._part(name, value, may_draw)._replace(name=visible(name[:80]))
+            part = self._part(name, value, may_draw)._replace(name=_heading(name))
             if len(part.text) > 40 and decoded.setdefault(part.text, part.name) != part.name:
                 part = part._replace(text=f"the same as {decoded[part.text]}")
             text = visible_lines(part.text[: max(room, 80)])
@@ -79,6 +79,10 @@ class Drawing:
             return Part(name, picture=picture, note=f"{note}, {done}" if done else note)
         first = " ".join(map(shown, array.flat[:_MOST_NUMBERS].tolist()))
         return Part(name, first + " ..." * (array.size > _MOST_NUMBERS), note=note)
+
+
+def _heading(name: str) -> str:
+    return visible(re.sub(r"^\[([0-9]+)\]", r"field \1", name)[:80])
 
 
 def _may_be_tokens(name: str, array: np.ndarray) -> bool:

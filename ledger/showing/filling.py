@@ -14,6 +14,8 @@ from ledger.showing.indexed import IndexedSamples
 from ledger.showing.named import maker_of
 from ledger.showing.streamed import StreamedSamples
 
+_MOST_KEYS, _LONGEST_KEY = 16, 200
+
 
 def fill(history: History, data: Any, key_of: KeyOfArgument, drawing: Drawing, cards: Sequence[Card]) -> None:
     """Where the data fits only some of the cards, as after a change of the dataset, the others say why it does not."""
@@ -30,7 +32,7 @@ def fill(history: History, data: Any, key_of: KeyOfArgument, drawing: Drawing, c
         for group in groups.values():
             try:
                 for card, leaves in source.load(group):
-                    card.parts = drawing.parts(leaves)
+                    card.parts = drawing.parts([one for one in leaves if not _is_key(one[1], card)])
             except LedgerError as error:
                 errors.append(error)
                 for card in group:
@@ -41,3 +43,8 @@ def fill(history: History, data: Any, key_of: KeyOfArgument, drawing: Drawing, c
         raise errors[0]
     if errors:
         warn(f"Some samples are not shown. {errors[0]}")
+
+
+def _is_key(value: Any, card: Card) -> bool:
+    """The card's heading has those already."""
+    return isinstance(value, str) and len(value) <= _LONGEST_KEY and value in card.keys[:_MOST_KEYS]

@@ -3,6 +3,7 @@
 import re
 import shlex
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -21,9 +22,10 @@ def blocks(page):
 
 
 def run_command(line, folder):
-    program, *arguments = shlex.split(line)
+    command, _, output = line.partition(" > ")
+    program, *arguments = shlex.split(command)
     if program == "ledger":
-        with pytest.raises(SystemExit) as ended:
+        with open(output or "said.txt", "w") as file, redirect_stdout(file), pytest.raises(SystemExit) as ended:
             main(arguments)
         assert not ended.value.code, line
     else:
@@ -37,6 +39,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     """A block whose first line names a file is saved. The others run in order, in one namespace."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
+    Path("examples").symlink_to(ROOT / "examples")
     namespace = {"__name__": __name__}
     for language, text in blocks(page):
         if language == "console":

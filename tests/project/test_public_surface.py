@@ -77,6 +77,7 @@ def answers(path, other):
     run = ledger.open(path)
     tables = {name: getattr(run, name)(superseded=True) for name in ("batches", "samples", "metrics", "skips")}
     tables |= {"find": run.find(1), "spikes": run.spikes(), "coverage": run.coverage()}
+    tables["worst"] = run.worst()
     tables["metrics(per_sample)"] = run.metrics(per_sample=True)
     for name, table in tables.items():
         yield from (f"Run.{name} column {field.name}: {field.type}" for field in table.schema)
@@ -100,7 +101,7 @@ def commands(path, other, capsys):
                 yield from (f"ledger {name} {spelled} {choice}" for choice in choices)
     for name, *rest in [
         *(["summary"], ["step", "4"], ["find", "1"], ["seen"], ["seen", "1"]),
-        *(["spikes", "--threshold", "0.1"], ["diff", str(other)], ["verify"], ["recover"]),
+        *(["spikes", "--threshold", "0.1"], ["diff", str(other)], ["verify"], ["recover"], ["worst"], ["index"]),
     ]:
         with pytest.raises(SystemExit):
             main([name, str(path), *rest, "--json"])
@@ -134,6 +135,7 @@ def test_the_public_surface_is_as_released(tmp_path, capsys):
             *(f"explain().{name}" for name in vars(loader.explain(0))),
         }
         found |= {f"explain().fields[].{name}" for name in loader.explain(0).fields[0]._fields}
+        found |= set(own_members("show()", type(ledger.show(loader, path, samples=[1]))))
         found |= {f"state_dict() key {key}" for key in loader.state_dict()}
     found |= {*answers(path, other), *commands(path, other, capsys)}
     pinned = set((ROOT / "tests/surface.txt").read_text().splitlines())

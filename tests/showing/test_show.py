@@ -74,7 +74,7 @@ def test_a_step_as_the_loop_had_it_worst_first(run, seeding):
         assert np.array_equal(pictures_in(html), [as_received(batch, at) for at in order])
         label = batch["label"][order[0]].item()
         assert f"index {label - 100} {label - 100}.png loss" in Page(html).text
-        assert f"label {label}" in Page(html).text
+        assert f"label: {label}" in Page(html).text
         assert "differs" not in html
     assert make.dataset.epoch == 0
     other = DataLoader(Pictures(), collate_fn=lambda samples: 0)

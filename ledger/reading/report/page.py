@@ -22,7 +22,7 @@ from ledger.reading.worst import most_per_step, rank
 _ROWS = 100
 _SAMPLES = 32
 _KEYS = 16
-_WORST, _PACKS = 40, 4
+_WORST, _PACKS = 20, 4
 _SPIKE_CARDS, _CARDS_OF_A_SPIKE = 100, 8
 _MOST_RANKED = 1 << 21
 """Samples. Ranking takes memory for each, so in a larger dataset the report goes by the latest steps."""
