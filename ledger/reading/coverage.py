@@ -100,23 +100,24 @@ def _cover(
     is_ended = change is not None and change.within_pass == number and change.ends_pass
     row: dict[str, Any] = {"epoch": epoch, "pass": number, "finished": is_ended, **dict.fromkeys(_COUNTS, 0)}
     attempts = {last.number}
-    for piece in itertools.chain([first], group):
-        table, columns, indices = piece.table, piece.columns, datasets.indices(piece, last)
-        indices = indices[indices >= 0] if history.datasets.is_renumbered else indices
-        again = len(met.add(indices))
-        row["seen" if table is BATCHES else "skipped"] += len(indices) - again
-        row["finished"] |= bool(columns["ends_pass"].any())
-        attempts.update(columns["attempt"].tolist())
+    for table, pieces in itertools.groupby(itertools.chain([first], group), attrgetter("table")):
+        for piece in pieces:
+            columns, indices = piece.columns, datasets.indices(piece, last)
+            met.add(indices[indices >= 0] if history.datasets.is_renumbered else indices)
+            row["finished"] |= bool(columns["ends_pass"].any())
+            attempts.update(columns["attempt"].tolist())
+            if table is BATCHES:
+                row["padded"] += int(columns["padding"].sum())
+                row.setdefault("first_step", int(columns["step"][0]))
+                row["last_step"] = int(columns["step"][-1])
         if table is BATCHES:
-            row["repeated"] += again
-            row["padded"] += int(columns["padding"].sum())
-            row.setdefault("first_step", int(columns["step"][0]))
-            row["last_step"] = int(columns["step"][-1])
+            row["seen"], row["repeated"] = met.count, met.added - met.count
+    row["skipped"] = met.count - row["seen"]
     for attempt in attempts:
         numberings = history.datasets.of(attempt), history.datasets.of(last.number)
         excluded = history.datasets.translate(history.excluded(history.snapshot.attempt(attempt)), *numberings)
-        if len(excluded := excluded[(excluded >= 0) & (excluded < met.length)]):
-            row["excluded"] += len(excluded) - len(met.add(excluded))
+        met.add(excluded[(excluded >= 0) & (excluded < met.length)])
+    row["excluded"] = met.count - row["seen"] - row["skipped"]
     joined = history.ancestors[0].attempt.joined
     before = joined.samples if joined and joined.epoch == epoch == number else 0  # its passes count from the epoch
     return row | {"missed": max(0, met.length - met.count - before)}

@@ -7,63 +7,115 @@ import numpy.typing as npt
 
 from ledger.arrays import Ints
 from ledger.errors import LedgerError
+from ledger.reading.packed_indices import PackedIndices
 
 _WINDOW = 1 << 20
 
 
 class IndexSet:
-    """A set of indices below `length`, which are added and looked up an array at a time.
+    """A set of indices below `length`, which are added an array at a time. It notes `repeats` only if asked to.
 
-    It keeps sorted arrays, at eight bytes a member, until a bitmap of one bit an index is smaller.
+    It packs them until a bitmap of one bit an index is about as small. Until then a count goes through all of them,
+    so ask for one at the end, and not after each array.
     """
 
-    def __init__(self, length: int) -> None:
+    def __init__(self, length: int, *, repeats: bool = False) -> None:
         self.length = length
-        self.count = 0
-        # Sorted runs, each more than twice the size of the next, so that adding stays near linear.
-        self._runs: list[Ints] = []
-        self._bits: npt.NDArray[np.uint8] | None = None
+        self.added = 0
+        """With each repeat."""
+        self._copies = 1 + repeats
+        self._packed = PackedIndices(self._copies)
+        self._bitmaps: list[_Bitmap] = []
+        """The indices that came, and with `repeats` those that came again."""
+        self._counted: tuple[int, int] | None = 0, 0
 
-    def holds(self, indices: Ints) -> npt.NDArray[np.bool_]:
-        if self._bits is not None:
-            return np.asarray(self._bits[indices >> 3] & _bit(indices) != 0)
-        found = np.zeros(len(indices), bool)
-        for run in self._runs:
-            found |= run.take(np.searchsorted(run, indices), mode="clip") == indices
-        return found
+    def add(self, indices: Ints) -> None:
+        """The array must not be changed afterwards."""
+        if not len(inside(indices, self.length)):
+            return
+        self.added, self._counted = self.added + len(indices), None
+        # For a moment both are in memory, so the bitmap takes over at half its size.
+        if not self._bitmaps and 16 * (self._packed.nbytes + indices.nbytes) >= self.length:
+            self._bitmaps = [_Bitmap(self.length) for _ in range(self._copies)]
+            for piece in self._packed.pieces():
+                self._mark(piece)
+            self._packed = PackedIndices(self._copies)
+        if self._bitmaps:
+            self._mark(np.sort(indices))
+        else:
+            self._packed.add(indices)
 
-    def add(self, indices: Ints) -> Ints:
-        """Add the indices, and return each occurrence that was not the first, sorted."""
-        ordered = np.sort(inside(indices, self.length))
-        again = self.holds(ordered)
-        again[1:] |= ordered[1:] == ordered[:-1]
-        if len(new := ordered[~again]):
-            self.count += len(new)
-            self._runs.append(new)
-            self._compact()
-        return np.asarray(ordered[again])
+    def _mark(self, ordered: Ints) -> None:
+        for bitmap in self._bitmaps:
+            ordered = bitmap.add(ordered) if len(ordered) else ordered
 
-    def _compact(self) -> None:
-        runs = self._runs
-        if self._bits is None and self.count * 64 >= self.length:
-            self._bits = np.zeros((self.length + 7) // 8, np.uint8)
-        while self._bits is not None and runs:
-            run = runs.pop()
-            # Each bit is new, so adding sets it; numpy has a fast `at` for `add` and none for `or`.
-            np.add.at(self._bits, run >> 3, _bit(run))
-        while len(runs) > 1 and len(runs[-2]) <= 2 * len(runs[-1]):
-            runs[-2:] = [np.concatenate(runs[-2:])]
-            runs[-1].sort(kind="stable")
+    @property
+    def count(self) -> int:
+        """Of distinct indices."""
+        return self._counts()[0]
+
+    @property
+    def more_than_once(self) -> int:
+        """How many distinct indices came again. It needs `repeats`."""
+        assert self._copies > 1
+        return self._counts()[1]
+
+    def _counts(self) -> tuple[int, int]:
+        if self._bitmaps:
+            return self._bitmaps[0].count, self._bitmaps[-1].count
+        if self._counted is None:
+            held = again = 0
+            for piece in self._packed.pieces():
+                held, again = held + len(piece), again + int(np.count_nonzero(piece[1:] == piece[:-1]))
+            self._counted = held - again, again
+        return self._counted
+
+    def repeats(self) -> Iterator[Ints]:
+        """The indices that came again, in order and in pieces that are not empty. It needs `repeats`."""
+        assert self._copies > 1
+        if self._bitmaps:
+            return filter(len, self._bitmaps[1].listed(True))
+        return filter(len, (piece[1:][piece[1:] == piece[:-1]] for piece in self._packed.pieces()))
 
     def listed(self, held: bool) -> Iterator[Ints]:
-        """The members, or the indices that are none, in order and in pieces."""
-        if held and self._runs:
-            members = np.sort(np.concatenate(self._runs))
-            yield from np.split(members, range(_WINDOW, len(members), _WINDOW))
-        elif self.count or not held:
-            for start in range(0, self.length, _WINDOW):
-                window = np.arange(start, min(start + _WINDOW, self.length))
-                yield window[self.holds(window) == held]
+        """The members, or the indices that are none, in order and in pieces that are not empty."""
+        if self._bitmaps:
+            return filter(len, self._bitmaps[0].listed(held))
+        members = (piece[np.append(True, piece[1:] != piece[:-1])] for piece in self._packed.pieces())
+        return members if held else filter(len, _others(members, self.length))
+
+
+class _Bitmap:
+    def __init__(self, length: int) -> None:
+        self.count = 0
+        self._length, self._bits = length, np.zeros((length + 7) // 8, np.uint8)
+
+    def add(self, ordered: Ints) -> Ints:
+        """Returns each occurrence that was not the first."""
+        again = self._bits[ordered >> 3] & _bit(ordered) != 0
+        again[1:] |= ordered[1:] == ordered[:-1]
+        new = ordered[~again]
+        self.count += len(new)
+        # Each bit is new, so adding sets it; numpy has a fast `at` for `add` and none for `or`.
+        np.add.at(self._bits, new >> 3, _bit(new))
+        return np.asarray(ordered[again])
+
+    def listed(self, held: bool) -> Iterator[Ints]:
+        for start in range(0, self._length, _WINDOW):
+            size = min(_WINDOW, self._length - start)
+            yield start + np.flatnonzero(np.unpackbits(self._bits[start >> 3 :], count=size, bitorder="little") == held)
+
+
+def _others(members: Iterator[Ints], length: int) -> Iterator[Ints]:
+    """The indices below `length` that are in none of the sorted pieces."""
+    start = 0
+    while start < length:
+        piece = next(members, np.array([length]))
+        stop = min(length, int(piece[-1]) + 1)
+        for low in range(start, stop, _WINDOW):
+            high = min(low + _WINDOW, stop)
+            yield np.delete(np.arange(low, high), piece[piece.searchsorted(low) : piece.searchsorted(high)] - low)
+        start = stop
 
 
 def inside(indices: Ints, length: int) -> Ints:

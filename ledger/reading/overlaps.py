@@ -1,13 +1,17 @@
 """The checks of `verify` that find batches recorded twice, ranks in different epochs, and repeated samples."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
 import numpy as np
+import numpy.typing as npt
 
+from ledger.arrays import Ints
+from ledger.format.attempts import Attempt
 from ledger.format.tables import BATCHES
-from ledger.reading.coverage import PASS_COLUMNS, PassDatasets, pass_pieces
+from ledger.reading.coverage import PASS_COLUMNS, PassDatasets, PassPiece, pass_pieces
+from ledger.reading.flat import Flat
 from ledger.reading.history import History
 from ledger.reading.index_set import IndexSet
 
@@ -40,28 +44,70 @@ def conflicting_batches(history: History) -> Iterator[str]:
 
 def repeated_samples(history: History) -> Iterator[str]:
     """Indices twice in a pass whose sampler promises each once."""
+    repeats: dict[tuple[int, int], tuple[int, int]] = {}
+    for which, length, pieces in _promised_passes(history):
+        samples = IndexSet(length, repeats=True)
+        for piece in pieces:
+            samples.add(piece.indices.values[piece.indices.values != -1])
+        if count := samples.added - samples.count:
+            repeats[which] = count, int(next(samples.repeats())[0])
+    # Which index came again is known only at a pass's end, so finding its batch takes a second reading.
+    for which, _, pieces in _promised_passes(history) if repeats else ():
+        if which in repeats:
+            count, index = repeats[which]
+            _, (rank, step) = itertools.islice(_deliveries(pieces, index), 2)
+            example = f"index {index}, on rank {rank} at step {step}"
+            yield f"Ranks overlap in epoch {which[1]}: {count} of its samples came again, such as {example}."
+
+
+def _deliveries(pieces: Iterable[PassPiece], index: int) -> Iterator[tuple[int, int]]:
+    """The rank and step of each."""
+    for piece in pieces:
+        rows = piece.indices.rows()[piece.indices.values == index]
+        yield from zip(piece.columns["rank"][rows], piece.columns["step"][rows], strict=True)
+
+
+def _promised_passes(history: History) -> Iterator[tuple[tuple[int, int], int, Iterator[PassPiece]]]:
+    """Each pass's number and epoch, its dataset's length, and its pieces, with -1 for each index that may repeat."""
     promised = [ancestor.attempt.number for ancestor in history.ancestors if ancestor.attempt.each_once]
     if not promised:
         return
-    stream = pass_pieces(BATCHES, history.scan(BATCHES, columns=PASS_COLUMNS))
     datasets = PassDatasets(history)
-    for (number, epoch), group in itertools.groupby(stream, attrgetter("pass_and_epoch")):
-        opening = next(group)
-        last = datasets.attempt_of(number, opening)
-        samples, batches = IndexSet(last.dataset_length), IndexSet(2**63 - 1)
-        count, first = 0, ""
+
+    def counted(group: Iterator[PassPiece], opening: PassPiece, last: Attempt) -> Iterator[PassPiece]:
+        batches = _Batches()
         for piece in itertools.chain([opening], group):
-            columns, indices = piece.columns, piece.indices._replace(values=datasets.indices(piece, last))
+            columns, values = piece.columns, datasets.indices(piece, last)
             # `set_order` may deliver a whole batch again, under its own number.
-            ids = columns["rank"] << 40 | columns["batch"]
-            counted = np.zeros(len(ids), bool)
-            counted[np.unique(ids, return_index=True)[1]] = True
-            counted &= ~batches.holds(ids) & np.isin(columns["attempt"], promised)
-            batches.add(ids)
-            values = indices.values if counted.all() else indices.values[counted[indices.rows()]]
-            if len(again := samples.add(values[values != -1])) and not count:
-                row = indices.rows()[indices.values == again[0]][-1]
-                first = f"index {again[0]}, on rank {columns['rank'][row]} at step {columns['step'][row]}"
-            count += len(again)
-        if count:
-            yield f"Ranks overlap in epoch {epoch}: {count} of its samples came again, such as {first}."
+            counts = batches.are_new(columns["rank"] << 40 | columns["batch"]) & np.isin(columns["attempt"], promised)
+            values = values if counts.all() else np.where(counts[piece.indices.rows()], values, -1)
+            yield piece._replace(indices=Flat(values, piece.indices.offsets))
+
+    stream = pass_pieces(BATCHES, history.scan(BATCHES, columns=PASS_COLUMNS))
+    for which, group in itertools.groupby(stream, attrgetter("pass_and_epoch")):
+        opening = next(group)
+        last = datasets.attempt_of(which[0], opening)
+        yield which, last.dataset_length, counted(group, opening, last)  # noqa: B031
+
+
+class _Batches:
+    """The batches that a pass has had so far, each known by a number."""
+
+    def __init__(self) -> None:
+        # Sorted runs, each more than twice the size of the next, so that adding stays near linear.
+        self._runs: list[Ints] = []
+
+    def are_new(self, ids: Ints) -> npt.NDArray[np.bool_]:
+        """Adds them, and says which come for the first time."""
+        runs, (new, places) = self._runs, np.unique(ids, return_index=True)
+        for run in runs:
+            absent = run.take(np.searchsorted(run, new), mode="clip") != new
+            new, places = new[absent], places[absent]
+        if len(new):
+            runs.append(new)
+        while len(runs) > 1 and len(runs[-2]) <= 2 * len(runs[-1]):
+            runs[-2:] = [np.concatenate(runs[-2:])]
+            runs[-1].sort(kind="stable")
+        are_new = np.zeros(len(ids), bool)
+        are_new[places] = True
+        return are_new

@@ -86,6 +86,6 @@ def hashed(keys: pa.Array | pa.ChunkedArray) -> Ints:
     return (np.fromiter(map(xxh3_64_intdigest, texts), np.uint64, len(texts)) >> np.uint64(1)).astype(np.int64)
 
 
-def hash_set() -> IndexSet:
+def hash_set(repeats: bool = False) -> IndexSet:
     """For counting distinct keys by what `hashed` gives, at eight bytes each."""
-    return IndexSet(2**63 - 1)
+    return IndexSet(2**63 - 1, repeats=repeats)

@@ -117,11 +117,11 @@ def totals(history: History, stop: int | None) -> Totals:
         received, seen, again = seen_keys.totals(history, _counted_steps(history, stop))
         return Totals(steps_before(history, stop).stop, None, received, seen, None, again)
     length, received = history.dataset_length, 0
-    once, twice = IndexSet(length), IndexSet(length)
+    met = IndexSet(length, repeats=True)
     for indices in _received(history, stop):
         received += len(indices)
-        twice.add(once.add(_still_there(history, indices)))
-    return Totals(steps_before(history, stop).stop, length, received, once.count, length - once.count, twice.count)
+        met.add(_still_there(history, indices))
+    return Totals(steps_before(history, stop).stop, length, received, met.count, length - met.count, met.more_than_once)
 
 
 def listed_keys(history: History, stop: int | None, seen: bool) -> pa.ChunkedArray:

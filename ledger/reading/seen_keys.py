@@ -50,12 +50,12 @@ def _added_up(tables: list[pa.Table]) -> pa.Table:
 
 def totals(history: History, steps: range) -> tuple[int, int | None, int | None]:
     """The samples received, the distinct keys, and those that came again, as far as keys tell."""
-    received, is_packed, once, twice = 0, False, hash_set(), hash_set()
+    received, is_packed, met = 0, False, hash_set(repeats=True)
     for rows in _pieces(history, steps):
         received += len(pc.list_flatten(rows["indices"]))
         if history.records_keys:
-            again, is_packed = once.add(hashed(pc.list_flatten(rows["keys"]))), is_packed or has_packs(rows)
-            twice.add(again[:0] if is_packed else again)
+            met.add(hashed(pc.list_flatten(rows["keys"])))
+            is_packed |= has_packs(rows)
     if not history.records_keys:
         return received, None, None
-    return received, once.count, None if is_packed else twice.count
+    return received, met.count, None if is_packed else met.more_than_once

@@ -32,18 +32,25 @@ class _Tally:
     """The keys of one pass so far. A sample without a key counts as a new one."""
 
     met: IndexSet = field(default_factory=hash_set)
-    seen: int = 0
-    repeated: int = 0
+    total: int = 0
+    """With each repeat."""
     is_packed: bool = False
 
-    def meet(self, rows: pa.Table) -> tuple[int, int]:
-        """How many were new, and how many came again."""
+    def meet(self, rows: pa.Table) -> None:
         count = pc.list_value_length(rows["indices"])
-        if "keys" not in rows.column_names:
-            return int(pc.sum(count, min_count=0).as_py()), 0
-        self.is_packed |= has_packs(rows)
-        again = len(self.met.add(hashed(pc.list_flatten(rows["keys"]))))
-        return pc.sum(pc.coalesce(pc.list_value_length(rows["keys"]), count), min_count=0).as_py() - again, again
+        if "keys" in rows.column_names:
+            self.is_packed |= has_packs(rows)
+            self.met.add(hashed(pc.list_flatten(rows["keys"])))
+            count = pc.coalesce(pc.list_value_length(rows["keys"]), count)
+        self.total += pc.sum(count, min_count=0).as_py()
+
+    @property
+    def repeated(self) -> int:
+        return self.met.added - self.met.count
+
+    @property
+    def distinct(self) -> int:
+        return self.total - self.repeated
 
 
 def stream_passes(history: History) -> Iterator[dict[str, Any]]:
@@ -55,28 +62,29 @@ def stream_passes(history: History) -> Iterator[dict[str, Any]]:
     def finish(number: int, epoch: int) -> dict[str, Any]:
         outline, tally = outlines.pop((number, epoch)), tallies.pop((number, epoch), None) or _Tally()
         skips = history.scan(SKIPS, epoch=range(epoch, epoch + 1), columns=columns) if outline.has_skips else ()
-        skipped = sum(tally.meet(rows.filter(pc.equal(rows["pass"], number)))[0] for rows in skips)
-        files = {history.snapshot.attempt(attempt).excluded_file for attempt, _ in outline.ended}
-        excluded = [hashed(history.column(file)) for file in files if file]
+        seen, repeated = tally.distinct, tally.repeated
+        for rows in skips:
+            tally.meet(rows.filter(pc.equal(rows["pass"], number)))
+        skipped, before = tally.distinct - seen, tally.met.count
+        for file in filter(None, {history.snapshot.attempt(attempt).excluded_file for attempt, _ in outline.ended}):
+            tally.met.add(hashed(history.column(file)))
         return {
             "epoch": epoch,
             "pass": number,
             "first_step": min(outline.steps, default=None),
             "last_step": max(outline.steps, default=None),
-            "seen": tally.seen,
-            "repeated": tally.repeated if history.records_keys and not tally.is_packed else None,
+            "seen": seen,
+            "repeated": repeated if history.records_keys and not tally.is_packed else None,
             "padded": 0,
             "skipped": skipped,
-            "excluded": sum(len(keys) - len(tally.met.add(keys)) for keys in excluded),
+            "excluded": tally.met.count - before,
             "finished": _is_finished(history, number, outline, latest),
         }
 
     for rows in history.scan(BATCHES, columns=columns):
         reached = rows["step"][-1].as_py()
         for which, some in _by_pass(rows):
-            new, again = tallies[which].meet(some)
-            tallies[which].seen += new
-            tallies[which].repeated += again
+            tallies[which].meet(some)
             if max(outlines[which].steps) <= reached:
                 yield finish(*which)
     yield from itertools.starmap(finish, list(outlines))

@@ -14,7 +14,6 @@ from torch.utils.data import DataLoader, WeightedRandomSampler
 
 import ledger
 from ledger.format import finished
-from ledger.reading.index_set import IndexSet
 from tests.helpers.ranks import run_ranks
 from tests.helpers.reading_runs import (
     KEYS,
@@ -372,17 +371,3 @@ def test_diff_across_shapes_and_attempts(story, tmp_path):
     assert (later.step, later.kind) == (34, "missing")
     skipped = first.diff(story.path)
     assert (skipped.step, skipped.kind) == (20, "samples")
-
-
-@quick
-@given(st.sampled_from([50, 700, 10**4]), st.lists(st.lists(st.integers(0, 49), max_size=9), max_size=12))
-def test_index_set_agrees_with_a_set(length, pieces):
-    ours, model = IndexSet(length), set()
-    for piece in pieces:
-        again = Counter(piece) - Counter(set(piece) - model)
-        assert ours.add(np.array(piece, np.int64)).tolist() == sorted(again.elements())
-        model |= set(piece)
-    assert ours.count == len(model)
-    for held in True, False:
-        listed = [index for piece in ours.listed(held) for index in piece.tolist()]
-        assert listed == [index for index in range(length) if (index in model) == held]

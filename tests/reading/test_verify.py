@@ -138,7 +138,7 @@ def rewritten(story, folder, change):
     shutil.rmtree(path / "batches")
     directory = RunDirectory.open(path)
     entries = [entry for entry in finished.read_manifest(directory) if not entry.startswith("batches/")]
-    for attempt in 0, 1:
+    for attempt in sorted({row["attempt"] for row in rows}):
         table = pa.Table.from_pylist([row for row in rows if row["attempt"] == attempt], BATCHES.schema)
         entries.append(f"batches/{finished.write_finished(directory, BATCHES, attempt, table, Spans()).name}")
     (path / "manifest.txt").write_text("\n".join(entries))
@@ -196,6 +196,20 @@ def test_a_gap_has_the_steps_that_lack_some_of_their_batches(tmp_path):
 def test_overlaps(story, tmp_path, change, message):
     (problem,) = rewritten(story, tmp_path, change).verify()
     assert re.search(message, problem)
+
+
+def test_each_epoch_with_a_repeat_names_its_own(tmp_path):
+    notes = train(tmp_path / "run", epochs=3)
+    repeats = {5: 2, 60: 51}  # the step, and the earlier one whose samples it gets
+
+    def change(rows):
+        return [row | {"indices": notes[repeats.get(row["step"], row["step"])]["indices"]} for row in rows]
+
+    assert rewritten(SimpleNamespace(path=tmp_path / "run"), tmp_path / "changed", change).verify() == [
+        f"Ranks overlap in epoch {notes[step]['epoch']}: 4 of its samples came again, "
+        f"such as index {min(notes[earlier]['indices'])}, on rank 0 at step {step}."
+        for step, earlier in repeats.items()
+    ]
 
 
 def test_a_batch_that_set_order_repeats_is_no_overlap(tmp_path):
