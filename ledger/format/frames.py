@@ -33,7 +33,8 @@ PER_SAMPLE = KEPT = 1
 
 # The length stands twice, so that a damaged length is not taken for a frame that a crash cut short.
 _ENVELOPE = struct.Struct("<IIQ")
-_LENGTH_MASK = 0xA5A5A5A5
+ENVELOPE_SIZE = _ENVELOPE.size
+LENGTH_MASK = 0xA5A5A5A5
 # Kind, flags, bytes of text, number of 8-byte values; then the fields, the text and the values.
 _SHAPE = struct.Struct("<BBHI")
 _FIXED = {kind: struct.Struct(f"{_SHAPE.format}{len(names)}q") for kind, names in FIELDS.items()}
@@ -81,7 +82,7 @@ def extras_start(payload: bytes) -> int:
 
 def enclose(payload: bytes) -> bytes:
     length = len(payload)
-    return _ENVELOPE.pack(length, length ^ _LENGTH_MASK, xxh3_64_intdigest(payload)) + payload
+    return _ENVELOPE.pack(length, length ^ LENGTH_MASK, xxh3_64_intdigest(payload)) + payload
 
 
 def parse(data: bytes, offset: int = 0) -> Parsed:
@@ -91,7 +92,7 @@ def parse(data: bytes, offset: int = 0) -> Parsed:
     while at + _ENVELOPE.size <= size:
         length, again, checksum = _ENVELOPE.unpack_from(data, at)
         body = at + _ENVELOPE.size
-        if length ^ _LENGTH_MASK != again:
+        if length ^ LENGTH_MASK != again:
             # After a power loss, a file can end in zeros that were never written.
             return Parsed(frames, offset + at, data.count(0, at) != size - at)
         if body + length > size:
@@ -105,6 +106,7 @@ def parse(data: bytes, offset: int = 0) -> Parsed:
 
 
 def _well_formed(payload: bytes) -> bool:
+    """`ledger/format/frame_scan.py` asks the same of many at once."""
     if len(payload) < _SHAPE.size:
         return False
     kind, flags, text, count = _SHAPE.unpack_from(payload)

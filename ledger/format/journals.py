@@ -10,8 +10,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+import numpy.typing as npt
+
+from ledger.arrays import Ints
 from ledger.errors import LedgerError, disk
-from ledger.format import frames
+from ledger.format import frame_scan, frames
 from ledger.format.attempts import read_attempt
 from ledger.format.directory import RunDirectory
 from ledger.format.storage import is_gone, list_folder
@@ -70,6 +74,15 @@ class Spans:
                 return end
         return offset
 
+    def holds(self, processes: Ints, offsets: Ints) -> npt.NDArray[np.bool_]:
+        """Which of the frames at those places are held. `processes` is sorted."""
+        held = np.zeros(len(offsets), bool)
+        for process, spans in self.by_process.items():
+            own = slice(processes.searchsorted(process), processes.searchsorted(process, "right"))
+            for start, end in spans:
+                held[own] |= (offsets[own] >= start) & (offsets[own] < end)
+        return held
+
     def add(self, process: int, start: int, end: int) -> None:
         apart = []
         for span in self.by_process.get(process, ()):
@@ -106,6 +119,18 @@ class JournalReader:
 
     def read(self, segment: Segment, path: Path, offset: int) -> SegmentContent:
         """The whole frames from the stream's `offset` on. A segment that is gone was sealed meanwhile."""
+        data, offset, problem = self._bytes_from(segment, path, offset)
+        parsed = frames.parse(data, offset)
+        return SegmentContent(parsed.frames, parsed.end, problem or _damage(segment, path, parsed))
+
+    def scan(self, segment: Segment, path: Path, offset: int) -> tuple[frame_scan.Scanned, str | None]:
+        """What `read` finds, with arrays that describe the frames."""
+        data, offset, problem = self._bytes_from(segment, path, offset)
+        found = frame_scan.scan(data, offset)
+        return found, problem or _damage(segment, path, found)
+
+    def _bytes_from(self, segment: Segment, path: Path, offset: int) -> tuple[bytes, int, str | None]:
+        """The bytes, where they start in the stream, and what is wrong with the header."""
         run_id, size = self._directory.run_id, HEADER_SIZE
         offset = max(offset, segment.start + size)
         with disk("read", path):
@@ -122,7 +147,9 @@ class JournalReader:
         if found != header:
             unwritten = len(found) < size or not any(found + data)
             problem = f"{path} is damaged, or is a journal of another run, or of a copy that went its own way."
-            return SegmentContent([], segment.start, None if unwritten else problem)
-        parsed = frames.parse(data, offset)
-        problem = f"{path} is damaged from byte {parsed.end - segment.start} on."
-        return SegmentContent(parsed.frames, parsed.end, problem if parsed.damaged else None)
+            return b"", segment.start, None if unwritten else problem
+        return data, offset, None
+
+
+def _damage(segment: Segment, path: Path, found: frames.Parsed | frame_scan.Scanned) -> str | None:
+    return f"{path} is damaged from byte {found.end - segment.start} on." if found.damaged else None

@@ -1,6 +1,6 @@
 """The schemas of a run's tables, and decoding frames into their rows."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -88,8 +88,12 @@ def in_order(table: Table, rows: pa.Table) -> pa.Table:
     return rows.sort_by([(name, "ascending") for name in table.order])
 
 
-def decode(table: Table, attempt: int, payloads: Sequence[bytes]) -> pa.Table:
-    """Rows from well-formed payloads of the table's kind, of which there is at least one."""
+def decode(table: Table, attempt: int, payloads: Sequence[bytes], only: Collection[str] | None = None) -> pa.Table:
+    """Rows from well-formed payloads of the table's kind, of which there is at least one.
+
+    With `only`, the costly columns are left out unless it names them.
+    """
+    wanted = set(table.full_schema.names if only is None else only)
     fixed = frames.FIXED_SIZE[table.kind]
     words = np.frombuffer(b"".join([payload[:fixed] for payload in payloads]), "<i8").reshape(len(payloads), -1)
     flags, text, counts = words[:, 0] >> 8 & 0xFF, words[:, 0] >> 16 & 0xFFFF, words[:, 0] >> 32
@@ -107,17 +111,28 @@ def decode(table: Table, attempt: int, payloads: Sequence[bytes]) -> pa.Table:
         texts = [payload[fixed:].decode(errors="replace").rstrip() for payload in payloads]
         found[table.schema.names[-1]] = pa.array(texts)
     elif table is METRICS:
-        found |= _metric_columns(payloads, flags, text + fixed, counts)
+        if "name" in wanted:
+            found["name"] = _names(
+                [payload[fixed : fixed + size] for payload, size in zip(payloads, text.tolist(), strict=True)]
+            )
+        if wanted & {"value", "values"}:
+            found |= _metric_values(payloads, flags, text + fixed, counts)
     else:
-        if (flags & frames.HAS_EXTRAS).any():
+        with_extras = not wanted <= set(table.schema.names)
+        with_lists = bool(wanted & {"indices", "positions"})
+        if (with_extras or with_lists) and (flags & frames.HAS_EXTRAS).any():
             split = [(payload, frames.extras_start(payload)) for payload in payloads]
-            found |= extras.columns([payload[start:-8] for payload, start in split])
+            if with_extras:
+                found |= extras.columns([payload[start:-8] for payload, start in split])
             payloads = [payload[:start] for payload, start in split]
             counts = (np.array([start for _, start in split]) - fixed) >> 3
-        found |= _batch_columns(payloads, flags, counts)
+        if with_lists:
+            found |= _batch_lists(payloads, flags, counts)
+        for name, flag in ("ends_step", frames.ENDS_STEP), ("ends_pass", frames.ENDS_PASS), ("failed", frames.FAILED):
+            found[name] = flags & flag != 0
         for name, flag in ("load_seed", frames.SEEDED), ("digest", frames.HAS_DIGEST):
             found[name] = pa.array(found[name], mask=flags & flag == 0)
-    schema = table.full_schema if "keys" in found else table.schema
+    schema = pa.schema([field for field in table.full_schema if field.name in found])
     return pa.table({name: found[name] for name in schema.names}, schema=schema)
 
 
@@ -126,7 +141,7 @@ def _lists(values: npt.NDArray[np.generic], counts: Ints, present: npt.NDArray[n
     return pa.ListArray.from_arrays(offsets, values, mask=None if present is None else pa.array(~present))
 
 
-def _batch_columns(payloads: Sequence[bytes], flags: Ints, counts: Ints) -> dict[str, pa.Array]:
+def _batch_lists(payloads: Sequence[bytes], flags: Ints, counts: Ints) -> dict[str, pa.Array]:
     fixed = frames.FIXED_SIZE[frames.BATCH]
     values = np.frombuffer(b"".join([payload[fixed:] for payload in payloads]), "<i8")
     placed = flags & frames.HAS_POSITIONS != 0
@@ -136,24 +151,19 @@ def _batch_columns(payloads: Sequence[bytes], flags: Ints, counts: Ints) -> dict
         halves = np.column_stack([sizes, counts - sizes]).ravel()
         is_position = np.repeat(np.tile([False, True], len(sizes)), halves)
         values, positions = values[~is_position], values[is_position]
-    return {
-        "indices": _lists(values, sizes, None),
-        "positions": _lists(positions, counts - sizes, placed),
-        "ends_step": flags & frames.ENDS_STEP != 0,
-        "ends_pass": flags & frames.ENDS_PASS != 0,
-        "failed": flags & frames.FAILED != 0,
-    }
+    return {"indices": _lists(values, sizes, None), "positions": _lists(positions, counts - sizes, placed)}
 
 
-def _metric_columns(payloads: Sequence[bytes], flags: Ints, starts: Ints, counts: Ints) -> dict[str, pa.Array]:
-    fixed = frames.FIXED_SIZE[frames.METRIC]
-    split = list(zip(payloads, starts.tolist(), strict=True))
+def _names(texts: list[bytes]) -> pa.Array:
+    """Few of them differ, so each is decoded once."""
+    coded = pa.array(texts, pa.binary()).dictionary_encode()
+    return pa.array([text.decode(errors="replace") for text in coded.dictionary.to_pylist()]).take(coded.indices)
+
+
+def _metric_values(payloads: Sequence[bytes], flags: Ints, starts: Ints, counts: Ints) -> dict[str, pa.Array]:
+    split = zip(payloads, starts.tolist(), strict=True)
     values = np.frombuffer(b"".join([payload[start:] for payload, start in split]), "<f8")
     each = flags & frames.PER_SAMPLE != 0
     with np.errstate(all="ignore"):
         means = np.add.reduceat(values, np.cumsum(counts) - counts) / counts
-    return {
-        "name": [payload[fixed:start].decode(errors="replace") for payload, start in split],
-        "value": means,
-        "values": _lists(values[np.repeat(each, counts)], counts * each, each),
-    }
+    return {"value": means, "values": _lists(values[np.repeat(each, counts)], counts * each, each)}

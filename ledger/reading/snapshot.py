@@ -1,22 +1,20 @@
 """Finding all the rows that a run holds at one moment, whether in finished files or still in journals."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from ledger.errors import LedgerError
-from ledger.format import finished, tables
+from ledger.format import finished
 from ledger.format.attempts import Attempt, attempt_numbers, read_attempt
 from ledger.format.directory import RunDirectory
 from ledger.format.finished import FinishedFile, OpenFile
-from ledger.format.frames import Frame
-from ledger.format.journals import JournalReader, Segment, Spans, segments_in
+from ledger.format.journals import JournalReader, Spans, segments_in
 from ledger.format.reach import read_reach
 from ledger.format.tables import BATCHES, TABLES, Table
+from ledger.reading import unsealed
 
 Bounds = tuple[int, int]
 """A first and a last value."""
@@ -24,7 +22,7 @@ ANY: Bounds = (0, 2**63 - 1)
 
 
 class ScanTask(NamedTuple):
-    """One unit of reading: a finished file, or an attempt's journals. `read` gives its rows in pieces, by step."""
+    """One unit of reading: a finished file, or some steps of the journals. `read` gives its rows in pieces, by step."""
 
     attempt: int
     first_step: int
@@ -35,7 +33,7 @@ class ScanTask(NamedTuple):
 
 
 class Snapshot:
-    """A fixed view of a run's rows, of all attempts, with each row once. Finished files are opened on demand.
+    """A fixed view of a run's rows, of all attempts, with each row once. Rows are decoded on demand.
 
     It is safe to take while a job is running. Rows move from a rank's journal to rank 0's copy to a finished file,
     and leave a place only once they are in the next, so reading the places in that order misses nothing.
@@ -47,15 +45,14 @@ class Snapshot:
         self.files: dict[Table, list[FinishedFile]] = {}
         self.on_open: Callable[[Table, FinishedFile], None] | None = None
         """Called for each finished file that a query reads, to show progress."""
-        self._unsealed: dict[tuple[Table, int], pa.Table] = {}
         self._unreadable: dict[int, LedgerError] = {}
         # Before the rows, since a running job moves its reach on to rows that this view lacks.
         self._newest = max(attempt_numbers(directory.storage), default=0)
         self._newest_reach = self._read_reach(self._newest)
-        journals = self._read_journals()
+        self._unsealed = self._copy_journals()
         self._list_files()
-        for attempt, by_segment in journals.items():
-            self._decode(attempt, by_segment)
+        # Some of the frames may have been sealed while the journals were read.
+        self._sealed = {(table, attempt): self._spans(table, attempt) for table, attempt in self._unsealed}
         self.attempt: Callable[[int], Attempt] = cache(partial(read_attempt, directory))
         with_rows = {file.attempt for file in self.files[BATCHES]}
         with_rows |= {attempt for table, attempt in self._unsealed if table is BATCHES}
@@ -86,33 +83,19 @@ class Snapshot:
             self._unreadable[attempt] = error
             return Spans()
 
-    def _read_journals(self) -> dict[int, dict[Segment, list[Frame]]]:
-        found: dict[int, dict[Segment, list[Frame]]] = defaultdict(dict)
-        reader, sealed = JournalReader(self.directory), cache(partial(self._spans, BATCHES))
+    def _copy_journals(self) -> dict[tuple[Table, int], list[unsealed.Block]]:
+        copier, reader, sealed = unsealed.Copier(), JournalReader(self.directory), cache(partial(self._spans, BATCHES))
         for folder in self.directory.journal, self.directory.gathered:
             for segment, path in segments_in(folder):
                 if not self.files:  # listed early only to pass over what is sealed already
                     self._list_files()
-                offset = sealed(segment.attempt).reach(segment.process, segment.start)
-                content = reader.read(segment, path, offset)
-                if content.problem:
-                    self.damaged_journals.append(content.problem)
-                if content.frames and len(content.frames) > len(found[segment.attempt].get(segment, ())):
-                    found[segment.attempt][segment] = content.frames
-        return found
-
-    def _decode(self, attempt: int, by_segment: dict[Segment, list[Frame]]) -> None:
-        kinds = {payload[0] for frames in by_segment.values() for _, payload in frames}
-        for table in (table for table in TABLES if table.kind in kinds):
-            spans = self._spans(table, attempt)
-            payloads = [
-                payload
-                for segment, frames in sorted(by_segment.items())
-                for offset, payload in frames
-                if payload[0] == table.kind and spans.reach(segment.process, offset) == offset
-            ]
-            if payloads:
-                self._unsealed[table, attempt] = tables.decode(table, attempt, payloads)
+                found, problem = reader.scan(
+                    segment, path, sealed(segment.attempt).reach(segment.process, segment.start)
+                )
+                if problem:
+                    self.damaged_journals.append(problem)
+                copier.add(segment, found)
+        return copier.finish()
 
     def open(self, table: Table, file: FinishedFile) -> OpenFile:
         if self.on_open:
@@ -142,11 +125,15 @@ class Snapshot:
             and _overlap(steps, file.first_step, file.last_step)
             and _overlap(epochs, file.first_epoch, file.last_epoch)
         ]
-        if (rows := self._unsealed.get((table, attempt))) is not None:
-            span = pc.min_max(rows["step"]).as_py()
-            if _overlap(steps, span["min"], span["max"]):
-                chosen = table.with_columns(rows, names)
-                found.append(ScanTask(attempt, span["min"], span["max"], lambda: iter([chosen])))
+        blocks = [
+            block
+            for block in self._unsealed.get((table, attempt), ())
+            if _overlap(steps, block.first_step, block.last_step)
+            and _overlap(epochs, block.first_epoch, block.last_epoch)
+        ]
+        for stretch in unsealed.stretches(blocks, *steps):
+            rows = partial(stretch.read, table, attempt, self._sealed[table, attempt], names)
+            found.append(ScanTask(attempt, stretch.first_step, stretch.last_step, rows))
         return found
 
     def rows(self, table: Table, attempt: int) -> pa.Table:

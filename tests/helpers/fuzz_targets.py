@@ -191,7 +191,7 @@ def _refilled(head, old, new):
 
 def framed(payload):
     """The payload in a sound envelope, whatever it holds."""
-    return frames._ENVELOPE.pack(len(payload), len(payload) ^ frames._LENGTH_MASK, xxh3_64_intdigest(payload)) + payload
+    return frames._ENVELOPE.pack(len(payload), len(payload) ^ frames.LENGTH_MASK, xxh3_64_intdigest(payload)) + payload
 
 
 def with_word(payload, at, value):
