@@ -19,6 +19,7 @@ class Sizes:
     attempts: int
     gather_ranks: int
     gather_steps: int
+    journal_bytes: int
     stream_samples: int
     stream_rounds: int
 
@@ -37,6 +38,7 @@ FULL = Sizes(
     attempts=100,
     gather_ranks=1024,
     gather_steps=300,
+    journal_bytes=350_000_000,
     stream_samples=16_000,
     stream_rounds=4,
 )
@@ -54,6 +56,7 @@ TOY = Sizes(
     attempts=3,
     gather_ranks=8,
     gather_steps=3,
+    journal_bytes=100_000,
     stream_samples=200,
     stream_rounds=1,
 )
