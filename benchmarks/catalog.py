@@ -4,12 +4,16 @@ from collections.abc import Callable, Iterator
 
 from benchmarks import (
     adapt,
+    command,
     disk,
     find,
     first_batch,
     gather,
     growth,
     histories,
+    huge_dataset,
+    index,
+    journals,
     keys,
     loop,
     shuffle,
@@ -19,6 +23,7 @@ from benchmarks import (
     stream_resume,
     training,
     witness,
+    worst,
 )
 from benchmarks.figures import Figure
 from benchmarks.workspace import Workspace
@@ -35,10 +40,17 @@ BENCHMARKS: dict[str, Callable[[Workspace], Iterator[Figure]]] = {
     "disk": disk.figures,
     "step": step.figures,
     "find": find.figures,
+    "index": index.usual,
+    "index-large": index.large,
+    "worst": worst.speed,
+    "wrong-labels": worst.wrong_labels,
+    "command": command.figures,
     "gather": gather.figures,
     "writer": growth.writer,
     "readers": growth.readers,
     "histories": histories.figures,
+    "huge-dataset": huge_dataset.figures,
+    "journals": journals.figures,
     "keys": keys.figures,
     "stream-loop": stream_loop.figures,
     "stream-resume": stream_resume.figures,

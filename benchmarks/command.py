@@ -5,7 +5,8 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from statistics import median
 
 import ledger
@@ -24,14 +25,11 @@ def figures(workspace: Workspace) -> Iterator[Figure]:
         for _ in loader:
             loader.log(loss=1.0)
     commands = {"step": (["7"], "Step 7"), "find": (["42"], " 42 "), "summary": ([], "2,000 samples")}
-    # An installed package has its bytecode. A checkout gets it here, in a first round that does not count.
-    variables = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(workspace.folder())}
-    timed = partial(_timed, variables)
     contenders = {
-        name: partial(timed, ["-m", "ledger", name, str(path), *more], said) for name, (more, said) in commands.items()
+        name: partial(wall_time, workspace, ["-m", "ledger", name, str(path), *more], said)
+        for name, (more, said) in commands.items()
     }
-    contenders["imports"] = partial(timed, ["-c", "import numpy, pyarrow.compute"], "")
-    contenders["step"]()
+    contenders["imports"] = partial(wall_time, workspace, ["-c", "import numpy, pyarrow.compute"], "")
     seconds = {name: median(each) for name, each in interleave(contenders, 3 * workspace.sizes.rounds - 2).items()}
     for name in commands:
         yield Figure(
@@ -43,7 +41,17 @@ def figures(workspace: Workspace) -> Iterator[Figure]:
         )
 
 
-def _timed(variables: dict[str, str], arguments: list[str], said: str) -> float:
+@cache
+def _with_bytecode(folder: Path) -> dict[str, str]:
+    """An installed package has its bytecode. A checkout gets it here, before anything is timed."""
+    variables = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder / "bytecode")}
+    subprocess.run([sys.executable, "-m", "ledger", "step", folder, "0"], capture_output=True, env=variables)
+    return variables
+
+
+def wall_time(workspace: Workspace, arguments: list[str], said: str) -> float:
+    """Of Python with those arguments, whose output must have `said` in it."""
+    variables = _with_bytecode(workspace.path)
     began = time.perf_counter()
     done = subprocess.run([sys.executable, *arguments], check=True, capture_output=True, text=True, env=variables)
     seconds = time.perf_counter() - began

@@ -19,6 +19,9 @@ class Sizes:
     attempts: int
     gather_ranks: int
     gather_steps: int
+    journal_bytes: int
+    label_seeds: int
+    label_settings: int
     stream_samples: int
     stream_rounds: int
 
@@ -37,6 +40,9 @@ FULL = Sizes(
     attempts=100,
     gather_ranks=1024,
     gather_steps=300,
+    journal_bytes=350_000_000,
+    label_seeds=5,
+    label_settings=5,
     stream_samples=16_000,
     stream_rounds=4,
 )
@@ -54,6 +60,9 @@ TOY = Sizes(
     attempts=3,
     gather_ranks=8,
     gather_steps=3,
+    journal_bytes=100_000,
+    label_seeds=1,
+    label_settings=1,
     stream_samples=200,
     stream_rounds=1,
 )

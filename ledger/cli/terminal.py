@@ -6,17 +6,17 @@ import math
 import os
 import shutil
 import sys
+import textwrap
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import zip_longest
+from types import NoneType
 from typing import Any
 
 import pyarrow as pa
 import typer
-from rich import box
-from rich.console import Console, JustifyMethod
-from rich.table import Table
-from rich.text import Text
+from rich.cells import cell_len
 
 from ledger.errors import LedgerError, LedgerWarning
 from ledger.format import tables
@@ -24,7 +24,6 @@ from ledger.format.finished import FinishedFile
 from ledger.reading.snapshot import Snapshot
 from ledger.reading.wording import shown, visible
 
-_PIPE_WIDTH = 100_000
 _LIST_WIDTH = 24
 
 
@@ -51,30 +50,44 @@ def complain(kind: str, message: object) -> None:
 
 
 def show_table(rows: Sequence[Mapping[str, object]], title: str | None = None) -> None:
-    """A table of rows that have the same fields. A column that is empty throughout is left out."""
+    """A table of rows that have the same fields. A column that is empty throughout is left out.
+
+    It is laid out here, since rich takes a millisecond for each row and a step can have thousands.
+    """
     names = [name for name in rows[0] if any(row[name] is not None for row in rows)]
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    cells = {name: [Text(shown(row[name])) for row in rows] for name in names}
-    least_width = 0
-    for name in names:
-        kinds = {type(row[name]) for row in rows if row[name] is not None}
-        heading = Text(visible(name))
-        # Only lists wrap. A number or a key that is cut in two misleads, so those run past the edge.
-        width = _LIST_WIDTH if list in kinds else max(text.cell_len for text in (heading, *cells[name]))
-        justify: JustifyMethod = "right" if kinds <= {int, float} else "left"
-        table.add_column(heading, justify=justify, no_wrap=list not in kinds, overflow="fold")
-        least_width += width + 2
-    for line in zip(*cells.values(), strict=True):
-        table.add_row(*line)
-    screen = shutil.get_terminal_size()
-    room = screen.columns if sys.stdout.isatty() else _PIPE_WIDTH
-    # Without a height, rich ignores the width on a dumb terminal.
-    console = Console(width=max(least_width, room), height=screen.lines)
-    with console.capture() as capture:
-        console.print(table)
+    kinds = [{type(row[name]) for row in rows} - {NoneType} for name in names]
+    lines = [list(map(visible, names)), *([shown(row[name]) for name in names] for row in rows)]
+    widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
+    # Only lists wrap. A number or a key that is cut in two misleads, so those run past the edge.
+    if sys.stdout.isatty() and (lists := [at for at, kind in enumerate(kinds) if list in kind]):
+        others = sum(width + 2 for at, width in enumerate(widths) if at not in lists)
+        room = max(_LIST_WIDTH, (shutil.get_terminal_size().columns - others) // len(lists) - 2)
+        widths = [min(width, room) if at in lists else width for at, width in enumerate(widths)]
+    are_numbers = [kind <= {int, float} for kind in kinds]
     if title:
         say("", title)
-    write(f"{line.rstrip()}\n" for line in capture.get().splitlines())
+    rule = "\N{BOX DRAWINGS LIGHT HORIZONTAL}" if sys.stdout.encoding.lower().startswith("utf") else "-"
+    head, *body = (_table_row(cells, widths, are_numbers) for cells in lines)
+    write([head, rule * (sum(widths) + 2 * len(widths) - 2) + "\n", *body])
+
+
+def _width(text: str) -> int:
+    return len(text) if text.isascii() else cell_len(text)
+
+
+def _table_row(cells: list[str], widths: list[int], are_numbers: list[bool]) -> str:
+    wrapped = (
+        [text] if _width(text) <= width else textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False)
+        for text, width in zip(cells, widths, strict=True)
+    )
+    lines = []
+    for parts in zip_longest(*wrapped, fillvalue=""):
+        gaps = (" " * (width - _width(text)) for text, width in zip(parts, widths, strict=True))
+        padded = (
+            gap + text if right else text + gap for text, gap, right in zip(parts, gaps, are_numbers, strict=True)
+        )
+        lines.append("  ".join(padded).rstrip() + "\n")
+    return "".join(lines)
 
 
 def show_json(answer: object) -> None:
@@ -125,6 +138,7 @@ def progress(snapshot: Snapshot) -> Iterator[None]:
     if not sys.stderr.isatty():  # a disabled bar of an older rich still prints a line
         yield
         return
+    from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
     columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()

@@ -15,7 +15,6 @@ from ledger.format.storage import RESTORE
 from ledger.reading.flat import Flat
 from ledger.reading.history import History
 from ledger.reading.index_set import IndexSet
-from ledger.reading.key_hashes import hashed as hashed
 
 
 class RowKeys(NamedTuple):
@@ -84,6 +83,6 @@ def has_packs(rows: pa.Table) -> bool:
     return "key_counts" in rows.column_names and rows["key_counts"].null_count < len(rows)
 
 
-def hash_set() -> IndexSet:
+def hash_set(repeats: bool = False) -> IndexSet:
     """For counting distinct keys by what `hashed` gives, at eight bytes each."""
-    return IndexSet(2**63 - 1)
+    return IndexSet(2**63 - 1, repeats=repeats)
