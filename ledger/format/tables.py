@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ledger.arrays import Ints
 from ledger.format import extras, frames
@@ -85,7 +86,8 @@ TABLES = (BOOKMARKS, DETAILS, PEEKS, SKIPS, METRICS, BATCHES)
 
 def in_order(table: Table, rows: pa.Table) -> pa.Table:
     """The rows sorted; those that tie stay as they were, which is oldest first."""
-    return rows.sort_by([(name, "ascending") for name in table.order])
+    order = pc.sort_indices(rows, [(name, "ascending") for name in table.order])
+    return rows if np.array_equal(order, np.arange(len(rows))) else rows.take(order)
 
 
 def decode(table: Table, attempt: int, payloads: Sequence[bytes], only: Collection[str] | None = None) -> pa.Table:

@@ -29,7 +29,8 @@ def scan_metrics(
         raise LedgerError(f"name must be the name of a logged value, such as 'loss', not {name!r}.")
     found = 0
     for rows in history.pieces(METRICS, columns, selection):
-        rows = rows if name is None else rows.filter(pc.equal(rows["name"], name))
+        if name is not None and not pc.all(is_named := pc.equal(rows["name"], name)).as_py():
+            rows = rows.filter(is_named)
         found += len(rows)
         yield rows
     if name is not None and not found and name not in (names := metric_names(history)):

@@ -8,8 +8,8 @@ import pyarrow.compute as pc
 
 from ledger.arrays import Floats, Ints
 
-_AT_ONCE = 1 << 13
-"""So few that the rows which the first sum has fetched are still in the processor's cache for the others."""
+_AT_ONCE = 1 << 12
+"""So few that their rows stay in the processor's cache from one call to the next."""
 _LEAST_WAITING = 1 << 20
 
 
@@ -26,23 +26,21 @@ class IndexTally:
     """A row for each index of the dataset, for a run that has had a fair share of them."""
 
     def __init__(self, length: int) -> None:
-        self._rows = np.zeros((length, 4))
+        # Aligned, so that no row lies in two lines of the cache.
+        cells = np.zeros(4 * length + 4)
+        self._rows = cells[-cells.ctypes.data // 8 % 4 :][: 4 * length].reshape(length, 4)
 
     def add(self, indices: Ints, values: Floats, excess: Floats) -> None:
         # As complex numbers, two sums take one call.
-        pairs, cells, sums = (
-            self._rows.reshape(-1).view(complex),
-            self._rows.reshape(-1),
-            np.empty(len(values), complex),
-        )
+        cells, sums = self._rows.reshape(-1), np.empty(len(values), complex)
         sums.real, sums.imag = excess, values
         for start in range(0, len(indices), _AT_ONCE):
             part = slice(start, start + _AT_ONCE)
-            at = indices[part] * 2
-            np.add.at(pairs, at, sums[part])
-            at = at * 2 + 2
-            np.add.at(cells, at, 1.0)
-            cells[at + 1] = values[part]
+            first = indices[part] * 4
+            cells.take(first)  # fetches the rows from memory, and unlike `at` lets other threads run meanwhile
+            np.add.at(cells.view(complex), first >> 1, sums[part])
+            np.add.at(cells, first + 2, 1.0)
+            cells[first + 3] = values[part]
 
     def sums(self) -> Sums:
         return Sums(*self._rows.T)

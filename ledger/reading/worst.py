@@ -29,7 +29,7 @@ T = TypeVar("T")
 TOP = 50
 _NO_KEY = "\0"
 """With its index after it, this names a sample for which `key_of=` found nothing."""
-_RANKED_AT_ONCE = 1 << 20
+_RANKED_AT_ONCE = 1 << 15
 
 
 class _Logged(NamedTuple):
@@ -163,14 +163,15 @@ def _ahead(items: Iterable[T]) -> Iterator[T]:
 
 def _highest(excess: Floats, times: Floats, top: int) -> Ints:
     """The rows with the highest scores, in that order. Of those that tie, the earlier comes first."""
-    best = np.empty(0, np.int64)
+    best, scores = np.empty(0, np.int64), np.empty(0)
     for start in range(0, len(times), _RANKED_AT_ONCE):
-        rows = np.concatenate([best, start + np.flatnonzero(times[start : start + _RANKED_AT_ONCE])])
-        scores = np.nan_to_num(excess[rows] / (times[rows] + 1), nan=np.inf, posinf=np.inf)
-        if len(rows) > top:
-            is_near = scores >= np.partition(scores, -top)[-top]
-            rows, scores = rows[is_near], scores[is_near]
-        best = rows[np.argsort(-scores, kind="stable")[:top]]
+        part = slice(start, start + _RANKED_AT_ONCE)
+        new = excess[part] / (times[part] + 1)
+        rows = np.flatnonzero((times[part] > 0) & (~(new <= scores[-1]) if len(best) == top else True))
+        best, scores = np.append(best, start + rows), np.append(scores, np.where(np.isnan(new[rows]), np.inf, new[rows]))
+        if len(rows):
+            order = np.argsort(-scores, kind="stable")[:top]
+            best, scores = best[order], scores[order]
     return best
 
 
