@@ -237,7 +237,7 @@ class Training(TrainerCallback):
             driver.loader.log(loss=losses[0], batch_loss=own)
         else:
             loss, own = step()
-            driver.loader.log(loss=own)
+            driver.log_loss(own)
         return loss
 
     def saved(self) -> dict[str, Any]:

@@ -153,7 +153,7 @@ class LedgerCallback(keras.callbacks.Callback):  # type: ignore[misc]
         over_ranks = ranks.count() > 1  # then Keras's results are means over all of them
         if has_loss:
             loss = tracker.result() if tracker is not None and over_ranks else logs["loss"]
-            driver.loader.log(loss=float(keras.ops.convert_to_numpy(loss)))
+            driver.log_loss(float(keras.ops.convert_to_numpy(loss)))
         for variable, value in sums:
             variable.assign_add(value)
         if tracker is not None:

@@ -209,7 +209,7 @@ class LedgerCallback(Callback):
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         if loss is not None:
             for driver in drivers:  # Lightning has divided the loss by the accumulation
-                driver.loader.log(loss=loss * trainer.accumulate_grad_batches)
+                driver.log_loss(loss * trainer.accumulate_grad_batches)
         if is_trained and not pl_module.automatic_optimization:
             remedy = "With manual optimization, step when trainer.train_dataloader.current.ends_step is true."
             leader.check_step(not leader.microbatch, has_stepped, remedy)

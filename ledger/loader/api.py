@@ -33,6 +33,7 @@ from ledger.reading.snapshot import Snapshot
 from ledger.samples.key_of import KeyFinder, KeyOfArgument
 from ledger.samples.keys import KeysArgument, keys_of
 from ledger.samples.loading import Lookup
+from ledger.stream.source import Stream
 
 T = TypeVar("T")
 
@@ -181,11 +182,20 @@ def replay_of(
     steps = (stream_steps if users.is_stream else _sampled_steps)(history, start, stop, ranks, shard_spec)
     key_finder = key_finder or _recorded_key_finder(steps)
     if users.is_stream:
-        streamed = StreamReplayPlan(steps, make_stream(users, key_finder, hashes_all=False), into, shard_spec)
+        stream = make_stream(users, key_finder, hashes_all=False)
+        if (earlier := stream_of(loader)) is not None:
+            stream.share_baseline(earlier)
+        streamed = StreamReplayPlan(steps, stream, into, shard_spec)
         return wrap_stream(start_replay(streamed), streamed, users)
     plan = ReplayPlan(steps, plain.dataset, keys, into, shard_spec)
     fetcher = Fetcher(users, users.lookup(steps.has_items), hashed=False, key_finder=key_finder)
     return wrap(start_replay(plan), plain.sampler, fetcher)
+
+
+def stream_of(loader: Any) -> Stream | None:
+    """The stream that a loader from `record` or `replay` reads."""
+    plan = session_of(loader).plan if isinstance(loader, LedgerLoader) else None
+    return plan.stream if isinstance(plan, StreamPlan | StreamReplayPlan) else None
 
 
 def _sampled_steps(

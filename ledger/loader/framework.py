@@ -11,15 +11,13 @@ from ledger.errors import LedgerError, warn
 from ledger.format.attempts import KeyOf
 from ledger.format.directory import PathLike, RunDirectory
 from ledger.loader import checkpoint, plain_draws, registry
-from ledger.loader.api import record, record_with
+from ledger.loader.api import record, record_with, stream_of
 from ledger.loader.loader import LedgerLoader, users_of
 from ledger.loader.mixin import session_of
 from ledger.loader.passes import Mode
 from ledger.loader.plan import Start
 from ledger.loader.session import Standing
 from ledger.loader.shards import grouped
-from ledger.loader.stream_plan import StreamPlan
-from ledger.loader.stream_replay import StreamReplayPlan
 from ledger.order.batches import Shard
 from ledger.order.dealing import Dealing, Ordering
 from ledger.order.position import Phase, Position
@@ -205,8 +203,7 @@ class FrameworkDriver:
     @property
     def dataset(self) -> Any:
         """The one that is read. Of a stream, the framework may have made a part for this rank."""
-        plan = self._plan
-        return plan.stream.dataset if isinstance(plan, StreamPlan | StreamReplayPlan) else self.loader.dataset
+        return (stream_of(self.loader) or self.loader).dataset
 
     @property
     def is_local(self) -> bool:
@@ -299,6 +296,10 @@ class FrameworkDriver:
         """The model gets the upcoming batch."""
         self.upcoming()
         self._session.advance()
+
+    def log_loss(self, loss: Any) -> None:
+        """The framework's loss for the batch. A `loss` that the user has logged, often for each sample, is kept."""
+        self.loader.log(**{"batch_loss" if self._tracker.has_logged("loss") else "loss": loss})
 
     def decide_step(self, ends_step: bool) -> None:
         """Whether the optimizer steps after the upcoming batch. It has no say on a pass's last, or in a replay."""

@@ -7,23 +7,15 @@ from ledger.format.attempts import Attempt
 from ledger.loader import checkpoint
 from ledger.loader.checkpoint import DatasetFingerprint
 from ledger.loader.recorded_steps import RecordedSteps
+from ledger.reading.history import History
 from ledger.samples.keys import Keys
-from ledger.samples.selection import rows_of, subset_of
+from ledger.samples.selection import has_columns_stored_as, rows_of, subset_of
 
 _MOST_LISTED = 6
 
 
 def attempt_with(recorded: RecordedSteps, dataset: Any, keys: Keys | None) -> Attempt:
     """The attempt that had this dataset. It may be a later one than the steps', if the dataset only grew since."""
-    subset, rows = subset_of(dataset), rows_of(dataset)
-
-    def compare(attempt: Attempt) -> list[str]:
-        # Keys that were given to `record` say nothing about the paths found in a dataset.
-        comparable = keys is not None and (keys.given or not attempt.keys_given)
-        present = DatasetFingerprint(len(dataset), keys.fingerprint if keys and comparable else None, subset, rows)
-        checkpoint.check_dataset(_fingerprint(attempt), present)
-        return list(checkpoint.doubts(_fingerprint(attempt), present))
-
     history, played = recorded.history, sorted(recorded.attempts.values(), key=lambda attempt: attempt.number)
     datasets, last = history.datasets, played[-1]
     if len({datasets.of(one.number) for one in played}) > 1:
@@ -35,8 +27,10 @@ def attempt_with(recorded: RecordedSteps, dataset: Any, keys: Keys | None) -> At
         and datasets.of(one.number) == datasets.of(last.number)
     ]
     alike = grown or [one for one in played if one.dataset_length == last.dataset_length]
+    # Attempts that agree on their dataset are compared once, since that reads from it.
+    distinct = {(one.keys_fingerprint, one.keys_given, one.subset, one.rows): one for one in alike}
     try:
-        doubts = {doubt for one in alike for doubt in compare(one)}
+        doubts = {doubt for one in distinct.values() for doubt in _compare(one, dataset, keys)}
     except DataChanged as error:
         has_changed = datasets.is_renumbered or history.ancestors[0].attempt.dataset_length != history.dataset_length
         raise LedgerError(f"{error} {_which(recorded)}" if has_changed else str(error)) from None
@@ -47,8 +41,24 @@ def attempt_with(recorded: RecordedSteps, dataset: Any, keys: Keys | None) -> At
     return alike[0]
 
 
-def _fingerprint(attempt: Attempt) -> DatasetFingerprint:
-    return DatasetFingerprint(attempt.dataset_length, attempt.keys_fingerprint, attempt.subset, attempt.rows)
+def check_is_latest(history: History, dataset: Any, keys: Keys | None) -> None:
+    """Raise unless the history's last attempt had this dataset."""
+    for doubt in _compare(history.ancestors[-1].attempt, dataset, keys):
+        warn(doubt)
+
+
+def _compare(attempt: Attempt, dataset: Any, keys: Keys | None) -> list[str]:
+    """Raises if the attempt had another dataset. Returns warnings where that cannot be told."""
+    recorded = DatasetFingerprint(attempt.dataset_length, attempt.keys_fingerprint, attempt.subset, attempt.rows)
+    checkpoint.check_length(recorded.length, len(dataset))
+    # Keys that were given to `record` say nothing about the paths found in a dataset.
+    fingerprint = keys.fingerprint if keys is not None and (keys.given or not attempt.keys_given) else None
+    rows = rows_of(dataset)
+    if rows and attempt.rows and rows[1] != attempt.rows[1] and has_columns_stored_as(dataset, attempt.rows[1]):
+        rows = rows[0], attempt.rows[1]
+    present = DatasetFingerprint(len(dataset), fingerprint, subset_of(dataset), rows)
+    checkpoint.check_dataset(recorded, present)
+    return list(checkpoint.doubts(recorded, present))
 
 
 def _doubt_of_same_length(recorded: RecordedSteps, played: Attempt) -> set[str]:

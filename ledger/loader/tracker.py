@@ -66,6 +66,8 @@ class PassTracker:
         """The pass that the position is in, or was in last."""
         self._received: tuple[BatchInfo, BatchRow] | None = None
         """The batch that the loop has now."""
+        self._logged: tuple[object, set[str]] = None, set()
+        """What `_received` was at the latest `log`, and the names that were logged for it."""
         self._resuming = False
         """Whether the next pass goes on from the position, instead of starting an epoch."""
         self._peeks_in_a_row = 0
@@ -75,6 +77,10 @@ class PassTracker:
     @property
     def received(self) -> tuple[BatchInfo, BatchRow] | None:
         return self._received
+
+    def has_logged(self, name: str) -> bool:
+        """Whether the batch that the loop has now has a value of that name."""
+        return self._logged[0] is self._received and name in self._logged[1]
 
     def standing(self) -> Position:
         """The position that the user sees, and that a state holds."""
@@ -427,6 +433,9 @@ class PassTracker:
         if self._received is None:
             raise refusals.nothing_to_log_for()
         self._writer.log(*self._received, values)
+        if self._logged[0] is not self._received:
+            self._logged = self._received, set()
+        self._logged[1].update(values)
         self._keep(CommitEvent.LOG)
 
     def save(self) -> None:

@@ -91,6 +91,11 @@ def listen(one: Any, listener: Listener) -> None:
     tap.listeners.setdefault(id(one), weakref.WeakSet()).add(listener)
 
 
+def listeners_of(one: Any) -> list[Listener]:
+    tap = vars(type(one)).get("set_epoch")
+    return list(tap.listeners.get(id(one), ())) if isinstance(tap, _Tap) else []
+
+
 def stop_listening(one: Any, listener: Listener) -> None:
     kind = type(one)
     if isinstance(tap := vars(kind).get("set_epoch"), _Tap):

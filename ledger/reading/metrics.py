@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ledger.arrays import Ints
+from ledger.arrays import Bools, Ints
 from ledger.errors import CannotRank, LedgerError
 from ledger.format.tables import BATCHES, METRICS, Table
 from ledger.reading.flat import Flat
@@ -50,13 +50,16 @@ def scan_sample_metrics(history: History, selection: Selection, name: str | None
 def scan_sample_values(history: History, selection: Selection, name: str | None) -> Iterator[tuple[pa.Table, pa.Table]]:
     """In pieces of whole steps: the rows that have a value for each sample, and the batch behind each of them."""
     columns, scalars, per_sample = [*sample_source(history), "serial", "seq"], 0, 0
-    batches = StepCursor(history.pieces(BATCHES, columns, selection))
+    batches, names = StepCursor(history.pieces(BATCHES, columns, selection)), set[str]()
     for rows in scan_metrics(history, selection, name, [*METRIC_COLUMNS, "serial"]):
-        rows = _with_single_values(history, rows)
         scalars += rows["values"].null_count
-        rows = rows.filter(rows["values"].is_valid()) if rows["values"].null_count else rows
-        per_sample += len(rows)
+        names.update(pc.unique(rows["name"].filter(rows["values"].is_valid())).to_pylist())
+        if rows["values"].null_count:
+            rows = rows.filter(_may_be_per_sample(history, rows, names))
         behind = _behind(history, rows, batches.take(rows))
+        if rows["values"].null_count:
+            rows, behind = _with_single_values(rows, behind)
+        per_sample += len(rows)
         check_fit(history, rows, behind)
         yield rows, behind
     if scalars and not per_sample:
@@ -68,17 +71,20 @@ def scan_sample_values(history: History, selection: Selection, name: str | None)
         )
 
 
-def _with_single_values(history: History, rows: pa.Table) -> pa.Table:
-    """Where batches have one sample, the value of a batch is that of its sample."""
-    if not rows["values"].null_count:
-        return rows
+def _may_be_per_sample(history: History, rows: pa.Table, names: set[str]) -> Bools:
+    """`names` have had a value for each sample. A loop that squeezes such values logs a scalar for a batch of one."""
     attempts = rows["attempt"].to_numpy()
     alone = [number for number in np.unique(attempts).tolist() if history.snapshot.attempt(number).batch_size == 1]
-    if not alone:
-        return rows
+    return np.asarray(np.isin(attempts, alone) | pc.is_in(rows["name"], pa.array(names, pa.string())).to_numpy())
+
+
+def _with_single_values(rows: pa.Table, batches: pa.Table) -> tuple[pa.Table, pa.Table]:
+    """Where a batch has one sample, its value is that of the sample. Other values of whole batches are left out."""
     singles = pa.ListArray.from_arrays(np.arange(len(rows) + 1, dtype=np.int32), rows["value"].to_numpy())
-    values = pc.if_else(np.isin(attempts, alone) & rows["values"].is_null().to_numpy(), singles, rows["values"])
-    return rows.set_column(rows.column_names.index("values"), "values", values)
+    is_single = pc.and_(rows["values"].is_null(), pc.equal(pc.list_value_length(batches["indices"]), 1))
+    values = pc.if_else(is_single, singles, rows["values"])
+    rows = rows.set_column(rows.column_names.index("values"), "values", values)
+    return rows.filter(values.is_valid()), batches.filter(values.is_valid())
 
 
 class StepCursor:

@@ -168,7 +168,10 @@ def _highest(excess: Floats, times: Floats, top: int) -> Ints:
         part = slice(start, start + _RANKED_AT_ONCE)
         new = excess[part] / (times[part] + 1)
         rows = np.flatnonzero((times[part] > 0) & (~(new <= scores[-1]) if len(best) == top else True))
-        best, scores = np.append(best, start + rows), np.append(scores, np.where(np.isnan(new[rows]), np.inf, new[rows]))
+        best, scores = (
+            np.append(best, start + rows),
+            np.append(scores, np.where(np.isnan(new[rows]), np.inf, new[rows])),
+        )
         if len(rows):
             order = np.argsort(-scores, kind="stable")[:top]
             best, scores = best[order], scores[order]

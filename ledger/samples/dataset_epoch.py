@@ -1,6 +1,8 @@
 """Following what the job gives to its dataset's `set_epoch`, so that a replay can give it the same."""
 
 import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ledger.order import epochs
@@ -15,6 +17,19 @@ class DatasetEpoch:
         parts = [part for part in parts_of(dataset) if epochs.has_set_epoch(part)]
         return cls(parts) if parts else None
 
+    @classmethod
+    @contextmanager
+    def kept(cls, dataset: Any) -> Iterator["DatasetEpoch | None"]:
+        """Put the dataset back into its present epoch afterwards, since a job may be training on it."""
+        epoch = cls.of(dataset)
+        had = epoch.now() if epoch else None
+        try:
+            yield epoch
+        finally:
+            if epoch is not None:
+                epoch.put_in(had)
+                epoch.stop()
+
     def __init__(self, parts: list[Any]) -> None:
         """The parts of a `ConcatDataset` are taken to be in the epoch of the first."""
         self._parts, self._dataset = parts, parts[0]
@@ -23,6 +38,9 @@ class DatasetEpoch:
         """Whether its `epoch` attribute is what it was given."""
         self._unchecked = False
         self._listening = True
+        for other in epochs.listeners_of(self._dataset):  # that of a loader which is training on this dataset
+            if isinstance(other, DatasetEpoch) and other._heard is not None:  # noqa: SLF001
+                self.set_epoch(other.now())
         epochs.listen(self._dataset, self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -61,6 +79,7 @@ class DatasetEpoch:
             for part in self._parts:
                 part.set_epoch(epoch or 0)
             self.set_epoch(epoch or 0)
+            self.note_effect()
 
 
 def _whole(value: Any) -> int | None:

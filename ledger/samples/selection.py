@@ -3,6 +3,7 @@
 import copy
 import sys
 from collections.abc import Sized
+from itertools import combinations
 from typing import Any, cast
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch.utils.data import ConcatDataset, Subset
 from xxhash import xxh3_64
 
 _ROWS_PROBED = 16
+_MOST_COLUMNS_TRIED = 12
 
 
 def _is_arrow_dataset(dataset: Any) -> bool:
@@ -61,11 +63,25 @@ def rows_of(dataset: Any) -> tuple[str, str] | None:
         # The public `info` and `cache_files` say nothing about it, and its fingerprint changes with any transform.
         for chunk in () if one._indices is None else one._indices.column(0).chunks:
             picked.update(chunk.to_numpy().astype(np.int64).tobytes())
-        rows = one.with_format("arrow")[np.linspace(0, len(one) - 1, min(len(one), _ROWS_PROBED), dtype=int).tolist()]
-        # A struct is an image or a sound, with a path that differs from node to node.
-        columns = [column for column in rows.columns if not pa.types.is_struct(column.type)]
-        stored.update(ascii(sorted(ascii(column.to_pylist()) for column in columns)).encode())
+        stored.update(ascii(_probed_columns(one)).encode())
     return picked.hexdigest(), stored.hexdigest()
+
+
+def _probed_columns(dataset: Any) -> list[str]:
+    places = np.linspace(0, len(dataset) - 1, min(len(dataset), _ROWS_PROBED), dtype=int).tolist()
+    # A struct is an image or a sound, with a path that differs from node to node.
+    columns = [one for one in dataset.with_format("arrow")[places].columns if not pa.types.is_struct(one.type)]
+    return sorted(ascii(column.to_pylist()) for column in columns)
+
+
+def has_columns_stored_as(dataset: Any, stored: str) -> bool:
+    """Whether some of its columns give that second hash of `rows_of`. Transformers' `Trainer` records a dataset
+    without the columns that the model does not take."""
+    found = _arrow_datasets(dataset)
+    columns = list(map(ascii, _probed_columns(found[0]))) if len(found) == 1 else []
+    counts = range(1, len(columns)) if len(columns) <= _MOST_COLUMNS_TRIED else ()
+    choices = (some for count in counts for some in combinations(columns, count))
+    return any(xxh3_64(f"[{', '.join(some)}]".encode()).hexdigest() == stored for some in choices)
 
 
 def begins_as(dataset: Any, length: int, subset: str | None, rows: tuple[str, str] | None) -> bool:

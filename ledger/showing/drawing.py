@@ -13,13 +13,13 @@ from ledger.reading.cards import Part
 from ledger.reading.wording import shown, visible, visible_lines
 from ledger.showing import pictures
 from ledger.showing.leaves import MOST_FIELDS, Leaves
-from ledger.showing.named import Decode
+from ledger.showing.named import Decode, described
 
 _SIDE = 180
 _MOST_NUMBERS = 16
 _MOST_TEXTS = 16
 """Of one field, such as the choices of a question."""
-_NOT_TOKENS = re.compile("mask|pos|type|segment|len|index|indices|offset|doc|shape|size", re.IGNORECASE)
+_NOT_TOKENS = re.compile("mask|pos|type|segment|len|index|indices|offset|doc|shape|size|tags|box", re.IGNORECASE)
 _PICTURE_FORMATS = "JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF"
 
 
@@ -35,7 +35,10 @@ class Drawing:
         parts, room, decoded = list[Part](), self.characters, dict[str, str]()
         for name, value in leaves[:MOST_FIELDS]:
             may_draw = sum(bool(part.picture) for part in parts) < self.most_pictures
-            part = self._part(name, value, may_draw)._replace(name=_heading(name))
+            try:
+                part = self._part(name, value, may_draw)._replace(name=_heading(name))
+            except Exception as error:  # one odd field must not cost the whole page
+                part = Part(_heading(name), note=f"{type(value).__name__}, which cannot be shown: {described(error)}")
             if len(part.text) > 40 and decoded.setdefault(part.text, part.name) != part.name:
                 part = part._replace(text=f"the same as {decoded[part.text]}")
             text = visible_lines(part.text[: max(room, 80)])
@@ -50,7 +53,8 @@ class Drawing:
             value = _from_bytes(value)
         if isinstance(value, Image.Image):
             note = f"{value.mode} {value.width}x{value.height}"
-            if value.mode.startswith(("I", "F")):  # more than 8 bits
+            is_mask = value.mode == "L" and np.asarray(value).max(initial=0) <= pictures.MOST_CLASSES
+            if value.mode.startswith(("I", "F")) or is_mask:  # these need stretching
                 return self._array(name, np.asarray(value), may_draw)
             return Part(
                 name,
@@ -61,7 +65,7 @@ class Drawing:
             return self._array(name, value, may_draw)
         if isinstance(value, bytes):
             return Part(name, value[:_MOST_NUMBERS].hex(" "), note=f"{len(value):,} bytes")
-        return Part(name, shown(value) if isinstance(value, float) else str(value))
+        return Part(name, _text(value))
 
     def _array(self, name: str, array: np.ndarray, may_draw: bool) -> Part:
         if array.size == 1:
@@ -74,10 +78,10 @@ class Drawing:
                 return Part(name, "\n\n".join(map(self.decode, rows)), note=f"{array.size:,} tokens")
             except Exception as error:
                 note += f", which the tokenizer cannot read ({type(error).__name__})"
-        elif may_draw and pictures.is_picture(array):
+        elif may_draw and pictures.is_picture(array) and not _are_boxes(name, array):
             picture, done = pictures.from_array(array, _SIDE)
             return Part(name, picture=picture, note=f"{note}, {done}" if done else note)
-        first = " ".join(map(shown, array.flat[:_MOST_NUMBERS].tolist()))
+        first = " ".join(map(_text, array.flat[:_MOST_NUMBERS].tolist()))
         return Part(name, first + " ..." * (array.size > _MOST_NUMBERS), note=note)
 
 
@@ -85,8 +89,18 @@ def _heading(name: str) -> str:
     return visible(re.sub(r"^\[([0-9]+)\]", r"field \1", name)[:80])
 
 
+def _text(value: Any) -> str:
+    return f"{value:.7g}" if isinstance(value, float | np.floating) else str(value)
+
+
+def _are_boxes(name: str, array: np.ndarray) -> bool:
+    """Rows of four coordinates. A picture that is four pixels wide is square, or says what it is."""
+    return array.ndim == 2 and array.shape[1] == 4 and (len(array) != 4 or "box" in name.lower())
+
+
 def _may_be_tokens(name: str, array: np.ndarray) -> bool:
-    if array.dtype.kind not in "iu" or not array.size or _NOT_TOKENS.search(name.rpartition(".")[2]):
+    field = name.rpartition(".")[2]
+    if array.dtype.kind not in "iu" or not array.size or (_NOT_TOKENS.search(field) and "input_ids" not in field):
         return False
     is_a_picture = array.dtype == np.uint8 and pictures.is_picture(array)
     return array.squeeze().ndim <= 2 and array.max() > 1 and not is_a_picture

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from ledger.errors import LedgerError, warn
@@ -10,7 +11,7 @@ from ledger.reading.cards import Card
 from ledger.reading.history import History
 from ledger.samples.key_of import KeyOfArgument
 from ledger.showing.drawing import Drawing
-from ledger.showing.indexed import IndexedSamples
+from ledger.showing.indexed import IndexedSamples, indexed_samples
 from ledger.showing.named import maker_of
 from ledger.showing.streamed import StreamedSamples
 
@@ -23,12 +24,16 @@ def fill(history: History, data: Any, key_of: KeyOfArgument, drawing: Drawing, c
     for card in cards:
         where = card.delivery
         if where is not None or card.index is not None:
-            groups[where and (where.attempt, where.rank, where.epoch if history.is_stream else where.serial)].append(
-                card
-            )
-    errors, saved, make = list[LedgerError](), generators.save_rng(), maker_of(data)
-    try:
-        source = StreamedSamples(history, make, key_of) if history.is_stream else IndexedSamples(history, make(0, 1))
+            together = where and (where.attempt, where.rank, where.epoch if history.is_stream else where.serial)
+            groups[together].append(card)
+    errors, make = list[LedgerError](), maker_of(data)
+    with ExitStack() as stack:
+        stack.callback(generators.restore_rng, generators.save_rng())
+        source: StreamedSamples | IndexedSamples
+        if history.is_stream:
+            source = StreamedSamples(history, make, key_of)
+        else:
+            source = stack.enter_context(indexed_samples(history, make(0, 1), key_of))
         for group in groups.values():
             try:
                 for card, leaves in source.load(group):
@@ -37,8 +42,6 @@ def fill(history: History, data: Any, key_of: KeyOfArgument, drawing: Drawing, c
                 errors.append(error)
                 for card in group:
                     card.note = card.note if card.parts else f"Not shown. {str(error)[:600]}"
-    finally:
-        generators.restore_rng(saved)
     if errors and len(errors) == len(groups):
         raise errors[0]
     if errors:

@@ -1,114 +1,118 @@
 """Loading the samples of a dataset with indices again, batch by batch and under each batch's seeds."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from contextlib import closing, contextmanager
 from typing import Any
 
+import numpy as np
 from msgspec.structs import replace
 from torch.utils.data import DataLoader
 
 from ledger.errors import LedgerError
-from ledger.loader import checkpoint
-from ledger.loader.loader import LedgerLoader, users_of
+from ledger.format.extras import keys_in
+from ledger.loader.loader import LedgerLoader, key_finder_of, users_of
 from ledger.loader.mixin import session_of
 from ledger.loader.recorded_steps import RecordedSteps
-from ledger.loader.replayed_dataset import attempt_with
-from ledger.loader.users_loader import examine
-from ledger.order.batches import Shard
-from ledger.reading.cards import Card
+from ledger.loader.replayed_dataset import attempt_with, check_is_latest
+from ledger.loader.users_loader import UsersLoader, examine
+from ledger.order.batches import BatchInfo, Shard
+from ledger.reading.cards import Card, Delivery
 from ledger.reading.history import History
 from ledger.samples.dataset_epoch import DatasetEpoch
-from ledger.samples.digest import digest_of
 from ledger.samples.dropping import without
-from ledger.samples.keys import keys_of
-from ledger.samples.loading import BatchDataset, Request, request_for
-from ledger.showing.leaves import Leaves, leaves_of, rows_of
-from ledger.showing.named import described
+from ledger.samples.key_of import KeyFinder, KeyOfArgument
+from ledger.samples.keys import Keys, keys_of
+from ledger.samples.loading import Lookup, Request, request_for
+from ledger.showing.leaves import Leaves
+from ledger.showing.uncollated import Order, SampleLoader
 
 
-@dataclass
-class _Uncollated(BatchDataset):
-    """Gives each sample's leaves in place of the batch. With `checks`, it notes the batch's digest too."""
-
-    checks: bool = False
-    digest: int | None = field(default=None, init=False)
-
-    def _collated(self, samples: Any, request: Request) -> tuple[list[Leaves], tuple[int, ...], None]:
-        count, dropped = len(request.items), tuple(request.repeats[1]) if request.repeats else ()
-        if self.lookup == "one" or (isinstance(samples, list) and len(samples) == count and self.lookup == "each"):
-            leaves = [leaves_of(one) for one in without([samples] if self.lookup == "one" else samples, dropped)]
-        else:
-            leaves = rows_of(samples, count)
-        self.digest = digest_of(super()._collated(samples, request)[0]) if self.checks else None
-        return leaves, (), None
+@contextmanager
+def indexed_samples(history: History, data: Any, key_of: KeyOfArgument) -> Iterator["IndexedSamples"]:
+    """From the user's dataset or loader, which is left as it was."""
+    is_bare = not isinstance(data, DataLoader) and hasattr(data, "__len__") and hasattr(data, "__getitem__")
+    is_ours = isinstance(data, LedgerLoader)
+    users = users_of(data) if is_ours else examine(DataLoader(data) if is_bare else data)
+    if users.is_stream:
+        raise LedgerError(f"{history.path} was recorded from a dataset with indices, and this is a stream.")
+    keys = session_of(data).plan.keys if is_ours else keys_of(users.plain.dataset, None)
+    recorded = history.ancestors[-1].attempt.key_of
+    finder = KeyFinder.of(key_of) or (key_finder_of(data) if is_ours else None)
+    finder = finder or KeyFinder.of(recorded.field if recorded else None)
+    with DatasetEpoch.kept(users.plain.dataset) as epoch, closing(SampleLoader(users.plain, epoch, finder)) as loader:
+        yield IndexedSamples(history, users, keys, loader, knows_collate=not is_bare)
 
 
 class IndexedSamples:
-    """The user's dataset, with its loader if that was given."""
+    """Finds each card's batch in the record, has it loaded, and checks it."""
 
-    def __init__(self, history: History, data: Any) -> None:
-        is_bare = not isinstance(data, DataLoader) and hasattr(data, "__len__") and (hasattr(data, "__getitem__"))
-        self._history, self._knows_collate = history, not is_bare
-        self._users = (
-            users_of(data) if isinstance(data, LedgerLoader) else examine(DataLoader(data) if is_bare else data)
-        )
-        if self._users.is_stream:
-            raise LedgerError(f"{history.path} was recorded from a dataset with indices, and this is a stream.")
-        self._dataset: Any = self._users.plain.dataset
-        self._keys = session_of(data).plan.keys if isinstance(data, LedgerLoader) else keys_of(self._dataset, None)
+    def __init__(
+        self, history: History, users: UsersLoader, keys: Keys | None, loader: SampleLoader, knows_collate: bool
+    ) -> None:
+        self._history, self._users, self._keys = history, users, keys
+        self._loader, self._knows_collate = loader, knows_collate
         self._fitting: set[int] = set()
+        """The attempts that are known to have had this dataset."""
 
     def load(self, cards: Sequence[Card]) -> Iterator[tuple[Card, Leaves]]:
         """The cards are of one batch, or of none."""
-        epoch = DatasetEpoch.of(self._dataset)
-        had = epoch.now() if epoch else None
-        try:
-            yield from self._load(cards, epoch)
-        finally:
-            if epoch is not None:  # a job may be training on this dataset
-                epoch.put_in(had)
-                epoch.stop()
-
-    def _load(self, cards: Sequence[Card], epoch: DatasetEpoch | None) -> Iterator[tuple[Card, Leaves]]:
-        plain, where = self._users.plain, cards[0].delivery
+        dataset, where = self._users.plain.dataset, cards[0].delivery
         if where is None:
-            checkpoint.check_length(self._history.dataset_length, len(self._dataset))
-            source = _Uncollated(self._dataset, plain.collate_fn, self._users.lookup(False), epoch)
-            for card in cards:
-                yield card, _alone(source, card, card.index)
-            return
+            check_is_latest(self._history, dataset, self._keys)
+            return ((card, self._alone(card, card.index, self._users.lookup(False))) for card in cards)
         steps = RecordedSteps(self._history, where.step, where.step + 1, where.rank)
-        if where.attempt not in self._fitting:
-            attempt_with(steps, self._dataset, self._keys)
-            self._fitting.add(where.attempt)
-        batch = next(
-            one
-            for one in steps.batches(steps.steps, Shard(0, 1))
-            if one.recorded and one.recorded.serial == where.serial
-        )
-        source = _Uncollated(self._dataset, plain.collate_fn, self._users.lookup(batch.items is not None), epoch)
-        source.checks = self._knows_collate and batch.digest is not None
-        request = replace(request_for(False, batch), hashed=False)
         try:
-            leaves = source[request][0]
-        except Exception as error:
-            items = without(request.items, tuple(batch.dropped))
-            for card in cards:
-                card.note = f"Its batch fails to load now ({described(error)}), so this is the sample on its own."
-                yield card, _alone(source, card, items[card.delivery.place if card.delivery else 0])
-            return
+            if where.attempt not in self._fitting:
+                attempt_with(steps, dataset, self._keys)
+                self._fitting.add(where.attempt)
+        except LedgerError as error:
+            return self._of_earlier_dataset(cards, where, error)
+        batches = steps.batches(steps.steps, Shard(0, 1))
+        return self._of_batch(
+            cards, next(one for one in batches if one.recorded and one.recorded.serial == where.serial)
+        )
+
+    def _of_batch(self, cards: Sequence[Card], batch: BatchInfo) -> Iterator[tuple[Card, Leaves]]:
+        request, lookup = replace(request_for(False, batch), hashed=False), self._users.lookup(batch.items is not None)
+        wants_digest = self._knows_collate and batch.digest is not None
+        samples = self._loader.load(Order(request, lookup, wants_digest, wants_keys=batch.keys is not None))
+        if samples.keys and keys_in(samples.keys) != keys_in(batch.keys):
+            raise LedgerError(
+                f"That batch had the keys {list(keys_in(batch.keys))!r:.200}, and this dataset gives "
+                f"{list(keys_in(samples.keys))!r:.200} at the same indices. Give the dataset as it was then."
+            )
         for card in cards:
-            if source.checks and source.digest != batch.digest:
+            place = card.delivery.place if card.delivery else 0
+            if samples.failure is not None:
+                card.note = f"Its batch fails to load now ({samples.failure}), so this is the sample on its own."
+                yield card, self._alone(card, without(request.items, tuple(batch.dropped))[place], lookup)
+                continue
+            if wants_digest and samples.digest != batch.digest:
                 card.note = "The batch's content differs from the recorded one: the data or a transform has changed."
             elif batch.load_seed is None:
                 card.note = card.note or 'Recorded with seeding="off", so random transforms may differ.'
-            yield card, leaves[card.delivery.place if card.delivery else 0]
+            yield card, samples.leaves[place]
 
+    def _of_earlier_dataset(
+        self, cards: Sequence[Card], where: Delivery, misfit: LedgerError
+    ) -> Iterator[tuple[Card, Leaves]]:
+        """The run's latest dataset can stand in, for the samples that it still has."""
+        datasets = self._history.datasets
+        try:
+            check_is_latest(self._history, self._users.plain.dataset, self._keys)
+        except LedgerError:
+            raise misfit from None
+        then = np.array([card.index for card in cards], np.int64)
+        now = datasets.translate(then, datasets.of(where.attempt), datasets.present).tolist()
+        for card, index in zip(cards, now, strict=True):
+            if index >= 0:
+                card.note = f"The dataset has changed since that step, so this is index {index} of it, on its own."
+                yield card, self._alone(card, index, self._users.lookup(False))
+        if min(now) < 0:
+            raise misfit
 
-def _alone(source: _Uncollated, card: Card, item: Any) -> Leaves:
-    source.checks = False
-    try:
-        return list(source[Request([item], seed=0)][0][0])
-    except Exception as error:
-        card.note = f"It fails to load. {described(error)}."
-        return []
+    def _alone(self, card: Card, item: Any, lookup: Lookup) -> Leaves:
+        samples = self._loader.load(Order(Request([item], seed=0), lookup))
+        if samples.failure is not None:
+            card.note = f"It fails to load. {samples.failure}."
+        return samples.leaves[0] if samples.leaves else []

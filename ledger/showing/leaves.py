@@ -28,14 +28,16 @@ def leaves_of(sample: Any) -> Leaves:
 
 
 def _walk(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, torch.Tensor) and not value.is_nested:
+    if isinstance(value, torch.Tensor) and not (value.is_nested or value.is_meta):
         # Through a plain tensor, since a subclass such as MONAI's gives torch's methods meanings of its own.
         dense = value.detach().to_dense().cpu()
         kind = torch.float32 if dense.is_floating_point() and dense.element_size() < 4 else dense.dtype
         yield name, torch.empty(dense.shape, dtype=kind, device="cpu").copy_(dense).numpy()
     elif isinstance(value, np.ndarray) and value.dtype.kind not in "biufc":
         yield from _walk(name, value.tolist(), depth)
-    elif isinstance(value, np.ndarray | Image.Image):
+    elif isinstance(value, np.ndarray):  # without its subclass, such as a masked array or a matrix
+        yield name, np.array(value)
+    elif isinstance(value, Image.Image):
         yield name, value.copy()
     elif value is None or isinstance(value, str | bytes | Number | np.generic):
         yield name, value

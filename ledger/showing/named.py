@@ -5,6 +5,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 from torch.utils.data import DataLoader, Dataset
 
 from ledger.errors import LedgerError
+from ledger.loader.framework import standing_by
 
 Decode = Callable[[list[int]], str]
 
@@ -26,7 +28,8 @@ def named_object(flag: str, text: str) -> Any:
     # A script that reads its arguments as it is imported must not be given ours.
     arguments, sys.argv = sys.argv, [module]
     try:
-        imported = importlib.import_module(module)
+        with unrecorded():
+            imported = importlib.import_module(module)
     except (Exception, SystemExit) as error:
         raise LedgerError(
             f"Cannot import {module}, for {flag}: {described(error)}. Run the command where `import {module}` works. "
@@ -42,6 +45,11 @@ def named_object(flag: str, text: str) -> Any:
         ) from None
 
 
+def unrecorded() -> AbstractContextManager[None]:
+    """For the user's code that makes the data. A `ledger.record` in it must not take the run from the real job."""
+    return standing_by(lambda: True)
+
+
 def described(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error)[:400].rstrip('.')}"
 
@@ -54,7 +62,8 @@ def maker_of(data: Any) -> Callable[[int, int], Any]:
     def make(rank: int, world_size: int) -> Any:
         try:
             taken = inspect.signature(data).parameters
-            return data(**{name: one for name, one in (("rank", rank), ("world_size", world_size)) if name in taken})
+            with unrecorded():
+                return data(**{key: one for key, one in (("rank", rank), ("world_size", world_size)) if key in taken})
         except LedgerError:
             raise
         except Exception as error:

@@ -6,6 +6,8 @@ import io
 import numpy as np
 from PIL import Image
 
+MOST_CLASSES = 32
+"""Bytes that stay below this are taken for the classes of a mask, which would look black."""
 _LEAST_SIDE = 4
 _CHANNELS = 3, 1, 4
 _NOT_FINITE = 255, 0, 255
@@ -24,7 +26,7 @@ def from_array(array: np.ndarray, side: int) -> tuple[str, str]:
     pixels = pixels[::stride, ::stride].astype(np.float64)
     finite = np.isfinite(pixels)
     low, high = pixels.min(where=finite, initial=np.inf), pixels.max(where=finite, initial=-np.inf)
-    if array.dtype == np.uint8 and high > 32:
+    if array.dtype == np.uint8 and high > MOST_CLASSES:
         low, high = 0.0, 255.0
     elif low >= 0 and 0.1 < high <= 1:
         low, high = 0.0, 1.0
@@ -61,6 +63,8 @@ def _plane(array: np.ndarray) -> tuple[np.ndarray, list[str]]:
 
 
 def from_image(image: Image.Image, side: int) -> str:
+    if image.has_transparency_data:  # on grey, where both black and white strokes show
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "#bbb"), image.convert("RGBA"))
     image = image.convert("L" if image.mode in ("1", "L") else "RGB")
     image.thumbnail((side, side))
     kind, data = "png", io.BytesIO()

@@ -8,15 +8,15 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ledger.errors import LedgerError
 from ledger.format.attempts import Attempt
-from ledger.loader.api import replay_of
+from ledger.loader.api import replay_of, stream_of
 from ledger.loader.loader import LedgerLoader, key_finder_of, users_of
-from ledger.loader.mixin import session_of
-from ledger.loader.stream_replay import StreamReplayPlan
 from ledger.loader.users_loader import examine
-from ledger.reading.cards import Card
+from ledger.reading.cards import Card, Delivery
 from ledger.reading.history import History
+from ledger.samples.dataset_epoch import DatasetEpoch
 from ledger.samples.key_of import KeyOfArgument
 from ledger.showing.leaves import Leaves, leaves_of, rows_of
+from ledger.showing.named import described
 
 _KEPT_SETTINGS = "collate_fn", "worker_init_fn", "multiprocessing_context", "generator", "num_workers", "timeout"
 
@@ -29,24 +29,39 @@ class StreamedSamples:
 
     def load(self, cards: Sequence[Card]) -> Iterator[tuple[Card, Leaves]]:
         """The cards are of one rank in one epoch of one attempt, which is read once."""
-        places = [card.delivery for card in cards if card.delivery]
-        if not places:
+        if not (places := [card.delivery for card in cards if card.delivery]):
             return
+        attempt = self._history.snapshot.attempt(places[0].attempt)
+        data = self._make(places[0].rank, attempt.world_size)
+        try:
+            yield from self._replayed(data, attempt, cards, places)
+        except Exception as error:
+            cause = (
+                str(error) if isinstance(error, LedgerError) else f"Reading the stream has failed: {described(error)}."
+            )
+            lacks_collate = _is_bare(data, attempt) and _needs_batches(attempt, self._history.records_keys)
+            raise LedgerError(cause + " If the job had a collate_fn, give its loader." * lacks_collate) from error
+
+    def _replayed(
+        self, data: Any, attempt: Attempt, cards: Sequence[Card], places: list[Delivery]
+    ) -> Iterator[tuple[Card, Leaves]]:
         by_batch = defaultdict(list)
         for card, where in zip(cards, places, strict=True):
             by_batch[where.epoch, where.step, where.batch].append((card, where.place))
-        attempt, steps = self._history.snapshot.attempt(places[0].attempt), [where.step for where in places]
-        data = self._make(places[0].rank, attempt.world_size)
+        steps = [where.step for where in places]
         finder = key_finder_of(data) if isinstance(data, LedgerLoader) else None
         key_of = self._key_of or (finder.given if finder else None)
         plain = _plain(data, attempt, self._history.records_keys)
         loader = replay_of(plain, self._history, min(steps), max(steps) + 1, places[0].rank, None, key_of)
-        session = session_of(loader)
-        assert isinstance(session.plan, StreamReplayPlan)
+        stream = stream_of(loader)
+        assert stream is not None
         assert attempt.stream is not None
+        if (earlier := stream_of(data)) is not None:
+            stream.share_baseline(earlier)
         if not attempt.stream.is_dispatched:  # a dispatcher deals out rows of the collated batch
-            session.plan.stream.instead_of_batch = _each if attempt.batch_size else _one_or_rows
-        with loader:
+            stream.instead_of_batch = _each if attempt.batch_size else _one_or_rows
+        # A job may be training on this dataset. Its `set_epoch` can reset what it holds, so that is called first.
+        with stream.left_as_found(), DatasetEpoch.kept(stream.dataset), loader:
             for batch in loader.forever():
                 current = loader.current
                 assert current is not None
@@ -64,11 +79,22 @@ def _one_or_rows(item: Any, count: int) -> list[Leaves]:
     return rows_of(item, count) if count > 1 else [leaves_of(item)]
 
 
+def _is_bare(data: Any, attempt: Attempt) -> bool:
+    """Whether it is a dataset without the loader that batched it."""
+    return isinstance(data, IterableDataset) and not isinstance(data, DataLoader) and bool(attempt.batch_size)
+
+
+def _needs_batches(attempt: Attempt, has_keys: bool) -> bool:
+    """Whether the record is checked by the content of collated batches, or deals out their rows."""
+    return attempt.digest or not has_keys or bool(attempt.stream and attempt.stream.is_dispatched)
+
+
 def _plain(data: Any, attempt: Attempt, has_keys: bool) -> Any:
     """Without a subclass or a wrapper, which would expect collated batches."""
-    if isinstance(data, IterableDataset) and not isinstance(data, DataLoader) and attempt.batch_size:
-        needs_batches = attempt.digest or not has_keys or (attempt.stream and attempt.stream.is_dispatched)
-        return DataLoader(data, attempt.batch_size, collate_fn=None if needs_batches else _unknown_batch)
+    if _is_bare(data, attempt):
+        return DataLoader(
+            data, attempt.batch_size, collate_fn=None if _needs_batches(attempt, has_keys) else _unknown_batch
+        )
     users = users_of(data) if isinstance(data, LedgerLoader) else examine(data)
     if not users.is_stream:
         raise LedgerError(

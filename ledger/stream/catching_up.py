@@ -172,9 +172,7 @@ class CatchUp:
         opening = place.start.opening
         if any(one and 0 < len(one.workers) < opening.workers for one in (place.start, snapshot)):
             raise damaged(f"it lacks some of its {opening.workers} workers")
-        if stream.epoch is not None:
-            stream.epoch.put_in(opening.dataset_epoch)
-        stream.variables().write(opening.values)
+        stream.put_in(opening)
         instructions = Instructions(
             exclusions,
             self._had,

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -99,6 +100,33 @@ class Stream:
     def set_epoch(self, epoch: int) -> None:
         if callable(set_epoch := getattr(self.dataset, "set_epoch", None)):
             set_epoch(epoch)
+
+    def put_in(self, opening: Opening) -> None:
+        """Make the dataset what it was as that pass began."""
+        if self.epoch is not None:
+            self.epoch.put_in(opening.dataset_epoch)
+        self.variables().write(opening.values)
+        # That has put each counter which the pass had not changed back to what it was when this loader was made. For
+        # a dataset that was used before, it is a later epoch.
+        if self.epoch is not None and (self.epoch.now() or 0) != (opening.dataset_epoch or 0):
+            self.epoch.put_in(opening.dataset_epoch)
+            self.variables().update(opening.values)
+
+    def share_baseline(self, earlier: "Stream") -> None:
+        """A dataset that `earlier` has read is no longer as it was at first, and only that one knows how it was."""
+        if earlier.dataset is self.dataset:
+            self._baseline = earlier._baseline  # noqa: SLF001
+
+    @contextmanager
+    def left_as_found(self) -> Iterator[None]:
+        """Afterwards, undo what reading has done to this process's dataset."""
+        attributes, variables = Attributes(self.dataset), self.variables()
+        saved, values = attributes.save(), variables.read(with_globals=False)
+        try:
+            yield
+        finally:
+            attributes.undo(saved)
+            variables.write(values)
 
     def read_as(self, attempt: Attempt, workers: int, excluded: list[str]) -> None:
         """For a replay: with the recorded settings, whatever the loader has."""
@@ -200,19 +228,13 @@ class Stream:
     def look(self) -> Iterator[BatchInfo]:
         """The batches of a pass that leaves no trace: it has its own workers, or puts the dataset back."""
         other = copy.copy(self)
-        other.dispatcher, attributes, variables = None, Attributes(self.dataset), self.variables()
-        saved, values = attributes.save(), variables.read(with_globals=False)
-        other.settings = self.settings | {"persistent_workers": False}
+        other.dispatcher, other.settings = None, self.settings | {"persistent_workers": False}
         seeder = as_text((self.settings["generator"] or torch.default_generator).get_state())
         opening = Opening(self.workers, {}, seeder, [], 0)
-        reader = other.read(opening, Instructions([(0, self.excluded)]), None, is_trial=True)
-        reader.writes_start = False
-        try:
+        with nullcontext() if self.workers else self.left_as_found():
+            reader = other.read(opening, Instructions([(0, self.excluded)]), None, is_trial=True)
+            reader.writes_start = False
             yield from reader.batches(None)
-        finally:
-            if not self.workers:
-                attributes.undo(saved)
-                variables.write(values)
 
     def adopt(self, reader: Reader) -> None:
         """That is the pass under way."""

@@ -2,6 +2,7 @@ import os
 import pickle
 import signal
 
+import lightning.pytorch as pl
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,6 +13,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader, Sampler
 
 import ledger
+from ledger.integrations.lightning import LedgerCallback
 from tests.helpers import framework_oracle as oracle
 from tests.helpers.framework_oracle import Crash, assert_recorded, assert_whole_epochs, before, plain, since
 from tests.helpers.lightning_jobs import STEPS, Module, assert_goes_on, fit, recorded, saver, trainer_with
@@ -251,6 +253,27 @@ def test_two_ranks_resume_replay_and_change_shape(tmp_path):
     in_turn = fit(ledger.replay(plain(), tmp_path / "run"), accumulate_grad_batches=4)
     both = sorted(ranks[0][0] + ranks[1][0], key=lambda one: one.step)
     assert [one[:2] for one in in_turn.fed] == [one[:2] for one in both]
+
+
+def test_a_loss_that_the_module_logs_for_each_sample_is_kept(tmp_path):
+    class PerSample(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(()))
+
+        def training_step(self, batch):
+            self.trainer.train_dataloader.log(loss=batch)
+            return batch.mean() * self.weight
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0)
+
+    loader = ledger.record(DataLoader(torch.arange(8.0), 4), tmp_path / "run")
+    trainer = pl.Trainer(max_epochs=1, callbacks=[LedgerCallback()], logger=False, enable_checkpointing=False)
+    trainer.fit(PerSample(), loader)
+    run = ledger.open(tmp_path / "run")
+    assert run.metrics("loss")["values"].to_pylist() == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    assert run.metrics("batch_loss")["value"].to_pylist() == [1.5, 5.5]
 
 
 def test_the_docs_page(tmp_path, monkeypatch):

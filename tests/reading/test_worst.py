@@ -202,3 +202,20 @@ def test_a_filter_that_matches_nothing_says_so(story, command, tmp_path):
     assert "No row matches --epoch 7" in error
     assert "steps 0 to 33, epochs 0 to 2 and ranks 0 to 1" in error
     assert command("export", story.path, tmp_path / "some.csv", "--epoch", 2).err == ""
+
+
+def test_a_batch_of_one_whose_values_were_squeezed_to_a_scalar(run):
+    with ledger.record(DataLoader(torch.arange(9), 4), run) as loader:
+        for batch in loader:
+            loader.log(loss=((batch == 8) * 50.0 + 1).squeeze(), rate=0.1)
+    assert ledger.open(run).worst(top=1)["index"].to_pylist() == [8]
+    with pytest.raises(ledger.LedgerError, match="none per sample"):
+        ledger.open(run).worst("rate")
+
+
+def test_batches_of_one_that_lost_their_sample(run):
+    plain = DataLoader([1, None, 9, 2], 1, collate_fn=lambda samples: [one for one in samples if one is not None])
+    with ledger.record(plain, run) as loader:
+        for batch in loader:
+            loader.log(loss=float(sum(batch)))
+    assert ledger.open(run).worst()["index"].to_pylist() == [2, 3, 0]

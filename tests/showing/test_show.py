@@ -4,8 +4,10 @@ import base64
 import io
 import random
 import sys
+import warnings
 from types import SimpleNamespace
 
+import datasets
 import numpy as np
 import pytest
 import torch
@@ -104,6 +106,65 @@ def test_samples_as_they_last_came_and_one_that_never_did(run):
         ledger.show(range(30), run, step=0)
 
 
+def test_a_sample_is_never_shown_under_the_key_of_another(run):
+    data = [{"id": f"k{index}", "text": f"text {index}"} for index in range(8)]
+    with ledger.record(DataLoader(data, 4), run, key_of="id") as loader:
+        list(loader)
+    assert "text 1" in ledger.show(data, run, samples=["k1"])._repr_html_()
+    with pytest.raises(ledger.LedgerError, match=r"had the keys \['k0'.* gives \['k7'"):
+        ledger.show(data[::-1], run, samples=["k1"])
+
+
+class OpenedInWorker(Dataset):
+    file = "????????"
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return f"letter {self.file[index]}"
+
+
+def open_file(worker):
+    torch.utils.data.get_worker_info().dataset.file = "abcdefgh"
+
+
+def test_a_dataset_that_worker_init_fn_prepares(run):
+    plain = DataLoader(OpenedInWorker(), 2, num_workers=1, worker_init_fn=open_file)
+    with ledger.record(plain, run) as loader:
+        list(loader)
+    text = Page(ledger.show(plain, run, samples=[6, 1])._repr_html_()).text
+    assert ("letter g" in text, "letter b" in text, "?" in text) == (True, True, False)
+
+
+def test_the_present_dataset_stands_in_for_an_earlier_one(run):
+    first = [f"text {index}" for index in range(8)]
+    with ledger.record(DataLoader(first, 2), run, keys=[f"k{text}" for text in first]) as loader:
+        list(zip(range(2), loader, strict=False))
+        state = loader.state_dict()
+    later = ["new", "newer", *first[1:]]
+    with ledger.record(DataLoader(later, 2), run, keys=[f"k{text}" for text in later], resume="adapt") as loader:
+        with pytest.warns(ledger.LedgerWarning, match="2 are new"):
+            loader.load_state_dict(state)
+        list(loader)
+    assert (
+        "this is index 2 of it, on its own. text 1"
+        in Page(ledger.show(later, run, samples=["ktext 1"])._repr_html_()).text
+    )
+    with pytest.raises(ledger.LedgerError, match="had 8 samples, and now has 9"):
+        ledger.show(later, run, step=0)
+
+
+def test_a_dataset_with_more_columns_than_were_recorded(run):
+    data = datasets.Dataset.from_dict({"text": list("abcd"), "ids": [1, 2, 3, 4], "label": [0, 1, 0, 1]})
+    with ledger.record(DataLoader(data.remove_columns("text"), 2), run) as loader:
+        list(loader)
+    with warnings.catch_warnings(action="error", category=ledger.LedgerWarning):
+        assert "text: c" in Page(ledger.show(data, run, step=1)._repr_html_()).text
+    with pytest.warns(ledger.LedgerWarning, match="not stored as they were"):
+        ledger.show(datasets.Dataset.from_dict(data[::-1]), run, step=1)
+
+
 class Unreadable(Dataset):
     def __len__(self):
         return 8
@@ -171,6 +232,20 @@ def test_a_streams_packs_as_text_on_each_rank(run):
         assert len(texts(ledger.show(text_loader(0, 2), run, step=9, tokenizer="bytes"))) == 3
 
 
+class Ragged(IterableDataset):
+    def __iter__(self):
+        return (torch.ones(length) for length in range(1, 9))
+
+
+def test_a_stream_without_keys_needs_its_collate_fn(run):
+    plain = DataLoader(Ragged(), 2, collate_fn=torch.cat)
+    with ledger.record(plain, run) as loader:
+        list(loader)
+    assert "float32 [4]" in ledger.show(plain, run, step=1)._repr_html_()
+    with pytest.raises(ledger.LedgerError, match="If the job had a collate_fn, give its loader"):
+        ledger.show(Ragged(), run, step=1)
+
+
 def drawn(sample, decode=None):
     return Drawing(decode, 1000, 2).parts(leaves_of(sample))
 
@@ -232,6 +307,22 @@ def test_other_fields():
         ("text", "b"),
         ("shard", "s"),
     ]
+
+
+def test_pictures_that_would_look_black():
+    mask = np.eye(8, dtype=np.uint8)
+    strokes = Image.fromarray(np.dstack([0 * mask] * 3 + [255 * mask]))
+    for value in Image.fromarray(mask), strokes, np.ma.masked_equal(mask, 1), np.eye(8).view(np.matrix):
+        shades = pixels(drawn(value)[0].picture)
+        assert abs(int(shades[0, 0].max()) - int(shades[0, 1].max())) > 128
+
+
+def test_fields_that_only_look_like_pictures_or_tokens():
+    sample = {"boxes": torch.full((5, 4), 1234.5), "positive_input_ids": [104, 105], "ner_tags": [3, 4]}
+    parts = drawn(sample | {"huge": 10**5000, "meta": torch.empty(2, device="meta")}, lambda ids: bytes(ids).decode())
+    assert [part.text[:6] for part in parts[:3]] == ["1234.5", "hi", "3 4"]
+    assert "cannot be shown" in parts[3].note
+    assert "meta" in parts[4].text
 
 
 def test_a_huge_sample_makes_a_small_card():

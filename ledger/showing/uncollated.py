@@ -1,0 +1,105 @@
+"""Loading a batch of a dataset with indices as its single samples, here or in a worker."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from ledger.samples.dataset_epoch import DatasetEpoch
+from ledger.samples.digest import digest_of
+from ledger.samples.dropping import without
+from ledger.samples.key_of import KeyFinder, encoded
+from ledger.samples.loading import BatchDataset, Lookup, Request, WorkerStart, as_it_is
+from ledger.showing.leaves import Leaves, leaves_of, rows_of
+from ledger.showing.named import described
+
+
+class Order(NamedTuple):
+    """What to load, and what to work out for a check against the record."""
+
+    request: Request
+    lookup: Lookup
+    wants_digest: bool = False
+    wants_keys: bool = False
+
+
+@dataclass
+class Samples:
+    """What an `Order` gives."""
+
+    leaves: list[Leaves]
+    digest: int | None = None
+    keys: bytes | None = None
+    failure: str | None = None
+
+
+@dataclass
+class _Uncollated(BatchDataset):
+    """Gives `Samples` in place of the batch."""
+
+    wants_digest: bool = False
+
+    def _collated(self, samples: Any, request: Request) -> tuple[Samples, tuple[int, ...], None]:
+        count, dropped = len(request.items), tuple(request.repeats[1]) if request.repeats else ()
+        is_list = self.lookup == "each" and isinstance(samples, list) and len(samples) == count
+        if is_list or self.lookup == "one":
+            found = Samples([leaves_of(one) for one in without(samples if is_list else [samples], dropped)])
+        else:
+            found = Samples(rows_of(samples, count))
+        if self.key_finder is not None:
+            found.keys = encoded(without(self._keys(self.key_finder, samples, count, is_list), dropped))
+        if self.wants_digest:
+            found.digest = digest_of(super()._collated(samples, request)[0])
+        return found, (), None
+
+
+@dataclass
+class _Answers(Dataset[Samples]):
+    """A dataset whose indices are orders."""
+
+    batches: _Uncollated
+    key_finder: KeyFinder | None
+
+    def __getitem__(self, order: Order) -> Samples:
+        batches = self.batches
+        batches.lookup, batches.wants_digest = order.lookup, order.wants_digest
+        batches.key_finder = self.key_finder if order.wants_keys else None
+        try:
+            return batches[order.request][0] or Samples([])
+        except Exception as error:
+            return Samples([], failure=described(error))
+
+
+class SampleLoader:
+    """Loads in this process, unless the user's `worker_init_fn` prepares the dataset. Then it starts one worker."""
+
+    def __init__(self, plain: DataLoader[Any], epoch: DatasetEpoch | None, key_finder: KeyFinder | None) -> None:
+        self._answers = _Answers(_Uncollated(plain.dataset, plain.collate_fn, "each", epoch), key_finder)
+        self._orders: list[Order] = []
+        self._worker: DataLoader[Any] | None = None
+        if plain.num_workers and plain.worker_init_fn is not None:
+            self._worker = DataLoader(
+                self._answers,
+                batch_size=None,
+                sampler=self._orders,
+                collate_fn=as_it_is,
+                num_workers=1,
+                persistent_workers=True,
+                worker_init_fn=WorkerStart(plain.dataset, plain.worker_init_fn),
+                multiprocessing_context=plain.multiprocessing_context,
+                generator=torch.Generator(),
+            )
+
+    def load(self, order: Order) -> Samples:
+        if self._worker is None:
+            return self._answers[order]
+        self._orders[:] = [order]
+        try:
+            samples: Samples = list(self._worker)[0]  # noqa: RUF015 - the pass must end before the next begins
+        except Exception as error:  # `worker_init_fn` has failed, or the worker has died
+            return Samples([], failure=described(error))
+        return samples
+
+    def close(self) -> None:
+        self._worker = None
