@@ -117,6 +117,7 @@ def _finds(path: Path, length: int, rounds: int) -> dict[str, tuple[Cost, list[t
 def _duckdb(parquet: Path, kind: str, sample: int | str, steps: list[int]) -> Cost:
     query = f'SELECT step, * FROM read_parquet(?) WHERE "{kind}" = ? ORDER BY step'
     with duckdb.connect() as connection:
+        connection.execute("SET enable_progress_bar = false")
         cost, rows = measure(lambda: connection.execute(query, [str(parquet), sample]).fetchall())
     expect(f"the steps with {sample}", steps, [row[0] for row in rows])
     return cost
