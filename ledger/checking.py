@@ -75,9 +75,11 @@ def check(make_loader: Callable[[], Any], **options: Any) -> CheckResult:
     except TypeError as error:
         raise LedgerError(f"check takes the keyword arguments of ledger.record: {error}.") from None
     bound.apply_defaults()
+    # Each launch of the trial reads them again.
+    options = {name: list(value) if isinstance(value, Iterator) else value for name, value in bound.kwargs.items()}
     saved = generators.save_rng()
     with tempfile.TemporaryDirectory() as scratch:
-        trial = _Trial(make_loader, bound.kwargs, Path(scratch), saved)
+        trial = _Trial(make_loader, options, Path(scratch), saved)
         try:
             trial.run()
         finally:
@@ -135,9 +137,8 @@ class _Trial:
             except LedgerError as error:
                 self.findings.append(f"{name} is refused. {error}")
         said = (str(one.message) for one in caught if issubclass(one.category, LedgerWarning))
-        self.findings += [
-            message for message in said if not message.startswith(LEFT_EARLY)
-        ]  # it is the trial that leaves
+        # The trial leaves its passes early, which says nothing about the user's loop.
+        self.findings += [message for message in said if not message.startswith(LEFT_EARLY)]
 
     def _launch(self) -> Any:
         # A job that has called manual_seed gives every launch the same generators. Torch's own seeds are far larger.
@@ -198,12 +199,12 @@ class _Trial:
         # Unseeded, since seeding is meant to change what is drawn.
         with self._record("unseeded", seeding="off") as loader:
             recorded = [_described(batch, loader) for batch in itertools.islice(loader, _BATCHES)]
-            has_generator = bool(own_generators(session_of(loader).plan.sampler))  # it is seeded for each epoch
-            shard_size = session_of(loader).plan.shard.world_size
-            is_split = shard_size > 1 and session_of(loader).plan.shard_spec.named is None
-        is_comparable = (
-            plain == self._plain(1) and not (is_split or has_generator) and not len(self._options["exclude"] or ())
-        )
+            plan = session_of(loader).plan
+            has_generator = bool(own_generators(plan.sampler))  # it is seeded for each epoch
+            is_split = plan.shard.world_size > 1 and plan.shard_spec.named is None
+        excludes = self._options["exclude"] is not None and len(self._options["exclude"]) > 0
+        is_meant_to_differ = is_split or has_generator or excludes
+        is_comparable = plain == self._plain(1) and not is_meant_to_differ
         if {one.form for one in recorded}.isdisjoint(one.form for one in plain):
             self.findings.append(
                 f"The plain loader's batches are {plain[0].form if plain else 'none'}, and the recorded one's "

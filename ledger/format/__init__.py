@@ -1,5 +1,5 @@
 """The files of a run: their names, their bytes, and how they are read and written.
 
 Recording and reading both build on this package, and `docs/format.md` specifies what it writes. Start at
-`directory.py` for a run as a whole, `journals.py` for where a row goes first, and `finished.py` for where it stays.
+`directory.py` for a run as a whole, `segments.py` for where a row goes first, and `finished.py` for where it stays.
 """

@@ -89,7 +89,7 @@ class FixedView:
     put = append = delete = _refuse
 
     def write_journals(self, run: Path) -> None:
-        """Where the start of a segment is in a finished file already, its file has a hole."""
+        """Write the run's journals into that folder. Where a segment's start is sealed already, its file has a hole."""
         folder = run / "journal" / "gathered"
         with disk("write", folder):
             for segment, at, data in self._chunks:
@@ -116,7 +116,7 @@ class FixedView:
 
 
 def read_head(source: Source, writer: catalog.Writer) -> Head | None:
-    """Its size and its content take a request each, and it may be replaced between the two."""
+    """Read a writer's head. It tries several times, since the head may be replaced between two requests."""
     name = writer.object("head")
     for _ in range(_TRIES - 1):
         with suppress(LedgerError):
@@ -125,7 +125,7 @@ def read_head(source: Source, writer: catalog.Writer) -> Head | None:
 
 
 def by_catalog(source: Source) -> FixedView | None:
-    """None if no job has recorded to the bucket, or if the run has gone on in a folder since."""
+    """The run that the newest head names. None if there is no head, or if the run has gone on in a folder since."""
     for _ in range(_TRIES):
         if (writer := catalog.newest_head(source.list(WRITERS))) is None:
             return None
@@ -162,7 +162,7 @@ def _newest_attempt(names: list[str]) -> int:
 
 
 def in_bucket(source: BucketStorage) -> FixedView | None:
-    """None if there is no run. One that was copied there from a folder has no catalog, so it is listed."""
+    """The run in a bucket, or None. One that was copied there from a folder has no catalog, so it is listed."""
     if (view := by_catalog(source)) is not None:
         return view
     if MARKER not in source.list(""):  # anything may be there, and much of it

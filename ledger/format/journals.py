@@ -1,11 +1,5 @@
-"""Naming, listing and reading journal files. `ledger/recording/journal.py` writes them.
+"""Reading the frames of journals, and knowing which of them are in finished files already."""
 
-A journal is where a process puts its rows first. It is one stream of frames for each attempt, cut into files called
-segments. A frame is known by its offset in the stream, which is the same in every copy. Journals are always on a
-local disk, never in the run's `Storage`.
-"""
-
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -14,51 +8,11 @@ import numpy as np
 import numpy.typing as npt
 
 from ledger.arrays import Ints
-from ledger.errors import LedgerError, disk
+from ledger.errors import LedgerError
 from ledger.format import frame_scan, frames
 from ledger.format.attempts import read_attempt
 from ledger.format.directory import RunDirectory
-from ledger.format.storage import is_gone, list_folder
-
-_NAME = re.compile(r"a([0-9]{1,9})-p([0-9]{1,9})-([0-9]{15})\.journal")
-_ID_DIGITS = 16
-DAMAGED = ".damaged"
-
-
-class Segment(NamedTuple):
-    """Identifies one file of a journal: whose stream it belongs to, and where in the stream it starts."""
-
-    attempt: int
-    process: int
-    start: int
-    """The offset of its first byte in the stream."""
-
-    @property
-    def name(self) -> str:
-        return f"a{self.attempt}-p{self.process}-{self.start:015d}.journal"
-
-    def header(self, run_id: str, attempt_id: str) -> bytes:
-        return frames.encode(frames.HEADER, 0, self, text=(run_id + attempt_id).encode())
-
-
-HEADER_SIZE = len(Segment(0, 0, 0).header("0" * 32, "0" * _ID_DIGITS))
-
-
-def segments_in(folder: Path) -> list[tuple[Segment, Path]]:
-    matches = filter(None, map(_NAME.fullmatch, list_folder(folder)))
-    return sorted((Segment(*map(int, match.groups())), folder / match.group()) for match in matches)
-
-
-def set_aside_in(folder: Path) -> list[Path]:
-    """The damaged segments that sealing has set aside in a folder."""
-    return [folder / name for name in list_folder(folder) if name.endswith(f".journal{DAMAGED}")]
-
-
-def journal_folder(folder: Path) -> Path | None:
-    """Where the segments are, given a run's directory or its journal folder. None if `folder` is no directory."""
-    if not folder.is_dir():
-        return None
-    return folder / "journal" if (folder / "journal").is_dir() else folder
+from ledger.format.segments import HEADER_SIZE, ID_DIGITS, Segment, read_segment
 
 
 @dataclass
@@ -133,17 +87,8 @@ class JournalReader:
         """The bytes, where they start in the stream, and what is wrong with the header."""
         run_id, size = self._directory.run_id, HEADER_SIZE
         offset = max(offset, segment.start + size)
-        with disk("read", path):
-            try:
-                with open(path, "rb") as file:
-                    found = file.read(size)
-                    file.seek(offset - segment.start)
-                    data = file.read()
-            except OSError as error:
-                if not is_gone(error):
-                    raise
-                found = data = b""
-        header = segment.header(run_id, self._attempt_id(segment.attempt) or found[-_ID_DIGITS:].decode("latin-1"))
+        found, data = read_segment(path, offset - segment.start)
+        header = segment.header(run_id, self._attempt_id(segment.attempt) or found[-ID_DIGITS:].decode("latin-1"))
         if found != header:
             unwritten = len(found) < size or not any(found + data)
             problem = f"{path} is damaged, or is a journal of another run, or of a copy that went its own way."

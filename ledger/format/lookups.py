@@ -54,7 +54,7 @@ class _Header:
 
 
 def home_of(directory: RunDirectory) -> Source:
-    """A bucket's catalog does not list the lookups, since no job writes them."""
+    """Where a run's lookups are. A bucket's catalog does not list them, since no job writes them."""
     storage = directory.storage
     if isinstance(storage, FixedView):
         return storage.source
@@ -160,7 +160,7 @@ class Lookup:
             yield piece[8:]
 
     def blocks_with(self, numbers: Ints) -> list[int]:
-        """In order. They include every block that was added with one of those numbers."""
+        """The numbers of the blocks that may hold those samples, in order. None that holds one is missing."""
         found, bits, last_block = set(), self._bits, (1 << self._bits) - 1
         for code in _codes(numbers).tolist():
             at, lowest = len(self.tags) + (code >> 32 - bits), code << bits & 0xFFFFFFFF

@@ -25,7 +25,7 @@ def _file_name(attempt: int) -> str:
 
 
 def read_reach(directory: RunDirectory, attempt: int) -> int:
-    """0 if nothing is known."""
+    """The number of steps that every rank should have, or 0 if nothing is known."""
     name = _file_name(attempt)
     data = directory.storage.read(name)
     return 0 if data is None else documents.decode(data, _Reach, directory.storage.locate(name), _REMEDY).steps

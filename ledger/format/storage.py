@@ -1,12 +1,13 @@
 """Where a run's lasting files are kept: `ledger.json`, the attempts, the Arrow files and the manifest.
 
-All access to those files goes through a `Storage`. Journals and the
-lock are not among them: they need a local disk, and stay under `RunDirectory.path`.
+All access to those files goes through a `Storage`. Journals and the lock are not among them: they need a local disk,
+and stay under `RunDirectory.path`.
 """
 
 import errno
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -65,28 +66,15 @@ class LocalStorage:
 
     def read(self, name: str) -> bytes | None:
         path = self._root / name
-        with disk("read", path):
-            with suppress(OSError):  # NFS answers ESTALE once, for a file that another node has just replaced
-                return path.read_bytes()
-            try:
-                return path.read_bytes()
-            except OSError as error:
-                if is_gone(error):
-                    return None
-                raise
+        with suppress(OSError):  # NFS answers ESTALE once, for a file that another node has just replaced
+            return path.read_bytes()
+        with unless_gone("read", path):
+            return path.read_bytes()
+        return None
 
     def read_part(self, name: str, start: int, size: int) -> bytes | None:
         """It is shorter than `size` if the file ends sooner."""
-        path = self._root / name
-        with disk("read", path):
-            try:
-                with open(path, "rb") as file:
-                    file.seek(start)
-                    return file.read(size)
-            except OSError as error:
-                if is_gone(error):
-                    return None
-                raise
+        return read_part(self._root / name, start, size)
 
     def list(self, folder: str) -> list[str]:
         return list_folder(self._root / folder)
@@ -119,15 +107,25 @@ def read_required(storage: Storage, name: str) -> bytes:
 
 def list_folder(folder: Path) -> list[str]:
     """The sorted names in a local folder. A missing folder is empty."""
-    with disk("list", folder):
+    with unless_gone("list", folder):
+        return sorted(os.listdir(folder))
+    return []
+
+
+def read_part(path: Path, start: int, size: int) -> bytes | None:
+    """Up to `size` bytes of a local file, or None if there is no such file."""
+    with unless_gone("read", path), open(path, "rb") as file:
+        file.seek(start)
+        return file.read(size)
+    return None
+
+
+@contextmanager
+def unless_gone(action: str, path: Path) -> Iterator[None]:
+    """Leave the block quietly if there is no such file. Any other failure becomes an error that names the file."""
+    with disk(action, path):
         try:
-            return sorted(os.listdir(folder))
+            yield
         except OSError as error:
-            if is_gone(error):
-                return []
-            raise
-
-
-def is_gone(error: OSError) -> bool:
-    """Whether it says that there is no such file. NFS says ESTALE of one that another node has removed."""
-    return error.errno in (errno.ENOENT, errno.ESTALE)
+            if error.errno not in (errno.ENOENT, errno.ESTALE):  # NFS says ESTALE of one that another node has removed
+                raise

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from ledger.errors import LedgerError
 from ledger.format.attempts import Change
 from ledger.format.states import SavedRest, State
-from ledger.loader import checkpoint, epoch_so_far
+from ledger.loader import checkpoint, compatibility, epoch_so_far
 from ledger.loader.branching import Branching
 from ledger.loader.plan import Resumption
 from ledger.loader.sampler_plan import SamplerPlan, Trial
@@ -47,14 +47,14 @@ class _Found(NamedTuple):
 
 
 def adapt(plan: SamplerPlan, branching: Branching, saved: State, present: State) -> Resumption:
-    """It changes nothing."""
+    """Work out how to go on from `saved` with the present data. Nothing changes until the result is adopted."""
     position = checkpoint.position_of(saved)
     if position.next_order or (position.order and position.phase != "done"):
         raise LedgerError(
             "The data or its order has changed, so the batch numbers of the state's set_order would name other "
             "samples. Finish that pass on the earlier data."
         )
-    is_within, is_new_dataset = position.phase == "under way", checkpoint.is_other_dataset(saved, present)
+    is_within, is_new_dataset = position.phase == "under way", compatibility.is_other_dataset(saved, present)
     trials: list[Trial] = []
 
     def offer() -> _Survey:
@@ -89,7 +89,7 @@ def adapt(plan: SamplerPlan, branching: Branching, saved: State, present: State)
         present,
         origin=saved.origin,
         seed=saved.seed,
-        place=checkpoint.saved_position(checkpoint.on_shape(position, saved.shape, present.shape)),
+        place=checkpoint.saved_position(compatibility.on_shape(position, saved.shape, present.shape)),
         sampler=adapter.describe(key.epoch)[:120],
         sampler_progress=progress,
         ordering=saved.ordering,
@@ -102,15 +102,15 @@ def adapt(plan: SamplerPlan, branching: Branching, saved: State, present: State)
         within_pass=position.passes if is_within else None,
         ends_pass=is_within and position.phase == "done",
     )
-    warnings = [" ".join([change.what, *checkpoint.other_step_count(saved, present)]), *resumption.warnings]
+    warnings = [" ".join([change.what, *compatibility.other_step_count(saved, present)]), *resumption.warnings]
     excluded = plan.excluded if saved.shape.excluded else None
     return resumption._replace(recent=(), warnings=warnings, excluded=excluded, change=change, adapted_from=saved)
 
 
 def _find(branching: Branching, saved: State, present: State, survey: _Survey) -> _Found:
-    """On rank 0."""
+    """On rank 0: say what has changed, and read from the record which samples the epoch has had."""
     history, position = branching.history_of(saved), checkpoint.position_of(saved)
-    is_new_dataset = checkpoint.is_other_dataset(saved, present)
+    is_new_dataset = compatibility.is_other_dataset(saved, present)
     is_same = not is_new_dataset or survey.has_saved_paths
     keeps_indices, numbering = is_same or branching.keeps_indices(history, survey.seems_to_have_grown), None
     sentence = _what_changed(saved, present, is_new_dataset)
@@ -135,6 +135,7 @@ def _find(branching: Branching, saved: State, present: State, survey: _Survey) -
 
 
 def _by_their_keys(history: History, numbering: Numbering, needs_them: bool) -> str:
+    """A sentence on how many samples are new and gone. With `needs_them`, keys of another kind are refused."""
     before = history.datasets.present
     kept = np.count_nonzero(history.datasets.translate(np.arange(before.length), before, numbering) >= 0)
     if needs_them and not kept and before.keys_given != numbering.keys_given:
@@ -186,6 +187,7 @@ def _same_position(order: Order, position: Position, saved: State, present: Stat
 
 
 def _moved(position: Position, order: Order, offset: int) -> Position:
+    """The position at that offset of the new order, or at the epoch's end if the order is shorter."""
     if (fingerprint := order.fingerprint_at(offset)) is None:
         return replace(position, phase="done")
     return replace(position, offset=offset, fingerprint=fingerprint)

@@ -16,9 +16,8 @@ from ledger.loader.recorded_steps import RecordedSteps
 from ledger.loader.replay_plan import ReplayPlan
 from ledger.loader.sampler import LedgerSampler
 from ledger.loader.sampler_plan import SamplerPlan
-from ledger.loader.session import Session
 from ledger.loader.shards import ShardSpec
-from ledger.loader.startup import start_recording, start_replay
+from ledger.loader.startup import refusing_together, start_recording, start_replay
 from ledger.loader.stream_loader import wrap_stream
 from ledger.loader.stream_options import make_stream, make_stream_options
 from ledger.loader.stream_plan import StreamPlan
@@ -57,7 +56,15 @@ def record(
     key_of: KeyOfArgument = None,
     uneven: Literal["raise", "stop"] = "raise",
 ) -> LedgerLoader[T]:
-    """A loader that gives the same batches as `loader`, and records each under `path`. Every rank calls this.
+    """Wrap `loader`, so that each batch that the loop receives is recorded under `path`. Every rank calls this.
+
+    The batches are those of your sampler. `shuffle=True` gets the order of a `DistributedSampler`, and the random
+    draws of samplers and transforms come from the run's seed, so that a resume or a replay can repeat them.
+
+        loader = ledger.record(DataLoader(data, 32, sampler=DistributedSampler(data)), "runs/first")
+        for epoch in range(loader.epoch, 10):
+            for batch in loader:
+                loader.log(loss=train_step(batch))
 
     Args:
         loader: a `DataLoader`, a subclass of it, or a wrapper that holds one, such as a prefetcher.
@@ -91,9 +98,9 @@ def record_with(
     loader: Any, path: PathLike, arguments: dict[str, Any], trial: bool = False, dealing: Dealing | None = None
 ) -> LedgerLoader[Any]:
     """`record`, with all its keyword arguments in a dict. In a `trial`, this process records its shard alone."""
-    found: list[Callable[[Session], LedgerLoader[Any]]] = []
-
-    def make_plan() -> SamplerPlan | StreamPlan:
+    is_alone = arguments["local"] or trial
+    plan: SamplerPlan | StreamPlan
+    with refusing_together(is_alone):
         users = _examine(loader)
         if users.plain.num_workers and not getattr(users.plain, "in_order", True):
             raise LedgerError(
@@ -101,23 +108,17 @@ def record_with(
                 "repeat. Leave in_order at True."
             )
         if users.is_stream:
-            streamed = StreamPlan(replace(make_stream_options(path, users, arguments), trial=trial, dealing=dealing))
-            found.append(lambda session: wrap_stream(session, streamed, users))
-            return streamed
-        lookup = users.lookup(arguments["index_of"] is not None)
-        options = replace(_sampler_options(path, users, lookup, arguments), trial=trial, dealing=dealing)
-        found.append(
-            lambda session: wrap(
-                session,
-                options.adapter.sampler,
-                Fetcher(users, lookup, options.digest, key_finder=options.key_finder),
-                arguments["index_of"],
-            )
-        )
-        return SamplerPlan(options)
-
-    session, plan = start_recording(make_plan, arguments["local"] or trial)
-    recorded = found[0](session)
+            plan = StreamPlan(replace(make_stream_options(path, users, arguments), trial=trial, dealing=dealing))
+        else:
+            lookup = users.lookup(arguments["index_of"] is not None)
+            options = replace(_sampler_options(path, users, lookup, arguments), trial=trial, dealing=dealing)
+            plan = SamplerPlan(options)
+    session = start_recording(plan, is_alone)
+    if isinstance(plan, StreamPlan):
+        recorded = wrap_stream(session, plan, users)
+    else:
+        fetcher = Fetcher(users, lookup, options.digest, key_finder=options.key_finder)
+        recorded = wrap(session, options.adapter.sampler, fetcher, arguments["index_of"])
     plan.default_seed.hold(recorded)
     return recorded
 

@@ -30,7 +30,10 @@ Offers = Sequence[dict[str, Any]]
 
 
 class Branching:
-    """One load. `used` says whether this rank has delivered batches in the present attempt."""
+    """What the ranks need, during one load, to agree on a new attempt.
+
+    `used` says whether this rank has delivered batches in the present attempt.
+    """
 
     def __init__(self, recording: Recording, used: bool) -> None:
         self._recording, self._used = recording, used
@@ -38,7 +41,7 @@ class Branching:
     # On every rank.
 
     def ask(self, offer: Callable[[], Any], decide: Callable[[Any], Any], for_each: bool = False) -> Any:
-        """An error on any rank is raised on all."""
+        """Each rank makes an offer, and all get what rank 0 decides. An error on any rank is raised on all."""
         return self._recording.coordinator.gather_and_decide("load_state_dict", offer, decide, for_each)
 
     def flush(self) -> None:
@@ -46,6 +49,7 @@ class Branching:
         self._recording.gather.flush(min(_FLUSH_SECONDS, self._recording.coordinator.seconds / 2))
 
     def offer(self, resumption: Resumption) -> dict[str, Any]:
+        """What rank 0 needs from this rank to write the attempt."""
         if resumption.recent:
             self.flush()
         rank = self._recording.shard.rank
@@ -60,7 +64,7 @@ class Branching:
 
     @property
     def attempt(self) -> Attempt:
-        """The present one, which has the loader's dataset."""
+        """The attempt that is being recorded. It describes the loader's present dataset."""
         return self._recording.facts
 
     @property
@@ -68,7 +72,7 @@ class Branching:
         return replace(Numbering.of([self.attempt]), first_attempt=-1)
 
     def history_of(self, state: State) -> History | None:
-        """That of the attempt which the state is from, if this run has it."""
+        """The history that led to the state, if this run has it."""
         origin, recording = state.origin, self._recording
         if origin is None or not recording.knows(origin.run_id, origin.attempt, origin.attempt_id):
             return None
@@ -90,7 +94,7 @@ class Branching:
         return any(kept and (rank, seq, False) in named for rank, seq, kept in named)
 
     def write(self, resumption: Resumption, offers: Offers) -> tuple[dict[str, Any], list[str]]:
-        """Returns the attempt, and the warnings that only the record can give."""
+        """Write the attempt. Returns it, and the warnings that only the record can give."""
         recording, state, warnings = self._recording, resumption.state, []
         saved, parent = checkpoint.position_of(state), None
         if (origin := state.origin) is not None:
@@ -108,14 +112,14 @@ class Branching:
         return recording.write_branch(any(one["used"] for one in offers), parent, **facts, **notes), warnings
 
     def _dropped_exclusions(self, resumption: Resumption, excluded: Ints) -> list[str]:
-        """A state has only a hash of them, so the attempt that it is from says which they were."""
+        """Warn of samples that the state excluded and this loader does not.
+
+        A state has only a hash of them, so they are read from the attempt that it is from.
+        """
         remedy = "Unless that is meant, pass the earlier ones to exclude= too."
         if (history := self.history_of(resumption.state)) is None:
-            return (
-                []
-                if excluded.size
-                else [f"The state was saved with exclude=, and this loader excludes nothing. {remedy}"]
-            )
+            message = f"The state was saved with exclude=, and this loader excludes nothing. {remedy}"
+            return [] if excluded.size else [message]
         earlier = history.excluded(history.ancestors[-1].attempt)
         if resumption.change is not None and not resumption.change.keeps_indices:
             earlier = history.datasets.translate(earlier, history.datasets.present, self.own_numbering)
@@ -127,6 +131,9 @@ class Branching:
 
 
 def fingerprint_of(state: State) -> str:
-    """Without what the user's own sampler or dataset may make differ from rank to rank."""
+    """A hash that shows whether all ranks load the same state.
+
+    It leaves out what the user's own sampler or dataset may make differ from rank to rank.
+    """
     common = replace(state, rows=UNSET, sampler_progress=UNSET, if_peek=UNSET)
     return xxh3_64_hexdigest(repr(checkpoint.encode(common)).encode())

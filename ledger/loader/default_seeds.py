@@ -14,7 +14,10 @@ _numbers = itertools.count()
 
 
 class DefaultSeed:
-    """That of the generator that the plain loader would shuffle with, unless an earlier open loader has taken it."""
+    """A loader's default seed: that of the generator which the plain loader would shuffle with.
+
+    If an earlier open loader has taken that seed, this one gets a hash of it.
+    """
 
     def __init__(self, generator: torch.Generator, path: object) -> None:
         self._generator, self._path, self._number = generator, path, next(_numbers)
@@ -46,6 +49,7 @@ class DefaultSeed:
         return related and (self._taken is not None or self._number < number)
 
     def hold(self, loader: Any) -> None:
+        """Keep other loaders off this seed for as long as `loader` lives."""
         _in_use[loader] = self
 
     def take(self, seed: int) -> None:

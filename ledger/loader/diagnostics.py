@@ -46,7 +46,10 @@ class Diagnostics:
         return self._witness.has_stepped
 
     def taking_back(self, peek: Pass, peeks_before: int) -> None:
-        """A batch that was logged for or saved after was probably training, if an optimizer stepped or it recurs."""
+        """Warn if the batch that is taken back as a peek was probably trained on.
+
+        That is so if the loop logged or saved after it, and an optimizer stepped or the same has happened before.
+        """
         if peek.commit is Commit.NOTED and (self._witness.has_stepped or peeks_before) and not self._warned_of_peek:
             self._warned_of_peek = True
             warn(
@@ -67,6 +70,7 @@ class Diagnostics:
         self._loaded_state, self._short_step = True, False
 
     def check_start(self, start: Position) -> None:
+        """Refuse a later epoch in a run with a history, if no state says which history it goes on from."""
         if start.epoch and not start.serial and self._supersedes_history():
             raise LedgerError(
                 f"{self._plan.path} has a history, and this job starts at epoch {start.epoch} without a "
@@ -143,6 +147,7 @@ class Diagnostics:
             )
 
     def _supersedes_history(self) -> bool:
+        """Whether this job starts afresh in a run that has batches already."""
         recording = self._writer.recording
         return self._plan.steerable and not self._loaded_state and recording is not None and recording.had_history
 

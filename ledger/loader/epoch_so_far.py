@@ -25,9 +25,9 @@ BETWEEN_EPOCHS = "resume from a state that was saved between two epochs"
 
 
 def samples_had(history: History | None, position: Position, present: Attempt, numbering: Numbering | None) -> Mask:
-    """Those that were received or skipped before `position`, by the index that they have in `present`.
+    """A mask of the samples that the epoch received or skipped before `position`, by their index in `present`.
 
-    `history` leads to the state, and `numbering` is that of `present` if it is not the history's own.
+    `history` leads to the state. `numbering` is that of `present`, if it is not the history's own.
     """
     if present.dataset_length > _MOST_SAMPLES:
         raise LedgerError(

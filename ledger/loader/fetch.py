@@ -65,7 +65,7 @@ class Fetcher:
         self._warned_of_thread = False
 
     def for_a_look(self) -> "Fetcher":
-        """One with workers of its own, since a pass may be under way."""
+        """A fetcher for an unrecorded look. It has workers of its own, since a pass may be under way."""
         return Fetcher(self.users, self.lookup, hashed=False, for_passes=False)
 
     def follow_settings(self, loader: DataLoader[Any]) -> None:
@@ -92,7 +92,7 @@ class Fetcher:
     def _load(
         self, loader: DataLoader[Any], worker_seed: int, requests: Iterator[Request], beside_model: bool
     ) -> Iterator[Loaded]:
-        """`beside_model` says that this is a thread which runs while the model does."""
+        """Load those requests. `beside_model` says that the caller is a thread which runs while the model does."""
         seeds_globals = not (has_thread_workers(loader) or (beside_model and not loader.num_workers))
         if not seeds_globals:
             requests = map(self._warn_of_thread, requests)
@@ -163,7 +163,7 @@ class Fetcher:
 
 
 def has_thread_workers(loader: DataLoader[Any]) -> bool:
-    """MONAI can run its workers as threads."""
+    """Whether the loader's workers are threads instead of processes, as MONAI's can be."""
     process = getattr(loader.multiprocessing_context, "Process", object)
     return bool(loader.num_workers) and issubclass(process, threading.Thread)
 

@@ -7,12 +7,13 @@ from ledger.order.wrapping import named_shard
 
 
 class FixedSettings:
-    """Those of one sampler, as they were when recording began."""
+    """A sampler's settings, as they were when recording began."""
 
     def __init__(self, sampler: Any) -> None:
         self._sampler, self._then = sampler, _read(sampler)
 
     def change(self) -> str | None:
+        """The first setting that has changed since, in words, or None."""
         now = _read(self._sampler)
         changed = (name for name, was in self._then.items() if now[name] != was)
         return next((f"{name} was {self._then[name]!r:.60}, and now is {now[name]!r:.60}" for name in changed), None)

@@ -124,7 +124,10 @@ class FrameworkDriver:
         self._has_drawn = False
 
     def attach(self, any_thread: bool = False) -> None:
-        """`any_thread` allows seeded loading on other threads, for a model that draws from no global generator."""
+        """Take the loader over, so that its batches count only at `commit`.
+
+        `any_thread` allows seeded loading on other threads, for a model that draws from no global generator.
+        """
         if self._tracker.mode is not Mode.FRAMEWORK and self._tracker.has_trained:
             warn(
                 f"The loader is at step {self.loader.step} before training starts, so those steps are in the record "
@@ -157,6 +160,7 @@ class FrameworkDriver:
         self._plan.orderings.amend(epoch=epoch)
 
     def follow_accumulation(self, batches: int) -> None:
+        """Take on the framework's number of batches to a step. A replay keeps the recorded one."""
         if not self.replays:
             self._plan.accumulate = batches
 
@@ -184,7 +188,10 @@ class FrameworkDriver:
         return bool(orderings.coming.generators)
 
     def agree_on_draws(self, from_rank_0: Callable[[dict[str, str]], dict[str, str]]) -> None:
-        """Between `iter` and the first batch, on every rank. Their generators can part, and their order must not."""
+        """Let all ranks shuffle from rank 0's generators, since their own can differ and their order must not.
+
+        Every rank calls this, between `iter` and the first batch.
+        """
         orderings = self._plan.orderings
         if orderings.coming.generators and not self.replays:
             orderings.amend(generators=from_rank_0(orderings.coming.generators))
@@ -202,7 +209,7 @@ class FrameworkDriver:
 
     @property
     def dataset(self) -> Any:
-        """The one that is read. Of a stream, the framework may have made a part for this rank."""
+        """The dataset that is read. For a stream, that may be a part which the framework has made for this rank."""
         return (stream_of(self.loader) or self.loader).dataset
 
     @property
@@ -224,7 +231,7 @@ class FrameworkDriver:
 
     @property
     def place(self) -> str:
-        """The same for a loader that is made anew to take this one's place."""
+        """A name for what the loader records or replays. A loader that is made anew in its place has the same."""
         return str(self._plan.path or self._session.describe(self._session.standing()).replay)
 
     @property

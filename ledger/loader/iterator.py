@@ -108,7 +108,10 @@ class LoaderIterator(Iterator[Any]):
         self._fetcher.drop_workers()
 
     def _failed(self, one: Pass, error: Exception) -> LedgerError:
-        """The batch counts as failed only if the loop asks for another. A state saved before that resumes with it."""
+        """Mark the oldest request as failed, and return the error to raise.
+
+        The batch counts as failed only if the loop asks for another. A state saved before that resumes with it.
+        """
         if self._in_workers:  # these frames hold torch's iterator, whose workers would live as long as the error
             traceback.clear_frames(error.__traceback__)
         batch = one.queue.fail_oldest()

@@ -27,7 +27,10 @@ class Located(NamedTuple):
 
 
 def locate(adapter: SamplerAdapter, key: PassKey, start: Start, accumulate: int) -> Located:
-    """It changes nothing. Serials count as if every epoch had been recorded, so `current.seed` is as it would be."""
+    """Work out where that job stands. Nothing changes.
+
+    Serials count as if every epoch had been recorded, so that `current.seed` is what it would have been.
+    """
     epoch, batch, step, ends_epoch = start
     fresh = Position(epoch, step=step, passes=epoch)
     sampler = adapter.after_epochs(key)

@@ -150,6 +150,7 @@ def wrap(
 def attach(
     loader: LedgerLoader[Any], session: Session, fetcher: Fetcher, index_of: Callable[[Any], int] | None
 ) -> None:
+    """Give a newly made loader its session and its fetcher."""
     vars(loader).update(_session=session, _fetcher=fetcher, _index_of=index_of, _thread=threading.get_ident())
     session.on_close.append(fetcher.close)
     session.on_new_dataset.append(fetcher.drop_workers)  # each has a copy of the earlier one

@@ -105,5 +105,5 @@ class LoaderMixin:
 
 
 def session_of(loader: LoaderMixin) -> Session:
-    """For the rest of this package. A public attribute would be a promise to users."""
+    """A loader's session, for the rest of this package. A public attribute would be a promise to users."""
     return loader._session  # noqa: SLF001

@@ -39,7 +39,7 @@ class Naming(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class CommonOptions:
-    """Those that a stream has too."""
+    """The checked arguments that apply to streams and to datasets with indices alike."""
 
     path: Location
     accumulate: int
@@ -71,7 +71,7 @@ class Options(CommonOptions):
     """None with resume="exact"."""
 
     def rows_for(self, shard: Shard) -> tuple[str, str] | None:
-        """Where the sampler splits itself, each rank may have a dataset of its own."""
+        """The dataset's row fingerprints. None if the sampler splits itself: each rank may have its own dataset."""
         return None if self.adapter.splits_itself(shard) else self.rows
 
     @property
@@ -125,7 +125,7 @@ def make_options(
     own_batch_sampler: Any = None,
     **arguments: Any,
 ) -> Options:
-    """`own_batch_sampler` is the one that a `DataLoader` has made around `sampler`. The rest are those of `record`."""
+    """Check the arguments of `record`. `own_batch_sampler` is the one that a `DataLoader` made around `sampler`."""
     length, common = dataset_length(dataset), check_common(path, arguments)
     shard, group, local, keys, exclude, index_of, resume = (
         arguments[name] for name in ("shard", "group", "local", "keys", "exclude", "index_of", "resume")
@@ -152,6 +152,7 @@ def make_options(
 
 
 def _lasting(given: Any) -> Any:
+    """The argument in a form that can be read more than once."""
     return list(given) if isinstance(given, Iterator) else given
 
 

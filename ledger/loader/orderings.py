@@ -23,7 +23,7 @@ class Orderings:
         return self.coming if position.phase == "fresh" else self.latest(position)
 
     def latest(self, position: Position) -> Ordering:
-        """That of the last pass to have begun by then. A sampler with a memory was last run under it."""
+        """The ordering of the last pass to have begun by then. A sampler with a memory was last run under it."""
         number = max((number for number in self._begun if number <= position.passes), default=None)
         return self.coming if number is None else self._begun[number]
 
@@ -37,7 +37,7 @@ class Orderings:
         self.coming = replace(self.coming, **changes)
 
     def follow(self, ordering: Ordering) -> None:
-        """A loaded state brings its seeds, as it brings the run's."""
+        """Use that ordering for the coming passes. The seeds of a loaded state take the place of its own."""
         seeds = {name: getattr(self._loaded, name) for name in ("shuffle_seed", "reshuffle_seed")}
         both_have = {name: seed for name, seed in seeds.items() if None not in (seed, getattr(ordering, name))}
         self.coming = replace(ordering, **both_have)

@@ -27,7 +27,7 @@ def calling_wrapper(session: Session) -> type | None:
 
 
 def warn_of_wrapper(session: Session) -> None:
-    """As a pass is made. A loop that counts the batches by `track` or `advance` has seen to it."""
+    """Warn if such a wrapper is making this pass, unless the loop counts its batches with `track` or `advance`."""
     if session.readahead.track is None and not session.readahead.has_counted and (kind := calling_wrapper(session)):
         warn(
             f"A {kind.__name__} was put around the recorded loader, so the framework has no say in how the data is "

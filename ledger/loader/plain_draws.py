@@ -17,13 +17,13 @@ from ledger.order.wrapping import layers, named_shard
 
 
 def draw_for_workers(loader: DataLoader[Any], is_first_pass: bool) -> None:
-    """Torch draws its workers' seed for each iterator that it makes, even if there are none."""
+    """Draw the workers' seed, as torch does for each iterator that it makes, even if there are no workers."""
     if loader.generator is None and (is_first_pass or not (loader.persistent_workers and loader.num_workers)):
         torch.empty((), dtype=torch.int64).random_()
 
 
 def draw_for_sampler(sampler: Any, epoch: int) -> dict[str, str]:
-    """Start a copy of it. Returns the generators that it drew from, as they were before."""
+    """Draw what the sampler would, by starting a copy of it. Returns the earlier states of the generators used."""
     if isinstance(layers(sampler)[-1], RandomSampler) or named_shard(sampler) is not None:
         return {}
     before = generators.as_texts()

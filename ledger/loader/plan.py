@@ -50,7 +50,8 @@ class Resumption(NamedTuple):
 class Plan(Protocol):
     """Says which batches each pass has, and which pass follows. It keeps no position of its own.
 
-    `SamplerPlan` takes the batches from the user's sampler, and `ReplayPlan` from a run's files.
+    `SamplerPlan` takes the batches from the user's sampler, and `ReplayPlan` from a run's files. `StreamPlan` and
+    `StreamReplayPlan` do the same for an `IterableDataset`.
     """
 
     path: Location | None
@@ -111,7 +112,7 @@ class Plan(Protocol):
         """Whether the next pass goes on after what was read ahead for one that is left early."""
 
     def batch_number(self, position: Position) -> int:
-        """That of the batch that comes next at `position`."""
+        """The number, in its epoch, of the batch that comes next at `position`."""
 
     def row(self, batch: BatchInfo, position: Position) -> BatchRow:
         """Where the batch stands, if it is the next one at `position`."""
@@ -128,13 +129,16 @@ class Plan(Protocol):
     def length_without_exclusions(self, position: Position) -> int | None: ...
 
     def coming_length(self, position: Position) -> int | None:
-        """The same, with the dataset as it is now. It raises as `check_unchanged` does."""
+        """`length`, for the dataset as it is now. It raises as `check_unchanged` does."""
 
     def batches_left(self, start: Position) -> int:
-        """How many `batches` would give. While the epoch has had one shape, it goes by `length`, as frameworks do."""
+        """How many batches the rest of that pass has.
+
+        While the epoch has had one shape, this goes by `length`, as frameworks do.
+        """
 
     def batches_per_step(self, position: Position) -> int:
-        """Those of this process."""
+        """How many batches this process gets in one step."""
 
     def check_order(self, batches: Sequence[int], position: Position) -> None:
         """Raise unless `set_order` can have those batch numbers."""
@@ -174,4 +178,4 @@ class Plan(Protocol):
         """
 
     def joining(self, start: Start) -> Resumption:
-        """The same, for a job that has no state."""
+        """Work out how to go on with a job that has no state. It changes nothing."""

@@ -72,6 +72,7 @@ class RecordedSteps:
         return range(start, stop)
 
     def _whole(self, steps: range, open_ended: bool) -> range:
+        """Those steps, checked for gaps. If they are `open_ended`, a crashed job's ragged end is cut off."""
         gaps = [gap for gap in find_gaps(self.history, steps) if self.ranks is None or gap.rank in self.ranks]
         if not gaps:
             return steps
@@ -162,14 +163,11 @@ class RecordedSteps:
                 batch = replace(batch, indices=asked, offsets=offsets, padding=more.padding, dropped=more.dropped)
             items = None if more.items is None else np.fromiter(plain_data.from_json(more.items), object)
             loading = {"seeds_held": attempt.seeds_held, "repeats_loading": attempt.notes_loading}
-            yield (
-                replace(batch, items=items, dataset_epoch=more.dataset_epoch, is_none=more.is_none, **loading),
-                row,
-                seq,
-            )
+            batch = replace(batch, items=items, dataset_epoch=more.dataset_epoch, is_none=more.is_none, **loading)
+            yield batch, row, seq
 
     def skips(self, shard: Shard) -> Iterator[Skip]:
-        """What this process's ranks skipped, or failed to load."""
+        """The batches that this process's ranks skipped, or failed to load."""
         return (one for rows in self._rows(SKIPS, self.steps, shard) for one in _read(rows))
 
 
@@ -178,6 +176,7 @@ def _read(rows: pa.Table) -> Iterator[tuple[BatchInfo, BatchRow, int]]:
     for part in rows.to_batches(max_chunksize=256):
         plain = part.select([name for name in part.schema.names if name not in _LISTS]).to_pylist()
         for row, indices, offsets in zip(plain, part["indices"], part["positions"], strict=True):
+            checks = None if row.get("check") is None else (row["turn"], row["check"], row["content"])
             batch = BatchInfo(
                 indices=indices.values.to_numpy(),
                 offsets=offsets.values.to_numpy() if offsets.is_valid else np.array([row["position"]]),
@@ -190,9 +189,7 @@ def _read(rows: pa.Table) -> Iterator[tuple[BatchInfo, BatchRow, int]]:
                 digest=row["digest"],
                 failed=row.get("failed", False),
                 keys=encoded(grouped(row["keys"], row["key_counts"])) if row.get("keys") else None,
-                stream=None
-                if row.get("check") is None
-                else StreamPart([], (row["turn"], row["check"], row["content"])),
+                stream=None if checks is None else StreamPart([], checks),
             )
             same_names = "epoch", "step", "rank", "seed", "serial", "world_size", "ends_step", "ends_pass"
             facts = {name: row[name] for name in same_names}

@@ -6,6 +6,7 @@ import torch
 
 from ledger.errors import LedgerError
 from ledger.format.directory import Location
+from ledger.format.states import State
 from ledger.loader import shards
 from ledger.loader.default_seeds import DefaultSeed
 from ledger.loader.options import CommonOptions
@@ -41,12 +42,16 @@ class RecordingPlan:
     def seed(self) -> int:
         return self.default_seed.value() if self._seed is None else self._seed
 
+    def seed_from(self, state: State) -> int:
+        """The seed to go on with. A state from before start-up has none."""
+        return self.seed if state.seed is None else state.seed
+
     def use_seed(self, seed: int) -> None:
         self._seed = seed
         self.default_seed.take(seed)
 
     def _seed_for_state(self, seed: int) -> int | None:
-        """Before start-up, each rank may have a default seed of its own, and a state must be the same on all."""
+        """The seed to save. It is None before start-up, when each rank may still have a default seed of its own."""
         return seed if self.recording is not None or self._seed_was_given or shards.launched_size() == 1 else None
 
     @property

@@ -47,10 +47,12 @@ def is_reserved_for_other(path: Location, session: Closable) -> bool:
 
 
 def watch(replay: Closable) -> None:
+    """Have a replay closed at exit."""
     _replays[replay] = os.getpid()
 
 
 def claim(path: Location, session: Closable) -> None:
+    """Register the session for that path, and close this process's earlier loader on it."""
     earlier = _open.get((os.getpid(), path))
     if earlier is not None and earlier is not session:
         earlier.close(CLOSE_SECONDS, failing=True)

@@ -10,7 +10,7 @@ from ledger.errors import LedgerError
 from ledger.format.attempts import Attempt, Replayed
 from ledger.format.directory import Location
 from ledger.format.states import BatchLayout, Origin, State
-from ledger.loader import checkpoint, shards
+from ledger.loader import checkpoint, compatibility, shards
 from ledger.loader.orderings import Orderings
 from ledger.loader.plan import Resumption, Start
 from ledger.loader.recorded_steps import RecordedSteps
@@ -64,7 +64,7 @@ class ReplayPlan:
         recorded.check_world(self.shard.world_size)
 
     def _attempt_with_dataset(self) -> Attempt:
-        """The one that had the dataset which is given here."""
+        """The attempt that had the dataset which this replay is given."""
         return attempt_with(self._recorded, self._dataset, self.keys)
 
     @property
@@ -114,7 +114,7 @@ class ReplayPlan:
         return self._recorded.batches(range(playing.first_step, playing.last_step + 1), self.shard)
 
     def draws_as_plain(self, start: Position) -> bool:
-        """As in the recorded job. Release 0.1.0, which has no `notes_loading`, never drew."""
+        """It draws where the recorded job did. Release 0.1.0, which has no `notes_loading`, never drew."""
         is_whole = start.phase == "fresh" and (start.passes > 0 or self.batch_number(start) == 0)
         return is_whole and self._playing(start)[0].notes_loading
 
@@ -217,13 +217,13 @@ class ReplayPlan:
         recording.write_branch(False, None, replay_of=played)
 
     def check_unchanged(self) -> None:
-        checkpoint.check_length(self._given.dataset_length, len(self._dataset))
+        compatibility.check_length(self._given.dataset_length, len(self._dataset))
 
     def follow_dataset(self, can_follow: bool) -> bool:
         return False
 
     def deal(self, dealing: Dealing, start: Position) -> bool:
-        """The record has the batches. The framework only says which processes share theirs."""
+        """Take on the framework's shard. The rest of its dealing is in the record already."""
         before, (_, group, local) = self.shard, self.shard_spec
         self.orderings.follow(dealing.ordering)  # for what the plain sampler draws
         if group is None and not local and shards.grouped():
@@ -252,7 +252,7 @@ class ReplayPlan:
         )
 
     def check_state(self, saved: State, present: State) -> None:
-        checkpoint.check(saved, present)
+        compatibility.check(saved, present)
         position, then, now = checkpoint.position_of(saved), saved.shape.world_size, present.shape.world_size
         ranks = self._recorded.ranks
         plays_ranks_in_turn = len(ranks) > 1 if ranks else max(self._recorded.world_sizes) > now

@@ -4,8 +4,8 @@ from typing import Any
 
 from ledger.errors import DataChanged, LedgerError, warn
 from ledger.format.attempts import Attempt
-from ledger.loader import checkpoint
-from ledger.loader.checkpoint import DatasetFingerprint
+from ledger.loader import compatibility
+from ledger.loader.compatibility import DatasetFingerprint
 from ledger.loader.recorded_steps import RecordedSteps
 from ledger.reading.history import History
 from ledger.samples.keys import Keys
@@ -50,15 +50,15 @@ def check_is_latest(history: History, dataset: Any, keys: Keys | None) -> None:
 def _compare(attempt: Attempt, dataset: Any, keys: Keys | None) -> list[str]:
     """Raises if the attempt had another dataset. Returns warnings where that cannot be told."""
     recorded = DatasetFingerprint(attempt.dataset_length, attempt.keys_fingerprint, attempt.subset, attempt.rows)
-    checkpoint.check_length(recorded.length, len(dataset))
+    compatibility.check_length(recorded.length, len(dataset))
     # Keys that were given to `record` say nothing about the paths found in a dataset.
     fingerprint = keys.fingerprint if keys is not None and (keys.given or not attempt.keys_given) else None
     rows = rows_of(dataset)
     if rows and attempt.rows and rows[1] != attempt.rows[1] and has_columns_stored_as(dataset, attempt.rows[1]):
         rows = rows[0], attempt.rows[1]
     present = DatasetFingerprint(len(dataset), fingerprint, subset_of(dataset), rows)
-    checkpoint.check_dataset(recorded, present)
-    return list(checkpoint.doubts(recorded, present))
+    compatibility.check_dataset(recorded, present)
+    return list(compatibility.doubts(recorded, present))
 
 
 def _doubt_of_same_length(recorded: RecordedSteps, played: Attempt) -> set[str]:
@@ -76,16 +76,11 @@ def _which(recorded: RecordedSteps) -> str:
     """The steps that are replayed, by the dataset that they need."""
     history, stretches = recorded.history, list[tuple[Attempt, int, int]]()
     for attempt, cut in history.ancestors:
-        first, stop = (
-            max(attempt.first_step, recorded.steps.start),
-            min(cut.step if cut else recorded.steps.stop, recorded.steps.stop),
-        )
+        first = max(attempt.first_step, recorded.steps.start)
+        stop = min(cut.step, recorded.steps.stop) if cut else recorded.steps.stop
         earlier = stretches[-1][0] if stretches else None
-        if (
-            earlier
-            and earlier.dataset_length == attempt.dataset_length
-            and not (attempt.change and not attempt.change.keeps_indices)
-        ):
+        keeps_indices = attempt.change is None or attempt.change.keeps_indices
+        if earlier and earlier.dataset_length == attempt.dataset_length and keeps_indices:
             stretches[-1] = earlier, stretches[-1][1], max(stop, stretches[-1][2])
         elif first < stop:
             stretches.append((attempt, first, stop))

@@ -46,13 +46,14 @@ def before_adapting(state: State, adapted_from: State | None) -> State:
 
 
 def without_record(plan: Plan, saved: State, present: State) -> Agreed:
+    """Go on from a state in a loader that writes nothing, which is a replay without `into=`."""
     with noting_changes(plan):
         plan.check_state(saved, present)
     return plan.resumption(saved, present), None
 
 
 def settled(branching: Branching, make: Callable[[], Resumption]) -> Agreed:
-    """For a resumption that each rank can make without asking the record."""
+    """Have rank 0 write the attempt, for a resumption that each rank can work out without the record."""
     made: list[Resumption] = []
 
     def offer() -> dict[str, Any]:
@@ -68,7 +69,11 @@ def settled(branching: Branching, make: Callable[[], Resumption]) -> Agreed:
 
 
 class Loading:
-    """Rounds of offers, until rank 0 has written the attempt. Most loads take one."""
+    """One load of a state, for a dataset with indices.
+
+    The ranks make offers until rank 0 has written the attempt. Most loads take one round. Rank 0 asks for another if
+    the state's last batch was a peek, or if the ranks need the samples that an adapted epoch has had.
+    """
 
     def __init__(self, plan: Plan, branching: Branching, read: Callable[[], State], present: State) -> None:
         self._plan, self._branching, self._read, self._present = plan, branching, read, present
@@ -92,8 +97,7 @@ class Loading:
                     return self._resumption._replace(warnings=[*self._resumption.warnings, *warnings]), attempt
 
     def _saved(self) -> State:
-        saved = self._read()
-        return replace(saved, place=saved.if_peek) if self._was_peek and saved.if_peek else saved
+        return checkpoint.settle_peek(self._read(), self._was_peek)
 
     def _offer(self) -> dict[str, Any]:
         saved = self._saved()
@@ -107,7 +111,7 @@ class Loading:
         return {"state": fingerprint_of(saved), "needs": "to adapt"}
 
     def _decide(self, offers: Offers) -> list[Any]:
-        """On rank 0."""
+        """On rank 0: write the attempt, or say what the ranks need for the next round."""
         require_same("state", [one["state"] for one in offers])
         saved, needs = self._saved(), {one.get("needs") for one in offers}
         if not self._was_peek and saved.if_peek and self._branching.was_peek(saved, self._branching.history_of(saved)):
@@ -122,7 +126,7 @@ class Loading:
         return ["changed"]
 
     def _had_at_change(self, saved: State) -> Had:
-        """The state is from an epoch that was adapted, and its offset counts in the order of the rest."""
+        """The samples that the saved epoch had had when its data changed. The state's offset counts without them."""
         assert saved.rest
         cut = {"serial": saved.rest.serial, "batches_skipped": saved.rest.skips, "batch": saved.rest.batch}
         position = replace_fields(checkpoint.position_of(saved), **cut)

@@ -8,10 +8,10 @@ from torch.utils.data import Sampler
 from ledger.errors import LedgerError
 from ledger.format.directory import PathLike
 from ledger.loader.mixin import LoaderMixin
-from ledger.loader.options import Options, make_options
+from ledger.loader.options import make_options
 from ledger.loader.passes import ModeEvent
 from ledger.loader.sampler_plan import SamplerPlan
-from ledger.loader.startup import start_recording
+from ledger.loader.startup import refusing_together, start_recording
 from ledger.loader.views import SamplerView
 from ledger.order.adapters import ShardArgument
 from ledger.order.wrapping import layers
@@ -45,9 +45,13 @@ class LedgerSampler(LoaderMixin, Sampler[list[int]]):
         on_error: Literal["raise", "warn"] = "raise",
         resume: Literal["exact", "adapt"] = "exact",
     ) -> None:
-        def options() -> Options:
-            return make_options(
-                *(path, _dataset_of(sampler) if dataset is None else dataset, sampler, batch_size, drop_last),
+        with refusing_together(local):
+            checked = make_options(
+                path,
+                _dataset_of(sampler) if dataset is None else dataset,
+                sampler,
+                batch_size,
+                drop_last,
                 accumulate=accumulate,
                 seed=seed,
                 seeding="off",
@@ -61,9 +65,8 @@ class LedgerSampler(LoaderMixin, Sampler[list[int]]):
                 on_error=on_error,
                 resume=resume,
             )
-
-        self._session, plan = start_recording(lambda: SamplerPlan(options()), local)
-        checked = plan.options
+            plan = SamplerPlan(checked)
+        self._session = start_recording(plan, local)
         plan.default_seed.hold(self)
         self._session.change_mode(ModeEvent.ADVANCE)
         self.sampler = SamplerView(self._session, checked.adapter.sampler, checked.dataset)

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from ledger.arrays import Ints
 from ledger.errors import LedgerError, warn
 from ledger.format.states import BatchLayout, Origin, SamplerProgress, SavedOrdering, SavedRest, State
-from ledger.loader import checkpoint, joining
+from ledger.loader import checkpoint, compatibility, joining
 from ledger.loader.fixed_settings import FixedSettings
 from ledger.loader.options import Options, with_present_dataset
 from ledger.loader.order_check import check_epoch_so_far
@@ -86,7 +86,9 @@ class SamplerPlan(RecordingPlan):
         return self._seeded(enumerate(order.batches(start.offset, fingerprint), start.batch), start.epoch)
 
     def _key(self, position: Position, seed: int) -> PassKey:
-        """For the order that the pass at `position` takes its batches from. `set_order` can name another epoch's."""
+        """The key to the order that the pass at `position` takes its batches from. `set_order` can name another
+        epoch's.
+        """
         wanted = position.order
         epoch = position.epoch if wanted is None or wanted.epoch is None else wanted.epoch
         adapted = self._adapted_at(position)
@@ -97,7 +99,7 @@ class SamplerPlan(RecordingPlan):
         return adapted if adapted and adapted.number == position.passes and position.phase == "under way" else None
 
     def _epoch_key(self, position: Position) -> PassKey:
-        """For the whole order of that position's own epoch."""
+        """The key to the whole order of that position's own epoch."""
         return self._key(position, self.seed)._replace(epoch=position.epoch, rest=None)
 
     def _seeded(self, numbered: Iterable[tuple[int, BatchInfo]], epoch: int) -> Iterator[BatchInfo]:
@@ -134,7 +136,7 @@ class SamplerPlan(RecordingPlan):
         return self._coming_adapter().length(self._epoch_key(position))
 
     def _coming_adapter(self) -> SamplerAdapter:
-        """For a question that one rank may ask alone. A changed dataset is taken on only as a pass starts."""
+        """The adapter for the dataset as it is now. Nothing changes here, since one rank may ask alone."""
         if not self.adapts:
             self.check_unchanged()
         elif len(self._options.dataset) != self._adapter.dataset_length:
@@ -205,7 +207,7 @@ class SamplerPlan(RecordingPlan):
         return True
 
     def deal(self, dealing: Dealing, start: Position) -> bool:
-        """What the user has chosen stands: a group, and a sampler that splits itself."""
+        """Follow a framework's way to deal out batches, unless the user has chosen one by a group or a sampler."""
         adapter, (named, group, local) = self._adapter, self.shard_spec
         if dealing == self._dealing or named is not None or local:
             return False
@@ -251,7 +253,7 @@ class SamplerPlan(RecordingPlan):
         )
 
     def check_state(self, saved: State, present: State) -> None:
-        checkpoint.check(saved, present)
+        compatibility.check(saved, present)
 
     def _saved_key(self, saved: State) -> PassKey:
         seed = saved.seed if saved.seed is not None else self.recording.seed if self.recording else self.seed
@@ -259,7 +261,7 @@ class SamplerPlan(RecordingPlan):
         return self._key(checkpoint.position_of(saved), seed)._replace(ordering=ordering, rest=None)
 
     def resumption(self, saved: State, present: State, had: Had | None = None) -> Resumption:
-        position = checkpoint.on_shape(checkpoint.position_of(saved), saved.shape, present.shape)
+        position = compatibility.on_shape(checkpoint.position_of(saved), saved.shape, present.shape)
         rest = Rest(had, saved.rest.batches) if had is not None and saved.rest else None
         key = self._saved_key(saved)._replace(rest=rest)
         seed = key.seed
@@ -270,7 +272,7 @@ class SamplerPlan(RecordingPlan):
             position = replace(position, fingerprint=resumed.trial.renewed(key, position.fingerprint))
             recent = check_epoch_so_far(resumed.trial, position, key, saved.rest or None)
         present = dataclasses.replace(present, sampler=resumed.trial.describe(key.epoch)[:120])
-        warnings = [*checkpoint.changes(saved, present), *resumed.warnings]
+        warnings = [*compatibility.changes(saved, present), *resumed.warnings]
         if self._options.seed not in (None, seed):
             warnings.append(f"The state brings the seed {seed}, which takes the place of seed={self._options.seed}.")
 
@@ -290,10 +292,11 @@ class SamplerPlan(RecordingPlan):
         return self._adapter.excluded
 
     def has_only_grown(self, saved: State) -> bool:
-        """As far as can be told without keys."""
+        """Whether the dataset seems, without its keys, to begin with the saved one."""
         return begins_as(self._options.dataset, saved.dataset_length, saved.subset, saved.rows or None)
 
     def has_paths_of(self, saved: State) -> bool:
+        """Whether the state's keys are this dataset's paths, although the loader now has `keys=`."""
         found = keys_of(self._options.dataset, None) if saved.keys and self.keys and self.keys.given else None
         return found is not None and found.fingerprint == saved.keys
 

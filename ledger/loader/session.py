@@ -16,6 +16,7 @@ from ledger.loader.epochs import EpochRequests
 from ledger.loader.passes import Flow, Mode, ModeEvent, Pass
 from ledger.loader.plan import Plan, Resumption, Start
 from ledger.loader.readahead import ReadAhead, Track
+from ledger.loader.resume_log import log_resume
 from ledger.loader.stream_plan import StreamPlan
 from ledger.loader.stream_resume import StreamLoading
 from ledger.loader.tracker import PassTracker
@@ -115,8 +116,11 @@ class Session:
 
     @property
     def stands_by(self) -> bool:
-        """Whether a framework has yet to take this loader, or trains on another with this path. It is then the user's
-        plain loader: their hooks often make one for its length, or for a look at the data."""
+        """Whether this loader acts as the user's plain one for now.
+
+        It does while a framework has yet to take it, or trains on another with this path. Users' hooks often make a
+        loader only for its length, or for a look at the data.
+        """
         path = self.plan.path
         if path is None or self.writer.recording is not None:
             return False
@@ -142,8 +146,11 @@ class Session:
         return self.writer.recording
 
     def close(self, seconds: float, failing: bool = False, patient: bool = True) -> None:
-        """`failing` says that an error is on its way up already, so nothing else is reported. Without `patient`,
-        that is not known, as at the interpreter's exit."""
+        """End the recording, waiting up to `seconds` for the other ranks.
+
+        `failing` says that an error is on its way up already, so no other is raised. Without `patient`, that is not
+        known, as at the interpreter's exit, and ranks that stand still are not waited for.
+        """
         for stop in *self.on_close, self.plan.close:
             stop()
         if self.plan.path is not None:
@@ -292,7 +299,7 @@ class Session:
         self._diagnostics.state_saved(self._is_iterating())
 
     def _write_late_values(self) -> bool:
-        """On the gather's thread. Returns whether no value is left waiting."""
+        """On the gather's thread: write the values that have come from the GPU. Returns whether that was all."""
         if self._lock.acquire(blocking=False):
             try:
                 if not self._closed:
@@ -342,6 +349,8 @@ class Session:
         return (make(), None) if recording is None else resume.settled(Branching(recording, self.writer.used), make)
 
     def _go_on(self, refuse_early: Callable[[], object], agree: Callable[[], resume.Agreed]) -> None:
+        """Move to where `agree` says, together with the other ranks. This is a load, or `start_at`."""
+
         def load() -> Resumption:
             self._require_open()
             plan = self.plan
@@ -355,7 +364,9 @@ class Session:
             self._diagnostics.state_loaded(joined=resumption.joined is not None)
             return resumption
 
-        for message in self.apply(load).warnings:
+        resumption = self.apply(load)
+        log_resume(self.plan, self.writer.recording, resumption)
+        for message in resumption.warnings:
             warn(message)
 
     def _move(self, resumption: Resumption, attempt: dict[str, Any] | None) -> Resumption:
@@ -369,7 +380,7 @@ class Session:
         return resumption
 
     def deal(self, dealing: Dealing) -> None:
-        """Every rank calls this. A loader that has started up with other batches in view does so again."""
+        """Follow a framework, on every rank. If that changes the batches after start-up, rewrite the attempt."""
         self._require_open()
         start, plan, recording = self.coming_start(), self.plan, self.writer.recording
         if plan.deal(dealing, start) and recording is not None:

@@ -1,8 +1,8 @@
 """Making a loader's session. It starts up at once if it can, and otherwise at its first batch or load."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
 
 from ledger.errors import LedgerError
 from ledger.format.directory import RunDirectory
@@ -14,34 +14,36 @@ from ledger.loader.stream_plan import StreamPlan
 from ledger.recording.lock import check_free
 from ledger.recording.recording import refuse_together
 
-P = TypeVar("P", bound=SamplerPlan | StreamPlan)
 
-
-def start_recording(make_plan: Callable[[], P], local: bool) -> tuple[Session, P]:
-    """What `make_plan` refuses on one rank is raised on all. `local` says that the others take no part."""
+@contextmanager
+def refusing_together(local: bool) -> Iterator[None]:
+    """What the block refuses on one rank is raised on all. `local` says that the other ranks take no part."""
     try:
-        plan = make_plan()
+        yield
     except LedgerError as error:
         if not local and shards.grouped():
             refuse_together(error)
         raise
+
+
+def start_recording(plan: SamplerPlan | StreamPlan, local: bool) -> Session:
+    """Make the session, and start up unless a process group or a framework may still come."""
     session = Session(plan)
     assert plan.path is not None
     if session.stands_by:
-        return session, plan
+        return session
     registry.claim(plan.path, session)
     try:
         if local or shards.grouped():
             session.start()
-        elif isinstance(
-            plan.path, Path
-        ):  # a process group may still come, so only what this process can see is checked now
+        elif isinstance(plan.path, Path):
+            # A process group may still come, so only what this process can see is checked now.
             RunDirectory.find(plan.path)
             check_free(plan.path)
     except BaseException:
         session.close(0.0)
         raise
-    return session, plan
+    return session
 
 
 def start_replay(plan: ReplayPlan) -> Session:

@@ -16,7 +16,7 @@ from ledger.stream.source import Stream
 
 
 class StreamFetcher(Fetcher):
-    """A subclass or a wrapper of the user's still has its say."""
+    """Unpacks the loaded batches, and passes them through the user's subclass or wrapper, if there is one."""
 
     def __init__(self, users: UsersLoader, stream: Stream, for_passes: bool = True) -> None:
         super().__init__(users, "each", hashed=False, for_passes=for_passes, key_finder=stream.key_finder)

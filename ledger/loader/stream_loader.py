@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 class StreamLoader(LedgerLoader[T]):
-    """It has no sampler, and cannot reach a sample by its index."""
+    """The loader for an `IterableDataset`. It has no sampler, and cannot reach a sample by its index."""
 
     _plan: StreamPlan | StreamReplayPlan
 

@@ -15,7 +15,7 @@ from ledger.errors import DataChanged, LedgerError, warn
 from ledger.format.attempts import Joined, Streamed
 from ledger.format.bookmarks import Cut
 from ledger.format.states import BatchLayout, Origin, SavedStream, State
-from ledger.loader import checkpoint
+from ledger.loader import checkpoint, compatibility
 from ledger.loader.plan import Resumption, Start
 from ledger.loader.recording_plan import RecordingPlan
 from ledger.loader.stream_options import StreamOptions, make_stream
@@ -92,7 +92,10 @@ class StreamPlan(RecordingPlan):
 
     @property
     def _ranks_share_passes(self) -> bool:
-        """Also under `forever`. Accelerate ends a step with each pass, so with accumulation they have to."""
+        """Whether all ranks end each pass together, even under `forever`.
+
+        Accelerate ends a step with each pass, so with accumulation they have to.
+        """
         steps_by_pass = self._dealing is not None and self._dealing.whole_batches and self.accumulate > 1
         return self.options.stops_together or self._scatter is not None or steps_by_pass
 
@@ -136,7 +139,10 @@ class StreamPlan(RecordingPlan):
         return CatchUp(self.stream, place, had, stretch.since.serial, own_epochs, ahead)
 
     def _catch_up_alone(self) -> Callable[[], Reader]:
-        """After `start_at`, and after a peek has used up the stream that the load had brought to its place."""
+        """Bring this rank's stream to its place without the others.
+
+        That is needed after `start_at`, and after a peek has used up the stream that the load had brought there.
+        """
         assert self._place is not None
         with self.catch_up(self._place, self._stretch, self._own_epochs) as catch_up:
             catch_up.run()
@@ -281,13 +287,13 @@ class StreamPlan(RecordingPlan):
         )
 
     def check_state(self, saved: State, present: State) -> None:
-        """If each rank has its own epochs, only the record shows whether one is under way."""
-        checkpoint.check(saved, present)
+        """Refuse another shape within an epoch. If each rank has its own epochs, the load checks that by the record."""
+        compatibility.check(saved, present)
         if saved.place.phase == "under way" and (change := other_shape(saved, present)):
             raise DataChanged(f"{change} {CANNOT_SPLIT}")
 
     def resumption(self, saved: State, present: State, had: Had | None = None) -> Resumption:
-        """For a pass that has yet to begin, or one that no record has. `stream_resume.py` has the others."""
+        """Go on with a pass that has yet to begin, or that no record has. `stream_resume.py` handles the others."""
         position = checkpoint.position_of(saved)
         target = Target(position.epoch, position.passes, position.batch, position.phase == "done")
 
@@ -295,11 +301,11 @@ class StreamPlan(RecordingPlan):
             self.stream.start_over(None, {})
             self.go_on(saved, Stretch(position), Place(target), None)
 
-        return Resumption(saved, position, self.seed if saved.seed is None else saved.seed, adopt=adopt)
+        return Resumption(saved, position, self.seed_from(saved), adopt=adopt)
 
     def go_on(self, state: State, stretch: Stretch, place: Place, caught_up: Callable[[], Reader] | None) -> None:
         assert state.stream
-        self.use_seed(self.seed if state.seed is None else state.seed)
+        self.use_seed(self.seed_from(state))
         self._use_own_epochs(state.stream.own_epochs)
         self._stretch, self._place, self._caught_up = stretch, place, caught_up
 
@@ -323,11 +329,12 @@ CANNOT_SPLIT = (
 
 
 def shared_part(position: Position, since: Position) -> Position:
-    """Without what is one rank's own."""
+    """The position without the epoch, pass and batch, which under `forever` are one rank's own."""
     return replace(position, epoch=since.epoch, passes=since.passes, phase="fresh", offset=0, batch=0)
 
 
 def other_shape(saved: State, present: State) -> str | None:
+    """A sentence on how the job's shape differs from the saved one, or None."""
     was, now = (
         one.shape.batching().replace("a batch sampler", "batch_size=None")
         + ", all read by rank 0" * bool(one.stream and one.stream.is_dispatched)

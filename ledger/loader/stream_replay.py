@@ -49,17 +49,15 @@ class _Open(NamedTuple):
 def stream_steps(
     history: History, start: int, stop: int | None, ranks: Iterable[int] | int | None, shard_spec: shards.ShardSpec
 ) -> RecordedSteps:
-    """By default, those of this process's own rank."""
+    """The steps that this process replays: by default, those of its own rank."""
     if ranks is None and not shard_spec.local:
         shards.require_group()
     own = shards.locate(*shard_spec)
     steps = RecordedSteps(history, start, stop, own.rank if ranks is None else ranks)
     steps.require_kind(is_stream=True)
-    if (
-        len(steps.ranks or ()) > 1
-        or len(steps.world_sizes) > 1
-        or (ranks is None and {own.world_size} != steps.world_sizes)
-    ):
+    is_one_stream = len(steps.ranks or ()) <= 1 and len(steps.world_sizes) <= 1
+    is_built_for_it = ranks is not None or {own.world_size} == steps.world_sizes
+    if not (is_one_stream and is_built_for_it):
         sizes = " and then ".join(map(str, dict.fromkeys(one.world_size for one in steps.attempts.values())))
         raise LedgerError(
             f"Those steps were recorded on {sizes} rank(s), and a stream is built for one rank of one such job. Replay "
@@ -70,7 +68,7 @@ def stream_steps(
 
 
 class StreamReplayPlan(ReplayPlan):
-    """Each process plays one rank, since a dataset is built for one."""
+    """A `ReplayPlan` for a stream. Each process plays one rank, since a dataset is built for one."""
 
     def __init__(
         self, recorded: RecordedSteps, stream: Stream, into: Location | None, shard_spec: shards.ShardSpec
@@ -108,7 +106,7 @@ class StreamReplayPlan(ReplayPlan):
         return False
 
     def _recorded_batches(self, start: Position) -> Iterator[tuple[BatchInfo, BatchRow]]:
-        """Under `forever`, a step can have batches of two passes."""
+        """The rest of that pass in the record. Under `forever`, a step can also have batches of another pass."""
         playing = self._recorded.passes[start.passes]
         for batch in self._recorded.batches(range(start.step, playing.last_step + 1), self.shard):
             assert batch.recorded is not None
@@ -183,7 +181,7 @@ class StreamReplayPlan(ReplayPlan):
         return HadKeys(path, survey.sections[0])
 
     def _take(self, reader: Reader, recorded: BatchInfo, row: BatchRow) -> BatchInfo:
-        """It passes over the batches that were skipped, or failed to load."""
+        """Load that batch and check it against the record, passing over those that were skipped or failed to load."""
         while (loaded := reader.take()) is not None and loaded.number < recorded.number:
             pass
         if recorded.stream is None:
@@ -237,6 +235,7 @@ def _dispatched(attempt: Attempt) -> Rounds | None:
 
 
 def _reads_alike(earlier: Attempt, later: Attempt, recorded: RecordedSteps) -> bool:
+    """Whether the later attempt went on with the earlier one's stream, with no change of data or exclusions."""
     between = (one for one, _ in recorded.history.ancestors if earlier.number < one.number <= later.number)
     return earlier is later or not any(one.change or one.excluded_file != earlier.excluded_file for one in between)
 

@@ -35,7 +35,7 @@ class Survey(NamedTuple):
 
 
 class _Keys:
-    """Those of one pass before a cut, in pieces."""
+    """The keys that one pass had before a cut, read in pieces."""
 
     def __init__(self, history: History, cut: Cut, number: int, epoch: int) -> None:
         self._history, self._cut, self._number, self._epoch = history, cut, number, epoch
@@ -64,7 +64,7 @@ class _Keys:
 
 
 def write_had(history: History | None, cut: Cut, passes: range, epochs: range, path: Path) -> Survey:
-    """The file gets a section for each of the passes."""
+    """Write the keys that those passes had before the cut to a file, with a section for each pass."""
     if history is None:
         return Survey("only the record says which samples it has had, and the state is from another run")
     sections, hindrance, has_packs, first_step = [], None, False, cut.step
@@ -86,7 +86,7 @@ def write_had(history: History | None, cut: Cut, passes: range, epochs: range, p
 def share_had(
     recording: Recording, history: History | None, since: Position, passes: range, epochs: range
 ) -> tuple[dict[int, HadKeys], Survey]:
-    """On every process. Only rank 0 has the history."""
+    """Have rank 0 write that file, and fetch it to every node. Every process calls this; only rank 0 has `history`."""
     coordinator, run_id = recording.coordinator, recording.directory.run_id
 
     def write(_: Any) -> tuple[str, Survey]:

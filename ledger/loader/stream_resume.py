@@ -20,7 +20,7 @@ from msgspec.structs import replace
 from ledger.errors import DataChanged
 from ledger.format.attempts import Change
 from ledger.format.states import State
-from ledger.loader import checkpoint, stream_restart
+from ledger.loader import checkpoint, compatibility, stream_restart
 from ledger.loader.branching import Branching, Offers, fingerprint_of
 from ledger.loader.plan import Resumption
 from ledger.loader.resume import Agreed, noting_changes, settled
@@ -61,7 +61,7 @@ class _Brief(msgspec.Struct):
 
 
 class StreamLoading:
-    """One load, on one process."""
+    """One process's part in loading a stream's state."""
 
     def __init__(self, plan: StreamPlan, branching: Branching, read: Callable[[], State], present: State) -> None:
         self._plan, self._branching, self._read, self._present = plan, branching, read, present
@@ -71,7 +71,7 @@ class StreamLoading:
 
     def agree(self) -> Agreed:
         brief = msgspec.convert(self._branching.ask(self._offer, self._brief_all, for_each=True), _Brief, str_keys=True)
-        saved = self._saved(brief.was_peek)
+        saved = checkpoint.settle_peek(self._read(), brief.was_peek)
         resumption = None
         change = brief.change if brief.is_within else None
         with noting_changes(self._plan):
@@ -85,15 +85,11 @@ class StreamLoading:
         adapted = resumption or self._restarted(saved, brief, change or "")
         return settled(self._branching, lambda: adapted)
 
-    def _saved(self, was_peek: bool) -> State:
-        saved = self._read()
-        return dataclasses.replace(saved, place=saved.if_peek) if was_peek and saved.if_peek else saved
-
     # Where each rank stood.
 
     def _offer(self) -> dict[str, Any]:
         saved = self._read()
-        checkpoint.check(saved, self._present)
+        compatibility.check(saved, self._present)
         self._branching.flush()
         return {"state": fingerprint_of(saved), "rank": self._plan.shard.rank, "workers": self._plan.stream.workers}
 
@@ -103,10 +99,11 @@ class StreamLoading:
         return Span(self._history, saved.stream.since.serial, position.step, position.serial) if self._history else None
 
     def _brief_all(self, offers: Offers) -> list[Any]:
-        """On rank 0."""
+        """On rank 0: read from the record where each rank's stream stood, and make each process its `_Brief`."""
         require_same("state", [one["state"] for one in offers])
         self._history = self._branching.history_of(self._read())
-        saved = self._saved(was_peek := self._branching.was_peek(self._read(), self._history))
+        was_peek = self._branching.was_peek(self._read(), self._history)
+        saved = checkpoint.settle_peek(self._read(), was_peek)
         assert saved.stream
         position, span, ranks = checkpoint.position_of(saved), self._span(saved), range(saved.shape.world_size)
         if saved.stream.own_epochs:
@@ -138,6 +135,7 @@ class StreamLoading:
     # The same shape.
 
     def _exact(self, saved: State, brief: _Brief) -> Resumption:
+        """Bring the stream to the saved place. Raises `DataChanged` if its batches are not the record's."""
         plan, place, warnings = self._plan, brief.place, list[str]()
         assert saved.stream
         stretch = self._stretch(checkpoint.position_from(saved.stream.since), saved.stream.had_until, brief)[0]
@@ -150,11 +148,7 @@ class StreamLoading:
             is_unchecked = place.start is None or not place.checks
             facts = {"rank": plan.shard.rank, "epoch": target.epoch, "batch": target.batches}
             warnings = catch_up.warnings + [_UNCHECKED.format(**facts)] * is_unchecked
-        elif (
-            place.latest
-            and plan.stream.lasts
-            and any(has_cursor(one.values) and not one.has_ended for one in place.latest.workers)
-        ):
+        elif plan.stream.lasts and _was_left_midway(place):
             warnings.append(_LEFT_EARLY)
         if saved.shape.excluded and not self._present.shape.excluded:
             warnings.append(stream_restart.DROPPED_EXCLUSIONS)
@@ -164,8 +158,8 @@ class StreamLoading:
                 self._follow(place, is_same_shape=brief.change is None)
             plan.go_on(saved, stretch, replace(place, target=target), catch_up.adopt() if catch_up else None)
 
-        position = checkpoint.on_shape(_at(checkpoint.position_of(saved), target), saved.shape, self._present.shape)
-        return Resumption(saved, position, plan.seed if saved.seed is None else saved.seed, (), warnings, adopt)
+        position = compatibility.on_shape(_at(checkpoint.position_of(saved), target), saved.shape, self._present.shape)
+        return Resumption(saved, position, plan.seed_from(saved), (), warnings, adopt)
 
     def _follow(self, place: Place, is_same_shape: bool) -> None:
         if place.start is None:
@@ -174,7 +168,10 @@ class StreamLoading:
             self._plan.stream.follow(place.start, place.latest, is_same_shape)
 
     def _catch_up_all(self, catch_up: CatchUp | None, saved: State) -> None:
-        """In slices, so that no rank waits long for another, and an error on one stops them all."""
+        """Read all ranks' streams up to their places.
+
+        They do so in slices, so that no rank waits long for another, and an error on one stops them all.
+        """
         progress, size = _Progress(), _FIRST_SLICE
 
         def offer() -> dict[str, Any]:
@@ -229,11 +226,12 @@ class StreamLoading:
         return brief.place.target.epoch - brief.place.target.number + brief.passes[0]
 
     def _restarted(self, saved: State, brief: _Brief, change: str) -> Resumption:
+        """Start the epoch again without the keys that it has had, or start the next one if those cannot be told."""
         plan, present, (first, last) = self._plan, self._present, brief.passes
         assert saved.stream
         assert present.stream
         last = max(last, first, saved.stream.had_until or 0)
-        position = checkpoint.on_shape(checkpoint.position_of(saved), saved.shape, present.shape)
+        position = compatibility.on_shape(checkpoint.position_of(saved), saved.shape, present.shape)
         since = _at(position, Target(self._first_epoch(brief), first, 0, False))
         stretch, survey = self._stretch(since, last, brief)
         if survey.hindrance is not None:
@@ -254,13 +252,19 @@ class StreamLoading:
             plan.go_on(state, stretch, brief.place, None)
 
         noted = Change(what, keeps_indices=True, within_pass=first, ends_pass=survey.hindrance is not None)
-        seed = plan.seed if saved.seed is None else saved.seed
+        seed = plan.seed_from(saved)
         return Resumption(state, since, seed, (), [what, *survey.doubts], adopt, change=noted, adapted_from=saved)
 
 
 def _at(position: Position, target: Target) -> Position:
     position = replace(position, epoch=target.epoch, passes=target.number, offset=target.batches, batch=target.batches)
     return replace(position, phase="done" if target.is_done else "under way" if target.batches else "fresh")
+
+
+def _was_left_midway(place: Place) -> bool:
+    """Whether the pass before was left early, by a dataset that goes on from where it stopped."""
+    notes = place.latest.workers if place.latest else []
+    return any(has_cursor(one.values) and not one.has_ended for one in notes)
 
 
 def _other_workers(found: dict[int, Place], offers: Offers) -> str | None:

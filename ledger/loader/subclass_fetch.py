@@ -134,6 +134,7 @@ class Relay:
             raise Unpaired(f"{self._name} ended before it had passed on all the batches of the epoch. {_RECIPE}")
 
     def _stand_in(self) -> Any:
+        """A twin of the user's object, in which torch's iterator is this relay."""
         users = self._users
         plain = users.plain if users.subclass_iterates else DataLoader.__new__(DataLoader)
         if not users.subclass_iterates:
@@ -168,6 +169,7 @@ class Relay:
             self._ready.append(request)
 
     def _pair(self, output: Any, previous: _Given | None) -> _Given:
+        """The batch that went into the user's code and has now come out as `output`. Raises if they do not pair off."""
         given = list(self._given)
         if given and output is given[0].payload:
             return self._given.popleft()

@@ -60,8 +60,7 @@ class UsersLoader:
     def subclass_iterates(self) -> bool:
         """Whether the `DataLoader` is of a subclass that has a part in making the batches."""
         kind = torch_twin(type(self.plain))
-        own = any(getattr(kind, name) is not getattr(DataLoader, name) for name in ("__iter__", "_get_iterator"))
-        return own
+        return any(getattr(kind, name) is not getattr(DataLoader, name) for name in ("__iter__", "_get_iterator"))
 
     @property
     def iterates_itself(self) -> bool:
@@ -94,6 +93,7 @@ def _only_wraps(outer: DataLoader[Any], inner: DataLoader[Any]) -> bool:
 
 
 def examine(given: Any) -> UsersLoader:
+    """Find the `DataLoader` in what the user has passed, or make one around a bare stream."""
     if isinstance(given, IterableDataset) and not isinstance(given, DataLoader):
         # webdataset's WebLoader is a pipeline whose first stage is a DataLoader, and often its only one.
         stages = getattr(given, "pipeline", None)

@@ -92,8 +92,7 @@ class Witness:
     """Follows one loader. What happens from a step's first batch to the next step's is taken to be that step's work.
 
     It says nothing until the loader has shown itself to be one for training, by two steps in a row with work and a
-    step of an optimizer. Each
-    kind of warning is given once.
+    step of an optimizer. Each kind of warning is given once.
     """
 
     def __init__(self) -> None:
@@ -146,6 +145,7 @@ class Witness:
         self._stepped_early.clear()
 
     def _judge_step(self) -> None:
+        """Decide whether the step that has just ended was trained on, and whether the optimizer stepped with it."""
         if _optimizers.steps != self._steps_at_batch and not self._stepped_early:
             self._agreed, self._parted_in_a_row = self._agreed + 1, 0
         elif self._has_work():

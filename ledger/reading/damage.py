@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from ledger.errors import LedgerError
 from ledger.format import bookmarks, finished
 from ledger.format.columns import scan_column
-from ledger.format.journals import set_aside_in
 from ledger.format.lookups import Lookup, LookupGone, lookup_names
 from ledger.format.reach import read_reach
+from ledger.format.segments import set_aside_in
 from ledger.format.storage import RESTORE
 from ledger.format.tables import BATCHES, BOOKMARKS, SKIPS, TABLES
 from ledger.reading.history import History

@@ -11,8 +11,9 @@ from ledger.format import finished
 from ledger.format.attempts import Attempt, attempt_numbers, read_attempt
 from ledger.format.directory import RunDirectory
 from ledger.format.finished import FinishedFile, OpenFile
-from ledger.format.journals import JournalReader, Spans, segments_in
+from ledger.format.journals import JournalReader, Spans
 from ledger.format.reach import read_reach
+from ledger.format.segments import segments_in
 from ledger.format.tables import BATCHES, TABLES, Table
 from ledger.reading import unsealed
 

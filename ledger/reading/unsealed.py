@@ -16,7 +16,8 @@ import pyarrow as pa
 from ledger.arrays import Ints
 from ledger.format import tables
 from ledger.format.frame_scan import Scanned, cut_at, edges_of, payloads_of
-from ledger.format.journals import Segment, Spans
+from ledger.format.journals import Spans
+from ledger.format.segments import Segment
 from ledger.format.tables import TABLES, Table
 from ledger.reading.scratch import Scratch
 

@@ -13,7 +13,7 @@ from ledger.buckets.urls import url_in
 from ledger.errors import LedgerError, disk
 from ledger.format.bucket_storage import BucketStorage
 from ledger.format.directory import RunDirectory
-from ledger.format.journals import Segment, segments_in
+from ledger.format.segments import Segment, segments_in
 from ledger.format.spooled_storage import SpooledStorage
 from ledger.format.storage import LocalStorage
 from ledger.recording.drift import Drift, Status
@@ -32,7 +32,7 @@ def closed_list(directory: RunDirectory, token: str) -> Path:
 
 
 def segments_of_rank_0(directory: RunDirectory) -> list[tuple[Segment, Path]]:
-    """Its own, and its copies. On a shared disk, the other processes' own are beside them."""
+    """Rank 0's own segments, and its copies. On a shared disk the other processes' own lie beside them."""
     return [entry for entry in segments_in(directory.journal) if not entry[0].process] + segments_in(directory.gathered)
 
 
@@ -66,6 +66,7 @@ class Collector:
                     self._standings[process] = Standing(status, True)
 
     def take(self, report: Report, body: memoryview) -> Receipt:
+        """Write a report's bytes to rank 0's disk, and note where its process stands."""
         process, held, found = report.process, [], {}
         folder = self._directory.gathered if process else self._directory.journal
         try:

@@ -83,7 +83,7 @@ class Coordinator:
         return {"hosts": hosts, "node": socket.gethostname(), "port": port, "token": token}
 
     def _send_address(self, processes: Sequence[int]) -> list[int]:
-        """Returns those that have not asked for it."""
+        """Give the helper's address to those processes. Returns the ones that have not asked for it yet."""
         # An answer repeats its question, because torchrun's store keeps the keys of a job that it restarted.
         store, silent = self._default_store, []
         for process in processes:
@@ -166,7 +166,7 @@ class Coordinator:
         return [offer["value"] for offer in offers]
 
     def _announce(self, helper: Helper, verdict: dict[str, Any], each: list[dict[str, Any]], came: set[int]) -> None:
-        """It waits until the others have the verdict, since the helper ends with this process."""
+        """Give out the verdict, and wait until the others have it, since the helper ends with this process."""
         text, *texts = (msgspec.json.encode(one).decode() for one in (verdict, *each))
         message = Announce(self._round, text, texts)
         for _ in polls(_GRACE + 4 * self._least_pause):
@@ -177,7 +177,7 @@ class Coordinator:
 
     @property
     def _least_pause(self) -> float:
-        """So that all the processes together do not ask the helper more often than it can answer."""
+        """The pause between a process's questions, so that all together do not ask more than the helper can answer."""
         return self.size / OPTIONS.reports_per_interval
 
     def _offer_and_wait(self, outcome: dict[str, Any], occasion: str) -> dict[str, Any]:

@@ -139,7 +139,10 @@ class Drift:
 
 
 def doubts_of_left_out(all_: list[LeftOut]) -> list[str]:
-    """A dataset that asks `unseen` before it splits itself comes to each key on every rank, or in every worker."""
+    """Warn unless the streams came to each key that the epoch had had exactly once.
+
+    A dataset that asks `unseen` before it splits itself comes to each key on every rank, or in every worker.
+    """
     first, met = all_[0], sum(one.met for one in all_)
     readers = max(one.readers for one in all_)
     if met in {first.had * times for times in ((1, readers, first.ranks, readers * first.ranks) if readers else (1,))}:

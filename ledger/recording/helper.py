@@ -55,7 +55,7 @@ class Helper:
         return messages.call(self.endpoint(), message, answer, seconds)
 
     def announce(self, message: Announce, seconds: float) -> list[int]:
-        """Returns the processes that have asked for the verdict.
+        """Give the helper a verdict. Returns the processes that have asked for it.
 
         An answer can be lost on its way, and then they ask again. So every later helper is given the verdict too.
         """
@@ -72,7 +72,7 @@ class Helper:
         return int(line)
 
     def _launch(self) -> str:
-        """Returns the process's one line: its port, or what went wrong."""
+        """Start the process. Returns its one line: its port, or what went wrong."""
         self._end_process()
         try:
             self.process = process = start_child("ledger.recording.server")

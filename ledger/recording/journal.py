@@ -1,4 +1,4 @@
-"""Writing, copying and removing journal files. `ledger/format/journals.py` names, lists and reads them."""
+"""Writing, copying and removing journal files. `ledger/format/segments.py` names and lists them."""
 
 import os
 import shutil
@@ -10,8 +10,8 @@ from pathlib import Path
 from ledger.errors import LedgerError, disk, disk_error
 from ledger.format.atomic import atomic_file, sync_folder
 from ledger.format.directory import RunDirectory
-from ledger.format.journals import DAMAGED, Segment, segments_in
-from ledger.format.storage import is_gone
+from ledger.format.segments import DAMAGED, Segment, segments_in
+from ledger.format.storage import read_part, unless_gone
 from ledger.recording.options import OPTIONS
 from ledger.recording.trouble import warn_from_thread
 
@@ -33,16 +33,9 @@ class SegmentFile:
     complete: bool = False
 
     def read(self, at: int, length: int) -> bytes | None:
-        """None if the file is gone."""
-        try:
-            with open(self.path, "rb") as file:
-                file.seek(at)
-                data = file.read(length)
-        except OSError as error:
-            if is_gone(error):
-                return None
-            raise disk_error("read", self.path, error) from error
-        if len(data) != length:
+        """Those bytes, or None if the file is gone."""
+        data = read_part(self.path, at, length)
+        if data is not None and len(data) != length:
             raise LedgerError(f"{self.path} was cut short by another program.")
         return data
 
@@ -99,7 +92,7 @@ class Journal:
             self._may_be_gone = True
 
     def _restore(self) -> None:
-        """The bytes of a file that was removed are still there while it is open."""
+        """Write the open segment again if it has been removed. Its bytes are still there while it is open."""
         if (file := self._file) is not None and not os.path.exists(file.path):
             file.path.parent.mkdir(parents=True, exist_ok=True)
             os.lseek(self._descriptor, 0, os.SEEK_SET)
@@ -175,8 +168,8 @@ def write_copy(path: Path, at: int, data: memoryview, final: bool) -> int:
 
 def remove_segment(path: Path, damaged: bool = False) -> None:
     """Remove a segment whose frames are safe elsewhere. A damaged one is set aside, for `verify` to name."""
-    try:
-        os.replace(path, f"{path}{DAMAGED}") if damaged else os.unlink(path)
-    except OSError as error:
-        if not is_gone(error):
-            raise disk_error("remove", path, error) from error
+    with unless_gone("remove", path):
+        if damaged:
+            os.replace(path, f"{path}{DAMAGED}")
+        else:
+            os.unlink(path)

@@ -55,7 +55,10 @@ class Leader(Sender):
         return self._interval
 
     def _note_reach(self) -> None:
-        """By now, every rank should have sent what this one had a while ago, unless it is known to be slower."""
+        """Write how far the record should reach.
+
+        By now every rank should have sent what this one had a while ago, unless it is known to be slower.
+        """
         now, recent = time.monotonic(), self._reached
         is_known = self._size == 1 or now - self._began >= OPTIONS.last_moments_seconds / 2  # all have reported by then
         if is_known and (not recent or now - recent[-1][0] >= OPTIONS.last_moments_seconds / 2):
@@ -106,14 +109,17 @@ class Leader(Sender):
         self._forget(file)  # the helper removes it, once it is sealed
 
     def flush(self, seconds: float) -> None:
-        """Its journal is on rank 0's disk."""
+        """There is nothing to wait for, since this journal is on rank 0's disk."""
 
     def _open_ranks(self) -> list[int]:
         others = self._others
         return [one for one in range(1, self._size) if one not in others or not others[one].closed]
 
     def finish(self, seconds: float, patient: bool) -> str | None:
-        """Without `patient`, the job may be failing, and ranks that no longer move are not waited for."""
+        """Wait for the other ranks to close, and seal the rest. Returns what was left undone, if anything.
+
+        Without `patient`, the job may be failing, and ranks that no longer move are not waited for.
+        """
         self._closing = True
         self.wake()
         began, seen, is_stuck = time.monotonic(), None, False
@@ -143,7 +149,7 @@ class Leader(Sender):
         return len(reached) == self._size - 1 and min(reached) >= (attempt, steps)
 
     def _seal_the_rest(self, is_whole: bool) -> None:
-        """`is_whole` says that the job has come to an orderly end, so that nothing at all should be missing."""
+        """Seal all journals. `is_whole` says that the job has ended in order, so that nothing should be missing."""
         attempt, own = self._progress.reached
         reached = [own, *(one.status.steps for one in self._others.values() if one.status.attempt == attempt)]
         try:

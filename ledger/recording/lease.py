@@ -21,7 +21,7 @@ _HEADS_OF_THE_LIVING = 3
 
 
 def take(bucket: BucketStorage) -> Writer:
-    """It waits for the lease of a dead job to run out, and refuses within seconds if the holder is alive."""
+    """Take the lease. This waits for a dead job's to run out, and refuses within seconds if the holder is alive."""
     own, heads, end = uuid.uuid4().hex[:16], set[tuple[Writer, float]](), time.monotonic() + 3 * OPTIONS.lease_seconds
     while time.monotonic() < end:
         writer = Writer(max((one.generation + 1 for one, _ in _objects(bucket)), default=0), own)
@@ -74,7 +74,7 @@ def is_taken_over(bucket: BucketStorage, writer: Writer) -> bool:
 
 
 def remove_leftovers(bucket: BucketStorage, writer: Writer, needed: set[str]) -> None:
-    """What earlier writers have left, and this one's own objects that its head no longer names."""
+    """Remove what earlier writers have left, and this one's own objects that its head no longer names."""
     for one, ending in _objects(bucket):
         if one <= writer and one.object(ending) not in needed:
             bucket.delete(one.object(ending))

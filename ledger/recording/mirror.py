@@ -14,9 +14,10 @@ from ledger.format.catalog import Catalog, Chunk, Head, Writer
 from ledger.format.directory import RunDirectory, marker_for
 from ledger.format.finished import MANIFEST
 from ledger.format.fixed_view import is_own_object, is_small
-from ledger.format.journals import HEADER_SIZE, Segment, Spans
+from ledger.format.journals import Spans
+from ledger.format.segments import Segment, read_segment
 from ledger.format.spooled_storage import UPLOADED, SpooledStorage, read_uploaded
-from ledger.format.storage import MARKER, LocalStorage, is_gone
+from ledger.format.storage import MARKER, LocalStorage
 from ledger.format.tables import BATCHES, PEEKS, TABLES
 from ledger.recording import lease
 from ledger.recording.collector import segments_of_rank_0
@@ -64,7 +65,7 @@ class Mirror:
         return not waiting
 
     def _read_small(self, ending: str = "") -> dict[str, bytes]:
-        """One that has gone from the spool, as a cleaner of temporary files may see to, stays as it was."""
+        """Read the small files with that ending. One that a cleaner of temporary files has removed stays as it was."""
         names = [MARKER, *(f"{folder}/{name}" for folder in ("attempts", "peeks") for name in self._local.list(folder))]
         for name in names:
             if is_small(name) and name.endswith(ending):
@@ -75,7 +76,7 @@ class Mirror:
         return {name: data for name, (_, data) in self._small.items() if name.endswith(ending)}
 
     def _restore(self, small: dict[str, bytes]) -> None:
-        """The job needs them too."""
+        """Put back the small files that have gone from the spool, since the job needs them too."""
         for name, data in small.items():
             if not self._local.exists(name):
                 self._local.put(name, data)
@@ -83,8 +84,10 @@ class Mirror:
             self._local.put(UPLOADED, msgspec.json.encode(self._uploaded))
 
     def _upload_files(self, manifest: list[str]) -> set[str]:
-        """In the order in which they were written. After an outage it stops in time to renew the lease, and returns
-        those that are left."""
+        """Upload the finished files, oldest first. Returns those that are left.
+
+        After an outage there can be many, so it stops in time to renew the lease.
+        """
         columns = [f"{folder}/{name}" for folder in ("keys", "excluded") for name in self._local.list(folder)]
         names = [
             name for name in dict.fromkeys(columns + manifest) if name not in self._uploaded and is_own_object(name)
@@ -117,16 +120,7 @@ class Mirror:
                 self._sent.get(segment)
                 or self._spans(segment.attempt).reach(segment.process, segment.start) - segment.start
             )
-            with disk("read", path):
-                try:
-                    with open(path, "rb") as file:
-                        header = file.read(HEADER_SIZE)
-                        file.seek(at)
-                        data = file.read()
-                except OSError as error:
-                    if not is_gone(error):
-                        raise
-                    continue
+            header, data = read_segment(path, at)
             if data:
                 chunks += [Chunk(segment.name, 0, header)] * bool(at) + [Chunk(segment.name, at, data)]
         return chunks

@@ -20,7 +20,7 @@ def is_copy(attempt: Attempt) -> bool:
 
 
 def copy_of(attempt: Attempt) -> dict[str, Any]:
-    """Without the list of processes, which is long, and would go to each of them."""
+    """An attempt as the other nodes keep it: without the list of processes, which is long."""
     return dict(msgspec.to_builtins(replace(attempt, processes=())))
 
 
@@ -35,7 +35,7 @@ def copies_after(directory: RunDirectory, number: int) -> list[dict[str, Any]]:
 
 
 def keep_copies(directory: RunDirectory, copies: Iterable[dict[str, Any]]) -> None:
-    """A file that a rank 0 has written here stays."""
+    """Write those attempts into this node's directory. A file that a rank 0 has written here stays."""
     for fields in copies:
         attempt = msgspec.convert(fields, Attempt)
         try:
@@ -47,7 +47,7 @@ def keep_copies(directory: RunDirectory, copies: Iterable[dict[str, Any]]) -> No
 
 
 def take_over(directory: RunDirectory) -> list[int]:
-    """On rank 0. Returns the attempts that another node has led. Their copies then name only files that are here."""
+    """On rank 0: find the attempts that another node has led, and let their copies name only files that are here."""
     led_elsewhere = []
     for number in attempt_numbers(directory.storage):
         try:

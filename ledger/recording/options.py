@@ -1,6 +1,6 @@
 """The sizes and intervals by which journals are cut, sent and sealed."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 
 @dataclass(slots=True)
@@ -55,3 +55,9 @@ class RecordingOptions:
 
 OPTIONS = RecordingOptions()
 """This process's options. They are read at each use, so a test can lower them to make a short run act as a long one."""
+
+
+def use_options(options: RecordingOptions) -> None:
+    """Let a child process work with the options of the process that started it."""
+    for name, value in asdict(options).items():
+        setattr(OPTIONS, name, value)

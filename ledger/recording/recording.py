@@ -21,7 +21,7 @@ from ledger.format.catalog import Writer
 from ledger.format.columns import write_column
 from ledger.format.directory import Location, RunDirectory
 from ledger.format.fixed_view import settle_copy
-from ledger.format.journals import segments_in
+from ledger.format.segments import segments_in
 from ledger.format.storage import LocalStorage
 from ledger.order.adapters import Probe
 from ledger.order.batches import Shard
@@ -163,7 +163,7 @@ class Recording:
         return {"keys_file": files.get("key"), "excluded_file": files.get("index", files.get("excluded_key"))}
 
     def _compare_probes(self, offered: list[Any]) -> tuple[list[str], dict[str, Any]]:
-        """On rank 0. Returns warnings, and the attempt's fields that say how the job is split."""
+        """On rank 0: compare the samplers' orders. Returns warnings, and the attempt's fields for its shape."""
         info, probes = self._info, [Probe(*one) for one in offered]
         doubts = startup.check_probes(self._offers, probes, info.splits_itself, info.names_shard)
         processes = tuple(Process(one["rank"], at, one["host"], one["device"]) for at, one in enumerate(self._offers))
@@ -287,7 +287,7 @@ class Recording:
         self.attempt, self.attempt_id = attempt, attempt_id
 
     def close(self, seconds: float, quietly: bool = False, patient: bool = True) -> None:
-        """Without `patient`, the job may be failing, and the other ranks stuck."""
+        """Finish the gather and any upload. Without `patient`, the job may be failing, and the other ranks stuck."""
         if self._gather is None:
             return
         gather, end = self._gather, time.monotonic() + seconds
@@ -296,10 +296,9 @@ class Recording:
             undone = gather.finish(seconds, patient and not quietly)
         finally:
             self._release()
-            if self._upload is not None and (
-                unsent := self._upload.close(max(_FAILING_SECONDS, end - time.monotonic()))
-            ):
-                warn_from_thread(unsent) if quietly else warn(unsent)
+            left = max(_FAILING_SECONDS, end - time.monotonic())
+            if self._upload is not None and (unsent := self._upload.close(left)):
+                (warn_from_thread if quietly else warn)(unsent)
         if undone and not (quietly and self.coordinator.process == 0):
             warn(
                 f"{undone} Nothing is lost: the journal is in {self.directory.journal} on that node, and the "

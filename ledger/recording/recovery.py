@@ -14,8 +14,9 @@ from ledger.format.attempts import attempt_numbers, read_attempt, write_attempt
 from ledger.format.directory import MARKER, Location, PathLike, RunDirectory, absolute
 from ledger.format.finished import FinishedFile, OpenFile
 from ledger.format.fixed_view import settle_copy
-from ledger.format.journals import JournalReader, Segment, journal_folder, segments_in
+from ledger.format.journals import JournalReader
 from ledger.format.reach import read_reach, write_reach
+from ledger.format.segments import Segment, journal_folder, segments_in
 from ledger.format.spooled_storage import UPLOADED, SpooledStorage
 from ledger.format.storage import LocalStorage, read_required
 from ledger.format.tables import BATCHES, TABLES, Table
@@ -66,7 +67,7 @@ def _recover_in_bucket(url: Url, others: list[Location]) -> Sealed:
 
 
 def _restore_marker(directory: RunDirectory, earlier: Path) -> None:
-    """A cleaner of temporary files takes the oldest first. The spool's place says which run it is of."""
+    """Write an earlier spool's `ledger.json` again, if a cleaner of temporary files has removed it."""
     if not (earlier / MARKER).exists() and spool.holds_batches(earlier):
         RunDirectory.create(earlier, directory.run_id)
 
@@ -136,7 +137,7 @@ def _has_led(directory: RunDirectory) -> bool:
 
 
 def _check_parts(parts: list[RunDirectory]) -> set[int]:
-    """Raise if they have gone different ways. Returns all their attempts."""
+    """Raise if those parts of a run have gone different ways. Returns the numbers of all their attempts."""
     first: dict[int, RunDirectory] = {}
     for part in parts:
         for number in attempt_numbers(part.storage):
@@ -187,11 +188,9 @@ def _join(directory: RunDirectory, part: RunDirectory, sealed: Sealed) -> None:
 def _join_file(
     directory: RunDirectory, table: Table, files: list[FinishedFile], theirs: FinishedFile, opened: OpenFile
 ) -> tuple[FinishedFile, int] | None:
-    """Both nodes may have sealed the same journal, so rows are compared."""
-    steps, columns = (
-        (theirs.first_step, theirs.last_step),
-        [name for name in _NAMES_A_ROW if name in table.schema.names],
-    )
+    """Write the rows of their file that this run lacks. Both nodes may have sealed the same journal."""
+    steps = theirs.first_step, theirs.last_step
+    columns = [name for name in _NAMES_A_ROW if name in table.schema.names]
     rows = pa.concat_tables(opened.read(*steps, table.full_schema.names))
     for file in files:
         if file.attempt == theirs.attempt and file.first_step <= steps[1] and file.last_step >= steps[0]:

@@ -18,7 +18,8 @@ from ledger.errors import LedgerError
 from ledger.format import finished, tables
 from ledger.format.atomic import DRAFT
 from ledger.format.directory import RunDirectory
-from ledger.format.journals import JournalReader, Segment, Spans, segments_in
+from ledger.format.journals import JournalReader, Spans
+from ledger.format.segments import Segment, segments_in
 from ledger.format.storage import Storage, list_folder
 from ledger.format.tables import BATCHES, TABLES, Table
 from ledger.recording.journal import remove_segment

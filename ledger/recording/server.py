@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -20,7 +20,7 @@ from ledger.errors import LedgerError
 from ledger.recording import messages, shared_files
 from ledger.recording.collector import Collector, trouble_of
 from ledger.recording.messages import Announce, Collect, Download, Message, Offer, Receipt, Report
-from ledger.recording.options import OPTIONS, RecordingOptions
+from ledger.recording.options import RecordingOptions, use_options
 
 LOOPBACK = "127.0.0.1"
 _SILENCE_SECONDS = 5.0
@@ -147,8 +147,7 @@ def main() -> None:
     if not line:
         return
     settings = msgspec.json.decode(line, type=Settings)
-    for name, value in asdict(settings.options).items():
-        setattr(OPTIONS, name, value)
+    use_options(settings.options)
     sys.setswitchinterval(0.0005)  # so that messages are answered during a sealing
     try:
         server = Server(settings)

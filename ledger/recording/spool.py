@@ -19,15 +19,15 @@ from ledger.errors import LedgerError, warn
 from ledger.format.attempts import attempt_numbers, read_attempt
 from ledger.format.bucket_storage import BucketStorage, bucket_errors
 from ledger.format.directory import Location, RunDirectory
-from ledger.format.journals import segments_in
 from ledger.format.paths import expanded
+from ledger.format.segments import segments_in
 from ledger.format.spooled_storage import SpooledStorage, read_uploaded
 from ledger.format.storage import LocalStorage, list_folder
 from ledger.format.tables import TABLES
 from ledger.recording.lock import try_lock
 from ledger.recording.options import OPTIONS
 from ledger.recording.trouble import Trouble, warn_from_thread
-from ledger.recording.uploader import Away, Holding, Standing
+from ledger.recording.uploader import Away, Holding, UploadStatus
 from ledger.recording.waiting import deadline_seconds
 
 _SLACK_SECONDS = 30.0
@@ -49,7 +49,7 @@ class Upload:
     """Rank 0's handle on its uploader. Nothing that fails there is raised once training has begun."""
 
     def __init__(self, url: Url, must_exist: bool = False) -> None:
-        """It takes the lease."""
+        """Start the uploader, and take the lease."""
         self._url, root = url, spool_root()
         self.remote = Remote("ledger.recording.uploader:Uploader", url, root, OPTIONS, None)
         # A loader that starts in mid-job, as one for validation may, waits out an outage as long as it can.
@@ -101,16 +101,19 @@ class Upload:
         return trouble
 
     def _watch(self) -> None:
-        """Each call also starts the uploader anew if it has died."""
+        """Pass the uploader's trouble on as warnings. Each question also starts the uploader anew if it has died."""
         while not self._stopped.wait(OPTIONS.upload_seconds / 2):
             try:
-                standing: Standing = self.remote.call("standing")
+                standing: UploadStatus = self.remote.call("standing")
             except (OSError, LedgerError) as error:
-                standing = Standing(f"The uploader has failed: {error}.", False)
+                standing = UploadStatus(f"The uploader has failed: {error}.", False)
             if standing.is_taken_over:
                 warn_from_thread(f"{standing.trouble} Training goes on, and its record stays in {self.spool}.")
                 return
-            self._trouble.note(standing.trouble) if standing.trouble else self._trouble.clear()
+            if standing.trouble:
+                self._trouble.note(standing.trouble)
+            else:
+                self._trouble.clear()
 
     def close(self, seconds: float) -> str | None:
         """Returns what the user has to know, if the bucket lacks something. Otherwise the spool is removed."""
@@ -156,12 +159,12 @@ def remove(spool: Path) -> None:
 
 
 def never_started(spool: Path) -> bool:
-    """Its job died in start-up. It has no batch of its own, and another job may have its attempt's number by now."""
+    """Whether the spool's job died in start-up. It then has no batches, and its attempt's number may be taken."""
     return (spool / _STARTING).exists()
 
 
 def earlier_spools(spool: Path) -> list[Path]:
-    """Those that ended jobs of the same run have left on this node. It removes those that never started."""
+    """The spools that ended jobs of the same run have left on this node. Those that never started are removed."""
     found = []
     for name in list_folder(spool.parent):
         if name < spool.name and (lock := try_lock(spool.parent / name)) is not None:

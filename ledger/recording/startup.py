@@ -14,7 +14,7 @@ import torch
 from ledger.errors import LedgerError
 from ledger.format.attempts import attempt_numbers
 from ledger.format.directory import RunDirectory
-from ledger.format.journals import segments_in
+from ledger.format.segments import segments_in
 from ledger.order.adapters import Probe
 from ledger.order.batches import Shard
 from ledger.recording.waiting import name_ranks
@@ -77,7 +77,7 @@ def check_shards(offers: Offers) -> None:
 
 
 def check_probes(offers: Offers, probes: Sequence[Probe], splits_itself: bool, names_shard: bool) -> list[str]:
-    """Returns warnings."""
+    """Raise if the ranks' samplers do not fit together. Returns warnings where that is not certain."""
     require_same("number of batches", [probe.batches for probe in probes])
     if not splits_itself:
         require_same("order from the sampler", [probe.start for probe in probes])

@@ -6,7 +6,7 @@ from ledger.errors import LedgerWarning, warn
 
 
 def warn_from_thread(message: str) -> None:
-    """Where warnings are errors, there is nobody to raise this to."""
+    """Warn from a background thread. If warnings are errors, there is nobody to raise one to, so it is printed."""
     try:
         warn(message)
     except LedgerWarning:
@@ -14,7 +14,7 @@ def warn_from_thread(message: str) -> None:
 
 
 class Trouble:
-    """Something that is tried again and again."""
+    """Warns when something that is tried again and again begins to fail, and when it works again."""
 
     def __init__(self, meanwhile: str, afterwards: str) -> None:
         self._meanwhile, self._afterwards = meanwhile, afterwards

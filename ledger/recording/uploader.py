@@ -6,7 +6,6 @@ If the job is killed, it uploads what is left and gives the lease back. In an ou
 import threading
 import time
 import uuid
-from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,7 +23,7 @@ from ledger.format.storage import LocalStorage
 from ledger.recording import lease
 from ledger.recording.collector import trouble_of
 from ledger.recording.mirror import Mirror
-from ledger.recording.options import OPTIONS, RecordingOptions
+from ledger.recording.options import OPTIONS, RecordingOptions, use_options
 
 
 class Holding(NamedTuple):
@@ -44,7 +43,7 @@ class Away(NamedTuple):
     message: str
 
 
-class Standing(NamedTuple):
+class UploadStatus(NamedTuple):
     """How the upload is doing."""
 
     trouble: str | None
@@ -52,11 +51,13 @@ class Standing(NamedTuple):
 
 
 class Uploader:
-    """Its public methods are called through a `Remote`. One that is started anew is given the `holding`."""
+    """Holds the lease and keeps the bucket up to date. Rank 0 calls its public methods through a `Remote`.
+
+    An uploader that takes the place of a dead one is given the `holding`.
+    """
 
     def __init__(self, url: Url, root: Path, options: RecordingOptions, holding: Holding | None) -> None:
-        for name, value in asdict(options).items():
-            setattr(OPTIONS, name, value)
+        use_options(options)
         self._bucket, self._root = BucketStorage(url), root
         self._holding, self._mirror = holding, None if holding is None else self._mirror_for(holding)
         self._changed = threading.Condition()
@@ -94,9 +95,8 @@ class Uploader:
                 )
             holding = Holding(found.run_id if found else uuid.uuid4().hex, writer)
             objects = list(filter(fixed_view.is_own_object, view.sizes)) if view else []
-            LocalStorage(spool := holding.spool_in(self._root, self._bucket.url)).put(
-                UPLOADED, msgspec.json.encode(objects)
-            )
+            spool = holding.spool_in(self._root, self._bucket.url)
+            LocalStorage(spool).put(UPLOADED, msgspec.json.encode(objects))
             if view is not None:
                 view.unpack(spool)
         except BaseException:
@@ -106,8 +106,8 @@ class Uploader:
         self._thread.start()
         return holding
 
-    def standing(self) -> Standing:
-        return Standing(self._trouble, self._is_taken_over)
+    def standing(self) -> UploadStatus:
+        return UploadStatus(self._trouble, self._is_taken_over)
 
     def flush(self, seconds: float, is_last: bool = False, is_patient: bool = True) -> str | None:
         """Upload now. Returns what has kept it from finishing in time, if anything. The first call publishes the run,
@@ -118,12 +118,12 @@ class Uploader:
             self._asked = asked = self._asked + 1
             self._is_closing |= is_last
             self._changed.notify_all()
-            self._changed.wait_for(
-                lambda: (
-                    self._done >= asked or self._is_over or (not is_patient and self._tried >= asked and self._trouble)
-                ),
-                seconds,
-            )
+
+            def is_answered() -> bool:
+                has_failed = self._tried >= asked and bool(self._trouble)
+                return self._done >= asked or self._is_over or (has_failed and not is_patient)
+
+            self._changed.wait_for(is_answered, seconds)
             return None if self._done >= asked else self._trouble or f"It has not finished within {seconds:g} s."
 
     def leave(self) -> None:

@@ -162,7 +162,7 @@ class RowWriter:
             self.waiting.popleft()
 
     def _wait_for_values(self, seconds: float) -> None:
-        """By asking again and again, since waiting for a GPU has no deadline."""
+        """Wait for the values that are still on a GPU. This polls, since waiting for the GPU itself has no deadline."""
         for _ in polls(seconds):
             self.write_values()
             if not self.waiting:

@@ -14,14 +14,11 @@ from msgspec.structs import replace
 
 from ledger.errors import LedgerError
 from ledger.format.extras import decode_keys, keys_in
-from ledger.recording.waiting import setting
 from ledger.samples.digest import digest_of
 from ledger.samples.key_of import encoded
-from ledger.stream.together import end_group
+from ledger.stream.together import end_group, waiting_seconds
 from ledger.stream.worker import Piece
 
-# As long as a job waits by default for a rank that evaluates or saves alone.
-_SECONDS = 1800
 _REMEDY = "Pad all batches to one shape, or set split_batches=True or dispatch_batches=False."
 
 
@@ -104,8 +101,7 @@ class Scatter:
     def __init__(self, rounds: Rounds) -> None:
         """Every rank calls this."""
         self.rounds = rounds
-        seconds = setting("LEDGER_TIMEOUT", _SECONDS, 1e6)
-        self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=seconds))
+        self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=waiting_seconds()))
 
     def __call__(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
         return self._receive() if dist.get_rank() else self._send(pieces)

@@ -10,8 +10,10 @@ import torch.distributed as dist
 from ledger.errors import LedgerError
 from ledger.recording.waiting import setting
 
-# As long as a job waits by default for a rank that evaluates or saves alone.
-_SECONDS = 1800
+
+def waiting_seconds() -> float:
+    """How long a rank waits for the others' next batch: by default, as long as torch waits for one that saves alone."""
+    return setting("LEDGER_TIMEOUT", 1800, 1e6)
 
 
 class Together:
@@ -19,7 +21,7 @@ class Together:
 
     def __init__(self) -> None:
         self._group = dist.new_group(backend="gloo", timeout=timedelta(days=7))
-        self._seconds = setting("LEDGER_TIMEOUT", _SECONDS, 1e6)
+        self._seconds = waiting_seconds()
 
     def ask(self, has_it: bool, number: int) -> Callable[[], bool]:
         """Start asking about that batch. The answer is needed only a step later, and has usually come by then."""

@@ -133,10 +133,8 @@ class _Pass:
             self._variables.update(note.values)
             self._sieve.go_on_from(note)
             self._has_run_out = note.has_ended
-        count, attributes = (
-            note.batches,
-            None if source.in_worker or self._batching.is_dispatched else Attributes(self._dataset),
-        )
+        count = note.batches
+        attributes = None if source.in_worker or self._batching.is_dispatched else Attributes(self._dataset)
         saved = attributes.save() if attributes else []
         try:
             while made := self._turn(count, note.state):

@@ -17,7 +17,7 @@ import pytest
 
 import ledger
 from ledger.format import catalog
-from ledger.format.journals import segments_in
+from ledger.format.segments import segments_in
 from ledger.format.spooled_storage import read_uploaded
 from ledger.loader.mixin import session_of
 from ledger.recording.options import OPTIONS

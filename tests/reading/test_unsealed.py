@@ -14,7 +14,8 @@ import ledger
 from ledger.format import frames, tables
 from ledger.format.attempts import read_attempt
 from ledger.format.directory import RunDirectory
-from ledger.format.journals import JournalReader, segments_in
+from ledger.format.journals import JournalReader
+from ledger.format.segments import segments_in
 from ledger.format.tables import BATCHES, METRICS
 from ledger.reading import scratch, unsealed
 from ledger.reading.history import History
