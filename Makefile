@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 TENSORFLOW_VENV = .venv-tensorflow
 ECOSYSTEM_VENV = .venv-ecosystem
 
-.PHONY: help demo test chaos bench test-tensorflow test-ecosystem
+.PHONY: help demo test chaos bench freeze test-tensorflow test-ecosystem
 .PRECIOUS: %/bin/python
 
 help:  ## list these targets
@@ -25,6 +25,12 @@ chaos: $(VENV)/.has-dev  ## kill real ranks at random moments and check the ledg
 
 bench: $(VENV)/.has-bench  ## measure cost and scale beside other loaders; ARGS=--help for options
 	$(BIN)/python -m benchmarks $(ARGS)
+
+freeze: $(VENV)/.has-dev  ## write the runs and states that later releases must open; needs VERSION=X.Y.Z
+	$(if $(VERSION),,$(error Give the release, as in make freeze VERSION=1.2.3))
+	$(BIN)/python -m tests.released.jobs $(VERSION)
+	$(BIN)/python -m tests.released.features $(VERSION)
+	$(BIN)/python -m tests.released.frameworks tests/released/$(VERSION)/frameworks.json
 
 test-tensorflow: $(TENSORFLOW_VENV)/.ready  ## test Keras on TensorFlow, in a large environment of its own
 	KERAS_BACKEND=tensorflow $(TENSORFLOW_VENV)/bin/pytest tests/integrations/test_keras.py $(ARGS)
