@@ -14,7 +14,7 @@ from tests.helpers.trainer_jobs import script
 ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
 FRAMEWORKS = "accelerate", "deepspeed", "fabric", "keras", "lightning", "ray", "transformers"
-RUN_ELSEWHERE = {f"docs/{name}.md" for name in (*FRAMEWORKS, "libraries")}
+RUN_ELSEWHERE = {f"docs/{name}.md" for name in (*FRAMEWORKS, "libraries", "buckets")}
 
 
 def blocks(page):
