@@ -8,6 +8,7 @@ code, so a reader still searches the blocks that it is given.
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import msgspec
 import numpy as np
@@ -47,9 +48,9 @@ class _Header:
     """The files of the run whose rows it has."""
     span: Span
     schema: bytes
-    tags: bytes
+    tags: memoryview
     """A number for each block, which says where its rows are from."""
-    edges: bytes
+    edges: memoryview
     """Where each block and then each page begins, counted from the header's end, and where the last one ends."""
 
 
@@ -105,7 +106,7 @@ class LookupWriter:
         edges, tags = np.cumsum([0, *map(len, self._pieces)], dtype="<i8"), np.array(self._tags, "<i8")
         schema = self._schema.serialize().to_pybytes()
         header = msgspec.msgpack.encode(
-            _Header(self._directory.run_id, sources, span, schema, tags.tobytes(), edges.tobytes())
+            _Header(self._directory.run_id, sources, span, schema, tags.data, edges.data)
         )
         name = f"v1-{self._subject}-{len(header)}-{xxhash.xxh3_64_hexdigest(header)}.lookup"
         home_of(self._directory).put(f"{FOLDER}/{name}", b"".join([header, *self._pieces]))
@@ -135,8 +136,12 @@ class Lookup:
         if header.run_id != directory.run_id:
             raise self._unusable("belongs to another run")
         self.sources, self.span, self.tags = header.sources, header.span, np.frombuffer(header.tags, "<i8")
-        self.schema = pa.ipc.read_schema(pa.py_buffer(header.schema))
+        self._schema = header.schema
         self._edges, self._bits = np.frombuffer(header.edges, "<i8"), _page_bits(len(self.tags))
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        return pa.ipc.read_schema(pa.py_buffer(self._schema))
 
     @property
     def size(self) -> int:

@@ -136,8 +136,7 @@ class History:
         if not self.ancestors:
             return range(0)
         newest = self.ancestors[-1].attempt
-        tasks = self.snapshot.tasks(BATCHES, newest.number)
-        last = max((task.last_step for task in tasks), default=newest.first_step)
+        _, last = self.snapshot.step_bounds(newest.number) or (0, newest.first_step)
         # Batches that were taken back can stand past the end, so the rows decide.
         first, reach = self.ancestors[0].attempt.first_step, 1
         while True:
@@ -170,8 +169,8 @@ class History:
 
     def is_lone_peek(self, attempt: int) -> bool:
         """Whether no rank got further than one batch that it neither logged for nor saved after."""
-        tasks = self.snapshot.tasks(BATCHES, attempt)
-        if len({step for task in tasks for step in (task.first_step, task.last_step)}) > 1:
+        first, last = self.snapshot.step_bounds(attempt) or (0, 0)
+        if first != last:
             return False
         rows = self.snapshot.rows(BATCHES, attempt)
         kept = pc.any(self._peeks_of(attempt)["kept"]).as_py()

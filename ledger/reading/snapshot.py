@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import pyarrow as pa
 
@@ -20,6 +20,8 @@ from ledger.reading import unsealed
 Bounds = tuple[int, int]
 """A first and a last value."""
 ANY: Bounds = (0, 2**63 - 1)
+
+Part = TypeVar("Part", FinishedFile, unsealed.Block)
 
 
 class ScanTask(NamedTuple):
@@ -121,21 +123,22 @@ class Snapshot:
 
         found = [
             ScanTask(attempt, file.first_step, file.last_step, partial(read, file), file.name)
-            for file in self.files[table]
+            for file in _overlapping(self.files[table], steps, epochs)
             if file.attempt == attempt
-            and _overlap(steps, file.first_step, file.last_step)
-            and _overlap(epochs, file.first_epoch, file.last_epoch)
         ]
-        blocks = [
-            block
-            for block in self._unsealed.get((table, attempt), ())
-            if _overlap(steps, block.first_step, block.last_step)
-            and _overlap(epochs, block.first_epoch, block.last_epoch)
-        ]
+        blocks = _overlapping(self._unsealed.get((table, attempt), ()), steps, epochs)
         for stretch in unsealed.stretches(blocks, *steps):
             rows = partial(stretch.read, table, attempt, self._sealed[table, attempt], names)
             found.append(ScanTask(attempt, stretch.first_step, stretch.last_step, rows))
         return found
+
+    def step_bounds(self, attempt: int) -> Bounds | None:
+        """The first and the last step of the attempt's batches, or None if it has none."""
+        if attempt in self._unreadable:
+            raise self._unreadable[attempt]
+        found = [(file.first_step, file.last_step) for file in self.files[BATCHES] if file.attempt == attempt]
+        found += [(block.first_step, block.last_step) for block in self._unsealed.get((BATCHES, attempt), ())]
+        return (min(found)[0], max(last for _, last in found)) if found else None
 
     def rows(self, table: Table, attempt: int) -> pa.Table:
         """All of an attempt's rows at once, for tables that are known to be small."""
@@ -143,5 +146,8 @@ class Snapshot:
         return pa.concat_tables([table.schema.empty_table(), *pieces])
 
 
-def _overlap(bounds: Bounds, first: int, last: int) -> bool:
-    return first <= bounds[1] and last >= bounds[0]
+def _overlapping(parts: Sequence[Part], steps: Bounds, epochs: Bounds) -> list[Part]:
+    """Those that have any of the steps and any of the epochs."""
+    (first_step, last_step), (first_epoch, last_epoch) = steps, epochs
+    parts = [part for part in parts if part.last_step >= first_step and part.first_step <= last_step]
+    return [part for part in parts if part.last_epoch >= first_epoch and part.first_epoch <= last_epoch]
