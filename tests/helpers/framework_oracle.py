@@ -1,7 +1,10 @@
 """What the tests of all frameworks share: data that names its samples, and the ledger beside what a model was fed."""
 
+import io
+import itertools
 import os
 import re
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +17,7 @@ from ledger.format.directory import RunDirectory
 from ledger.format.tables import BATCHES
 from ledger.reading.history import History
 from ledger.reading.snapshot import Snapshot
+from tests.helpers.shown_output import assert_shown, run_console
 
 ROOT = Path(__file__).parents[2]
 SIZE = 26
@@ -94,18 +98,26 @@ def as_launched(rank, world_size):
     os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "OMP_NUM_THREADS": "1"}
 
 
-def python_blocks(name):
-    return re.findall(r"^```python\n(.*?)^```", (ROOT / "docs" / name).read_text(), re.DOTALL | re.MULTILINE)
+def blocks_of(name):
+    return re.findall(r"^```(\w*)\n(.*?)^```$", (ROOT / "docs" / name).read_text(), re.DOTALL | re.MULTILINE)
 
 
 def run_page(name, script=None):
-    """Run a page's Python blocks in order, in the working directory.
+    """Run a page's Python blocks and commands in order, in the working directory, and check the output that it shows.
 
-    A block whose first line names a file is a job of its own, and runs only as the `script` of that name.
+    A `text` block is what the Python block before it prints. A block whose first line names a file is a job of its
+    own, and runs only as the `script` of that name.
     """
-    blocks = [one for one in python_blocks(name) if next(iter(re.findall(r"\A# (\w+\.py)\n", one)), None) == script]
+    blocks = [one for one in blocks_of(name) if next(iter(re.findall(r"\A# (\w+\.py)\n", one[1])), None) == script]
     assert blocks
     names = {"__name__": "page"}
-    for block in blocks:
-        exec(compile(block, name, "exec"), names)
+    for (language, text), (following, shown) in itertools.pairwise([*blocks, ("", "")]):
+        if language == "console":
+            run_console(text)
+        elif language == "python" and following == "text":
+            with redirect_stdout(io.StringIO()) as printed:
+                exec(compile(text, name, "exec"), names)
+            assert_shown(shown, printed.getvalue())
+        elif language == "python":
+            exec(compile(text, name, "exec"), names)
     return names

@@ -243,7 +243,8 @@ def beside_plain_accelerate(rank, folder):
 def with_the_pages_schedule(rank, folder):
     oracle.as_launched(rank, 2)
     accelerator, page = Accelerator(cpu=True, gradient_accumulation_steps=2), {}
-    exec(oracle.python_blocks("accelerate.md")[1], page)
+    [recipe] = [text for _, text in oracle.blocks_of("accelerate.md") if "def scheduler_steps" in text]
+    exec(recipe, page)
     with prepare(accelerator, recorded(folder)) as loader:
         optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(()))], 1.0)
         total = page["scheduler_steps"](accelerator, loader, 2)
