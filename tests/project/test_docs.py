@@ -1,14 +1,20 @@
 """The manual's examples run. The pages on frameworks, libraries and the trainer are run by those parts' tests."""
 
+import io
+import itertools
 import re
 import shlex
+import socket
 import sys
+import warnings
 from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
 
+import ledger
 from ledger.cli import main
+from tests.helpers.shown_output import assert_shown
 from tests.helpers.trainer_jobs import script
 
 ROOT = Path(__file__).parents[2]
@@ -18,38 +24,52 @@ RUN_ELSEWHERE = {f"docs/{name}.md" for name in (*FRAMEWORKS, "libraries", "bucke
 
 
 def blocks(page):
-    return re.findall(r"^```(python|console)\n(.*?)^```$", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+    return re.findall(r"^```(\w+)\n(.*?)^```$", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
 
 
-def run_command(line, folder):
+def has_examples(page):
+    return page not in RUN_ELSEWHERE and any(language in ("python", "console") for language, _ in blocks(page))
+
+
+def run_command(line, shown, folder):
     command, _, output = line.partition(" > ")
     program, *arguments = shlex.split(command)
     if program == "ledger":
-        with open(output or "said.txt", "w") as file, redirect_stdout(file), pytest.raises(SystemExit) as ended:
+        said = Path(output or "said.txt")
+        with open(said, "w") as file, redirect_stdout(file), pytest.raises(SystemExit) as ended:
             main(arguments)
         assert not ended.value.code, line
+        assert_shown(shown or "...", said.read_text().replace(f"  {socket.gethostname()}  ", "  vm  "))
     else:
         with script(folder, [program, *arguments]) as started:
             assert started.wait() == 0, f"{line}\n{started.output}"
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page) and page not in RUN_ELSEWHERE])
-@pytest.mark.filterwarnings("ignore:.*Epoch 0 (goes on|is read again):ledger.LedgerWarning")  # as two pages say
-def test_the_examples_run(page, tmp_path, monkeypatch):
+def run_python(code, shown, namespace):
+    """`shown` is what the code prints, or part of a warning that it gives."""
+    with warnings.catch_warnings(record=True) as warned, redirect_stdout(io.StringIO()) as printed:
+        warnings.filterwarnings("always", ".*Epoch 0 (goes on|is read again)", ledger.LedgerWarning)  # as two pages say
+        exec(code, namespace)
+    if shown and not any(" ".join(shown.split()) in str(one.message) for one in warned):
+        assert_shown(shown, printed.getvalue())
+
+
+@pytest.mark.parametrize("page", list(filter(has_examples, PAGES)))
+def test_the_examples_run_and_print_what_is_shown(page, tmp_path, monkeypatch):
     """A block whose first line names a file is saved. The others run in order, in one namespace."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     Path("examples").symlink_to(ROOT / "examples")
     namespace = {"__name__": __name__}
-    for language, text in blocks(page):
+    for (language, text), (following, shown) in itertools.pairwise([*blocks(page), ("", "")]):
         if language == "console":
-            for line in re.findall(r"^\$ (.*)", text, re.MULTILINE):
-                run_command(line, tmp_path)
-        elif named := re.match(r"# (\w+)\.py\n", text):
+            for line, output in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", text, re.MULTILINE):
+                run_command(line, output, tmp_path)
+        elif language == "python" and (named := re.match(r"# (\w+)\.py\n", text)):
             Path(f"{named[1]}.py").write_text(text)
             monkeypatch.delitem(sys.modules, named[1], raising=False)
-        else:
-            exec(compile(text, page, "exec"), namespace)
+        elif language == "python":
+            run_python(compile(text, page, "exec"), shown if following == "text" else "", namespace)
     assert list(tmp_path.rglob("batches/*.arrow"))
 
 
