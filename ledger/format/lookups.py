@@ -1,8 +1,11 @@
-"""The files of `ledger index`. Each answers "which blocks of rows may hold this sample?" with two small reads.
+"""The files of `ledger index`. Each answers "which blocks of rows may hold this sample?" with a few small reads.
 
 A lookup holds a copy of some rows, cut into small blocks, and then as many pages of entries. An entry pairs a 32-bit
 code of a sample with the number of a block that has it. The code's first bits choose the page. Two samples may share a
 code, so a reader still searches the blocks that it is given.
+
+The file has a header, a table of where each piece begins, and the pieces: the blocks, the pages, and last the blocks'
+tags. A piece's checksum depends on its number, so it also shows damage to the table.
 """
 
 import re
@@ -48,10 +51,9 @@ class _Header:
     """The files of the run whose rows it has."""
     span: Span
     schema: bytes
-    tags: memoryview
-    """A number for each block, which says where its rows are from."""
-    edges: memoryview
-    """Where each block and then each page begins, counted from the header's end, and where the last one ends."""
+    blocks: int
+    size: int
+    """The bytes of all the pieces."""
 
 
 def home_of(directory: RunDirectory) -> Source:
@@ -103,13 +105,13 @@ class LookupWriter:
     def write(self, sources: list[str], span: Span = (0, None)) -> str:
         """Returns the file's name. There must be at least one block."""
         self._append_pages()
-        edges, tags = np.cumsum([0, *map(len, self._pieces)], dtype="<i8"), np.array(self._tags, "<i8")
-        schema = self._schema.serialize().to_pybytes()
+        self._append(np.array(self._tags, "<i8").tobytes())
+        edges, schema = np.cumsum([0, *map(len, self._pieces)], dtype="<i8"), self._schema.serialize().to_pybytes()
         header = msgspec.msgpack.encode(
-            _Header(self._directory.run_id, sources, span, schema, tags.data, edges.data)
+            _Header(self._directory.run_id, sources, span, schema, len(self._tags), int(edges[-1]))
         )
         name = f"v1-{self._subject}-{len(header)}-{xxhash.xxh3_64_hexdigest(header)}.lookup"
-        home_of(self._directory).put(f"{FOLDER}/{name}", b"".join([header, *self._pieces]))
+        home_of(self._directory).put(f"{FOLDER}/{name}", b"".join([header, edges.tobytes(), *self._pieces]))
         return name
 
     def _append_pages(self) -> None:
@@ -128,24 +130,27 @@ class Lookup:
         self.name, self._home = name, home_of(directory)
         match = _NAME.fullmatch(name)
         assert match is not None
-        self._start = int(match[2])
-        data = self._read(0, self._start)
+        self._table_start = int(match[2])
+        data = self._read(0, self._table_start)
         if xxhash.xxh3_64_hexdigest(data) != match[3]:
             raise self._unusable("is damaged")
         header = msgspec.msgpack.decode(data, type=_Header)
         if header.run_id != directory.run_id:
             raise self._unusable("belongs to another run")
-        self.sources, self.span, self.tags = header.sources, header.span, np.frombuffer(header.tags, "<i8")
-        self._schema = header.schema
-        self._edges, self._bits = np.frombuffer(header.edges, "<i8"), _page_bits(len(self.tags))
+        self.sources, self.span, self.blocks = header.sources, header.span, header.blocks
+        self._header, self._bits = header, _page_bits(header.blocks)
+        self._piece_count = header.blocks + (1 << self._bits) + 1
+        self._pieces_start = self._table_start + 8 * (self._piece_count + 1)
+        self.size = self._pieces_start + header.size
 
     @cached_property
     def schema(self) -> pa.Schema:
-        return pa.ipc.read_schema(pa.py_buffer(self._schema))
+        return pa.ipc.read_schema(pa.py_buffer(self._header.schema))
 
-    @property
-    def size(self) -> int:
-        return self._start + int(self._edges[-1])
+    @cached_property
+    def tags(self) -> Ints:
+        """A number for each block, which says where its rows are from."""
+        return np.frombuffer(next(self._pieces(self._piece_count - 1, self._piece_count)), "<i8")
 
     def _unusable(self, why: str) -> LedgerError:
         return LedgerError(f"{self._home.locate(f'{FOLDER}/{self.name}')} {why}. {REBUILD}")
@@ -156,8 +161,11 @@ class Lookup:
         return data
 
     def _pieces(self, first: int, stop: int) -> Iterator[memoryview]:
-        edges = self._edges[first : stop + 1].tolist()
-        data = memoryview(self._read(self._start + edges[0], edges[-1] - edges[0]))
+        table = self._read(self._table_start + 8 * first, 8 * (stop - first + 1))
+        edges = [int.from_bytes(table[at : at + 8], "little") for at in range(0, 8 * (stop - first + 1), 8)]
+        if not edges[0] < edges[-1] <= self._header.size:
+            raise self._unusable("is damaged")
+        data = memoryview(self._read(self._pieces_start + edges[0], edges[-1] - edges[0]))
         for at in range(stop - first):
             piece = data[edges[at] - edges[0] : edges[at + 1] - edges[0]]
             if piece[:8] != xxhash.xxh3_64_digest(piece[8:], first + at):
@@ -168,7 +176,7 @@ class Lookup:
         """The numbers of the blocks that may hold those samples, in order. None that holds one is missing."""
         found, bits, last_block = set(), self._bits, (1 << self._bits) - 1
         for code in _codes(numbers).tolist():
-            at, lowest = len(self.tags) + (code >> 32 - bits), code << bits & 0xFFFFFFFF
+            at, lowest = self.blocks + (code >> 32 - bits), code << bits & 0xFFFFFFFF
             entries = np.frombuffer(next(self._pieces(at, at + 1)), "<u4")
             found.update(entries[entries | last_block == lowest | last_block].tolist())
         return sorted({entry & last_block for entry in found})
@@ -180,6 +188,6 @@ class Lookup:
 
     def check(self) -> None:
         """Read all of it."""
-        count, at_once = len(self._edges) - 1, 1024
+        count, at_once = self._piece_count, 1024
         for first in range(0, count, at_once):
             list(self._pieces(first, min(first + at_once, count)))

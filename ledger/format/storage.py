@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
 
-from ledger.errors import LedgerError, disk
+from ledger.errors import LedgerError, disk, disk_error
 from ledger.format.atomic import atomic_file
 
 MARKER = "ledger.json"
@@ -74,7 +74,7 @@ class LocalStorage:
 
     def read_part(self, name: str, start: int, size: int) -> bytes | None:
         """It is shorter than `size` if the file ends sooner."""
-        return read_part(self._root / name, start, size)
+        return read_part(os.path.join(self._root, name), start, size)
 
     def list(self, folder: str) -> list[str]:
         return list_folder(self._root / folder)
@@ -112,7 +112,7 @@ def list_folder(folder: Path) -> list[str]:
     return []
 
 
-def read_part(path: Path, start: int, size: int) -> bytes | None:
+def read_part(path: Path | str, start: int, size: int) -> bytes | None:
     """Up to `size` bytes of a local file, or None if there is no such file."""
     with unless_gone("read", path), open(path, "rb") as file:
         file.seek(start)
@@ -121,11 +121,10 @@ def read_part(path: Path, start: int, size: int) -> bytes | None:
 
 
 @contextmanager
-def unless_gone(action: str, path: Path) -> Iterator[None]:
+def unless_gone(action: str, path: Path | str) -> Iterator[None]:
     """Leave the block quietly if there is no such file. Any other failure becomes an error that names the file."""
-    with disk(action, path):
-        try:
-            yield
-        except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.ESTALE):  # NFS says ESTALE of one that another node has removed
-                raise
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ESTALE):  # NFS says ESTALE of one that another node has removed
+            raise disk_error(action, path, error) from error

@@ -78,7 +78,7 @@ def _worth_keeping(snapshot: Snapshot, lookups: list[Lookup]) -> tuple[list[Look
             kept.append(lookup)
             for name in lookup.sources:
                 del missing[name]
-    small = [one for one in kept if missing and len(one.tags) * _BLOCK < _FULL // 2]
+    small = [one for one in kept if missing and one.blocks * _BLOCK < _FULL // 2]
     again = {name for one in small for name in one.sources} | missing.keys()
     return [one for one in kept if one not in small], [file for file in snapshot.files[BATCHES] if file.name in again]
 
