@@ -16,7 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 class _WithoutPandas:
-    """pyarrow imports pandas wherever that is installed, which would take a third of a small command's time."""
+    """An import hook that hides pandas. pyarrow imports it if it can, which takes a third of a small command's time."""
 
     def find_spec(self, name: str, path: object, target: object = None) -> None:
         if name == "pandas":
@@ -24,8 +24,8 @@ class _WithoutPandas:
 
 
 def run() -> None:
-    """`main`, in a process that does nothing else."""
-    if not any(argument.startswith("--data") for argument in sys.argv):  # the user's own code may need it
+    """The console script: `main`, with savings that are safe only in a process that does nothing else."""
+    if not any(argument.startswith("--data") for argument in sys.argv):  # the user's dataset may need pandas
         sys.meta_path.insert(0, _WithoutPandas())
     gc.freeze()  # what the imports have made lasts to the end, so neither a collection nor the exit need look at it
     main()

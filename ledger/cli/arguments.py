@@ -20,6 +20,8 @@ Superseded = Annotated[bool, Option("--superseded", help="Also what was rolled b
 Samples = Annotated[list[str] | None, Argument(metavar="SAMPLE", help="Indices or keys.", show_default=False)]
 SampleFile = Annotated[Path | None, Option("--file", metavar="FILE", help="A file of indices or keys.")]
 AsKeys = Annotated[bool, Option("--keys", help="Take each SAMPLE as a key, even if it is a number.")]
+LoggedName = Annotated[str, Option("--name", metavar="NAME", help="The logged value.")]
+Rank = Annotated[int | None, Option("--rank", metavar="N", help="Only this rank.")]
 Epochs = Annotated[str | None, Option("--epoch", metavar="N|A:B", help="Only this epoch, or A up to B.")]
 Steps = Annotated[str | None, Option("--step", metavar="N|A:B", help="Only this step, or A up to B.")]
 Ranks = Annotated[str | None, Option("--rank", metavar="N|A:B", help="Only this rank, or A up to B.")]
@@ -38,6 +40,7 @@ def numbers(flag: str, text: str | None) -> range | None:
 
 
 def samples(words: list[str] | None, file: Path | None, as_keys: bool, history: History) -> list[int | str]:
+    """The indices and keys on the command line, then those in `--file`. A word may be several numbers, as in `3,42`."""
     found: list[int | str] = []
     for word in words or ():
         if not as_keys and re.fullmatch(r"-?[0-9]{1,30}(,[0-9]{1,30})*,?", word):

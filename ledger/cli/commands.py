@@ -14,6 +14,8 @@ from ledger.cli.arguments import (
     Epochs,
     Json,
     Limit,
+    LoggedName,
+    Rank,
     Ranks,
     RunPath,
     SampleFile,
@@ -36,6 +38,7 @@ from ledger.reading.spikes import spikes as find_spikes
 from ledger.reading.step import describe_step
 from ledger.reading.summary import summarise
 from ledger.reading.verify import verify as find_problems
+from ledger.reading.wanted import Wanted
 
 _LIMIT = 50
 
@@ -70,7 +73,7 @@ def summary(run: RunPath, attempt: Attempt = None, limit: Limit = _LIMIT, as_jso
 def step(
     run: RunPath,
     number: Annotated[int, Argument(metavar="STEP", help="The optimizer step, from 0.", show_default=False)],
-    rank: Annotated[int | None, Option("--rank", metavar="N", help="Only this rank.")] = None,
+    rank: Rank = None,
     each_sample: Annotated[bool, Option("--samples", help="Also each sample's key and values.")] = False,
     attempt: Attempt = None,
     limit: Limit = 0,
@@ -100,15 +103,12 @@ def find(
     if not (given := arguments.samples(samples, file, as_keys, history)):
         raise LedgerError("Give the indices or keys to find, or a file of them with --file.")
     with progress(history.snapshot):
-        wanted = finding.Wanted(history, given, superseded)
+        wanted = Wanted(history, given, superseded)
         found, times = finding.find_and_count(history, wanted, None, superseded, values)
     never = [row["key"] for row in times.to_pylist() if not row["times"]]
     if never and (len(found) or as_json):
-        warn(
-            f"Never received: {', '.join(map(repr, never[:10]))}"
-            + f" and {len(never) - 10:,} more" * (len(never) > 10)
-            + "."
-        )
+        more = f" and {len(never) - 10:,} more" if len(never) > 10 else ""
+        warn(f"Never received: {', '.join(map(repr, never[:10]))}{more}.")
     if as_json:
         show_json(found)
     else:
@@ -143,11 +143,11 @@ def seen(
                 lines = views.key_lines(counting.listed_keys(history, stop, listing is Listing.SEEN))
             else:
                 pieces = counting.listed(history, stop, listing is Listing.SEEN)
-                lines = ("".join(f"{index}\n" for index in piece.tolist()) for piece in pieces)
+                lines = (views.index_lines(piece.tolist()) for piece in pieces)
         write(lines)
     elif given:
         with progress(history.snapshot):
-            counts = counting.counts_of(history, finding.Wanted(history, given), stop)
+            counts = counting.counts_of(history, Wanted(history, given), stop)
         show_json(counts) if as_json else views.rows(counts, limit)
     else:
         with progress(history.snapshot):
@@ -159,7 +159,7 @@ def seen(
 @messages()
 def spikes(
     run: RunPath,
-    name: Annotated[str, Option("--name", metavar="NAME", help="The logged value.")] = "loss",
+    name: LoggedName = "loss",
     threshold: Annotated[
         float, Option("--threshold", metavar="X", help="A jump is a rise of X times the usual scatter.")
     ] = THRESHOLD,
@@ -182,7 +182,7 @@ def spikes(
 @messages()
 def worst(
     run: RunPath,
-    name: Annotated[str, Option("--name", metavar="NAME", help="The logged value.")] = "loss",
+    name: LoggedName = "loss",
     top: Annotated[int, Option("--top", min=1, metavar="N", help="How many samples.")] = ranking.TOP,
     epochs: Epochs = None,
     listing: Annotated[bool, Option("--list", help="Print only what exclude= reads, one on a line.")] = False,
@@ -197,7 +197,7 @@ def worst(
         found = ranking.worst(history, name, top, arguments.numbers("--epoch", epochs))
     if listing:
         listed = ranking.to_exclude(history, found)
-        write((f"{index}\n" for index in listed) if isinstance(listed, list) else views.key_lines(listed))
+        write([views.index_lines(listed)] if isinstance(listed, list) else views.key_lines(listed))
     elif as_json:
         show_json(found)
     else:
@@ -289,7 +289,7 @@ def recover(
     as_json: Json = False,
 ) -> None:
     """Seal what a dead job left, and join what other nodes hold."""
-    from ledger.recording import recovery  # no other command needs the time that this takes
+    from ledger.recording import recovery  # imported here, so that the other commands start faster
 
     sealed = recovery.recover(run, journals or ())
     if as_json:

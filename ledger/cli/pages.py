@@ -6,12 +6,12 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from ledger.cli import arguments
-from ledger.cli.arguments import AsKeys, Attempt, RunPath, SampleFile, Samples
+from ledger.cli.arguments import AsKeys, Attempt, Rank, RunPath, SampleFile, Samples
 from ledger.cli.terminal import messages, progress, say
 from ledger.errors import LedgerError
-from ledger.reading.finding import as_list
 from ledger.reading.history import open_history
 from ledger.reading.report import write_report
+from ledger.reading.wanted import as_list
 from ledger.reading.worst import worst
 
 Data = Annotated[
@@ -21,7 +21,6 @@ Tokenizer = Annotated[
     str | None, Option("--tokenizer", metavar="NAME", help="For token ids: a model's name, bytes, or MODULE:NAME.")
 ]
 KeyOf = Annotated[str | None, Option("--key-of", metavar="MODULE:NAME", help="A stream's key_of, if it is a function.")]
-Name = Annotated[str | None, Option("--name", metavar="NAME", help="The logged value, if not the loss.")]
 
 
 @messages()
@@ -35,7 +34,7 @@ def show(
     tokenizer: Tokenizer = None,
     key_of: KeyOf = None,
     name: Annotated[str, Option("--name", metavar="NAME", help="The logged value for --worst.")] = "loss",
-    rank: Annotated[int | None, Option("--rank", metavar="N", help="Only this rank.")] = None,
+    rank: Rank = None,
     file: SampleFile = None,
     as_keys: AsKeys = False,
     attempt: Attempt = None,
@@ -65,7 +64,7 @@ def show(
 def report(
     run: RunPath,
     output: Annotated[Path, Argument(metavar="OUTPUT", help="The file to write.")] = Path("report.html"),
-    name: Name = None,
+    name: Annotated[str | None, Option("--name", metavar="NAME", help="The logged value, if not the loss.")] = None,
     data: Data = None,
     tokenizer: Tokenizer = None,
     key_of: KeyOf = None,
@@ -85,6 +84,7 @@ def report(
 
 
 def _named(flag: str, text: str | None) -> Any:
+    """The user's object that `MODULE:NAME` names, or None if the flag was not given."""
     from ledger.showing.named import named_object
 
     return None if text is None else named_object(flag, text)

@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 from ledger.cli.terminal import say, show_table
 from ledger.format.tables import BATCHES
 from ledger.reading.diff import Difference, side_names
+from ledger.reading.formulas import guarded_column
 from ledger.reading.history import History
 from ledger.reading.sample_values import heading
 from ledger.reading.seen import Totals
@@ -20,8 +21,12 @@ def rows(table: pa.Table | Sequence[Mapping[str, object]], limit: int, title: st
     first = table[: limit or None]
     if len(first):
         show_table(first.to_pylist() if isinstance(first, pa.Table) else first, title)
-    if len(first) < len(table):
-        say(f"... and {len(table) - len(first):,} more; --limit 0 shows all.")
+    _say_left_out(len(table), limit)
+
+
+def _say_left_out(count: int, limit: int) -> None:
+    if 0 < limit < count:
+        say(f"... and {count - limit:,} more; --limit 0 shows all.")
 
 
 def summary(found: Summary, limit: int) -> None:
@@ -53,8 +58,7 @@ def summary(found: Summary, limit: int) -> None:
     rows(attempts[::-1], limit, "Attempts, newest first")
     if found.changes:
         say("", "Changes of the data", *(f"Step {one.step}: {one.what}" for one in found.changes[: limit or None]))
-        if 0 < limit < len(found.changes):
-            say(f"... and {len(found.changes) - limit:,} more; --limit 0 shows all.")
+        _say_left_out(len(found.changes), limit)
     epochs = [
         {
             "epoch": span(row["epoch"], row["last_epoch"]),
@@ -95,22 +99,23 @@ def spikes(found: pa.Table, limit: int) -> None:
     rows(found, limit)
 
 
+def index_lines(indices: list[int]) -> str:
+    return "".join(f"{index}\n" for index in indices)
+
+
 def key_lines(keys: pa.ChunkedArray) -> Iterator[str]:
-    """One on a line, as `read_indices` reads them."""
+    """The keys as a CSV table of one column, which `read_indices` reads. All but plain words and paths are quoted."""
     yield "key\n"
     for some in keys.chunks:
-        quoted = pc.binary_join_element_wise('"', pc.replace_substring(some, '"', '""'), '"', "")
-        guarded = pc.replace_substring_regex(quoted, r"""^"('*\s*[=+\-@])""", r""""'\1""")
-        lines = pc.if_else(pc.match_substring_regex(some, r"^/?\w[\w/.:-]*$"), some, guarded)
+        quoted = pc.binary_join_element_wise('"', pc.replace_substring(guarded_column(some), '"', '""'), '"', "")
+        lines = pc.if_else(pc.match_substring_regex(some, r"^/?\w[\w/.:-]*$"), some, quoted)
         yield "".join(f"{visible(line)}\n" for line in lines.to_pylist())
 
 
 def step(found: Step, history: History, each_sample: bool, limit: int) -> None:
     samples = ["indices"] * (not history.goes_by_keys) + ["keys"] * history.records_keys
-    say(
-        f"Step {found.step}"
-        + f", with {'keys' if history.is_stream else 'indices'} excluded: {found.excluded:,}" * bool(found.excluded)
-    )
+    excluded = f", with {'keys' if history.is_stream else 'indices'} excluded: {found.excluded:,}"
+    say(f"Step {found.step}{excluded if found.excluded else ''}")
     names = sorted({name for batch in found.batches for name in batch.metrics})
     batches = [
         {

@@ -13,15 +13,16 @@ import pyarrow.compute as pc
 
 from ledger.errors import LedgerError
 from ledger.format.tables import BATCHES, SKIPS
-from ledger.reading.finding import Sample, Wanted, trace
+from ledger.reading.finding import trace
 from ledger.reading.history import History
-from ledger.reading.metrics import batch_ids, rows_at
+from ledger.reading.joins import BATCH_ID, batch_ids, rows_at
 from ledger.reading.sample_values import heading, with_values
 from ledger.reading.samples import sample_source, traced_sample_rows
 from ledger.reading.step import describe_step
+from ledger.reading.wanted import Sample, Wanted
 
 _MOST_PACKS = 16
-"""Of one document."""
+"""A long document is in many packs, and a page shows only so many of them."""
 
 
 class Delivery(NamedTuple):
@@ -68,7 +69,7 @@ def main_name(names: Iterable[str]) -> str | None:
 
 
 def cards_of(history: History, batches: pa.Table, limit: int, name: str | None = None) -> list[Card]:
-    """The samples of those batches that have the highest values, in that order."""
+    """Cards for the `limit` samples of these batches that have the worst values of `name`, worst first."""
     rows, names = _with_values(history, batches)
     if (column := heading(name) if name else main_name(names)) in names:
         values = rows[column].fill_null(-math.inf).to_numpy()
@@ -77,13 +78,14 @@ def cards_of(history: History, batches: pa.Table, limit: int, name: str | None =
 
 
 def _with_values(history: History, batches: pa.Table) -> tuple[pa.Table, list[str]]:
+    """The batches' sample rows with a column for each logged name, and the names of those columns."""
     samples = traced_sample_rows(history, batches)
     rows = with_values(history, samples)
     return rows, rows.column_names[samples.num_columns :]
 
 
 def _cards(rows: pa.Table, names: list[str], limit: int) -> dict[Delivery, Card]:
-    """The rows of a pack follow each other, and make one card."""
+    """A card for each of the first `limit` samples. A pack has a row for each key, and those make one card."""
     cards: dict[Delivery, Card] = {}
     for row in (row for part in rows.to_batches(1024) for row in part.to_pylist()):
         if (delivery := _delivery(row)) not in cards:
@@ -101,7 +103,10 @@ def _delivery(row: dict[str, Any]) -> Delivery:
 
 
 def step_cards(history: History, step: int, rank: int | None, limit: int) -> tuple[list[Card], int]:
-    """Its worst samples, after any whose batch failed to load. Also how many there are in all."""
+    """Up to `limit` cards for a step, and the number of its samples.
+
+    Samples whose batch failed to load come first, and then the others, worst first.
+    """
     described = describe_step(history, step, rank)
     failed = history.read(SKIPS, step=step, rank=rank, columns=["attempt", "indices", "failed"])
     indices = [] if history.is_stream else pc.list_flatten(failed.filter(failed["failed"])["indices"]).to_pylist()
@@ -119,7 +124,11 @@ def _undelivered(history: History, indices: list[int], note: str) -> list[Card]:
 def sample_cards(
     history: History, samples: Sequence[Sample], step: int | None = None, rank: int | None = None
 ) -> list[list[Card]]:
-    """For each sample its last delivery, or for a document its packs of the last epoch that had it."""
+    """The cards of each given sample.
+
+    A sample has one, for its last delivery. A recorded key has one for each pack that held it, in the last epoch that
+    had any.
+    """
     wanted = Wanted(history, samples)
     by_index: dict[int | None, list[Delivery]] = defaultdict(list)
     by_key: dict[str | None, list[Delivery]] = defaultdict(list)
@@ -129,13 +138,16 @@ def sample_cards(
             by_key[row["name"] or row.get("key")].append(_delivery(row))
     present = wanted.by_key.get(history.datasets.present, {})
     indices = [present.get(one, []) if isinstance(one, str) else [one] for one in wanted.samples]
-    chosen = [
-        _last_packs(by_key[one])
-        if history.records_keys and isinstance(one, str)
-        else sorted((at for index in some for at in by_index[index]), key=attrgetter("step"))[-1:]
-        or (by_key[one][-1:] if isinstance(one, str) else [])
-        for one, some in zip(wanted.samples, indices, strict=True)
-    ]
+
+    def to_show(sample: str | int, its_indices: list[int]) -> list[Delivery]:
+        if isinstance(sample, str) and history.records_keys:
+            return _last_packs(by_key[sample])
+        found = sorted((delivery for index in its_indices for delivery in by_index[index]), key=attrgetter("step"))
+        if not found and isinstance(sample, str):  # the present dataset may no longer have it
+            found = by_key[sample]
+        return found[-1:]
+
+    chosen = list(map(to_show, wanted.samples, indices))
     cards = _cards_at(history, [delivery for some in chosen for delivery in some])
     found = []
     for sample, some, deliveries in zip(wanted.samples, indices, chosen, strict=True):
@@ -160,6 +172,6 @@ def _cards_at(history: History, deliveries: list[Delivery]) -> dict[Delivery, Ca
     wanted = pa.table(list(np.array(deliveries, np.int64).T), names=Delivery._fields)
     batches = rows_at(history, BATCHES, np.unique(wanted["step"].to_numpy()), [*sample_source(history), "serial"])
     rows, names = _with_values(history, batches.filter(pc.is_in(batch_ids(batches), batch_ids(wanted))))
-    places = "attempt", "rank", "serial", "place"
+    places = *BATCH_ID, "place"
     rows = rows.filter(pc.is_in(batch_ids(rows, places), batch_ids(wanted, places)))
     return _cards(rows, names, len(rows))

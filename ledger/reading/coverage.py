@@ -12,7 +12,7 @@ import pyarrow as pa
 from ledger.arrays import Ints
 from ledger.format.attempts import Attempt
 from ledger.format.tables import BATCHES, SKIPS, Table
-from ledger.reading.flat import Flat
+from ledger.reading.flat import Flat, group_starts
 from ledger.reading.gaps import warn_of_gaps
 from ledger.reading.history import History
 from ledger.reading.index_set import IndexSet
@@ -20,7 +20,7 @@ from ledger.reading.stream_coverage import stream_passes
 
 PASS_COLUMNS = ("attempt", "pass", "epoch", "step", "rank", "batch", "indices", "padding", "ends_pass")
 _COUNTS = ("seen", "missed", "repeated", "padded", "skipped", "excluded")
-SCHEMA = pa.schema(
+_SCHEMA = pa.schema(
     [
         *((name, pa.int64()) for name in ("epoch", "pass", "first_step", "last_step", *_COUNTS)),
         ("finished", pa.bool_()),
@@ -39,14 +39,15 @@ class PassPiece(NamedTuple):
 
 
 def pass_pieces(table: Table, pieces: Iterable[pa.Table]) -> Iterator[PassPiece]:
+    """Cut a scan of `PASS_COLUMNS` wherever the pass changes."""
     for rows in pieces:
         if (np.diff(rows["pass"].to_numpy()) < 0).any():
             rows = rows.sort_by("pass")
         columns = {name: rows[name].to_numpy() for name in PASS_COLUMNS if name != "indices"}
         flat, padding = Flat.of(rows["indices"]), columns["padding"]
-        values = flat.values[~flat.is_padding(padding)] if padding.any() else flat.values
+        values = flat.without(padding)
         offsets = flat.offsets - np.concatenate([[0], np.cumsum(padding)])
-        edges = [*np.flatnonzero(np.diff(columns["pass"], prepend=-1)).tolist(), len(rows)]
+        edges = [*group_starts(columns["pass"]).tolist(), len(rows)]
         for start, end in itertools.pairwise(edges):
             yield PassPiece(
                 table,
@@ -57,14 +58,14 @@ def pass_pieces(table: Table, pieces: Iterable[pa.Table]) -> Iterator[PassPiece]
 
 
 class PassDatasets:
-    """Says which dataset a pass is counted against: the last that it had."""
+    """Says which dataset a pass is counted against. If `resume="adapt"` changed it during the pass, it is the last."""
 
     def __init__(self, history: History) -> None:
         self._history = history
         self._changes = {one.change.within_pass: one for one, _ in history.ancestors if one.change}
 
     def attempt_of(self, number: int, first: PassPiece) -> Attempt:
-        """One that had that dataset. `first` is any piece of the pass."""
+        """An attempt that had the dataset of the pass with that number. `first` is any piece of the pass."""
         return self._changes.get(number) or self._history.snapshot.attempt(int(first.columns["attempt"][0]))
 
     def indices(self, piece: PassPiece, attempt: Attempt) -> Ints:
@@ -78,22 +79,26 @@ class PassDatasets:
 
 
 def coverage(history: History) -> pa.Table:
-    """One row per pass. Seen, skipped, excluded and missed add up to the length of its dataset, but for what an
-    epoch had had when `start_at` joined it. A stream has no length, so nothing says what it missed."""
+    """One row per pass, in which seen, skipped, excluded and missed add up to the length of the dataset.
+
+    There are two exceptions. The samples that came before `start_at` joined an epoch are in none of the counts. And a
+    stream has no length, so nothing says what it missed.
+    """
     warn_of_gaps(history)
     if history.is_stream:
-        return pa.Table.from_pylist(sorted(stream_passes(history), key=itemgetter("pass", "epoch")), SCHEMA)
+        return pa.Table.from_pylist(sorted(stream_passes(history), key=itemgetter("pass", "epoch")), _SCHEMA)
     key, datasets = attrgetter("pass_and_epoch"), PassDatasets(history)
     # The merge is stable, so a pass's skips come after all that it received.
     streams = (pass_pieces(table, history.scan(table, columns=PASS_COLUMNS)) for table in (BATCHES, SKIPS))
     passes = itertools.groupby(heapq.merge(*streams, key=key), key)
     rows = [_cover(history, datasets, number, epoch, group) for (number, epoch), group in passes]
-    return pa.Table.from_pylist(rows, SCHEMA)
+    return pa.Table.from_pylist(rows, _SCHEMA)
 
 
 def _cover(
     history: History, datasets: PassDatasets, number: int, epoch: int, group: Iterator[PassPiece]
 ) -> dict[str, Any]:
+    """The row of one pass. The received, skipped and excluded indices go into one set in turn, so each counts once."""
     first = next(group)
     last = datasets.attempt_of(number, first)
     met, change = IndexSet(last.dataset_length), last.change
@@ -119,5 +124,6 @@ def _cover(
         met.add(excluded[(excluded >= 0) & (excluded < met.length)])
     row["excluded"] = met.count - row["seen"] - row["skipped"]
     joined = history.ancestors[0].attempt.joined
-    before = joined.samples if joined and joined.epoch == epoch == number else 0  # its passes count from the epoch
+    # A job that has joined numbers its passes from the epoch that it joined.
+    before = joined.samples if joined and joined.epoch == epoch == number else 0
     return row | {"missed": max(0, met.length - met.count - before)}

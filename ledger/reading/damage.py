@@ -17,7 +17,7 @@ from ledger.reading.snapshot import Snapshot
 
 
 def damaged_attempts(snapshot: Snapshot) -> Iterator[str]:
-    """Their own files, and the keys and exclusions that they name."""
+    """Checks the attempts' own files, and the files of keys and exclusions that they name."""
     named = {file.attempt for files in snapshot.files.values() for file in files}
     columns: set[str | None] = set()
     for number in range(max([*snapshot.numbers, *named], default=-1) + 1):
@@ -78,7 +78,7 @@ def damaged_lookups(snapshot: Snapshot) -> Iterator[str]:
 
 
 def damaged_bookmarks(history: History) -> Iterator[str]:
-    """The first, with their number. Any attempt may be resumed from, so all count."""
+    """Names the first damaged bookmark, and counts them. Superseded ones count too: a job may resume from those."""
     first, count = "", 0
     for task in history.tasks(BOOKMARKS, superseded=True) if history.is_stream else ():
         for row in (row for rows in task.read() for row in rows.to_pylist()):

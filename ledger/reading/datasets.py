@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from ledger.arrays import Ints
 from ledger.format.attempts import Attempt
+from ledger.reading.flat import group_starts
 from ledger.reading.key_list import KeyList
 from ledger.reading.key_lookup import root_of
 from ledger.reading.key_matching import match
@@ -23,11 +24,11 @@ _MATCHES_KEPT = 4
 
 @dataclass(frozen=True)
 class Numbering:
-    """One meaning of the indices."""
+    """Which sample each index stands for, during one or more attempts."""
 
     first_attempt: int
     length: int
-    """The most that its dataset had."""
+    """The dataset's length at the last of those attempts, which is the greatest."""
     keys_file: str | None
     keys_fingerprint: str | None
     """Unlike the keys themselves, it stays the same when a folder of samples is moved."""
@@ -41,7 +42,10 @@ class Numbering:
 
 
 class Datasets:
-    """Knows each attempt's numbering. The last of the history is the present one, in which users give their indices."""
+    """Knows each attempt's numbering, and translates between them.
+
+    The history's last numbering is called `present`. An index that a user gives is always one of that.
+    """
 
     def __init__(
         self,
@@ -77,27 +81,21 @@ class Datasets:
         return len(self.numberings) > 1
 
     def of(self, attempt: int) -> Numbering:
-        """An attempt outside the history shares a numbering of the history if it has the same dataset."""
+        """The attempt's numbering. One outside the history shares that of an ancestor with the same dataset."""
         if attempt not in self._of:
             other = self._attempt(attempt)
-            alike = (
-                self._of[one.number]
-                for one in reversed(self._ancestors)
-                if one.dataset_length == other.dataset_length
-                and len({one.keys_fingerprint, other.keys_fingerprint} - {None}) < 2
-            )
+            alike = (self._of[one.number] for one in reversed(self._ancestors) if _may_share_dataset(one, other))
             self._of[attempt] = next(alike, None) or self._outside(other)
         return self._of[attempt]
 
     def _outside(self, attempt: Attempt) -> Numbering:
-        """One that was rolled back may have only grown from a dataset of the history."""
+        """A numbering of its own for an attempt that was rolled back.
+
+        If its dataset only grew from one of the history, the two have their first indices in common, even without keys.
+        """
         numbering, earlier = Numbering.of([attempt]), attempt
-        while (
-            earlier.parent
-            and earlier.parent.attempt is not None
-            and (not earlier.change or earlier.change.keeps_indices)
-        ):
-            earlier = self._attempt(earlier.parent.attempt)
+        while (parent := _parent_with_same_indices(earlier)) is not None:
+            earlier = self._attempt(parent)
             if earlier in self._ancestors:
                 self._shared[frozenset([numbering, self._of[earlier.number]])] = earlier.dataset_length
                 break
@@ -139,7 +137,7 @@ class Datasets:
         return bool(source.keys_file and target.keys_file) and not self.keys_of(lost, source).null_count
 
     def translate_each(self, indices: Ints, attempts: Ints, target: Numbering) -> Ints:
-        """The same, for indices of several attempts."""
+        """`translate` for indices that each come with their own attempt."""
         groups = self._grouped(attempts)
         if all(numbering == target for numbering, _ in groups):
             return indices
@@ -149,19 +147,28 @@ class Datasets:
         return found
 
     def _grouped(self, attempts: Ints) -> list[tuple[Numbering, Ints]]:
-        """The numberings of those attempts, each with its places."""
+        """Each numbering that occurs among `attempts`, with the places in that array where it does."""
         numbers: dict[Numbering, list[int]] = {}
-        for number in np.unique(attempts[np.flatnonzero(np.diff(attempts, prepend=-1))]).tolist():
+        for number in np.unique(attempts[group_starts(attempts)]).tolist():
             numbers.setdefault(self.of(number), []).append(number)
         return [(numbering, np.flatnonzero(np.isin(attempts, some))) for numbering, some in numbers.items()]
 
     def _match(self, source: Numbering, target: Numbering) -> Ints:
-        """It ends in a -1, for the indices that have no key."""
+        """The index in `target` of each index in `source`. A -1 follows, which `translate` takes for all beyond."""
         old, new = self.keys(source), self.keys(target)
-        are_paths = not (source.keys_given or target.keys_given)
-        return np.append(
-            np.arange(self._shared.get(frozenset([source, target]), 0))
-            if old is None or new is None
-            else match(old, new, are_paths),
-            -1,
-        )
+        if old is None or new is None:
+            return np.append(np.arange(self._shared.get(frozenset([source, target]), 0)), -1)
+        return np.append(match(old, new, are_paths=not (source.keys_given or target.keys_given)), -1)
+
+
+def _may_share_dataset(one: Attempt, other: Attempt) -> bool:
+    """Whether they have the same length and, if both have keys, the same keys."""
+    fingerprints = {one.keys_fingerprint, other.keys_fingerprint} - {None}
+    return one.dataset_length == other.dataset_length and len(fingerprints) < 2
+
+
+def _parent_with_same_indices(attempt: Attempt) -> int | None:
+    """The number of the attempt's parent in this run, unless a change of the data gave the indices other samples."""
+    if attempt.parent is None or (attempt.change is not None and not attempt.change.keeps_indices):
+        return None
+    return attempt.parent.attempt

@@ -12,7 +12,7 @@ _ROW = "attempt", "rank", "seq"
 
 
 def details_of(history: History, batches: pa.Table) -> list[Details]:
-    """One for each row. The rows are in the order of their steps, and have `attempt`, `step`, `rank` and `seq`."""
+    """The details of each batch. The rows must be sorted by step, and have `attempt`, `step`, `rank` and `seq`."""
     if not len(batches):
         return []
     rows = history.read(DETAILS, step=range(batches["step"][0].as_py(), batches["step"][-1].as_py() + 1))

@@ -12,12 +12,14 @@ import pyarrow.compute as pc
 from ledger.arrays import Ints
 from ledger.errors import LedgerError, warn
 from ledger.format.tables import BATCHES
-from ledger.reading.flat import Flat
+from ledger.reading import diff_numbering
+from ledger.reading.flat import Flat, is_among
 from ledger.reading.history import Filter, History, empty
-from ledger.reading.row_keys import key_columns, keys_of_rows
+from ledger.reading.row_keys import key_columns
 from ledger.reading.samples import unpadded
 
 Kind = Literal["samples", "order", "split", "missing", "keys", "content"]
+_Basis = Literal["indices", "dataset keys", "recorded keys", "content"]
 _LAYOUT = ["step", "rank", "indices", "padding"]
 _COLUMNS = [*_LAYOUT, "digest", "attempt"]
 
@@ -38,55 +40,68 @@ class Difference:
 
 
 def diff(here: History, there: History, *, step: Filter = None, samples_only: bool = False) -> Difference | None:
-    """Samples are compared by their keys where both runs recorded those, or a history's indices have changed."""
+    """The first step where the histories differ, or None. `_basis` says what is compared."""
     sides = here, there
-    by_key = any(side.datasets.is_renumbered for side in sides) and all(side.datasets.has_keys for side in sides)
-    has_stream = any(side.is_stream for side in sides)
-    by_rows = all(side.has_keys if has_stream else side.records_keys for side in sides)
-    by_content = has_stream and not by_rows
-    if by_content:
+    if (basis := _basis(sides)) == "content":
         _check_comparable(sides, samples_only)
-    renamed = np.empty(0, np.int64) if by_key or by_rows else _renamed(here, there)
-    columns = [[*_COLUMNS, *key_columns(side) * by_rows, *["content"] * by_content] for side in sides]
+    renamed = _renamed(here, there) if basis == "indices" else np.empty(0, np.int64)
+    columns = [_columns(side, basis) for side in sides]
     scans = [side.scan(BATCHES, step=step, columns=some) for side, some in zip(sides, columns, strict=True)]
-    warned = False
+    has_warned = False
     for recorded in _side_by_side(scans, columns):
-        if by_rows:
-            (ours, theirs), keys = _numbered_by_row_keys(sides, recorded)
-        elif by_content:
+        if basis == "recorded keys":
+            (ours, theirs), keys = diff_numbering.by_recorded_keys(sides, recorded)
+        elif basis == "dataset keys":
+            ours, theirs = diff_numbering.by_dataset_keys(sides, recorded)
+        elif basis == "content":
             ours, theirs = (rows.drop_columns("digest").append_column("digest", rows["content"]) for rows in recorded)
-            if not warned and (warned := bool(ours["digest"].null_count or theirs["digest"].null_count)):
+            if not has_warned and (ours["digest"].null_count or theirs["digest"].null_count):
+                has_warned = True
                 warn("Some batches have neither keys nor a hash in both runs, so only their sizes are compared.")
         else:
-            ours, theirs = _numbered_by_key(sides, recorded) if by_key else recorded
-        candidates = [_first_renamed(ours, renamed)]
-        if not ours.select(_LAYOUT).equals(theirs.select(_LAYOUT)):
-            view = _sorted_samples if samples_only else _laid_out_samples
-            candidates.append(_first_mismatch(view(ours), view(theirs)))
-        if not samples_only:
-            candidates.append(_first_other("digest", ours, theirs))
-            candidates.append(_first_other("packs", ours, theirs) if by_rows else None)
-        if (first := min((at for at in candidates if at is not None), default=None)) is not None:
-            own, other, ours, theirs = (
-                rows.filter(pc.equal(rows["step"], first)) for rows in (*recorded, ours, theirs)
-            )
-            found = _explain(here, there, first, renamed, ours, theirs)
-            if by_rows:
-                here_keys, there_keys = (
-                    sorted(keys.take(pa.array(some, pa.int64())).to_pylist())
-                    for some in (found.only_here, found.only_there)
-                )
-                return replace(found, only_here=here_keys, only_there=there_keys)
-            return replace(
-                found,
-                only_here=_as_recorded(found.only_here, ours, own),
-                only_there=_as_recorded(found.only_there, theirs, other),
-            )
+            ours, theirs = recorded
+        if (first := _first_different_step(ours, theirs, renamed, samples_only)) is None:
+            continue
+        own, other, ours, theirs = (rows.filter(pc.equal(rows["step"], first)) for rows in (*recorded, ours, theirs))
+        found = _explain(here, there, first, renamed, ours, theirs)
+        # The user gets keys or indices, not the numbers that stood in for them.
+        if basis == "recorded keys":
+            only_here, only_there = _as_keys(found.only_here, keys), _as_keys(found.only_there, keys)
+        else:
+            only_here = _as_indices(found.only_here, ours, own)
+            only_there = _as_indices(found.only_there, theirs, other)
+        return replace(found, only_here=only_here, only_there=only_there)
     return None
 
 
+def _basis(sides: Sequence[History]) -> _Basis:
+    """What the samples of these two histories are compared by."""
+    if any(side.is_stream for side in sides):  # a stream's indices only count its samples
+        return "recorded keys" if all(side.has_keys for side in sides) else "content"
+    if all(side.records_keys for side in sides):
+        return "recorded keys"
+    have_indices_changed = any(side.datasets.is_renumbered for side in sides)
+    return "dataset keys" if have_indices_changed and all(side.datasets.has_keys for side in sides) else "indices"
+
+
+def _columns(side: History, basis: _Basis) -> list[str]:
+    if basis == "recorded keys":
+        return [*_COLUMNS, *key_columns(side)]
+    return [*_COLUMNS, "content"] if basis == "content" else _COLUMNS
+
+
+def _first_different_step(ours: pa.Table, theirs: pa.Table, renamed: Ints, samples_only: bool) -> int | None:
+    steps = [_first_renamed(ours, renamed)]
+    if not ours.select(_LAYOUT).equals(theirs.select(_LAYOUT)):
+        view = _sorted_samples if samples_only else _laid_out_samples
+        steps.append(_first_mismatch(view(ours), view(theirs)))
+    if not samples_only:
+        steps += [_first_other(name, ours, theirs) for name in ("digest", "packs") if name in ours.column_names]
+    return min((step for step in steps if step is not None), default=None)
+
+
 def _check_comparable(sides: Sequence[History], samples_only: bool) -> None:
-    """For streams that have only the hashes of whole batches to go by."""
+    """Raise for a comparison that needs keys, when there are only the hashes of whole batches to go by."""
     keyless = next(side.path for side in sides if not side.has_keys)
     if any(side.ancestors and not side.is_stream for side in sides):
         raise LedgerError(
@@ -98,60 +113,17 @@ def _check_comparable(sides: Sequence[History], samples_only: bool) -> None:
         )
 
 
-def _numbered_by_row_keys(sides: Sequence[History], pieces: Sequence[pa.Table]) -> tuple[list[pa.Table], pa.Array]:
-    """The pieces with a number for each key in place of the indices, and with `packs`; and the numbers' keys."""
-    found = [keys_of_rows(side, rows) for side, rows in zip(sides, pieces, strict=True)]
-    flats = [Flat.of(rows["indices"]) for rows in pieces]
-    names = [
-        pc.coalesce(some.keys, pa.array(flat.values[some.sample]).cast(pa.string()))
-        for some, flat in zip(found, flats, strict=True)
-    ]
-    coded = pc.dictionary_encode(pa.concat_arrays(names))
-    numbers, numbered = np.split(coded.indices.to_numpy().astype(np.int64), [len(names[0])]), []
-    for rows, flat, (_, sample), some in zip(pieces, flats, found, numbers, strict=True):
-        offsets = np.searchsorted(sample, flat.offsets)
-        sizes = pa.ListArray.from_arrays(flat.offsets.astype(np.int32), pa.array(np.bincount(sample)).cast(pa.string()))
-        columns = {
-            "indices": pa.ListArray.from_arrays(offsets.astype(np.int32), some),
-            "padding": offsets[1:] - np.searchsorted(sample, flat.offsets[1:] - rows["padding"].to_numpy()),
-            "packs": pc.binary_join(sizes, " "),
-        }
-        numbered.append(pa.table({name: rows[name] for name in _COLUMNS} | columns))
-    return numbered, coded.dictionary
+def _as_keys(numbers: list[int], keys: pa.Array) -> list[Any]:
+    return sorted(keys.take(pa.array(numbers, pa.int64())).to_pylist())
 
 
-def _numbered_by_key(sides: Sequence[History], pieces: Sequence[pa.Table]) -> list[pa.Table]:
-    """The pieces, with one number for each key in place of the indices."""
-    flats = [Flat.of(rows["indices"]) for rows in pieces]
-    names = [_names(side, rows, flat) for side, rows, flat in zip(sides, pieces, flats, strict=True)]
-    numbers = np.split(
-        pc.dictionary_encode(pa.concat_arrays(names)).indices.to_numpy().astype(np.int64), [len(names[0])]
-    )
-    lists = (
-        pa.ListArray.from_arrays(flat.offsets.astype(np.int32), some) for flat, some in zip(flats, numbers, strict=True)
-    )
-    return [
-        rows.drop_columns("indices").append_column("indices", some) for rows, some in zip(pieces, lists, strict=True)
-    ]
-
-
-def _names(side: History, rows: pa.Table, flat: Flat) -> pa.Array:
-    """A path counts without the dataset's folder, and a sample without a key goes by its index."""
-    datasets, attempts = side.datasets, rows["attempt"].to_numpy()[flat.rows()]
-    names = datasets.keys_then(flat.values, attempts)
-    for attempt in np.unique(attempts).tolist():
-        if root := datasets.root(datasets.of(attempt)):
-            names = pc.if_else(attempts == attempt, pc.utf8_slice_codeunits(names, len(root)), names)
-    return pc.coalesce(names, pa.array(flat.values).cast(pa.string()))
-
-
-def _as_recorded(numbers: list[int], compared: pa.Table, recorded: pa.Table) -> list[int]:
+def _as_indices(numbers: list[int], compared: pa.Table, recorded: pa.Table) -> list[Any]:
     indices = dict(zip(unpadded(compared).tolist(), unpadded(recorded).tolist(), strict=True))
     return sorted(indices[number] for number in numbers)
 
 
 def side_names(here: History, there: History) -> tuple[str, str]:
-    """What tells the two sides apart."""
+    """What to call the two sides in a message: their paths, or their attempts if they are of one run."""
     if here.path == there.path:
         return f"attempt {here.attempt}", f"attempt {there.attempt}"
     return str(here.path), str(there.path)
@@ -171,6 +143,7 @@ def _side_by_side(scans: Sequence[Iterator[pa.Table]], columns: Sequence[Sequenc
 
 
 def _laid_out_samples(rows: pa.Table) -> Ints:
+    """A row for each sample, in the order of delivery: its step and rank, its batch's padding and size, its index."""
     flat = Flat.of(rows["indices"])
     row = flat.rows()
     step, rank, padding = (rows[name].to_numpy()[row] for name in ("step", "rank", "padding"))
@@ -178,6 +151,7 @@ def _laid_out_samples(rows: pa.Table) -> Ints:
 
 
 def _sorted_samples(rows: pa.Table) -> Ints:
+    """A row for each sample that is not padding, sorted: its step and its index."""
     flat = Flat.of(rows["indices"])
     real = ~flat.is_padding(rows["padding"].to_numpy())
     step, index = rows["step"].to_numpy()[flat.rows()][real], flat.values[real]
@@ -193,6 +167,7 @@ def _first_mismatch(ours: Ints, theirs: Ints) -> int | None:
 
 
 def _first_other(column: str, ours: pa.Table, theirs: pa.Table) -> int | None:
+    """The first step where both sides have a value in that column, and not the same."""
     shared = min(len(ours), len(theirs))
     at = pc.index(pc.not_equal(ours[column][:shared], theirs[column][:shared]), True).as_py()
     return None if at < 0 else min(rows["step"][at].as_py() for rows in (ours, theirs))
@@ -213,7 +188,7 @@ def _first_renamed(rows: pa.Table, renamed: Ints) -> int | None:
     if not len(renamed):
         return None
     flat = Flat.of(rows["indices"])
-    hits = flat.rows()[renamed.take(np.searchsorted(renamed, flat.values), mode="clip") == flat.values]
+    hits = flat.rows()[is_among(flat.values, renamed)]
     return int(rows["step"][int(hits[0])].as_py()) if len(hits) else None
 
 

@@ -1,7 +1,6 @@
 """Writing a history's rows to one Parquet, Arrow or CSV file, piece by piece so that memory stays bounded."""
 
 import itertools
-import re
 from collections.abc import Callable, Iterator
 from enum import StrEnum
 from importlib import import_module
@@ -13,6 +12,7 @@ import pyarrow.compute as pc
 
 from ledger.errors import LedgerError
 from ledger.reading import metrics, sample_values, samples
+from ledger.reading.formulas import guarded, guarded_column
 from ledger.reading.history import History, Selection
 from ledger.reading.output_files import output_file
 
@@ -41,7 +41,6 @@ _WRITERS: dict[str, Callable[[BinaryIO, pa.Schema], Any]] = {
     ".csv": lambda file, schema: import_module("pyarrow.csv").CSVWriter(file, schema),
 }
 _GROUP_BYTES = 16 << 20
-_FORMULA = r"^'*\s*[=+\-@]"
 
 
 def export(history: History, path: Path, rows: Rows, selection: Selection) -> int:
@@ -74,7 +73,7 @@ def _grouped(pieces: Iterator[pa.Table]) -> Iterator[pa.Table]:
 
 
 def _quoted(lists: pa.ChunkedArray) -> pa.Array:
-    """Keys may hold commas and brackets themselves."""
+    """The lists with each key in quotes, since a key may hold commas and brackets itself."""
     whole = lists.combine_chunks()
     escaped = pc.replace_substring_regex(whole.flatten(), r'(["\\])', r"\\\1")
     quoted = pc.binary_join_element_wise('"', escaped, '"', "").fill_null("null")
@@ -91,7 +90,6 @@ def _for_spreadsheets(rows: pa.Table) -> pa.Table:
             joined = pc.binary_join(texts, ", ")
             column = pc.binary_join_element_wise("[", joined, "]", "")
         elif pa.types.is_string(column.type):
-            risky = pc.match_substring_regex(column, _FORMULA)
-            column = pc.if_else(risky, pc.binary_join_element_wise("'", column, ""), column)
-        columns[f"'{name}" if re.match(_FORMULA, name) else name] = column
+            column = guarded_column(column)
+        columns[guarded(name)] = column
     return pa.table(columns)

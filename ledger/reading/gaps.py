@@ -12,12 +12,15 @@ import pyarrow as pa
 from ledger.errors import LedgerError, warn
 from ledger.format.attempts import Attempt
 from ledger.format.tables import BATCHES, SKIPS
+from ledger.reading.flat import group_starts
 from ledger.reading.history import History
 from ledger.reading.index import CheckedSteps
 
 _MOST_RANKS = 1 << 20
 _LAST_STEPS = 200
+"""Release 0.1.0 does not note how far a job got, so in its runs a gap in this many last steps counts as recent."""
 _MOST_PARTS = 8
+"""The most ranges of steps that a query checks one by one. Any further ones are joined to the last."""
 
 
 @dataclass
@@ -39,16 +42,21 @@ class Gap:
 
 
 def find_gaps(history: History, steps: range | None = None) -> list[Gap]:
-    """Each rank's serials count up by one through a history, so a number that is absent is a lost batch."""
+    """The gaps in those steps, or in all.
+
+    Each rank numbers its batches with a serial that counts up by one through a history. So every serial should be
+    there once for each rank, and one that is absent is a lost batch.
+    """
     if not history.ancestors:
         return []
     first, newest = history.ancestors[0].attempt, history.ancestors[-1].attempt
     steps = steps or range(first.first_step, 2**62)
     played = newest.replay_of.ranks if newest.replay_of else None
     gaps: list[Gap] = []
-    growing: dict[int, Gap] = {}
+    growing: dict[int, Gap] = {}  # by rank, the gaps that reach up to the present step
 
     def lack(ranks: Sequence[int], first_step: int, last_step: int) -> None:
+        """Note that exactly these ranks lack those steps. That ends the gaps of all others."""
         for rank in set(growing) - set(ranks):
             del growing[rank]
         for rank in ranks:
@@ -62,7 +70,7 @@ def find_gaps(history: History, steps: range | None = None) -> list[Gap]:
         return [rank for rank in range(world_size) if played is None or rank in played]
 
     def lack_all(first_step: int, last_step: int) -> None:
-        """The steps can belong to several attempts, each with its own number of ranks."""
+        """Note that all ranks lack those steps, which may belong to attempts with different numbers of ranks."""
         last_step = max(first_step, last_step)
         for attempt, cut in history.ancestors:
             if first_step <= (last := min(last_step, cut.step - 1) if cut else last_step):
@@ -72,7 +80,7 @@ def find_gaps(history: History, steps: range | None = None) -> list[Gap]:
     expected = first.first_serial if steps.start <= first.first_step else None
     last_step, has_ended = steps.start - 1, True
     for serial, step, rank, world_size, batch, ends_step in _by_serial(history, steps):
-        starts = np.flatnonzero(np.diff(serial, prepend=-1))
+        starts = group_starts(serial)
         counts = np.diff(starts, append=len(serial))
         follows = np.diff(serial[starts], prepend=serial[0]) == 1
         whole = counts == (world_size[starts] if played is None else len(played))
@@ -103,19 +111,19 @@ def find_gaps(history: History, steps: range | None = None) -> list[Gap]:
 
 
 def _starts_step(history: History, serial: int, batch: int) -> bool:
-    """Steps are counted off from the start of the pass or of the attempt, whichever is later."""
+    """Whether this batch is a step's first. Steps count from the start of the pass or the attempt, if that is later."""
     attempts = [attempt for attempt, _ in history.ancestors if attempt.first_serial <= serial]
     return not attempts or not min(batch, serial - attempts[-1].first_serial) % attempts[-1].accumulate
 
 
 def _reach(history: History, attempt: Attempt) -> int:
-    """The step before which no batch may be missing. Release 0.1.0 did not note it."""
+    """The step before which no batch may be missing, even while the job is running."""
     noted = history.snapshot.reach(attempt.number)
     return noted if attempt.notes_loading else max(noted, history.steps.stop - _LAST_STEPS)
 
 
 def warn_of_gaps(history: History, steps: range | None = None, also_recent: bool = False) -> None:
-    """For an answer that is made from those steps."""
+    """Warn that an answer from those steps is incomplete, if it is. Recent gaps are normal while a job runs."""
     if steps is not None and not steps:
         return
     parts = [steps] if steps is not None and len(steps) == 1 else _doubtful(history, steps or range(2**62))
@@ -125,7 +133,7 @@ def warn_of_gaps(history: History, steps: range | None = None, also_recent: bool
 
 
 def check_steps(history: History) -> CheckedSteps:
-    """Where the gaps are, as far as the history is in finished files."""
+    """Find the gaps for `ledger index` to keep. Only steps in finished files count as checked."""
     unsealed = (task.first_step for task in history.tasks(BATCHES) if task.file is None)
     stop = min([history.steps.stop, *unsealed])
     stops = {attempt.id: min(stop, cut.step if cut else stop) for attempt, cut in history.ancestors}
@@ -154,7 +162,7 @@ def _doubtful(history: History, steps: range) -> list[range]:
 
 
 def _by_serial(history: History, steps: range) -> Iterator[list[np.ndarray]]:
-    """Where each batch stands, with those that failed to load, in pieces."""
+    """Six columns of the batches, in pieces and sorted by serial. One that failed to load is no gap, so it is there."""
     columns = ["serial", "step", "rank", "world_size", "batch", "ends_step"]
     skips = history.read(SKIPS, step=steps, columns=[*columns, "failed"])
     failed = skips.filter(skips["failed"]).select(columns)

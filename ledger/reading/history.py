@@ -10,24 +10,23 @@ from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ledger.arrays import Ints
+from ledger.arrays import Bools, Ints
 from ledger.errors import LedgerError, check_int, warn
 from ledger.format.attempts import Attempt, KeyOf, Parent
 from ledger.format.columns import read_column
 from ledger.format.directory import Location, PathLike, RunDirectory
-from ledger.format.tables import BATCHES, METRICS, PEEKS, SKIPS, Table, in_order
+from ledger.format.tables import BATCHES, METRICS, PEEKS, SKIPS, Table
 from ledger.reading.datasets import Datasets
 from ledger.reading.index import Index
 from ledger.reading.key_list import KeyList
+from ledger.reading.merging import last_of_each, whole_steps
 from ledger.reading.snapshot import ANY, Bounds, ScanTask, Snapshot
 
 _COLUMNS_KEPT = 8
 Filter = int | range | None
-Mask = npt.NDArray[np.bool_]
 
 
 class Ancestor(NamedTuple):
@@ -110,13 +109,14 @@ class History:
 
     @cached_property
     def records_keys(self) -> bool:
-        """Whether rows hold the keys of the loaded samples."""
+        """Whether it has recorded keys: those that `key_of=` took from the loaded samples and put in the rows."""
         return any(self._has_recorded_keys(attempt) for attempt, _ in reversed(self.ancestors))
 
     def _has_recorded_keys(self, attempt: Attempt) -> bool:
         if attempt.stream is None or attempt.key_of != KeyOf("__key__"):
             return attempt.key_of is not None
-        # That field is the default, which samples need not have. The attempt's first and last files decide.
+        # A stream is searched for `__key__` by default, and its samples need not have one. Only the rows can tell, and
+        # those of the attempt's first and last files are enough.
         tasks = self.snapshot.tasks(BATCHES, attempt.number, columns=["keys"])
         pieces = (rows for task in tasks[-1:] + tasks[:-1][:1] for rows in task.read())
         return any(rows["keys"].null_count < len(rows) for rows in pieces)
@@ -138,7 +138,7 @@ class History:
         newest = self.ancestors[-1].attempt
         tasks = self.snapshot.tasks(BATCHES, newest.number)
         last = max((task.last_step for task in tasks), default=newest.first_step)
-        # Batches that were taken back can stand past the end, so the rows decide.
+        # The files' last steps may hold only batches that were taken back, so search backwards for a row that counts.
         first, reach = self.ancestors[0].attempt.first_step, 1
         while True:
             low = max(first, last + 1 - reach)
@@ -169,7 +169,7 @@ class History:
         return list(self.column(attempt.excluded_file).to_pylist())
 
     def is_lone_peek(self, attempt: int) -> bool:
-        """Whether no rank got further than one batch that it neither logged for nor saved after."""
+        """Whether the attempt only looked at its loader: each rank took one batch, and neither logged nor saved."""
         tasks = self.snapshot.tasks(BATCHES, attempt)
         if len({step for task in tasks for step in (task.first_step, task.last_step)}) > 1:
             return False
@@ -212,8 +212,8 @@ class History:
         wanted = list(columns or table.schema.names)
         tasks = self.tasks(table, epoch=epoch, step=step, rank=rank, columns=wanted, superseded=superseded)
         wanted += ["superseded"] * superseded
-        for rows in _whole_steps(table, tasks):
-            yield (_last_of_each(table, rows) if table in (METRICS, SKIPS) else rows).select(wanted)
+        for rows in whole_steps(table, tasks):
+            yield (last_of_each(table, rows) if table in (METRICS, SKIPS) else rows).select(wanted)
 
     def tasks(
         self,
@@ -226,9 +226,10 @@ class History:
         superseded: bool = False,
         narrow: Callable[[list[ScanTask]], list[ScanTask]] = list,
     ) -> list[ScanTask]:
-        """The same rows by file, to be read in any order or on several threads, with some more columns.
+        """The rows of `scan` file by file, to be read in any order or on several threads.
 
-        `narrow` is given each attempt's files, and may put something shorter in their place.
+        They have some columns that were not asked for. `narrow` is given each attempt's tasks, and may return shorter
+        ones: that is how the lookups of `ledger index` take the place of whole files.
         """
         filters = {
             name: _as_range(name, value)
@@ -259,7 +260,7 @@ class History:
             found += [task._replace(read=partial(read, task)) for task in tasks]
         return found
 
-    def _in_history(self, table: Table, rows: pa.Table, attempt: int, cuts: dict[int, Parent | None]) -> Mask:
+    def _in_history(self, table: Table, rows: pa.Table, attempt: int, cuts: dict[int, Parent | None]) -> Bools:
         keep = np.full(len(rows), attempt in cuts)
         if cut := cuts.get(attempt):
             keep &= is_before(table, rows, cut.serial, cut.skips)
@@ -281,9 +282,9 @@ def open_history(path: PathLike, attempt: int | None = None, *, quiet: bool = Fa
     return history
 
 
-def is_before(table: Table, rows: pa.Table, serial: int, skips: int) -> Mask:
-    """Which of the rows lie before the point at which each rank had had that many batches, and skipped that many."""
-    before: Mask = rows["serial"].to_numpy() < serial
+def is_before(table: Table, rows: pa.Table, serial: int, skips: int) -> Bools:
+    """Which rows were written before a state, at which each rank had received `serial` batches and skipped `skips`."""
+    before: Bools = rows["serial"].to_numpy() < serial
     return np.where(rows["failed"].to_numpy(), before, rows["seq"].to_numpy() < skips) if table is SKIPS else before
 
 
@@ -293,6 +294,7 @@ def empty(table: Table, columns: Sequence[str], superseded: bool = False) -> pa.
 
 
 def _row_ids(rows: pa.Table) -> Ints:
+    """Each row's rank and `seq` as one number, by which a peek names the batch that it takes back."""
     return np.asarray(rows["rank"].to_numpy() << 40 | rows["seq"].to_numpy())
 
 
@@ -310,41 +312,6 @@ def _bounds(allowed: range | None) -> Bounds:
     return ANY if allowed is None else (allowed.start, allowed.stop - 1)
 
 
-def _within(values: Ints, allowed: range) -> Mask:
+def _within(values: Ints, allowed: range) -> Bools:
     inside = (values >= allowed.start) & (values < allowed.stop)
     return inside if allowed.step == 1 else inside & (values % allowed.step == allowed.start % allowed.step)
-
-
-def _whole_steps(table: Table, tasks: list[ScanTask]) -> Iterator[pa.Table]:
-    """Merge sources that overlap, holding back the steps that a later piece may still add to."""
-    # Among rows that tie, those of an older source come first.
-    queue = sorted(enumerate(tasks), key=lambda entry: entry[1].first_step)
-    held: list[tuple[int, pa.Table]] = []
-    for at, (age, task) in enumerate(queue):
-        later = queue[at + 1][1].first_step if at + 1 < len(queue) else ANY[1]
-        for piece in task.read():
-            held.append((age, piece))
-            yield from _release(table, held, min(later, piece["step"][-1].as_py()))
-    yield from _release(table, held, ANY[1])
-
-
-def _release(table: Table, held: list[tuple[int, pa.Table]], stop: int) -> Iterator[pa.Table]:
-    """Take the steps before `stop` out of `held`."""
-    edges = [(age, rows, int(np.searchsorted(rows["step"].to_numpy(), stop))) for age, rows in held]
-    held[:] = [(age, rows[edge:]) for age, rows, edge in edges if edge < len(rows)]
-    ready = [(age, rows[:edge]) for age, rows, edge in edges if edge]
-    if ready:
-        ready.sort(key=lambda entry: entry[0])
-        merged = pa.concat_tables([rows for _, rows in ready])
-        yield merged if ready[0][0] == ready[-1][0] and table is BATCHES else in_order(table, merged)
-
-
-def _last_of_each(table: Table, rows: pa.Table) -> pa.Table:
-    """A name logged twice for one batch, or a skip made again after a peek, counts as it was last."""
-    if len(rows) < 2:
-        return rows
-    last = np.zeros(len(rows), bool)
-    last[-1] = True
-    for name in *table.order, "attempt", "serial":
-        last[:-1] |= pc.not_equal(rows[name][:-1], rows[name][1:]).to_numpy()
-    return rows if last.all() else rows.filter(last)

@@ -28,12 +28,13 @@ class CheckedSteps:
     """What `ledger index` has found out about gaps, so that `find` need not read every step to warn of one."""
 
     stops: dict[str, int]
-    """For the id of each attempt of the history that was checked, the step before which it was."""
+    """By the id of each attempt in the checked history, the step before which its batches were checked."""
     gaps: list[tuple[int, int]]
     """First and last steps. A later `ledger recover` may have filled them."""
 
 
 def subject_of(keys_file: str) -> str:
+    """What the lookups for a file of keys have in their names. Those for the batches have `BATCHES.name`."""
     return f"keys.{keys_file.removeprefix('keys/').removesuffix('.arrow')}"
 
 
@@ -49,7 +50,7 @@ class Index:
         return lookup_names(self._directory)
 
     def ask(self, subject: str, question: Callable[[Lookup], T]) -> Iterator[T]:
-        """The answer of each lookup on that subject which can be read."""
+        """Put the question to each lookup on that subject. A damaged one is left out from then on, with a warning."""
         for name in [name for name, its in self._names.items() if its == subject]:
             try:
                 if name not in self._opened:

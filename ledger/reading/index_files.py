@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, SupportsIndex
 
 from ledger.errors import LedgerError, warn
 from ledger.format.paths import PathLike, expanded
+from ledger.reading.formulas import unguarded
 
 _MOST_BYTES = 64 << 20
 """Some eight million indices. Parsing takes many times a file's size in memory."""
@@ -23,14 +24,15 @@ _LIST = re.compile(r"\s*(?:tensor\(|array\()?[\[{]([^\[\]]*?)[\]}](?:,\s*\w+=[^\
 _SCALAR = re.compile(r"(?:np\.\w+|tensor)\(([0-9]+|'[^']*')[^()]*\)")
 _NESTED = re.compile(r"\s*(?:tensor\(|array\()?\[\s*[\[(]")
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}([,\s][0-9]{3})+")
-# What `ledger export` puts before a key that a spreadsheet would take for a formula.
-_GUARD = re.compile(r"^'(?='*\s*[=+\-@])")
+"""A number with thousands separators, such as 1,234. It could also be several numbers."""
+_LIKE_A_PATH = re.compile(r"/|\.\w{1,8}$")
 
 
 class KeyedIndex(int):
-    """An index that stands for another key than its plain digits: `007`, or one with a key beside it in a table.
+    """An index from a file, which also remembers the key that it stands for in a stream.
 
-    A file does not say whether it is meant for a stream, which goes by keys, or for a dataset with indices.
+    A file does not say whether it is meant for a dataset, which goes by indices, or for a stream, which goes by keys.
+    So the line `007` is the index 7 with the key "007". In a table with both columns, the key is the one beside it.
     """
 
     key: str
@@ -138,7 +140,7 @@ def _values(lines: list[_Line]) -> list[int] | list[str]:
             cells = _column(lines[at + 1 :], line, names.index(header))
             if header in _INDEX_HEADERS:
                 return _with_keys([_index(*cell) for cell in cells], lines[at + 1 :], names)
-            return [_GUARD.sub("", text) for _, text in cells]
+            return [unguarded(text) for _, text in cells]
         if not _is_title(line):
             break
     numeric = [any(_NUMBER.fullmatch(cell) or _NUMBERS.fullmatch(cell) for cell in line.cells) for line in lines]
@@ -156,16 +158,17 @@ def _with_keys(indices: list[int], lines: list[_Line], names: list[str]) -> list
     if "key" not in names:
         return indices
     at = names.index("key")
-    keys = (_GUARD.sub("", line.cells[at]) if at < len(line.cells) else "" for line in lines)
+    keys = (unguarded(line.cells[at]) if at < len(line.cells) else "" for line in lines)
     return list(map(_keyed, indices, keys))
 
 
 def _has_typo(first: _Line) -> bool:
     """Whether a first line that is no number is more like a mistyped index or a stray key than like a heading."""
     text = first.text.strip('"')
-    if not re.search("[0-9]", text) and not re.search(r"/|\.\w{1,8}$", text):
+    is_like_path = bool(_LIKE_A_PATH.search(text))
+    if not is_like_path and not re.search("[0-9]", text):
         return False
-    if " " not in text and (sum(map(str.isalpha, text)) <= 2 or re.search(r"/|\.\w{1,8}$", text)):
+    if " " not in text and (is_like_path or sum(map(str.isalpha, text)) <= 2):
         return True
     if not _is_title(first):
         warn(f"The first line, {text[:80]!r}, is taken for a heading and left out. Write `index` there if it is one.")
@@ -173,10 +176,12 @@ def _has_typo(first: _Line) -> bool:
 
 
 def _is_title(line: _Line) -> bool:
+    """Whether it is one cell of several words, such as "Samples to drop"."""
     return sum(map(bool, line.cells)) == 1 and bool(re.search(r"[^\W\d] ", line.text))
 
 
 def _column(lines: list[_Line], header: _Line, at: int) -> list[tuple[int, str]]:
+    """The cells under the header's cell number `at`, each with the number of its line."""
     if len(header.cells) == 1:
         if header.cells[0].lower() in _KEY_HEADERS:
             return [(line.number, cell) for line in lines for cell in line.cells if cell]
@@ -193,7 +198,7 @@ def _column(lines: list[_Line], header: _Line, at: int) -> list[tuple[int, str]]
 
 
 def _all_cells(lines: list[_Line]) -> list[tuple[int, str]]:
-    """Every cell of lines that hold numbers."""
+    """Every number in a file that names no column. A layout that could mean other numbers is refused."""
     grouped = [line for line in lines if _GROUPED.fullmatch(line.text)]
     in_one_column = len(lines) > 1 and all(_GROUPED.fullmatch(line.text) or line.text.isdigit() for line in lines)
     for line in grouped:

@@ -13,16 +13,17 @@ _WINDOW = 1 << 20
 
 
 class IndexSet:
-    """A set of indices below `length`, which are added an array at a time. It notes `repeats` only if asked to.
+    """A set of indices below `length`, which are added an array at a time. With `repeats`, it notes which came again.
 
-    It packs them until a bitmap of one bit an index is about as small. Until then a count goes through all of them,
-    so ask for one at the end, and not after each array.
+    While it has few, it keeps them as `PackedIndices`. Once those take about as much memory, it changes to a bitmap
+    with one bit for each index. Counting packed indices goes through all of them, so ask for `count` at the end, and
+    not after each array.
     """
 
     def __init__(self, length: int, *, repeats: bool = False) -> None:
         self.length = length
         self.added = 0
-        """With each repeat."""
+        """How many indices were added, counting each repeat."""
         self._copies = 1 + repeats
         self._packed = PackedIndices(self._copies)
         self._bitmaps: list[_Bitmap] = []
@@ -51,7 +52,7 @@ class IndexSet:
 
     @property
     def count(self) -> int:
-        """Of distinct indices."""
+        """How many distinct indices it has."""
         return self._counts()[0]
 
     @property
@@ -78,7 +79,7 @@ class IndexSet:
         return filter(len, (piece[1:][piece[1:] == piece[:-1]] for piece in self._packed.pieces()))
 
     def listed(self, held: bool) -> Iterator[Ints]:
-        """The members, or the indices that are none, in order and in pieces that are not empty."""
+        """The indices in the set if `held`, or else those outside it, in order and in pieces that are not empty."""
         if self._bitmaps:
             return filter(len, self._bitmaps[0].listed(held))
         members = (piece[np.append(True, piece[1:] != piece[:-1])] for piece in self._packed.pieces())
@@ -91,7 +92,7 @@ class _Bitmap:
         self._length, self._bits = length, np.zeros((length + 7) // 8, np.uint8)
 
     def add(self, ordered: Ints) -> Ints:
-        """Returns each occurrence that was not the first."""
+        """Set the bits of these sorted indices. Returns the repeats: those that were set already, or come again."""
         again = self._bits[ordered >> 3] & _bit(ordered) != 0
         again[1:] |= ordered[1:] == ordered[:-1]
         new = ordered[~again]
@@ -119,6 +120,7 @@ def _others(members: Iterator[Ints], length: int) -> Iterator[Ints]:
 
 
 def inside(indices: Ints, length: int) -> Ints:
+    """The indices as they are, after checking that a dataset of that length has them."""
     if len(indices) and not 0 <= indices.min() <= indices.max() < length:
         raise LedgerError(
             f"The run is damaged: it has indices from {indices.min()} to {indices.max()}, "

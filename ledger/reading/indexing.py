@@ -11,7 +11,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from ledger.errors import LedgerError
 from ledger.format import documents
@@ -19,7 +18,7 @@ from ledger.format.columns import scan_column
 from ledger.format.finished import FinishedFile
 from ledger.format.lookups import FOLDER, Lookup, LookupWriter, home_of, lookup_names
 from ledger.format.tables import BATCHES
-from ledger.reading.flat import Flat
+from ledger.reading.flat import Flat, group_starts, list_lengths
 from ledger.reading.gaps import check_steps
 from ledger.reading.history import History
 from ledger.reading.index import CHECKED_STEPS, subject_of
@@ -31,7 +30,7 @@ _COLUMNS = "attempt", "epoch", "step", "batch", "rank", "indices", "padding", "s
 _BATCHES = pa.schema(map(BATCHES.full_schema.field, _COLUMNS))
 _KEYS = pa.schema([("key", pa.large_string())])
 _BLOCK = 4096
-"""Entries. A search reads one block for each delivery."""
+"""The indices and keys in one block. A search reads one block for each delivery."""
 _FULL = 1 << 25
 """The entries of one lookup. It bounds the memory for building; a search reads one page of each lookup."""
 
@@ -71,7 +70,10 @@ def build_index(history: History) -> Indexed:
 
 
 def _worth_keeping(snapshot: Snapshot, lookups: list[Lookup]) -> tuple[list[Lookup], list[FinishedFile]]:
-    """Those that stay, and the files that they leave out. Small ones are merged with what is new."""
+    """The lookups that stay, and the files that need a new one.
+
+    If there are new files, small lookups are built again together with them, so that a run does not collect many.
+    """
     missing, kept = {file.name: file for file in snapshot.files[BATCHES]}, []
     for lookup in sorted(lookups, key=lambda one: -len(one.sources)):
         if missing.keys() >= set(lookup.sources):
@@ -84,6 +86,7 @@ def _worth_keeping(snapshot: Snapshot, lookups: list[Lookup]) -> tuple[list[Look
 
 
 def _index_batches(snapshot: Snapshot, files: list[FinishedFile]) -> Iterator[str]:
+    """Write lookups for these files, and yield their names. A block's tag is its file's place among the sources."""
     writer, sources = LookupWriter(snapshot.directory, BATCHES.name, _BATCHES), list[str]()
     for file in files:
         for rows in snapshot.open(BATCHES, file).read(*ANY, _COLUMNS):
@@ -98,14 +101,14 @@ def _index_batches(snapshot: Snapshot, files: list[FinishedFile]) -> Iterator[st
 
 
 def _blocks(rows: pa.Table) -> Iterator[pa.RecordBatch]:
-    sizes = sum(pc.list_value_length(rows[name]).fill_null(0).to_numpy() for name in ("indices", "keys"))
-    starts = np.flatnonzero(np.diff((np.cumsum(sizes) - sizes) // _BLOCK, prepend=-1))
+    sizes = list_lengths(rows["indices"]) + list_lengths(rows["keys"])
+    starts = group_starts((np.cumsum(sizes) - sizes) // _BLOCK)
     (whole,) = rows.combine_chunks().to_batches()
     return (whole[start:end] for start, end in itertools.pairwise([*starts.tolist(), len(rows)]))
 
 
 def _index_keys(snapshot: Snapshot, key_file: str) -> Iterator[str]:
-    """A block's tag is its first index."""
+    """Write lookups for a file of keys, and yield their names. A block's tag is the index of its first key."""
     directory, subject = snapshot.directory, subject_of(key_file)
     writer, first, at = LookupWriter(directory, subject, _KEYS), 0, 0
     for keys in scan_column(directory, key_file):

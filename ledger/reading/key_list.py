@@ -16,20 +16,23 @@ from ledger.reading.key_hashes import hashed
 from ledger.reading.key_lookup import holders, indices_by_key
 
 _MOST_SCANS = 3
-"""Whoever asks more often will go on asking, so the keys are then kept."""
+"""After this many scans of the file, more questions are likely, so the keys are kept in memory."""
 
 Piece = tuple[int, pa.Array]
 """An index, and the keys from there on."""
 
 
 def are_whole(spans: list[Span]) -> bool:
-    """Whether they follow each other from a file's first row to its last."""
+    """Whether lookups with these spans cover a file from its first row to its last, without a gap or an overlap."""
     ordered = sorted(spans, key=lambda span: span[0])
     return bool(spans) and [0, *(stop for _, stop in ordered)] == [*(first for first, _ in ordered), None]
 
 
 class KeyList:
-    """One file of keys. `column` gives all of it, and keeps it."""
+    """Answers questions about one file of keys: from its lookups if it has any, and else by scanning it.
+
+    `column` reads a whole file and keeps it, which is the last resort.
+    """
 
     def __init__(
         self, directory: RunDirectory, index: Index, column: Callable[[str], pa.ChunkedArray], name: str
@@ -63,13 +66,13 @@ class KeyList:
         return found
 
     def indices_by_key(self, wanted: Sequence[str]) -> dict[str, list[int]]:
-        """The same, and those of a path that is given under another root folder or without one."""
+        """Like `holders`, but it also finds a path that is given under another root folder, or without one."""
         if len(wanted) <= MOST_LOOKED_UP and (found := self.holders(wanted)).keys() >= set(wanted):
             return found
         return indices_by_key(self._column(self._name), wanted)
 
     def _pieces(self, asked: int, blocks: Callable[[Lookup], Iterable[int]]) -> Iterable[Piece]:
-        """In order: all the keys, or those blocks of the lookups."""
+        """The keys to search for `asked` samples, in order: the blocks that `blocks` picks from the lookups, or all."""
         if asked <= MOST_LOOKED_UP:
             answers = dict(self._index.ask(subject_of(self._name), partial(_read_blocks, blocks)))
             if are_whole(list(answers)):

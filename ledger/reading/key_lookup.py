@@ -37,7 +37,7 @@ def root_of(keys: pa.Array | pa.ChunkedArray) -> str:
 def holders(
     keys: pa.Array | pa.ChunkedArray, compared: pa.Array | pa.ChunkedArray, wanted: Sequence[str]
 ) -> dict[str, list[int]]:
-    """The keys and indices of the samples for which `compared` has a wanted value."""
+    """By key, the indices of the samples whose entry in `compared` is wanted. That is `keys`, or their file names."""
     mask = pc.is_in(compared, pa.array(wanted, compared.type))
     found: dict[str, list[int]] = {}
     for index, key in zip(np.flatnonzero(np.asarray(mask)).tolist(), keys.filter(mask).to_pylist(), strict=True):
@@ -46,6 +46,7 @@ def holders(
 
 
 def _same_path(wanted: str, candidates: list[str], root: str) -> str | None:
+    """Among keys with the same file name, the one that is `wanted` under another root, or that ends in `wanted`."""
     under_other_root = [key for key in candidates if f"/{wanted}".endswith(f"/{key.removeprefix(root)}")]
     if under_other_root:
         return max(under_other_root, key=len)

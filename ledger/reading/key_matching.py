@@ -15,10 +15,10 @@ def starts_with(keys: pa.ChunkedArray, first: pa.ChunkedArray) -> bool:
 
 
 def match(old: pa.ChunkedArray, new: pa.ChunkedArray, are_paths: bool) -> Ints:
-    """Each old sample's index in the new dataset, or -1. Samples that share a key pair off in order, and so do those
-    without one if there are as many as before.
+    """Each old sample's index in the new dataset, or -1 if it is gone.
 
-    If no path is in both, the folder that they all lie in may have been moved.
+    Samples that share a key pair off in order. So do those without a key, if there are as many as before. If the keys
+    are paths and none is in both datasets, the whole folder may have been moved, so likely new folders are tried.
     """
     has_key = np.asarray(old.is_valid())
     found = _pair_off(old, new)
@@ -41,6 +41,7 @@ def _under(root: str, inside: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def _pair_off(old: pa.ChunkedArray, new: pa.ChunkedArray) -> Ints:
+    """Match the n-th old sample that has some key with the n-th new one that has it, or with -1."""
     both = pa.concat_arrays([chunk.cast(pa.large_string()) for chunk in (*new.chunks, *old.chunks)])
     codes = pc.dictionary_encode(both, "encode").indices.to_numpy()
     new_codes, old_codes = codes[: len(new)], codes[len(new) :]

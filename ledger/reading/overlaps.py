@@ -5,13 +5,12 @@ from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
 import numpy as np
-import numpy.typing as npt
 
-from ledger.arrays import Ints
+from ledger.arrays import Bools, Ints
 from ledger.format.attempts import Attempt
 from ledger.format.tables import BATCHES
 from ledger.reading.coverage import PASS_COLUMNS, PassDatasets, PassPiece, pass_pieces
-from ledger.reading.flat import Flat
+from ledger.reading.flat import Flat, is_among
 from ledger.reading.history import History
 from ledger.reading.index_set import IndexSet
 
@@ -61,7 +60,7 @@ def repeated_samples(history: History) -> Iterator[str]:
 
 
 def _deliveries(pieces: Iterable[PassPiece], index: int) -> Iterator[tuple[int, int]]:
-    """The rank and step of each."""
+    """The rank and the step of each delivery of that index."""
     for piece in pieces:
         rows = piece.indices.rows()[piece.indices.values == index]
         yield from zip(piece.columns["rank"][rows], piece.columns["step"][rows], strict=True)
@@ -97,11 +96,11 @@ class _Batches:
         # Sorted runs, each more than twice the size of the next, so that adding stays near linear.
         self._runs: list[Ints] = []
 
-    def are_new(self, ids: Ints) -> npt.NDArray[np.bool_]:
+    def are_new(self, ids: Ints) -> Bools:
         """Adds them, and says which come for the first time."""
         runs, (new, places) = self._runs, np.unique(ids, return_index=True)
         for run in runs:
-            absent = run.take(np.searchsorted(run, new), mode="clip") != new
+            absent = ~is_among(new, run)
             new, places = new[absent], places[absent]
         if len(new):
             runs.append(new)

@@ -14,7 +14,7 @@ _WAITING = 1 << 21
 _BLOCK = 1 << 13
 _BLOCKS_AT_ONCE = 32
 _SCATTER, _SAMPLED = np.uint64(0x9E3779B97F4A7C15), np.uint64(1 << 54)
-"""About one index in a thousand is below the second once it is multiplied by the first."""
+"""A hash that picks one index in a thousand, always the same ones: `index * _SCATTER < _SAMPLED`, in 64 bits."""
 
 
 class _Block(NamedTuple):
@@ -33,9 +33,10 @@ class _Block(NamedTuple):
 
 
 class PackedIndices:
-    """Collects indices, and gives them back sorted. An index that came more than `copies` times comes that often.
+    """Collects indices, and gives them back sorted, with at most `copies` of each.
 
-    Nothing is looked up while they come, since that takes longer for each index the more there are.
+    Repeats are not looked for as the indices come, since that gets slower the more there are. The blocks are merged
+    only when a small sample shows that a third of their content is spare.
     """
 
     def __init__(self, copies: int) -> None:
@@ -44,7 +45,7 @@ class PackedIndices:
         self._waiting_count = self._packed_bytes = 0
         self._blocks: list[_Block] = []
         self._sample: Ints = np.empty(0, np.int64)
-        """Each copy in the blocks of some of the indices, sorted. It tells whether a merge would free memory."""
+        """Every copy that the blocks have of the indices that the hash picks, sorted."""
 
     @property
     def nbytes(self) -> int:
@@ -66,7 +67,7 @@ class PackedIndices:
                 self._pack(piece)
 
     def pieces(self) -> Iterator[Ints]:
-        """In order. No piece is empty, and all copies of an index are in one."""
+        """All the indices in order. No piece is empty, and all copies of an index are in one piece."""
         return self._merged(list(self._blocks), [self._sort_waiting()] if self._waiting_count else [])
 
     def _sort_waiting(self) -> Ints:
@@ -80,7 +81,7 @@ class PackedIndices:
             self._packed_bytes += block.gaps.nbytes
 
     def _merged(self, blocks: list[_Block], opened: list[Ints]) -> Iterator[Ints]:
-        """It empties `blocks`, so that each can be freed as soon as it is unpacked."""
+        """Merge the blocks and the sorted arrays in `opened`. It empties `blocks`, so each is freed once unpacked."""
         blocks.sort(key=attrgetter("first"), reverse=True)
         while blocks:
             opened += [blocks.pop().unpacked() for _ in range(min(len(blocks), max(_BLOCKS_AT_ONCE, len(opened))))]

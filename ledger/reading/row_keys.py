@@ -12,9 +12,8 @@ import pyarrow.compute as pc
 from ledger.arrays import Ints
 from ledger.errors import LedgerError
 from ledger.format.storage import RESTORE
-from ledger.reading.flat import Flat
+from ledger.reading.flat import Flat, as_lists, group_starts, list_lengths
 from ledger.reading.history import History
-from ledger.reading.index_set import IndexSet
 
 
 class RowKeys(NamedTuple):
@@ -27,11 +26,11 @@ class RowKeys(NamedTuple):
     def by_sample(self) -> pa.ListArray:
         """A list for each sample, without nulls."""
         sizes = np.bincount(self.sample, np.asarray(self.keys.is_valid()))
-        return pa.ListArray.from_arrays(np.append(0, np.cumsum(sizes)).astype(np.int32), self.keys.drop_null())
+        return as_lists(self.keys.drop_null(), np.append(0, np.cumsum(sizes)))
 
     def firsts(self) -> Ints:
         """Where each sample's keys begin."""
-        return np.flatnonzero(np.diff(self.sample, prepend=-1))
+        return group_starts(self.sample)
 
 
 def key_columns(history: History) -> tuple[str, ...]:
@@ -49,7 +48,7 @@ def keys_of_rows(history: History, rows: pa.Table) -> RowKeys:
     keys, is_recorded = pc.list_flatten(rows["keys"]).combine_chunks(), has_keys[row[sample]]
     if not is_recorded.all():
         keys = keys.take(pa.array(np.cumsum(is_recorded) - 1, mask=~is_recorded))
-    # A job may have taken up key_of= only at a resume.
+    # A job may begin to use key_of= at a resume. The attempts before that have only the dataset's keys.
     without = [number for number in np.unique(attempts).tolist() if not history.snapshot.attempt(number).key_of]
     if without and history.datasets.has_keys:
         listed = history.datasets.keys_then(flat.values[sample], attempts[row[sample]])
@@ -60,7 +59,7 @@ def keys_of_rows(history: History, rows: pa.Table) -> RowKeys:
 def _counts(history: History, rows: pa.Table, flat: Flat, has_keys: np.ndarray, is_packed: np.ndarray) -> Ints:
     """How many keys each sample has."""
     sizes, counts = np.diff(flat.offsets), np.ones(len(flat.values), np.int64)
-    keys, packs = (pc.list_value_length(rows[name]).fill_null(0).to_numpy() for name in ("keys", "key_counts"))
+    keys, packs = list_lengths(rows["keys"]), list_lengths(rows["key_counts"])
     if (packs == sizes * is_packed).all():
         counts[np.repeat(is_packed, sizes)] = pc.list_flatten(rows["key_counts"]).to_numpy()
         in_rows = np.diff(np.append(0, np.cumsum(counts))[flat.offsets])
@@ -81,8 +80,3 @@ def sample_keys(history: History, batches: pa.Table) -> list[list[str | list[str
 
 def has_packs(rows: pa.Table) -> bool:
     return "key_counts" in rows.column_names and rows["key_counts"].null_count < len(rows)
-
-
-def hash_set(repeats: bool = False) -> IndexSet:
-    """For counting distinct keys by what `hashed` gives, at eight bytes each."""
-    return IndexSet(2**63 - 1, repeats=repeats)

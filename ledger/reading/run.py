@@ -13,6 +13,7 @@ from ledger.reading.coverage import coverage
 from ledger.reading.diff import Difference, diff
 from ledger.reading.history import Filter, Selection, open_history
 from ledger.reading.verify import verify
+from ledger.reading.wanted import Samples, Wanted
 
 
 class Run:
@@ -61,14 +62,14 @@ class Run:
         """One row per sample, or per key of a pack, in the order of `batches`, with a `key` if the run has keys."""
         return pa.concat_tables(samples.scan_samples(self._history, Selection(epoch, step, rank, superseded)))
 
-    def find(self, index_or_key: finding.Samples, *, superseded: bool = False, values: bool = False) -> pa.Table:
+    def find(self, index_or_key: Samples, *, superseded: bool = False, values: bool = False) -> pa.Table:
         """The `samples` rows of one sample, or of a list. A string is a key, a number an index.
 
         In a stream with keys, a number stands for the key with those digits. `values` adds a column for each name
         that was logged at those steps.
         """
-        wanted = finding.Wanted(self._history, index_or_key, superseded)
-        return finding.find(self._history, wanted, superseded=superseded, values=values)
+        wanted = Wanted(self._history, index_or_key, superseded)
+        return finding.find_and_count(self._history, wanted, superseded=superseded, values=values)[0]
 
     def seen(self, stop: int | None = None) -> npt.NDArray[np.int32] | pa.Table:
         """How often each index was received before step `stop`, padding included.

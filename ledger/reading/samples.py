@@ -20,7 +20,7 @@ ORIGIN = ("attempt", "serial", "place")
 
 
 def sample_source(history: History) -> tuple[str, ...]:
-    """The columns of a batch that `sample_rows` needs."""
+    """The columns of a batch that are needed to make its sample rows."""
     return *SAMPLE_SOURCE, *key_columns(history)
 
 
@@ -30,12 +30,11 @@ def with_keys(history: History, columns: tuple[str, ...]) -> tuple[str, ...]:
 
 def unpadded(rows: pa.Table) -> Ints:
     """The indices of these batches without their padding."""
-    flat, padding = Flat.of(rows["indices"]), rows["padding"].to_numpy()
-    return flat.values[~flat.is_padding(padding)] if padding.any() else flat.values
+    return Flat.of(rows["indices"]).without(rows["padding"].to_numpy())
 
 
 def index_now(history: History, indices: Ints, attempts: Ints) -> dict[str, pa.Array]:
-    """That column, in a run whose indices have changed on the way."""
+    """The column `index_now`, with each sample's index in the present dataset, if the run's indices have changed."""
     datasets = history.datasets
     if history.is_stream or not (datasets.has_keys and datasets.is_renumbered):
         return {}
@@ -43,12 +42,11 @@ def index_now(history: History, indices: Ints, attempts: Ints) -> dict[str, pa.A
     return {"index_now": pa.array(now, mask=now < 0)}
 
 
-def sample_rows(history: History, batches: pa.Table) -> pa.Table:
-    return placed_sample_rows(history, batches)[0]
-
-
 def placed_sample_rows(history: History, batches: pa.Table) -> tuple[pa.Table, Ints | slice]:
-    """A row for each sample, or for each key of a pack. Also picks, from all the samples, that of each row."""
+    """A row for each sample, or for each key of a pack, and a selector.
+
+    The selector turns any array with an entry for each sample into one with an entry for each of those rows.
+    """
     flat, found = Flat.of(batches["indices"]), keys_of_rows(history, batches) if history.has_keys else None
     sample = found.sample if found and len(found.sample) > len(flat.values) else slice(None)
     row, indices = flat.rows()[sample], flat.values[sample]
@@ -62,7 +60,7 @@ def placed_sample_rows(history: History, batches: pa.Table) -> tuple[pa.Table, I
 
 
 def traced_sample_rows(history: History, batches: pa.Table) -> pa.Table:
-    """`sample_rows` with the columns of `ORIGIN`. The batches need their `serial`."""
+    """The sample rows with the columns of `ORIGIN`. The batches need their `serial`."""
     (rows, sample), flat = placed_sample_rows(history, batches), Flat.of(batches["indices"])
     row = flat.rows()[sample]
     for name in "attempt", "serial":
@@ -79,4 +77,5 @@ def scan_skips(history: History, selection: Selection) -> Iterator[pa.Table]:
 
 
 def scan_samples(history: History, selection: Selection) -> Iterator[pa.Table]:
-    return (sample_rows(history, rows) for rows in history.pieces(BATCHES, sample_source(history), selection))
+    for batches in history.pieces(BATCHES, sample_source(history), selection):
+        yield placed_sample_rows(history, batches)[0]

@@ -23,7 +23,7 @@ class Scratch:
         self._has_failed = False
 
     def keep(self, data: bytes) -> Callable[[], bytes]:
-        """Returns what reads them again, on any thread and in any forked process."""
+        """Store the bytes, and return a function that reads them again, on any thread and in any forked process."""
         if self._in_memory + len(data) > _IN_MEMORY and not self._has_failed:
             with suppress(OSError):
                 return self._write(data)

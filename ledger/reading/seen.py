@@ -13,13 +13,15 @@ from ledger.arrays import Ints
 from ledger.errors import LedgerError, check_int, disk
 from ledger.format.tables import BATCHES
 from ledger.reading import seen_keys
-from ledger.reading.finding import Wanted, deliveries, find_and_count
+from ledger.reading.finding import deliveries, find_and_count
 from ledger.reading.flat import Flat
 from ledger.reading.gaps import warn_of_gaps
 from ledger.reading.history import History
 from ledger.reading.index_set import IndexSet, inside
+from ledger.reading.wanted import Wanted
 
-# The system refuses an allocation beyond its memory even if little of it is ever touched.
+# A longer dataset is counted in a sparse file, since the system refuses an allocation beyond its memory even if little
+# of it is ever touched.
 _IN_MEMORY = 1 << 30
 
 
@@ -38,7 +40,7 @@ class Totals:
     more_than_once: int | None
 
 
-def steps_before(history: History, stop: int | None) -> range:
+def _steps_before(history: History, stop: int | None) -> range:
     if stop is None:
         return range(history.steps.stop)
     if check_int("stop", stop) > history.steps.stop:
@@ -50,12 +52,12 @@ def steps_before(history: History, stop: int | None) -> range:
 
 
 def _counted_steps(history: History, stop: int | None) -> range:
-    warn_of_gaps(history, None if stop is None else steps_before(history, stop))
-    return steps_before(history, stop)
+    warn_of_gaps(history, None if stop is None else _steps_before(history, stop))
+    return _steps_before(history, stop)
 
 
 def _received(history: History, stop: int | None) -> Iterator[Ints]:
-    """By their indices in the present dataset; -1 for a sample that it lacks."""
+    """The samples received before `stop`, as indices of the present dataset, with -1 for one that it lacks."""
     datasets = history.datasets
     for task in history.tasks(BATCHES, step=_counted_steps(history, stop), columns=["indices"]):
         for rows in task.read():
@@ -81,12 +83,12 @@ def counts(history: History, stop: int | None) -> npt.NDArray[np.int32] | pa.Tab
 
 
 def counts_of(history: History, wanted: Wanted, stop: int | None) -> pa.Table:
-    """How often each was received. One that the present dataset lacks has no index, nor has a recorded key."""
+    """How often each wanted sample was received. The index is null for a recorded key, and for a sample now gone."""
     if history.is_stream:
         seen_keys.require_keys(history)
     if not history.records_keys:
         return _counts_by_index(history, wanted, stop)
-    by_key = find_and_count(history, wanted, steps_before(history, stop))[1]
+    by_key = find_and_count(history, wanted, _steps_before(history, stop))[1]
     if history.is_stream:
         return by_key
     tables = [_counts_by_index(history, wanted, stop), by_key]
@@ -94,7 +96,7 @@ def counts_of(history: History, wanted: Wanted, stop: int | None) -> pa.Table:
 
 
 def _counts_by_index(history: History, wanted: Wanted, stop: int | None) -> pa.Table:
-    datasets, hits = history.datasets, deliveries(history, wanted, steps_before(history, stop))
+    datasets, hits = history.datasets, deliveries(history, wanted, _steps_before(history, stop))
     indices, attempts = Flat.of(hits["indices"]).values, hits["attempt"].to_numpy()
     named = wanted.under(datasets.present, with_keys=not history.records_keys)
     found = datasets.translate_each(indices, attempts, datasets.present)
@@ -115,13 +117,14 @@ def _counts_by_index(history: History, wanted: Wanted, stop: int | None) -> pa.T
 def totals(history: History, stop: int | None) -> Totals:
     if history.is_stream:
         received, seen, again = seen_keys.totals(history, _counted_steps(history, stop))
-        return Totals(steps_before(history, stop).stop, None, received, seen, None, again)
+        return Totals(_steps_before(history, stop).stop, None, received, seen, None, again)
     length, received = history.dataset_length, 0
     met = IndexSet(length, repeats=True)
     for indices in _received(history, stop):
         received += len(indices)
         met.add(_still_there(history, indices))
-    return Totals(steps_before(history, stop).stop, length, received, met.count, length - met.count, met.more_than_once)
+    stop = _steps_before(history, stop).stop
+    return Totals(stop, length, received, met.count, length - met.count, met.more_than_once)
 
 
 def listed_keys(history: History, stop: int | None, seen: bool) -> pa.ChunkedArray:

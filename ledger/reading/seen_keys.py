@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 from ledger.errors import LedgerError
 from ledger.format.tables import BATCHES
 from ledger.reading.history import History
-from ledger.reading.key_hashes import hashed
-from ledger.reading.row_keys import has_packs, hash_set, key_columns
+from ledger.reading.key_hashes import hash_set, hashed
+from ledger.reading.row_keys import has_packs, key_columns
 
 _COUNTS = pa.schema([("key", pa.large_string()), ("times", pa.int64())])
 
@@ -28,7 +28,7 @@ def require_keys(history: History) -> None:
 
 
 def counts(history: History, steps: range) -> pa.Table:
-    """`key` and `times`, sorted by key."""
+    """Each `key` that came in those steps and the `times` that it did, sorted by key."""
     require_keys(history)
     held, waiting = [_COUNTS.empty_table()], 0
     for rows in _pieces(history, steps):

@@ -46,7 +46,7 @@ class Snapshot:
         self.on_open: Callable[[Table, FinishedFile], None] | None = None
         """Called for each finished file that a query reads, to show progress."""
         self._unreadable: dict[int, LedgerError] = {}
-        # Before the rows, since a running job moves its reach on to rows that this view lacks.
+        # The reach is read before the rows. Read later, it could cover rows that a running job has added since.
         self._newest = max(attempt_numbers(directory.storage), default=0)
         self._newest_reach = self._read_reach(self._newest)
         self._unsealed = self._copy_journals()
@@ -110,7 +110,7 @@ class Snapshot:
         epochs: Bounds = ANY,
         columns: Sequence[str] | None = None,
     ) -> list[ScanTask]:
-        """Where the attempt's rows in those bounds are, oldest first. They may hold other rows too."""
+        """Tasks that read the attempt's rows in those bounds, oldest first. They may give other rows too."""
         if attempt in self._unreadable:
             raise self._unreadable[attempt]
         names = table.schema.names if columns is None else [name for name in table.full_schema.names if name in columns]

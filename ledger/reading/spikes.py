@@ -14,11 +14,12 @@ import numpy.typing as npt
 import pyarrow as pa
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ledger.arrays import Floats
+from ledger.arrays import Bools, Floats
 from ledger.errors import LedgerError
-from ledger.reading.flat import Flat
+from ledger.reading.flat import Flat, group_starts
 from ledger.reading.history import History, Selection
-from ledger.reading.metrics import METRIC_COLUMNS, batches_behind, check_fit, scan_metrics
+from ledger.reading.joins import batches_behind, check_fit
+from ledger.reading.metrics import METRIC_COLUMNS, badness, check_name, scan_metrics
 from ledger.reading.row_keys import keys_of_rows
 from ledger.reading.samples import PLACE, index_now
 
@@ -28,7 +29,7 @@ _RECENT = 15
 _BLOCK = 256
 """Steps that are judged together, against the scatter in their block and the one before."""
 _FEWEST = 8
-"""Steps that it takes to speak of scatter."""
+"""With fewer steps than this, the scatter is not known, and nothing counts as a jump."""
 _LEAST_SCATTER = 0.01
 """Relative to the value, so that a nearly constant one does not jump by its rounding."""
 _MAD_TO_SIGMA = 1.4826
@@ -39,8 +40,7 @@ def find_spikes(history: History, name: str, threshold: float = THRESHOLD) -> pa
     """The spikes, with the attempt, serial and per-sample values of each one's batch."""
     if isinstance(threshold, bool) or not isinstance(threshold, Real) or not threshold > 0:
         raise LedgerError(f"threshold must be a number above 0, not {threshold!r}.")
-    if name is None:
-        raise LedgerError("name must be the name of a logged value, such as 'loss', not None.")
+    check_name(name)
     jumps, failures = _Jumps(threshold), _Failures()
     for rows in scan_metrics(history, Selection(), name, _COLUMNS):
         worst = _worst_of_each_step(rows)
@@ -55,15 +55,11 @@ def spikes(history: History, name: str, threshold: float = THRESHOLD) -> pa.Tabl
     return find_spikes(history, name, threshold).drop_columns(["attempt", "serial", "values"])
 
 
-def badness(values: Floats) -> Floats:
-    return np.where(np.isfinite(values), values, np.inf)
-
-
 def _worst_of_each_step(rows: pa.Table) -> pa.Table:
     step = rows["step"].to_numpy()
     # Of several that are not finite, the first to be received may have caused the others.
     order = np.lexsort((rows["serial"].to_numpy(), -badness(rows["value"].to_numpy()), step))
-    return rows.take(order[np.flatnonzero(np.diff(step, prepend=-1))])
+    return rows.take(order[group_starts(step)])
 
 
 def _spike_rows(rows: pa.Table, last_step: npt.ArrayLike, baseline: Floats | None, score: Floats) -> pa.Table:
@@ -140,9 +136,11 @@ class _Failures:
         self._starts: list[pa.Table] = []
         self._last_steps: list[int] = []
 
-    def take(self, worst: pa.Table, finite: npt.NDArray[np.bool_], rows: pa.Table) -> None:
+    def take(self, worst: pa.Table, finite: Bools, rows: pa.Table) -> None:
+        """`worst` has the worst of `rows` for each step, and `finite` says which of those are finite."""
         if finite.all():
-            self._failing &= not len(finite)
+            if len(finite):
+                self._failing = False
             return
         step, each = worst["step"].to_numpy(), Flat.of(rows["values"])
         has_finite = np.isfinite(rows["value"].to_numpy())

@@ -13,8 +13,8 @@ import pyarrow.compute as pc
 from ledger.format.tables import BATCHES, SKIPS
 from ledger.reading.history import History
 from ledger.reading.index_set import IndexSet
-from ledger.reading.key_hashes import hashed
-from ledger.reading.row_keys import has_packs, hash_set, key_columns
+from ledger.reading.key_hashes import hash_set, hashed
+from ledger.reading.row_keys import has_packs, key_columns
 
 
 @dataclass
@@ -22,7 +22,7 @@ class _Outline:
     """Where one pass is in the history."""
 
     steps: list[int] = field(default_factory=list)
-    """Among them are the first and the last at which it delivered a batch."""
+    """The first and the last at which it delivered a batch. Empty if it has only skips."""
     has_skips: bool = False
     ended: dict[tuple[int, int], bool] = field(default_factory=lambda: defaultdict(bool))
     """For each attempt and rank that it has, whether they came to its end."""
@@ -34,7 +34,7 @@ class _Tally:
 
     met: IndexSet = field(default_factory=hash_set)
     total: int = 0
-    """With each repeat."""
+    """The keys and the samples without one, counting each repeat."""
     is_packed: bool = False
 
     def meet(self, rows: pa.Table) -> None:
@@ -116,7 +116,10 @@ def _outlines(history: History) -> dict[tuple[int, int], _Outline]:
 
 
 def _is_finished(history: History, number: int, outline: _Outline, latest: dict[int, int]) -> bool:
-    """Whether each rank came to its end, since `resume="adapt"` last started it anew. `latest` has each rank's pass."""
+    """Whether every rank came to the end of the pass. `latest` has the last pass of each rank.
+
+    `resume="adapt"` starts a pass anew, so only the attempts since the last change count.
+    """
     if any(one.change and one.change.within_pass == number and one.change.ends_pass for one, _ in history.ancestors):
         return True
     last = history.snapshot.attempt(max(attempt for attempt, _ in outline.ended))

@@ -78,7 +78,7 @@ def _skipped(history: History) -> Iterator[Skipped]:
 
 
 def alike_epochs(epochs: pa.Table) -> list[dict[str, Any]]:
-    """Epochs that follow each other and covered the data alike as one row, with a `last_epoch`."""
+    """Fold neighbouring epochs with the same counts into one row, which gets a `last_epoch`."""
 
     def likeness(row: dict[str, Any]) -> list[object]:
         counts = [value for name, value in row.items() if name not in ("epoch", "pass", "first_step", "last_step")]

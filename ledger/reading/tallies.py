@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from ledger.arrays import Floats, Ints
 
 _AT_ONCE = 1 << 12
-"""So few that their rows stay in the processor's cache from one call to the next."""
+"""Values are added so many at a time, so that their rows stay in the processor's cache between numpy's calls."""
 _LEAST_WAITING = 1 << 20
 
 
@@ -23,7 +23,7 @@ class Sums(NamedTuple):
 
 
 class IndexTally:
-    """A row for each index of the dataset, for a run that has had a fair share of them."""
+    """Keeps a row of `Sums` for every index of the dataset. That is fastest if the run has seen many of them."""
 
     def __init__(self, length: int) -> None:
         # Aligned, so that no row lies in two lines of the cache.
@@ -50,7 +50,7 @@ class IndexTally:
 
 
 class NameTally:
-    """A row for each key, or each index, that has come."""
+    """Keeps a row of `Sums` only for the names that have come. A name is a key, or an index of a huge dataset."""
 
     def __init__(self, kind: pa.DataType) -> None:
         self._parts = [(pa.array([], kind), Sums(*np.empty((4, 0))))]
@@ -74,5 +74,5 @@ class NameTally:
         return sums
 
     def names(self, rows: Ints) -> pa.Array:
-        """Of those rows of `sums`."""
+        """The names of those rows of the latest `sums`."""
         return self._parts[0][0].take(rows)

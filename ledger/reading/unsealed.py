@@ -18,6 +18,7 @@ from ledger.format import tables
 from ledger.format.frame_scan import Scanned, cut_at, edges_of, payloads_of
 from ledger.format.journals import Segment, Spans
 from ledger.format.tables import TABLES, Table
+from ledger.reading.flat import group_starts
 from ledger.reading.scratch import Scratch
 
 _SORTED_BYTES = 4 << 20
@@ -77,7 +78,7 @@ class Copier:
         self._attempt, self._copied_to[segment] = segment.attempt, found.end
 
     def finish(self) -> dict[tuple[Table, int], list[Block]]:
-        """By table and attempt."""
+        """All the blocks, by table and attempt."""
         self._sort()
         return dict(self._blocks)
 
@@ -100,7 +101,7 @@ class Copier:
 
     def _cut(self, frames: _Frames, epochs: Ints) -> Iterator[Block]:
         content, edges = edges_of(frames.whole)
-        starts = np.flatnonzero(np.diff(edges[:-1] // _BLOCK_BYTES, prepend=-1))
+        starts = group_starts(edges[:-1] // _BLOCK_BYTES)
         for start, end in itertools.pairwise([*starts.tolist(), len(epochs)]):
             places, own, some = frames.places[start:end], edges[start : end + 1], epochs[start:end]
             data = b"".join([places.data, (own - own[0]).data, memoryview(content)[own[0] : own[-1]]])
@@ -122,7 +123,7 @@ class Stretch(NamedTuple):
 
 
 def stretches(blocks: Sequence[Block], first: int, last: int) -> Iterator[Stretch]:
-    """In order, from step `first` to `last`. Each block has to overlap those."""
+    """Cut the steps from `first` to `last` into stretches of bounded size. Each block must overlap those steps."""
     held: list[Block] = []
     size = 0
     for block in sorted(blocks, key=attrgetter("first_step")):

@@ -19,7 +19,10 @@ _OPENING, _OPENING_REACH = 128, 7
 
 
 class Usual:
-    """Takes finite values in pieces of any size, and gives their levels in the same order, a few stretches later."""
+    """Works out the usual level for each of a series of finite values, which `take` is given in pieces of any size.
+
+    A level depends on later values too, so `take` returns the levels a few stretches late, and the rest at `is_last`.
+    """
 
     def __init__(self, step_size: int) -> None:
         self._size = max(_SHORTEST, step_size)

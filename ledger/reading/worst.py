@@ -14,15 +14,16 @@ import pyarrow.compute as pc
 
 from ledger.arrays import Floats, Ints
 from ledger.errors import CannotRank, LedgerError, check_int, warn
-from ledger.reading.finding import Wanted, trace
+from ledger.reading.finding import trace
 from ledger.reading.flat import Flat
 from ledger.reading.gaps import warn_of_gaps
 from ledger.reading.history import Filter, History, Selection
 from ledger.reading.index_set import inside
-from ledger.reading.metrics import scan_sample_values
+from ledger.reading.metrics import check_name, scan_sample_values
 from ledger.reading.row_keys import keys_of_rows
 from ledger.reading.tallies import IndexTally, NameTally
 from ledger.reading.usual import Usual
+from ledger.reading.wanted import Wanted
 
 T = TypeVar("T")
 
@@ -33,7 +34,7 @@ _RANKED_AT_ONCE = 1 << 15
 
 
 class _Logged(NamedTuple):
-    """The values of some whole steps, and whose they are."""
+    """The per-sample values of some whole steps, and the indices or keys that they belong to."""
 
     values: Floats
     names: Ints | pa.Array
@@ -42,8 +43,7 @@ class _Logged(NamedTuple):
 
 
 def worst(history: History, name: str = "loss", top: int = TOP, epoch: Filter = None) -> pa.Table:
-    if name is None:
-        raise LedgerError("name must be the name of a logged value, such as 'loss', not None.")
+    check_name(name)
     found, spoilt = rank(history, name, check_int("top", top, 1), Selection(epoch=epoch))
     if not len(found) and not spoilt and epoch is not None:
         raise LedgerError(f"{history.path} has no values of {name!r} in that epoch. `ledger summary` lists its epochs.")
@@ -57,7 +57,7 @@ def worst(history: History, name: str = "loss", top: int = TOP, epoch: Filter = 
 
 
 def rank(history: History, name: str, top: int, selection: Selection) -> tuple[pa.Table, list[int]]:
-    """Also the steps that are left out because nothing in them is finite."""
+    """The table of the `top` samples, and the steps that are left out because none of their values is finite."""
     if history.is_stream and not history.records_keys:
         raise CannotRank(
             f"{history.path} is of a stream without keys, so nothing names its samples. Record with key_of=."
@@ -78,7 +78,10 @@ def rank(history: History, name: str, top: int, selection: Selection) -> tuple[p
 
 
 def to_exclude(history: History, found: pa.Table) -> list[int] | pa.ChunkedArray:
-    """Those samples as `exclude=` takes them: a stream's keys, or else indices. A key stands for all that held it."""
+    """The samples that `worst` found, as `exclude=` takes them: keys for a stream, and otherwise indices.
+
+    In a dataset with indices, a recorded key stands for every index whose sample held it.
+    """
     if history.is_stream:
         return found["key"]
     indices = found["index"].drop_null().to_pylist()
@@ -88,7 +91,7 @@ def to_exclude(history: History, found: pa.Table) -> list[int] | pa.ChunkedArray
 
 
 def most_per_step(history: History) -> int:
-    """Samples, as far as the attempts' settings tell."""
+    """The most samples that a step has, as far as the attempts' settings tell."""
     return max((one.world_size * one.accumulate * (one.batch_size or 1) for one, _ in history.ancestors), default=1)
 
 
@@ -103,7 +106,7 @@ def _tally_for(history: History, steps: range) -> IndexTally | NameTally:
 def _with_usual(
     history: History, name: str, selection: Selection, spoilt: list[int]
 ) -> Iterator[tuple[_Logged, Floats]]:
-    """The values with what was usual for each. It adds to `spoilt`."""
+    """Pieces of values, each with the usual level of every value. Steps without a finite value go into `spoilt`."""
     usual, waiting, levels = None, list[_Logged](), np.empty(0)
 
     def release(more: Floats) -> Iterator[tuple[_Logged, Floats]]:
@@ -136,7 +139,10 @@ def _made_finite(values: Floats) -> Floats:
 
 
 def _names(history: History, batches: pa.Table) -> tuple[Ints | pa.Array, Ints | slice]:
-    """The recorded keys, or else the indices in the present dataset. A sample that has neither is left out."""
+    """The `names` and `sample` of a `_Logged`. A name is a recorded key, or else an index in the present dataset.
+
+    A sample that has neither is left out.
+    """
     datasets, flat = history.datasets, Flat.of(batches["indices"])
     indices = flat.values
     if datasets.is_renumbered and not history.is_stream:
@@ -167,11 +173,12 @@ def _highest(excess: Floats, times: Floats, top: int) -> Ints:
     for start in range(0, len(times), _RANKED_AT_ONCE):
         part = slice(start, start + _RANKED_AT_ONCE)
         new = excess[part] / (times[part] + 1)
-        rows = np.flatnonzero((times[part] > 0) & (~(new <= scores[-1]) if len(best) == top else True))
-        best, scores = (
-            np.append(best, start + rows),
-            np.append(scores, np.where(np.isnan(new[rows]), np.inf, new[rows])),
-        )
+        may_enter = times[part] > 0
+        if len(best) == top:
+            may_enter &= ~(new <= scores[-1])  # unlike `>`, this lets a NaN in
+        rows = np.flatnonzero(may_enter)
+        best = np.append(best, start + rows)
+        scores = np.append(scores, np.where(np.isnan(new[rows]), np.inf, new[rows]))
         if len(rows):
             order = np.argsort(-scores, kind="stable")[:top]
             best, scores = best[order], scores[order]
@@ -179,7 +186,7 @@ def _highest(excess: Floats, times: Floats, top: int) -> Ints:
 
 
 def _index_and_key(history: History, names: pa.Array) -> dict[str, pa.Array]:
-    """A recorded key has the index at which it came last. In a stream it has none."""
+    """The columns `index` and `key`. A recorded key gets the index of its last delivery, or in a stream none."""
     if not history.records_keys:
         return {"index": names, "key": history.datasets.keys_of(names.to_numpy(), history.datasets.present)}
     texts = names.to_pylist()

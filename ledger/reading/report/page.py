@@ -8,14 +8,15 @@ import pyarrow as pa
 
 from ledger.errors import CannotRank
 from ledger.reading.cards import Card, Fill, cards_of, main_name, sample_cards
-from ledger.reading.finding import as_list
 from ledger.reading.history import History, Selection
-from ledger.reading.metrics import batches_behind
+from ledger.reading.joins import batches_behind
+from ledger.reading.metrics import badness
 from ledger.reading.report import charts, templates
 from ledger.reading.report.curve import curve
 from ledger.reading.row_keys import sample_keys
-from ledger.reading.spikes import badness, find_spikes
+from ledger.reading.spikes import find_spikes
 from ledger.reading.summary import alike_epochs, summarise
+from ledger.reading.wanted import as_list
 from ledger.reading.worst import most_per_step, rank
 
 # These keep the page small, whatever the size of the run.
@@ -25,7 +26,7 @@ _KEYS = 16
 _WORST, _PACKS = 20, 4
 _SPIKE_CARDS, _CARDS_OF_A_SPIKE = 100, 8
 _MOST_RANKED = 1 << 21
-"""Samples. Ranking takes memory for each, so in a larger dataset the report goes by the latest steps."""
+"""Ranking takes memory for each sample, so in a large dataset the report ranks only the latest so many."""
 
 
 @dataclass
