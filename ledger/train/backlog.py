@@ -2,14 +2,15 @@
 
 import math
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-# The oldest is dropped only while both of these are passed.
+from ledger.train.console import warn
+
+# The oldest waiting checkpoint is dropped only while the backlog exceeds both of these.
 MOST_FILES = 3
 MOST_BYTES = 2 << 30
 
@@ -19,12 +20,12 @@ _EXIT_SECONDS = 10.0
 """Of the time that torchrun gives after a signal, this much is left for the last step and for closing the loader."""
 
 
-def warn(text: str) -> None:
-    sys.stderr.write(f"warning: {text}\n")
-
-
 class Backlog:
-    """`upload` raises an `OSError` to be called again later, and returns False if it is of no use to go on."""
+    """Uploads the files that are added, newest first, and removes each from `folder` once it has arrived.
+
+    `upload` sends one file. If it raises an `OSError`, it is tried again later. If it returns False, another job has
+    taken over the run, and nothing more is sent. `destination` is for messages.
+    """
 
     def __init__(self, folder: Path, upload: Callable[[Path], bool], destination: object) -> None:
         self._folder, self._upload, self._destination = folder, upload, destination
@@ -37,6 +38,7 @@ class Backlog:
         threading.Thread(target=self._run, name="checkpoint-upload", daemon=True).start()
 
     def add(self, name: str, keep: int | None) -> None:
+        """Queue a file in the folder. Older ones are dropped if `keep` would remove them anyway, or too much waits."""
         with self._changed:
             with suppress(FileNotFoundError):  # an earlier job's, which has just uploaded it
                 self._waiting[name] = (self._folder / name).stat().st_size
@@ -86,7 +88,10 @@ class Backlog:
             self._trouble = trouble
 
     def finish(self, is_urgent: Callable[[], bool]) -> str | None:
-        """Wait for the uploads, and more briefly from when `is_urgent`. Returns what is left, if anything."""
+        """Wait for the uploads. Returns a message about those that did not arrive, if any.
+
+        Once `is_urgent` says that the job was told to stop, it waits only for a part of the time that torchrun gives.
+        """
         granted = float(os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT") or 30)
         end, urgent_end = time.monotonic() + END_SECONDS, math.inf
         with self._changed:

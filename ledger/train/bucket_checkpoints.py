@@ -16,22 +16,14 @@ from ledger.buckets.remote import Remote
 from ledger.buckets.spool_root import given_spool_root
 from ledger.buckets.urls import Url
 from ledger.train.backlog import Backlog
+from ledger.train.checkpoint_file import Checkpoint, load_file
 from ledger.train.checkpoint_names import checkpoint_name, newest_index
-from ledger.train.checkpoints import (
-    FOLDER,
-    Checkpoint,
-    Checkpoints,
-    FolderCheckpoints,
-    changing,
-    load_file,
-    names_in,
-    write_atomic,
-)
+from ledger.train.checkpoints import FOLDER, Checkpoints, FolderCheckpoints
 from ledger.train.config import CONFIG_FILE, Config
-from ledger.train.run_files import client_for, new_client, reaching, read_file
+from ledger.train.run_files import changing, client_for, names_in, new_client, reaching, read_file, write_atomic
 
 _TRANSFER_SECONDS = 3600.0
-"""The client gives up by itself on a store that is silent."""
+"""Enough for a large checkpoint. It delays no error, since the client gives up by itself on a store that is silent."""
 
 
 def checkpoints_of(run: str | Url) -> Checkpoints:
@@ -39,7 +31,7 @@ def checkpoints_of(run: str | Url) -> Checkpoints:
 
 
 class BucketCheckpoints(Checkpoints):
-    """Those that an earlier job has left in this node's spool count as if they had been uploaded."""
+    """Checkpoints in a bucket. Any that an earlier job has left in this node's spool count as if they were there."""
 
     run_dir: Url
     folder: Url
@@ -53,7 +45,10 @@ class BucketCheckpoints(Checkpoints):
         self._spool: Path | None = None
 
     def _find_spool(self) -> Path | None:
-        """It goes by the run's id too, since a URL can be emptied and used again."""
+        """The local folder where this run's checkpoints wait for their upload, or None if there is no run yet.
+
+        Its name depends on the run's id too, since a URL can be emptied and used again.
+        """
         if self._spool is None and (marker := read_file(self.run_dir, "ledger.json")) is not None:
             ids = re.findall(rb"[0-9a-f]{32}", marker)  # if it is damaged, the ledger says so
             run = hashlib.sha256(b" ".join([str(self.run_dir).encode(), *ids])).hexdigest()[:32]
@@ -61,7 +56,7 @@ class BucketCheckpoints(Checkpoints):
         return self._spool
 
     def next_attempt(self) -> int:
-        """The ledger's, since only the holder of the lease can add one."""
+        """The ledger's next attempt. Only the holder of the lease can add one, so no two jobs get the same number."""
         attempts = ledger.open(self.run_dir).attempts if self._find_spool() else []
         return attempts[-1].number + 1 if attempts else 0
 
@@ -116,7 +111,10 @@ class BucketCheckpoints(Checkpoints):
         return (newest_index(names) or 0) > (self._attempt or 0)
 
     def _upload(self, path: Path) -> bool:
-        """On the backlog's thread. It looks for a successor before each removal, since that may need the file."""
+        """Upload one checkpoint and remove the old ones. Returns False if another job has taken over the run.
+
+        It runs on the backlog's thread. It looks for such a job before each removal, since that job may need the file.
+        """
         if self._is_taken_over(_names_by(self._uploader)):
             return False
         with suppress(FileNotFoundError):  # the job that saved it has uploaded it after all

@@ -1,64 +1,55 @@
-"""The trainer's files in a run's directory. Only rank 0 touches them."""
+"""A run's checkpoints: which there are, saving one, and setting some aside. Only rank 0 touches them."""
 
-import errno
 import os
-import zipfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, BinaryIO, TypedDict, cast
 
 import torch
 
 from ledger import LedgerError
 from ledger.buckets.urls import Url
+from ledger.train.checkpoint_file import Checkpoint, load_file
 from ledger.train.checkpoint_names import by_step, checkpoint_name, index_name, newest_index
 from ledger.train.config import CONFIG_FILE, Config
-from ledger.train.run_files import read_file
+from ledger.train.run_files import changing, names_in, read_file, write_atomic
 
 FOLDER = "checkpoints"
 
 
-class Checkpoint(TypedDict):
-    """What one checkpoint file holds."""
-
-    step: int
-    """The next step to train."""
-    model: dict[str, Any]
-    optimizer: dict[str, Any]
-    data: dict[str, Any]
-    """The loader's state."""
-    settings: dict[str, Any]
-
-
-class Checkpoints:
-    """The checkpoint files of one run, wherever it is."""
+class Checkpoints(ABC):
+    """The checkpoint files of one run, in a folder or in a bucket. `checkpoint_names.py` says which files count."""
 
     def __init__(self, run_dir: Path | Url) -> None:
         self.run_dir, self.folder = run_dir, run_dir / FOLDER
         self._attempt: int | None = None
-        """This job's, once it has begun, if the files are named by attempt."""
+        """The number in the names of this job's files. It is set by `begin`, and only if files are named that way."""
         self._inherited: set[str] = set()
+        """The checkpoints of earlier attempts that this job has taken over."""
 
+    @abstractmethod
     def _names(self) -> list[str]:
-        raise NotImplementedError
+        """The names of all the files in `checkpoints/`."""
 
+    @abstractmethod
     def _load(self, name: str, step: int) -> Checkpoint:
-        raise NotImplementedError
+        """Load the file of that name in `checkpoints/`, which must be of `step`."""
 
+    @abstractmethod
     def _write(self, name: str, text: str) -> None:
-        raise NotImplementedError
+        """Write a small file, whose name is relative to the run."""
 
+    @abstractmethod
     def begin(self, config: Config, resumed: int | None, attempt: int) -> bool:
         """Set aside the checkpoints after step `resumed`. Returns whether that step's own is still there.
 
         Call this once the loader holds the run. `attempt` is what `next_attempt` gave before that.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def save(self, checkpoint: Checkpoint, keep: int | None) -> None:
-        raise NotImplementedError
+        """Save a checkpoint. With `keep`, all but the newest so many are removed."""
 
     def finish(self, is_urgent: Callable[[], bool]) -> str | None:
         """Wait for what `save` has left to do. Returns what is still undone, if anything."""
@@ -70,6 +61,7 @@ class Checkpoints:
         return 0 if newest is None else newest + 1
 
     def _current(self) -> dict[int, str]:
+        """The names of the checkpoints that count now, by step."""
         names = self._names()
         if (attempt := newest_index(names)) is None:
             return by_step(names, None, ())
@@ -94,6 +86,7 @@ class Checkpoints:
         return self.load(max(earlier for earlier in steps if earlier <= step))
 
     def _begin_index(self, resumed: int | None, attempt: int) -> bool:
+        """`begin` where files are named by attempt: write the index of the checkpoints up to step `resumed`."""
         kept = {step: name for step, name in self._current().items() if resumed is not None and step <= resumed}
         self._attempt, self._inherited = attempt, set(kept.values())
         self._write(f"{FOLDER}/{index_name(attempt)}", "".join(f"{name}\n" for name in kept.values()))
@@ -105,7 +98,7 @@ class Checkpoints:
 
 
 class FolderCheckpoints(Checkpoints):
-    """Those on a disk. A run that was copied out of a bucket keeps that way of naming them, so that it can go back."""
+    """Checkpoints on a disk. A run that was copied out of a bucket keeps its naming, so that it can be copied back."""
 
     run_dir: Path
     folder: Path
@@ -145,53 +138,3 @@ class FolderCheckpoints(Checkpoints):
                 with changing(self.folder / name):
                     aside.mkdir(exist_ok=True)
                     (self.folder / name).rename(aside / name)
-
-
-def names_in(folder: Path) -> list[str]:
-    try:
-        return os.listdir(folder)
-    except OSError as error:
-        # A path that cannot be a run's has no checkpoints, and the ledger says what is wrong with it.
-        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):
-            return []
-        raise LedgerError(f"Cannot list {folder}: {error.strerror}. Check the path and its permissions.") from error
-
-
-def load_file(path: Path, step: int, origin: Path | Url) -> Checkpoint:
-    """`origin` is where the user has the file."""
-    try:
-        # torch.save writes checksums, but torch.load does not look at them.
-        with zipfile.ZipFile(path) as archive:
-            if archive.testzip() is not None:
-                raise ValueError("a checksum does not match")
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-        if not Checkpoint.__required_keys__ <= checkpoint.keys() or checkpoint["step"] != step:
-            raise ValueError(f"it is not this trainer's checkpoint of step {step}")
-    except Exception as error:
-        raise LedgerError(
-            f"Cannot load {origin}: {error}. Restore it, or remove it to use the checkpoint before it."
-        ) from error
-    return cast(Checkpoint, checkpoint)
-
-
-# The trainer shows how to use the public API, so it does not borrow the package's own atomic writer.
-def write_atomic(path: Path, write: Callable[[BinaryIO], object], draft_name: str = ".draft") -> None:
-    # One name for all drafts, so that the next save replaces what a killed job left.
-    draft = path.with_name(draft_name)
-    with changing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("wb") as file:
-            write(file)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-
-
-@contextmanager
-def changing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, RuntimeError) as error:  # torch.save reports a failed write as a RuntimeError
-        raise LedgerError(
-            f"Cannot write {path}: {error}. Check the permissions and the free space, then launch again."
-        ) from error

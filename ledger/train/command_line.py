@@ -1,4 +1,4 @@
-"""What Hydra's command line needs help with."""
+"""Preparing the command line for Hydra: hiding secrets in URLs, quoting paths, and a workaround for Python 3.14."""
 
 import argparse
 import re

@@ -1,4 +1,4 @@
-"""Moving checkpoints between a disk and a bucket. It runs beside rank 0, which so holds no copy of their bytes."""
+"""Moving checkpoints between a disk and a bucket. It runs in a process beside rank 0, which passes it only paths."""
 
 from pathlib import Path
 

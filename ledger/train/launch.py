@@ -8,7 +8,7 @@ import ledger
 from ledger import LedgerError
 from ledger.buckets.urls import Url
 from ledger.train.bucket_checkpoints import checkpoints_of
-from ledger.train.checkpoints import Checkpoint
+from ledger.train.checkpoint_file import Checkpoint
 from ledger.train.config import Config
 from ledger.train.run_files import read_file
 
@@ -59,12 +59,16 @@ def _for_resume(config: Config, settings: dict[str, Any]) -> Checkpoint | None:
                 f"start={config.start} needs a run to go back in; leave it out of a new one. {error}"
             ) from error
     # Nothing trained is kept yet, so a model that did not fit the data can be corrected in place.
-    if newest and newest["step"] == 0 and config.start is None and newest["settings"]["model"] != settings["model"]:
+    if newest and config.start is None and _is_untrained_other_model(newest, settings):
         return None
-    # A restart has the command line of the launch that it continues, which has gone back already.
+    # An automatic restart repeats `start=`. The launch that it continues has gone back already, so it must not again.
     if config.start is None or (newest and newest["settings"] == settings):
         return newest
     return checkpoints.load_up_to(config.start)
+
+
+def _is_untrained_other_model(checkpoint: Checkpoint, settings: dict[str, Any]) -> bool:
+    return checkpoint["step"] == 0 and checkpoint["settings"]["model"] != settings["model"]
 
 
 def _for_replay(config: Config, replayed: str | Url) -> Checkpoint | None:

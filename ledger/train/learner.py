@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from ledger import LedgerError
-from ledger.train.checkpoints import Checkpoint
+from ledger.train.checkpoint_file import Checkpoint
 from ledger.train.config import Config, build
 from ledger.train.ranks import is_lost_rank
 
@@ -57,7 +57,7 @@ class Learner:
             losses = self._backward(inputs, targets)
         self._batches += 1
         if ends_step:
-            # Counted, not configured: an epoch's last step is short, and a replay may play several ranks.
+            # The batches are counted, since an epoch's last step is short, and a replay may play several ranks.
             for parameter in self.model.parameters() if self._batches > 1 else ():
                 if parameter.grad is not None:
                     parameter.grad /= self._batches
@@ -91,7 +91,7 @@ class Learner:
             ) from error
 
     def _settle(self, inputs: torch.Tensor, targets: torch.Tensor) -> None:
-        """Two passes that leave no trace.
+        """Make two throw-away backward passes, so that a resume gives the same bits as an unbroken run.
 
         DDP regroups its gradients after the first backward pass. On three or more ranks that changes the
         order of their sum, so the first step of a resume would differ from that step of an unbroken run.

@@ -1,7 +1,6 @@
 """What the trainer prints."""
 
 import hashlib
-import sys
 import time
 from typing import Any
 
@@ -10,20 +9,17 @@ import torch.distributed as dist
 
 import ledger
 from ledger.train.config import Config
+from ledger.train.console import say
 from ledger.train.launch import Launch
 
 SECONDS_BETWEEN_LINES = 2.0
 
 
-def say(text: str, every_rank: bool = False) -> None:
-    if every_rank or dist.get_rank() == 0:
-        # One write, so that the lines of several ranks do not mix.
-        sys.stdout.write(text + "\n")
-        sys.stdout.flush()
-
-
 class ProgressLog:
-    """Rank 0's loss, now and then: reading it waits for the GPU."""
+    """Prints rank 0's loss, but only now and then, since reading it waits for the GPU.
+
+    From step `each_batch_from` on, every rank prints every batch's loss. A replay is run to look at those.
+    """
 
     def __init__(self, each_batch_from: int | None) -> None:
         self._each_batch_from = each_batch_from

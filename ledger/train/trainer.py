@@ -14,13 +14,14 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 import ledger
 from ledger.train import streams
-from ledger.train.backlog import warn
 from ledger.train.bucket_checkpoints import checkpoints_of
-from ledger.train.checkpoints import Checkpoint, Checkpoints
+from ledger.train.checkpoint_file import Checkpoint
+from ledger.train.checkpoints import Checkpoints
 from ledger.train.config import Config, build
+from ledger.train.console import say, warn
 from ledger.train.launch import Launch, plan_launch
 from ledger.train.learner import Learner
-from ledger.train.progress import ProgressLog, say, say_origin, weights_hash
+from ledger.train.progress import ProgressLog, say_origin, weights_hash
 from ledger.train.ranks import from_rank_0
 from ledger.train.signals import StopRequest
 
@@ -79,7 +80,7 @@ def train(config: Config, device: torch.device) -> int:
                     save()
                 skip_if_due()
         save()
-        # While the loader still holds the run.
+        # Inside the block, so that no other job can take the run while the last checkpoints are uploaded.
         unsent = from_rank_0(lambda: files.finish(lambda: bool(stopped_by) or request.has_come()) if files else None)
 
     if unsent and not stopped_by:
