@@ -12,7 +12,7 @@ from urllib.parse import parse_qsl, unquote
 import pyarrow as pa
 import pyarrow.fs
 
-from ledger.buckets.urls import Url
+from ledger.buckets.urls import LOCATING_OPTIONS, Url
 
 _CONNECT_SECONDS = 3.0
 _SILENCE_SECONDS = 10.0
@@ -20,7 +20,7 @@ _TRIES = 2
 
 
 class Client:
-    """Names are relative to the URL. Whatever fails is an `OSError`, whose text has no secret."""
+    """Lists, gets, puts and deletes objects by their names under a URL. Any failure is an `OSError` without secrets."""
 
     def __init__(self, url: Url) -> None:
         self._url = url
@@ -38,7 +38,7 @@ class Client:
         return f"{self._root}/{name}".rstrip("/")
 
     def list(self, folder: str, recursive: bool = False) -> dict[str, tuple[int, float]]:
-        """The size of each object in it, and its time by the store's clock. The store gives them page by page."""
+        """By name, the size of each object in the folder, and when it was written by the store's clock."""
         with self._errors():
             found = self._store.get_file_info(pa.fs.FileSelector(self._path(folder), True, recursive))
         start = len(self._root) + 1
@@ -49,7 +49,7 @@ class Client:
             return bool(self._store.get_file_info(self._root.partition("/")[0]).type != pa.fs.FileType.NotFound)
 
     def get(self, name: str, start: int = 0, size: int | None = None) -> bytes | None:
-        """None if there is no such object. It takes two requests, since pyarrow first asks for the size."""
+        """The object's bytes, or None if it is missing. That takes two requests: pyarrow first asks for the size."""
         with self._errors():
             try:
                 with self._store.open_input_file(self._path(name)) as file:
@@ -75,9 +75,9 @@ class Client:
 
 
 def _s3(url: Url) -> tuple[Any, str]:
-    """Not by `from_uri`, which has no deadlines and takes three requests for a put."""
+    """The store and the URL's path in it. pyarrow's `from_uri` sets no deadlines, and takes three requests a put."""
     options: dict[str, Any] = dict(parse_qsl(url.query))
-    if unknown := options.keys() - {"region", "scheme", "endpoint_override"}:
+    if unknown := options.keys() - LOCATING_OPTIONS:
         raise ValueError(f"it has {len(unknown)} option(s) other than region, scheme and endpoint_override")
     if endpoint := os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL"):
         options.setdefault("endpoint_override", endpoint)
@@ -86,7 +86,7 @@ def _s3(url: Url) -> tuple[Any, str]:
         options["region"] = (named or "us-east-1") if "endpoint_override" in options else _region(url.host, named)
     if url.user:
         options |= {"access_key": unquote(url.user), "secret_key": unquote(url.password)}
-    if int(pa.__version__.partition(".")[0]) >= 21:
+    if int(pa.__version__.partition(".")[0]) >= 21:  # older ones lack the option, and take three requests a put
         options["allow_delayed_open"] = True
     store = pa.fs.S3FileSystem(
         **options,
@@ -99,7 +99,7 @@ def _s3(url: Url) -> tuple[Any, str]:
 
 
 def _region(bucket: str, named: str | None) -> str:
-    """A bucket need not be in the job's own region."""
+    """Ask AWS where the bucket is, since it need not be in the region that the job's environment has `named`."""
     try:
         return str(pa.fs.resolve_s3_region(bucket))
     except OSError:

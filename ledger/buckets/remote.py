@@ -21,13 +21,17 @@ from ledger.errors import LedgerError
 _CALL_SECONDS = 60.0
 _CLIENT_IDLE_SECONDS = 20.0
 _ending: "list[subprocess.Popen[bytes]]" = []
-"""Those that were let go. Each is reaped at a later `close`."""
+"""The processes that were told to end and have not yet. Each is reaped at a later `close`."""
 _STARTS_TRIED = 8
 
 
 class Remote:
-    """`kind` is a class, as `module:name`. It is made with `arguments` at the first call, and anew if its process has
-    ended. When that process's input closes, the object's `leave` is called, if it has one."""
+    """Stands for an object in a child process: `Remote("ledger.buckets.client:Client", url).call("get", name)`.
+
+    The first call starts the process, which makes the object from the class `kind` and the `arguments`. The process
+    ends after `idle_seconds` without a call, at `close`, or with this one, and calls the object's `leave` first if it
+    has one. A later call starts another. A forked or pickled copy starts its own.
+    """
 
     def __init__(self, kind: str, *arguments: Any, idle_seconds: float | None = None) -> None:
         self.arguments = arguments
@@ -44,7 +48,7 @@ class Remote:
             self.process, self._lock, self._owner = None, threading.RLock(), os.getpid()
         with self._lock:
             for _ in range(_STARTS_TRIED):
-                # It has just ended, as an idle one does. What kills one process can also kill the next.
+                # The process may have ended, as an idle one does. Whatever killed it may kill its successor too.
                 with suppress(EOFError, BrokenPipeError):
                     is_sound, value = self._exchange((method, arguments), seconds)
                     break
@@ -66,7 +70,7 @@ class Remote:
                 self.process.kill()
             self.close()
             raise
-        except BaseException:  # its answer would be taken for that of the next call
+        except BaseException:  # a late answer would be taken for that of the next call
             self.close()
             raise
 
@@ -86,7 +90,7 @@ def _remade(kind: str, arguments: tuple[Any, ...], idle_seconds: float | None) -
 
 
 class Bucket:
-    """A `Client`, at arm's length if this process has torch, and so may fork workers."""
+    """Calls a `Client`. Once torch is imported this process may fork workers, so the client is then in a child."""
 
     def __init__(self, url: Url) -> None:
         self.url = url
@@ -131,6 +135,7 @@ def _receive(pipe: IO[bytes] | None, seconds: float | None) -> Any:
 
 
 def main() -> None:
+    """The child's side of a `Remote`."""
     requests, answers = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
     served: Any = None
     with suppress(EOFError, TimeoutError, BrokenPipeError):

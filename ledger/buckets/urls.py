@@ -14,12 +14,13 @@ _SCHEMES = "s3", "gs", "abfs", "abfss"
 _START = re.compile(rf"(?:({'|'.join(_SCHEMES)}):/+|([a-z][a-z0-9+.-]+):/{{2,}})", re.IGNORECASE)
 # A secret key often has a slash in it, and is pasted as it is.
 _REST = re.compile(r"(?:([^/:@?]*)(?::([^@]*))?@)?([^/?]*)([^?]*)(?:\?(.*))?", re.DOTALL)
-_OPEN_OPTIONS = "region", "scheme", "endpoint_override"
+LOCATING_OPTIONS = frozenset({"region", "scheme", "endpoint_override"})
+"""The options that say where a bucket is. Any other may be a secret."""
 
 
 @dataclass(frozen=True, repr=False)
 class Url:
-    """As text it is without its credentials and its options."""
+    """A place in a bucket. `str` and `repr` leave out the credentials and the options, so it is safe to print."""
 
     scheme: str
     host: str
@@ -30,8 +31,10 @@ class Url:
     query: str = field(default="", compare=False)
 
     def __str__(self) -> str:
-        is_container = self.scheme.startswith("abfs") and self.user and not self.password
-        return f"{self.scheme}://{f'{self.user}@' if is_container else ''}{self.host}/{self.prefix}".rstrip("/")
+        # In abfs://container@account, what stands in the user's place is a part of the address.
+        names_container = self.scheme.startswith("abfs") and self.user and not self.password
+        container = f"{self.user}@" if names_container else ""
+        return f"{self.scheme}://{container}{self.host}/{self.prefix}".rstrip("/")
 
     def __repr__(self) -> str:
         return repr(str(self))
@@ -45,18 +48,19 @@ class Url:
 
     @property
     def with_secrets(self) -> str:
-        credentials = f"{self.user}{f':{self.password}' * bool(self.password)}@" * bool(self.user or self.password)
-        return f"{self.scheme}://{credentials}{self.host}/{self.prefix}{f'?{self.query}' * bool(self.query)}"
+        credentials = f"{self.user}:{self.password}" if self.password else self.user
+        authority = f"{credentials}@{self.host}" if credentials else self.host
+        return f"{self.scheme}://{authority}/{self.prefix}" + (f"?{self.query}" if self.query else "")
 
     @property
     def for_shell(self) -> str:
         """For a command in a message: with the options that say where the bucket is, and no others."""
-        options = urlencode([one for one in parse_qsl(self.query) if one[0] in _OPEN_OPTIONS], safe=":/")
+        options = urlencode([one for one in parse_qsl(self.query) if one[0] in LOCATING_OPTIONS], safe=":/")
         return shlex.quote(f"{self}?{options}" if options else str(self))
 
     def scrubbed(self, text: str) -> str:
         """A library's message, without what is secret here."""
-        options = (value for name, value in parse_qsl(self.query) if name not in _OPEN_OPTIONS and len(value) > 7)
+        options = (value for name, value in parse_qsl(self.query) if name not in LOCATING_OPTIONS and len(value) > 7)
         secrets = [self.query, self.password, unquote(self.password), self.user * bool(self.password), *options]
         for secret in sorted(filter(None, secrets), key=len, reverse=True):
             text = text.replace(secret, "***")
@@ -70,7 +74,7 @@ class Masked(str):
 
     @classmethod
     def of(cls, text: str) -> str:
-        with suppress(LedgerError):  # whoever uses it says so
+        with suppress(LedgerError):  # a bad URL is reported where it is used
             if (url := url_in(text)) is not None:
                 text = masked = cls(url)
                 masked.url = url
@@ -78,11 +82,13 @@ class Masked(str):
 
 
 def url_in(path: object) -> Url | None:
-    """None if it is a local path. A scheme that is not known is refused, since it would become a folder's name."""
+    """The URL that a user's path is, or None if it is local. An unknown scheme is refused, not taken for a folder."""
     path = path.url if isinstance(path, Masked) else path
     text = os.fspath(path) if isinstance(path, os.PathLike) else path
-    if isinstance(text, Url) or not isinstance(text, str) or not (start := _START.match(text.strip())):
-        return text if isinstance(text, Url) else None
+    if isinstance(text, Url):
+        return text
+    if not isinstance(text, str) or not (start := _START.match(text.strip())):
+        return None
     if start[1] is None:
         raise LedgerError(
             f"{start[2]}:// is not a place for a run. Give a local path, or a URL with s3://, gs:// or abfs://."

@@ -22,7 +22,7 @@ def from_rank_0(value: T) -> T:
 
 
 def deepspeed_config(accelerator: Accelerator) -> dict[str, Any]:
-    """Empty without DeepSpeed."""
+    """DeepSpeed's settings, or an empty dict if the job does not use it."""
     plugin = accelerator.state.deepspeed_plugin
     return {} if plugin is None else plugin.deepspeed_config
 
@@ -34,7 +34,10 @@ def is_stream(loader: Any) -> bool:
 def dealing_of(
     accelerator: Accelerator, loader: DataLoader[Any], is_prepared: bool, own_draws: bool = False
 ) -> Dealing:
-    """Every rank calls this. `is_prepared` says whether Accelerate would get its hands on the plain loader."""
+    """How the plain job would split this loader among its ranks. Every rank calls this.
+
+    `is_prepared` says whether the plain job would pass the loader through `accelerator.prepare`.
+    """
     sharing = _processes_to_a_batch(accelerator)
     shard = Shard(accelerator.process_index // sharing, accelerator.num_processes // sharing)
     if is_stream(loader):
@@ -79,7 +82,10 @@ def _for_stream(accelerator: Accelerator, loader: DataLoader[Any], dealing: Deal
 def _own_part(
     shard: Shard, batch_size: int | None, drop_last: bool, dataset: Any, is_wanted: Callable[[Any], bool]
 ) -> Any:
-    """A stream of `datasets` is split by its files if it has enough. Of any other, each rank reads all."""
+    """This rank's part of a stream, made as Accelerate makes it.
+
+    A stream of `datasets` is split by its files if it has enough. Of any other, each rank reads all and keeps a share.
+    """
     datasets = sys.modules.get("datasets")
     if datasets and isinstance(dataset, datasets.IterableDataset) and dataset.n_shards >= shard.world_size:
         return dataset.shard(num_shards=shard.world_size, index=shard.rank)
@@ -116,8 +122,8 @@ def set_dataset_epoch(driver: FrameworkDriver) -> None:
 
 
 def _processes_to_a_batch(accelerator: Accelerator) -> int:
-    """Those of one tensor-parallel or context-parallel group are neighbours, and get the same batches."""
+    """How many neighbouring processes get the same batches, as one tensor-parallel or context-parallel group."""
     if config := deepspeed_config(accelerator):
         return max(1, int(config.get("tensor_parallel", {}).get("autotp_size", 1)))
-    parallelism = getattr(accelerator, "parallelism_config", None)  # it came with Accelerate 1.10
+    parallelism = getattr(accelerator, "parallelism_config", None)  # Accelerate before 1.10 lacks it
     return 1 if parallelism is None else int(parallelism.tp_size * parallelism.cp_size)

@@ -26,7 +26,7 @@ def check_accumulation(driver: FrameworkDriver, setting: str, value: int) -> Non
 
 
 def require_history(driver: FrameworkDriver, where: str, remedy: str) -> None:
-    """The framework is not at its start, so the loader must not be either."""
+    """Call this when the framework goes on from `where`. It raises if the loader is still at its start."""
     if not driver.loader.step:
         raise LedgerError(
             f"Training goes on from {where}, and the loader has no state from there, so nothing says which "
@@ -35,16 +35,21 @@ def require_history(driver: FrameworkDriver, where: str, remedy: str) -> None:
 
 
 def batches_behind(driver: FrameworkDriver, saved: SavedAt, accumulate: int) -> int:
-    """Where a framework that counts up to `len(loader)` must stand for the rest of a resumed epoch to fit.
+    """How many batches of a resumed epoch the framework should count as done.
 
-    On the saved shape that is the saved count. On another, it is a whole number of steps and no more.
+    A framework ends an epoch when its count reaches `len(loader)`. With the saved batch size and ranks, the answer is
+    the saved count. With others it may be less, so that all the remaining batches fit. It is always whole steps.
     """
     behind = saved.batch if driver.length is None else min(saved.batch, driver.length - driver.batches_left())
     return max(0, behind) // accumulate * accumulate
 
 
 def with_all_ranks(driver: FrameworkDriver, state: dict[str, str]) -> dict[str, str]:
-    """A framework keeps rank 0's state for all, and under `local=True` each rank has its own. Every rank calls this."""
+    """The state to put in a checkpoint. Every rank calls this.
+
+    A framework saves only rank 0's state, and gives it to all. Under `local=True` each rank has a state of its own, so
+    they are all put into that one. `own_state` takes them out again.
+    """
     if not (driver.is_local and grouped()):
         return state
     states: list[Any] = [None] * dist.get_world_size()
@@ -52,14 +57,14 @@ def with_all_ranks(driver: FrameworkDriver, state: dict[str, str]) -> dict[str, 
     return state | {f"rank {rank}": json.dumps(one) for rank, one in enumerate(states)}
 
 
-def own_part(driver: FrameworkDriver, state: Mapping[str, Any]) -> Mapping[str, Any]:
+def own_state(driver: FrameworkDriver, state: Mapping[str, Any]) -> Mapping[str, Any]:
     own = state.get(f"rank {dist.get_rank()}") if driver.is_local and grouped() else None
     return state if own is None else json.loads(own)
 
 
 @contextmanager
 def replaced(owner: object, name: str, method: Callable[..., Any]) -> Iterator[None]:
-    """Stand in for one object's method."""
+    """Inside the block, that one object has `method` in place of its own."""
     earlier = vars(owner).get(name)
     setattr(owner, name, method)
     try:

@@ -27,7 +27,7 @@ _DRAFT_NAME = "backup.draft"
 
 
 class _Own(NamedTuple):
-    """What a rank has that rank 0 has not."""
+    """One rank's generator states, and those of its variables that differ from rank 0's."""
 
     generators: list[str]
     arrays: dict[int, np.ndarray]
@@ -65,7 +65,7 @@ def _layout(variables: list[Any]) -> list[str]:
 
 
 def _as_bytes(variable: Any) -> np.ndarray:
-    """The file's format has no bfloat16."""
+    """The variable's raw bytes, since the file's format has no bfloat16."""
     return np.asarray(keras.ops.convert_to_numpy(variable), variable.dtype).reshape(-1).view(np.uint8)
 
 
@@ -81,7 +81,7 @@ def _gather_own(model: Any, generators: list[str]) -> list[_Own]:
 
 
 def save(directory: Path, model: Any, loader: dict[str, str], epoch: int) -> None:
-    """Every rank calls this."""
+    """Write the backup, with the `loader`'s state and the `epoch` to resume in. Every rank calls this."""
     variables, path = _variables(model), directory / _NAME
     generators = [one.get_state().numpy().tobytes().hex() for one in _generators()]
     others = _gather_own(model, generators)
@@ -102,6 +102,8 @@ def save(directory: Path, model: Any, loader: dict[str, str], epoch: int) -> Non
 
 @dataclass
 class Backup:
+    """A backup that was read. `check` compares it with a model, and `assign` loads it into one."""
+
     path: Path
     arrays: list[np.ndarray]
     loader: dict[str, str]
@@ -109,7 +111,7 @@ class Backup:
     layout: list[str]
     generators: list[str]
     others: list[_Own] = field(default_factory=list)
-    """Of rank 1 and up."""
+    """What ranks 1 and up have of their own."""
 
     def check(self, model: Any) -> None:
         layout = _layout(_variables(model))
@@ -133,7 +135,7 @@ class Backup:
 
 
 def load(directory: Path) -> Backup | None:
-    """Every rank calls this."""
+    """The backup, or None if there is none yet. Every rank calls this."""
     return ranks.from_first(lambda: _read(directory / _NAME))
 
 

@@ -14,13 +14,16 @@ from lightning.pytorch import Trainer
 from ledger import LedgerLoader
 from ledger.errors import LedgerError, warn
 from ledger.integrations import _lightning_progress as progress
-from ledger.integrations._common import own_part, replaced, with_all_ranks
+from ledger.integrations._common import own_state, replaced, with_all_ranks
 from ledger.loader.framework import Dealing, FrameworkDriver, Ordering, Position, Shard, Start, standing_by
 
 
 class Intake:
-    """Sees each loader as Lightning takes it, before it is measured or read. No callback hook is that early, and one
-    could not tell Lightning's call of `train_dataloader()` from one that the user makes for a look at the data."""
+    """Sets up each recorded loader as Lightning takes it, before Lightning measures or reads it.
+
+    It wraps the strategy's `process_dataloader`. No callback hook is that early, and none could tell Lightning's call
+    of `train_dataloader()` from one that the user makes for a look at the data.
+    """
 
     def __init__(self) -> None:
         self._drivers: dict[str, FrameworkDriver] = {}
@@ -45,7 +48,10 @@ class Intake:
         return process(loader)
 
     def driver_of(self, trainer: Trainer, loader: LedgerLoader[Any]) -> FrameworkDriver:
-        """Every rank calls this. A second `fit` keeps its loaders, so those are first seen here."""
+        """The loader's driver, which the first call sets up. Every rank calls this.
+
+        That is usually from `_take`. A second `fit` keeps its loaders without taking them again, so it may be later.
+        """
         if known := [driver for driver in self._drivers.values() if driver.loader is loader]:
             return known[0]
         driver = FrameworkDriver(loader, "A loader")
@@ -69,7 +75,7 @@ def _is_inside(function: str) -> bool:
 
 
 def is_recorded(trainer: Trainer, loader: Any) -> bool:
-    """What `train_dataloader()` makes for a validation or a test stays the plain loader."""
+    """Whether this loader's batches are recorded. One that `train_dataloader()` makes for an evaluation stays plain."""
     is_ours = isinstance(loader, LedgerLoader)
     return is_ours and (trainer.training or not FrameworkDriver(loader, "A loader").waits_for_framework)
 
@@ -129,9 +135,10 @@ class TrainingLoaders:
                 "are. Go on with the same loaders, in the same order."
             )
         for at, driver in self.drivers.items():
-            driver.restore(own_part(driver, states[at]))
+            driver.restore(own_state(driver, states[at]))
 
     def join(self, start: Start) -> None:
+        """Put each loader where a plain job has it at `start`. Under "max_size_cycle", a short one has gone round."""
         self.leader.join(start)
         for driver in self._others:
             epoch, batch, length = start.epoch, start.batch, driver.length
@@ -161,7 +168,7 @@ class TrainingLoaders:
         return any(driver.upcoming().ends_epoch for driver in deciding)
 
     def commit(self, ends_epoch: bool, ends_step: bool) -> list[FrameworkDriver]:
-        """Returns those that have a part in the batch. Under "max_size", one that has run out has none."""
+        """Count the batch in each loader that has a part in it, and return those. Under "max_size" some run out."""
         present = [self.leader, *(driver for driver in self._others if driver.has_upcoming)]
         self.leader.lend(True)
         for driver in present:

@@ -15,7 +15,7 @@ _STAGES = "ready", "started", "processed", "completed"
 
 
 def batches_so_far(trainer: Trainer) -> int:
-    """Those before the one that is starting."""
+    """The training batches of all epochs before the one that is starting."""
     return trainer.fit_loop.epoch_loop.total_batch_idx
 
 
@@ -32,16 +32,13 @@ class Unrecorded(NamedTuple):
 
 
 def read_checkpoint(checkpoint: dict[str, Any], accumulation: Callable[[int], int]) -> Unrecorded | None:
-    """None if Lightning has saved a recorded loader's state by itself, and will load it."""
+    """Where a checkpoint without our entry stands. None if Lightning has saved a recorded loader's state by itself."""
     loop = checkpoint["loops"]["fit_loop"]
     if any("ledger" in state for state in loop["state_dict"].get("combined_loader", ())):
         return None
     epochs, progress = loop["epoch_progress"]["total"], loop["epoch_loop.batch_progress"]
-    epoch, taken, trained = (
-        max(0, epochs["started"] - 1),
-        progress["current"]["ready"],
-        progress["current"]["processed"],
-    )
+    epoch = max(0, epochs["started"] - 1)
+    taken, trained = progress["current"]["ready"], progress["current"]["processed"]
     if progress["is_last_batch"] and trained == taken:
         has_ended = epochs["processed"] > epoch
         return Unrecorded(epoch + 1, 0, "fresh", None) if has_ended else Unrecorded(epoch, trained, "done", None)
@@ -117,7 +114,7 @@ def read_again(trainer: Trainer) -> None:
 
 
 def training_loaders(trainer: Trainer) -> tuple[list[Any], str]:
-    """With the mode that combines them."""
+    """The fit's training loaders, and the mode of the `CombinedLoader` that holds them, such as "min_size"."""
     combined = trainer.fit_loop._combined_loader
     return ([], "") if combined is None else (list(combined.flattened), combined._mode)
 

@@ -12,12 +12,17 @@ from ledger.integrations._transformers_samples import IGNORED_LABEL
 
 
 class OwnLoss:
-    """The Trainer offers every model the number of labels in the whole step. Language models divide the sum of
-    their losses by it. Others, such as classifiers, take their own mean, and nothing but a step tells which."""
+    """Undoes the Trainer's scaling, so that the logged loss is the mean of the batch alone.
+
+    The Trainer offers every model the number of labels in the whole step. Language models divide the sum of their
+    losses by it, and others, such as classifiers, take their own mean. No attribute says which a model does, so the
+    first step is watched for that division.
+    """
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._divides: bool | None = None
+        """Whether the model divides by the step's number of labels. None until that is known."""
 
     def step(
         self,
@@ -58,7 +63,7 @@ class OwnLoss:
         return trainer.compute_loss_func is None and not (trainer.model_accepts_loss_kwargs and offered_items)
 
     def _items(self, inputs: Any) -> torch.Tensor | None:
-        """The labels that the loss is summed over. The step may take them out of `inputs`."""
+        """How many labels the batch's loss is summed over. Ask before the step, which may take them out of `inputs`."""
         labels = inputs.get("shift_labels")
         if labels is None and isinstance(labels := inputs.get("labels"), torch.Tensor) and self.shifts_labels():
             labels = labels[..., 1:]

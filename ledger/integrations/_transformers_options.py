@@ -38,9 +38,10 @@ class Settings:
 
 
 def unprepared(trainer: Trainer, make: Callable[[], DataLoader[Any]], settings: Settings) -> DataLoader[Any]:
-    """The Trainer builds its loader and prepares it in one method, and a prepared one cannot be recorded.
+    """Call `make`, which builds the Trainer's loader, and get that loader as it is before Accelerate prepares it.
 
-    It also takes the unused columns out of a `datasets.Dataset`. Those with the keys are taken out only at collation.
+    The Trainer does both in one method, and a prepared loader cannot be recorded. That method also takes the unused
+    columns out of a `datasets.Dataset`. Those that `key_of` reads stay in it here, and are taken out at collation.
     """
     remove, spared = trainer._remove_unused_columns, list[str]()  # noqa: SLF001
 
@@ -76,7 +77,7 @@ def was_prepared(loader: Any) -> bool:
 
 
 def options_for(trainer: Trainer, plain: DataLoader[Any], given: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of `ledger.record`, with those that the user has given."""
+    """The arguments of `ledger.record` that fit the Trainer's settings. Those that the user has `given` win."""
     args = trainer.args
     if trainer.get_sp_size() > 1:
         raise LedgerError(
@@ -90,8 +91,8 @@ def options_for(trainer: Trainer, plain: DataLoader[Any], given: dict[str, Any])
     batches = getattr(plain, "batch_sampler", None)
     sampler = getattr(plain, "sampler", None) if batches is None else batches
     splits_itself = any(kind.__name__ == "BatchRebalanceSampler" for kind in type(sampler).__mro__)
-    is_said = splits_itself or has_num_replicas(sampler) or given.keys() & {"shard", "local"}
-    if trainer.accelerator.num_processes > 1 and not is_said and not was_prepared(plain):
+    is_split_known = splits_itself or has_num_replicas(sampler) or given.keys() & {"shard", "local"}
+    if trainer.accelerator.num_processes > 1 and not is_split_known and not was_prepared(plain):
         warn(
             "get_train_dataloader returns a loader that Accelerate has not prepared, so the plain Trainer would "
             "give each rank all of it, and the ledger splits it among them. If that is meant, pass "

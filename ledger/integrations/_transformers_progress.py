@@ -15,7 +15,10 @@ KEY = "ledger"
 
 @dataclass
 class Progress:
-    """What a checkpoint holds. The Trainer derives the epoch from the step, which fails on another shape."""
+    """Our entry in a Trainer's checkpoint: the loader's state, and the counts that a resume needs.
+
+    The Trainer works out the epoch from the step, which goes wrong after a change of the batch size or the ranks.
+    """
 
     loader: dict[str, str] | None = None
     epoch: int = 0
@@ -24,13 +27,20 @@ class Progress:
     """The steps taken beyond those that the present shape would have needed to get as far."""
     replay_start: int = 0
     global_step: int | None = None
-    """A plain Trainer that resumes from a checkpoint copies all of this into its own, where it is out of date."""
+    """The step of the checkpoint that it was saved with. None in those of release 0.1.0."""
 
     def is_of(self, state: TrainerState) -> bool:
+        """Whether it is up to date. A plain Trainer that resumes copies the entry, unchanged, into its checkpoints."""
         if self.global_step is not None:
             return self.global_step == state.global_step
-        at = saved_at(self.loader or {})  # release 0.1.0
+        at = saved_at(self.loader or {})
         return at.of_replay or at.step == state.global_step
+
+
+def saved_progress(state: TrainerState) -> Progress | None:
+    """Our entry in a checkpoint's state, or None if the checkpoint is a plain Trainer's."""
+    saved = state.stateful_callbacks.get(KEY)  # type: ignore[union-attr]
+    return progress if saved and (progress := Progress(**saved)).is_of(state) else None
 
 
 def read_checkpoint(args: TrainingArguments, checkpoint: str | bool | None) -> TrainerState | None:

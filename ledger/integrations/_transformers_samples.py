@@ -43,11 +43,11 @@ def _refusal(cause: str) -> LedgerError:
 
 
 def _by_sample(logits: torch.Tensor, fields: dict[str, Any], count: int) -> torch.Tensor:
-    """It never waits for the GPU. A sample with no label to predict has 0."""
+    """Each sample's mean cross-entropy, or 0 if it has no label to predict. It never waits for the GPU."""
     targets = fields.get("shift_labels")
     if targets is None and isinstance(labels := fields.get("labels"), torch.Tensor) and labels.ndim == 2:
         targets = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED_LABEL)
-    if targets is None or logits.ndim != 3 or len(logits) != len(targets) or logits.shape[1] < targets.shape[1]:
+    if targets is None or not _has_logits_for(targets, logits):
         raise _refusal("this batch has no label for each token of the logits")
     # Prompt tuning puts tokens of its own in front.
     logits, targets = logits[:, -targets.shape[1] :], targets.to(logits.device)
@@ -57,6 +57,10 @@ def _by_sample(logits: torch.Tensor, fields: dict[str, Any], count: int) -> torc
         for some, wanted in zip(row.split(_TOKENS_AT_A_TIME), row_targets.split(_TOKENS_AT_A_TIME), strict=True)
     ]
     return _means(torch.cat(losses), targets.ne(IGNORED_LABEL), fields, count)
+
+
+def _has_logits_for(targets: torch.Tensor, logits: torch.Tensor) -> bool:
+    return logits.ndim == 3 and len(logits) == len(targets) and logits.shape[1] >= targets.shape[1]
 
 
 def _from_log_probs(log_probs: torch.Tensor, mask: torch.Tensor, fields: dict[str, Any], count: int) -> torch.Tensor:
@@ -83,6 +87,6 @@ def _owners(targets: torch.Tensor, fields: dict[str, Any], count: int) -> torch.
         raise _refusal(f"this batch has {len(targets)} row(s) for its {count} samples")
     # Without padding, the samples stand in one row, and the positions start again at each.
     starts = positions.flatten().eq(0)
-    if int(starts.sum()) != count:  # the batch as it was loaded is on the CPU
+    if int(starts.sum()) != count:  # no wait for the GPU: `fields` is the batch as it was loaded
         raise _refusal(f"this batch's one row has {int(starts.sum())} sequences for its {count} samples")
     return (starts.to(targets.device).cumsum(0) - 1).clamp(0, count - 1)

@@ -18,22 +18,19 @@ from ledger import LedgerLoader
 from ledger.errors import LedgerError, warn
 from ledger.format.directory import PathLike, RunDirectory, absolute
 from ledger.integrations._accelerate_dealing import dealing_of, from_rank_0, set_dataset_epoch
-from ledger.integrations._common import (
-    batches_behind,
-    check_accumulation,
-    own_part,
-    replaced,
-    with_all_ranks,
-)
+from ledger.integrations._common import batches_behind, check_accumulation, own_state, replaced, with_all_ranks
 from ledger.integrations._transformers_loss import OwnLoss
 from ledger.integrations._transformers_options import Settings, options_for, unprepared, was_prepared
-from ledger.integrations._transformers_progress import KEY, Progress, warn_of_other_shape
+from ledger.integrations._transformers_progress import Progress, saved_progress, warn_of_other_shape
 from ledger.integrations._transformers_samples import sample_losses
 from ledger.loader.framework import FrameworkDriver, SavedAt, Start, record_dealt, saved_at
 
 
 class Training(TrainerCallback):
-    """All its names are apart from the Trainer's, which subclasses fill with their own."""
+    """Records one call of `train`, as a callback and by wrapping three of the Trainer's methods.
+
+    It is an object of its own, and no part of the mixin, so that its names cannot clash with a Trainer subclass's.
+    """
 
     driver: FrameworkDriver
 
@@ -42,18 +39,19 @@ class Training(TrainerCallback):
     ) -> None:
         self._trainer, self._settings, self._default_directory = trainer, settings, default_directory
         self._resumed_state = resumed
-        saved = resumed and resumed.stateful_callbacks.get(KEY)  # type: ignore[union-attr]
-        self._resumed = Progress(**saved) if resumed and saved and Progress(**saved).is_of(resumed) else None
+        self._resumed = None if resumed is None else saved_progress(resumed)
         self._own_loss = OwnLoss(trainer)
         self.progress = Progress()
         self._batch_size: int | None = None
         """That of the loader, once there is one. `auto_find_batch_size` starts again with a smaller one."""
         self.batches_in_epoch = 0
-        """As the Trainer counts them."""
+        """The epoch's batches so far, as the Trainer counts them."""
         self.planned_epochs = 0
         self._length: int | None = None
         """The batches that the Trainer takes in an epoch."""
-        self._step_begun, self._epoch_has_begun, self._is_prepared = -1, False, True
+        self._step_begun = -1
+        """`global_step` at the latest batch. While it is still the same, the optimizer has not stepped since."""
+        self._epoch_has_begun, self._is_prepared = False, True
 
     @contextmanager
     def running(self, batch_size: Callable[[], int]) -> Iterator[None]:
@@ -72,10 +70,12 @@ class Training(TrainerCallback):
             yield
 
     def _close(self, *error: Any) -> None:
-        if self._batch_size is not None and self.driver.loader is not self._settings.replay:
-            self.driver.loader.__exit__(*error)
-        elif self._batch_size is not None:
+        if self._batch_size is None:
+            return
+        if self.driver.loader is self._settings.replay:  # the user made it, and closes it
             self.driver.lend(False)
+        else:
+            self.driver.loader.__exit__(*error)
 
     # The loader.
 
@@ -121,7 +121,7 @@ class Training(TrainerCallback):
     # Where training starts and ends.
 
     def plan(self, epochs: int, steps_per_epoch: int, max_steps: int) -> tuple[int, int]:
-        """Resume. Returns the epochs that the Trainer's loop may run, and its last step."""
+        """Put the loader at the checkpoint, if any. Returns how many epochs the Trainer may run, and its last step."""
         progress, by_steps = self.progress, self._trainer.args.max_steps > 0
         progress.steps_per_epoch = steps_per_epoch
         if self._resumed is not None:
@@ -138,13 +138,13 @@ class Training(TrainerCallback):
         return sys.maxsize if has_steps_left else epochs, max_steps
 
     def _resume(self, saved: Progress) -> None:
-        self.driver.restore(own_part(self.driver, saved.loader or {}))
+        self.driver.restore(own_state(self.driver, saved.loader or {}))
         self.progress.extra_steps = saved.extra_steps
         is_reshaped = self.driver.has_adapted or saved.steps_per_epoch != self.progress.steps_per_epoch
         self._move_trainer(saved.epoch, saved_at(saved.loader or {}), is_reshaped)
 
     def _move_trainer(self, epoch: int, at: SavedAt, is_reshaped: bool) -> None:
-        """Put its counters where the loader has been put."""
+        """Set the counts that the Trainer will start from to where the loader has been put."""
         driver, progress, accumulate = self.driver, self.progress, self._trainer.args.gradient_accumulation_steps
         is_done = at.phase == "done" or driver.had_last  # a change of the data can leave nothing of the epoch
         progress.epoch = epoch + is_done
@@ -160,7 +160,7 @@ class Training(TrainerCallback):
             progress.extra_steps = at_epoch_end - (progress.epoch + 1) * progress.steps_per_epoch
 
     def _join(self, state: TrainerState) -> None:
-        """From a plain Trainer's checkpoint, go on where that Trainer would. It had no exclusions."""
+        """From a plain Trainer's checkpoint, go on where that Trainer would, which knows nothing of `exclude=`."""
         driver, accumulate = self.driver, self._trainer.args.gradient_accumulation_steps
         length = driver.length_without_exclusions
         per_epoch = math.ceil(length / accumulate) if length else self.progress.steps_per_epoch
@@ -201,6 +201,7 @@ class Training(TrainerCallback):
                 )
             driver.end_epoch(in_mid_step=True)
             progress.epoch, self.batches_in_epoch = progress.epoch + 1, 0
+            # With max_steps, further epochs make up for the data that `skip` has used up.
             made_up = math.ceil(driver.position.batches_skipped / (self._length or sys.maxsize)) * (args.max_steps > 0)
             control.should_training_stop |= driver.is_over or progress.epoch >= self.planned_epochs + made_up
 
@@ -222,9 +223,8 @@ class Training(TrainerCallback):
     ) -> torch.Tensor:
         trainer, driver = self._trainer, self.driver
         self.batches_in_epoch += 1
-        if (
-            self.batches_in_epoch == self._length and not driver.replays
-        ):  # the sampler may have more, if its length is an estimate
+        # The Trainer ends its epoch at `len(loader)`. The sampler may have more, if its length is an estimate.
+        if self.batches_in_epoch == self._length and not driver.replays:
             driver.cut_epoch()
         remedy = "Keep gradient_accumulation_steps the same all through the run."
         driver.check_step(driver.upcoming().ends_step, trainer.accelerator.sync_gradients, remedy)

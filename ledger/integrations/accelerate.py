@@ -71,8 +71,11 @@ def prepare(accelerator: Accelerator, loader: LedgerLoader[Any]) -> "_Prepared":
 
 
 class _Registered:
-    """What `save_state` and `load_state` reach. Accelerate never lets go of it, and wants a file for each that it has.
-    So a loader that is made anew, as under `find_executable_batch_size`, takes over that of the one it replaces."""
+    """What `save_state` and `load_state` call for a loader's state.
+
+    Accelerate cannot unregister an object, and `load_state` wants a file for each. So a loader that is made anew, as
+    under `find_executable_batch_size`, takes over the object of the one that it replaces.
+    """
 
     driver: FrameworkDriver
 
@@ -95,7 +98,7 @@ def _restore(accelerator: Accelerator, driver: FrameworkDriver, state: Mapping[s
 
 
 class _Prepared(DataLoaderStateMixin):  # type: ignore[misc]
-    """It is no `DataLoader`, so `accelerator.prepare` passes it through."""
+    """The loader as `prepare` returns it. It is no `DataLoader`, so `accelerator.prepare` passes it through."""
 
     def __init__(self, accelerator: Accelerator, driver: FrameworkDriver) -> None:
         self._accelerator, self._driver = accelerator, driver
@@ -134,17 +137,20 @@ class _Prepared(DataLoaderStateMixin):  # type: ignore[misc]
         self._driver.loader.start_at(epoch, batch, step)
         self._accelerator.step = self._driver.microbatch
 
+    def _become_active(self) -> None:
+        """Be the loader that `accumulate` and `gather_for_metrics` ask about the epoch's end."""
+        self.begin()
+        # gather_for_metrics would cut off the padding of a whole epoch, which is wrong after a resume on another shape.
+        self.remainder = -1
+
     def _deliver(self, batches: Iterator[Any]) -> Iterator[Any]:
         accelerator, driver = self._accelerator, self._driver
-        self.begin()
-        # gather_for_metrics would cut off the padding of a whole epoch, and a resume on another shape has other.
-        self.remainder = -1
+        self._become_active()
         try:
             for batch in batches:
                 if self.gradient_state.active_dataloader is not self:  # a validation loader was left by `break`
                     self.end()
-                    self.begin()
-                    self.remainder = -1
+                    self._become_active()
                 self.end_of_dataloader = driver.had_last
                 current, counted = driver.loader.current, accelerator.step
                 ends_step = current is not None and current.ends_step

@@ -33,9 +33,10 @@ class _Wrapped(partial[Any]):
 
 
 def _forget_length() -> None:
-    """For a loader without a length, `fit` cuts every epoch to that of its first, which may be the rest of one.
+    """Make `fit` forget how many batches its first epoch had.
 
-    A callback has no public way to reach the iterator that counts them.
+    For a loader without a length, it cuts every later epoch to that number, and a resumed first epoch is only the rest
+    of one. A callback has no public way to reach the iterator that keeps the number.
     """
     for frame, _ in traceback.walk_stack(None):
         batches: Any = frame.f_locals.get("epoch_iterator")
@@ -66,12 +67,15 @@ class LedgerCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._backup_dir = None if backup_dir is None else expanded(backup_dir, "the backup").resolve()
         self._save_freq = check_int("save_freq", save_freq, 1)
         self._pulls_itself = backend == "tensorflow"
-        # Here, since Keras peeks before any hook. TensorFlow loads on a thread, and has generators of its own.
+        # Keras peeks at the loader before any hook, so it is attached now. TensorFlow loads on another thread, which
+        # is safe since its model draws from none of the generators that loading seeds.
         self._driver.attach(any_thread=self._pulls_itself)
         self._driver.number_epochs_from(1)
         if not self._pulls_itself:  # on the CPU, dropout draws from the generator that torch's iterators draw from
             self._driver.draw_as_plain()
-        self._finished = self._cut_short = self._begun = self._ran_whole_epoch = False
+        self._finished = self._begun = self._ran_whole_epoch = False
+        self._cut_short = False
+        """Whether `steps_per_epoch` gives Keras's epochs another length than the loader's."""
         self._epoch = self._in_step = 0
         self._may_be_part = False
         """Whether the epoch is the first of a fit that does not start from the beginning."""
@@ -128,8 +132,9 @@ class LedgerCallback(keras.callbacks.Callback):  # type: ignore[misc]
         if self._resumed is not None:  # callbacks such as LearningRateScheduler have begun this epoch a second time
             self._resumed.assign(self.model)
             self._resumed = None
-        # The batch hooks will not do: on TensorFlow the first comes before the batch is loaded, or found missing,
-        # and the second has only a running mean, and may come on another thread.
+        # The batch is counted inside `train_function`, since neither batch hook will do. On TensorFlow this one comes
+        # before the batch is loaded, or found missing. `on_train_batch_end` has only a running mean of the loss, and
+        # may come on another thread.
         train = self.model.train_function
         if isinstance(train, _Wrapped):  # an earlier fit failed between this hook and its batch
             train = train.args[0]

@@ -38,9 +38,9 @@ class LedgerCallback(Callback):
         self._intake = Intake()
         self._training: TrainingLoaders | None = None
         self._saved: dict[str, Any] | None = None
-        """From a checkpoint, until training starts."""
+        """Our entry in the checkpoint that was loaded. It is kept until training starts."""
         self._unrecorded: progress.Unrecorded | None = None
-        """The same, if that was saved without the ledger."""
+        """In its place, where a checkpoint stands that was saved without the ledger."""
         self._epoch = 0
         """Lightning's number for the epoch that the loader's position is in."""
         self._step_start: _StepStart | None = None
@@ -101,7 +101,8 @@ class LedgerCallback(Callback):
             self._resume(trainer, training, self._saved)
         elif (at := self._unrecorded) is not None:
             self._join(trainer, training, at)
-        # Starting a stream once more than the plain job does would move its generators and its count of epochs.
+        # Lightning has made its iterator before this hook, so it is made again where the loader now stands. A stream at
+        # an epoch's start is spared: one start more than in the plain job would move its generators and its epoch.
         was_moved = self._saved is not None or self._unrecorded is not None
         keeps_pass = training.has_stream and training.leader.position.phase == "fresh"
         keeps_pass &= bool(self._epoch) or not was_moved  # Lightning itself starts each later epoch's
@@ -114,7 +115,10 @@ class LedgerCallback(Callback):
             progress.read_again(trainer)
 
     def _follow(self, trainer: Trainer, again: bool = False) -> TrainingLoaders:
-        """The training loaders. Those that `train_dataloader()` made anew go on where the last ones were."""
+        """The present training loaders. If `train_dataloader()` has made new ones, they go on where the last ones were.
+
+        With `again`, even the same loaders are looked at anew, as a second `fit` needs.
+        """
         earlier = self._training
         is_same = earlier is not None and earlier.are_those_of(trainer)
         if earlier is not None and is_same and not again:
@@ -130,6 +134,7 @@ class LedgerCallback(Callback):
         return training
 
     def _join(self, trainer: Trainer, training: TrainingLoaders, at: progress.Unrecorded) -> None:
+        """From a checkpoint that was saved without the ledger, go on where the plain job stood."""
         step, length = trainer.global_step, training.leader.length_without_exclusions
         is_limited = trainer.num_training_batches != training.leader.length
         length = int(trainer.num_training_batches) if is_limited and length else length
@@ -139,7 +144,8 @@ class LedgerCallback(Callback):
             each = training.leader.accumulate
             step = at.epoch * math.ceil((length or 0) / each) + math.ceil(at.batch / each)
         reloads = trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
-        if at.batch and at.length and length and at.length != length and not reloads:
+        has_other_length = at.length and length and at.length != length
+        if at.batch and has_other_length and not reloads:
             warn(
                 f"The checkpoint's epochs had {at.length:g} batches, and now have {length}, so its {at.batch} batches "
                 "name another place in the epoch: samples are repeated or missed. Join with the job's own batch size "
@@ -156,7 +162,7 @@ class LedgerCallback(Callback):
         self._move_lightning(trainer, training, saved["epoch"], states[training.leads])
 
     def _move_lightning(self, trainer: Trainer, training: TrainingLoaders, epoch: int, state: dict[str, str]) -> None:
-        """Put its counters where the leader has been put."""
+        """Set Lightning's counters to where the leading loader has been put."""
         at, limit, self._epoch = saved_at(state), trainer.num_training_batches, epoch
         if at.phase == "under way":
             accumulate, self._resumes_schedule = _accumulation(trainer, epoch), True
@@ -173,13 +179,15 @@ class LedgerCallback(Callback):
         training = self._follow(trainer)
         training.begin_epoch(self._epoch)
         if len(training.drivers) > 1 and training.leader.position.phase == "fresh" and not training.has_stream:
-            training.end_epoch()  # which gives up what a hook has read, so that no pass seems to go round from it
+            # A hook may have read from the loaders. Give that up, or the real pass would look like a second round.
+            training.end_epoch()
             progress.read_again(trainer)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._commit(trainer, is_trained=True)
 
     def _commit(self, trainer: Trainer, is_trained: bool) -> tuple[int, list[FrameworkDriver]]:
+        """Count the batch that is starting, and say whether it ends a step or the epoch. Returns `_in_batch`."""
         training = self._follow(trainer)
         leader = training.leader
         if self._resumes_schedule:  # the scheduler acts only as an epoch starts

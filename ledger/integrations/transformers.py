@@ -39,7 +39,7 @@ class LedgerTrainerMixin(_Base):
         log_samples: log a causal language model's loss for each sample.
     """
 
-    # All that it adds to a trainer has two underscores, so that no other class can have the same name.
+    # The mixin's own attributes begin with two underscores, so that they cannot clash with another class's.
     __training: Training | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
