@@ -6,8 +6,9 @@ A process that has such a client must not fork: its workers can hang for good. `
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
-from urllib.parse import parse_qsl, unquote
+from urllib.parse import parse_qsl, quote, unquote
 
 import pyarrow as pa
 import pyarrow.fs
@@ -17,6 +18,9 @@ from ledger.buckets.urls import LOCATING_OPTIONS, Url
 _CONNECT_SECONDS = 3.0
 _SILENCE_SECONDS = 10.0
 _TRIES = 2
+_abandoned: list[pa.NativeFile] = []
+"""The streams of puts that failed. pyarrow cannot abort one: closing it, or only freeing it, stores the parts that were
+sent as the whole object, even over a later put that succeeded. So they are never freed."""
 
 
 class Client:
@@ -61,10 +65,13 @@ class Client:
     def put(self, name: str, data: bytes) -> None:
         """The object appears whole or not at all."""
         with self._errors():
-            # No `with`: leaving that by an error would commit a part.
             stream = self._store.open_output_stream(self._path(name), compression=None)
-            stream.write(data)
-            stream.close()
+            try:
+                stream.write(data)
+                stream.close()
+            finally:
+                if not stream.closed:
+                    _abandoned.append(stream)
 
     def delete(self, name: str) -> None:
         with self._errors():
@@ -109,5 +116,6 @@ def _region(bucket: str, named: str | None) -> str:
 
 
 def _other(url: Url) -> tuple[Any, str]:
-    store, root = pa.fs.FileSystem.from_uri(url.with_secrets)
+    # Our prefixes are taken letter for letter, while pyarrow refuses a space, decodes %41 and cuts at a #.
+    store, root = pa.fs.FileSystem.from_uri(replace(url, prefix=quote(url.prefix)).with_secrets)
     return store, root.strip("/")

@@ -32,6 +32,7 @@ class Server:
         self._folder = tempfile.TemporaryDirectory()
         self.folder = Path(self._folder.name)
         (self.folder / "log").touch()
+        (self.folder / "to refuse").touch()
         command = [sys.executable, "-m", __name__, self._folder.name]
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=Path(__file__).parents[2]
@@ -99,6 +100,15 @@ class Server:
             (self.folder / kind).unlink()
 
     @contextmanager
+    def refusing(self, text, times):
+        """It refuses the next so many requests that have the text in their line of the log."""
+        (self.folder / "to refuse").write_text(f"{text}\n" * times)
+        try:
+            yield
+        finally:
+            (self.folder / "to refuse").write_text("")
+
+    @contextmanager
     def requests(self):
         """Those that are made in the block, as lines of text."""
         found, start = [], (self.folder / "log").stat().st_size
@@ -139,13 +149,23 @@ def _serve(folder):
         start(status, [("Content-Type", "application/xml")])
         return [f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()]
 
+    counting = threading.Lock()
+
+    def is_to_be_refused(line):
+        with counting:
+            texts = (folder / "to refuse").read_text().splitlines(keepends=True)
+            if is_named := bool(texts) and texts[0].strip() in line:
+                (folder / "to refuse").write_text("".join(texts[1:]))
+        return is_named
+
     def front(environ, start):
         if "HTTP_X_TEST" not in environ:
+            line = " ".join(environ[name] for name in ("REQUEST_METHOD", "PATH_INFO", "QUERY_STRING"))
             with open(folder / "log", "a") as log:
-                print(environ["REQUEST_METHOD"], environ["PATH_INFO"], environ["QUERY_STRING"], file=log)
+                print(line, file=log)
             while (folder / "hangs").exists():
                 time.sleep(0.02)
-            if (folder / "refuses").exists():
+            if (folder / "refuses").exists() or is_to_be_refused(line):
                 return refuse(environ, start, "503 Service Unavailable", "ServiceUnavailable")
             if f"={KEY}/" not in environ.get("HTTP_AUTHORIZATION", ""):
                 return refuse(environ, start, "403 Forbidden", "InvalidAccessKeyId")
