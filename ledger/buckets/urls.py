@@ -68,14 +68,18 @@ class Url:
 
 
 class Masked(str):
-    """A URL as text without its secrets, for code that may print it. `url_in` still finds all of it."""
+    """A URL as text without its secrets, for code that may print it. `url_in` still finds all of it.
+
+    That holds only for this very object: a copy, even by `str`, is plain text.
+    """
 
     url: Url
 
     @classmethod
     def of(cls, text: str) -> str:
+        """The text as it is, unless it is a URL with credentials or options."""
         with suppress(LedgerError):  # a bad URL is reported where it is used
-            if (url := url_in(text)) is not None:
+            if (url := url_in(text)) is not None and (url.user or url.password or url.query):
                 text = masked = cls(url)
                 masked.url = url
         return text

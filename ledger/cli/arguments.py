@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -10,7 +10,13 @@ from ledger.errors import LedgerError
 from ledger.reading.history import History
 from ledger.reading.index_files import read_indices
 
-RunPath = Annotated[str, Argument(metavar="RUN", help="The run's directory or URL.", show_default=False)]
+
+def place(metavar: str, help: str) -> Any:
+    """An argument that may be a URL. typer's own parser would copy a `Masked`, and lose its credentials and options."""
+    return Argument(metavar=metavar, help=help, show_default=False, parser=lambda text: text)
+
+
+RunPath = Annotated[str, place("RUN", "The run's directory or URL.")]
 Attempt = Annotated[
     int | None, Option("--attempt", metavar="N", help="Answer from this attempt's history, not the newest.")
 ]

@@ -208,7 +208,7 @@ def worst(
 @messages()
 def diff(
     run: RunPath,
-    other: Annotated[str, Argument(metavar="OTHER", help="The run to compare with.", show_default=False)],
+    other: Annotated[str, arguments.place("OTHER", "The run to compare with.")],
     steps: Steps = None,
     samples_only: Annotated[
         bool, Option("--samples-only", help="Overlook the order and the split within a step.")
@@ -282,10 +282,7 @@ def index(run: RunPath, as_json: Json = False) -> None:
 @messages()
 def recover(
     run: RunPath,
-    journals: Annotated[
-        list[str] | None,
-        Argument(metavar="JOURNAL_DIR", help="Other nodes' copies of the run.", show_default=False),
-    ] = None,
+    journals: Annotated[list[str] | None, arguments.place("JOURNAL_DIR", "Other nodes' copies of the run.")] = None,
     as_json: Json = False,
 ) -> None:
     """Seal what a dead job left, and join what other nodes hold."""

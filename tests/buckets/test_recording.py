@@ -112,6 +112,18 @@ def test_a_run_goes_from_a_bucket_to_a_folder_and_back(s3, url, run, tmp_path, m
     assert "ledger.buckets.client" not in sys.modules
 
 
+def test_the_command_uses_the_credentials_and_the_options_of_its_urls(s3, url, tmp_path, command, monkeypatch):
+    train(url, 5)
+    given = url.replace("s3://", f"s3://{KEY}:{SECRET}@") + f"?endpoint_override={s3.endpoint}"
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "another")
+    assert command("verify", given).out == f"No problems in {url}.\n"
+    assert command("diff", given, given).out == "No difference.\n"
+    assert command("recover", given).out == "Nothing was left to seal.\n"
+    assert "InvalidAccessKeyId" in command("diff", given, url, status=2).err
+    for wrong in ["summary", given, given], ["step", url, given], ["export", url, given], ["find", url, given]:
+        assert SECRET not in command(*wrong, status=2).err
+
+
 def test_a_stream_resumes_from_a_bucket(url):
     job = Job(Buffered, workers=2)
     batches, states = job.run(url, stop=27)
