@@ -1,11 +1,14 @@
 """Accelerate: `loader = prepare(accelerator, ledger.record(...))`."""
 
+import json
 import weakref
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, Self
 
 from ledger import LedgerLoader
-from ledger.errors import LedgerError
+from ledger.errors import LedgerError, disk
+from ledger.format.atomic import atomic_file
 from ledger.integrations._common import check_accumulation
 from ledger.integrations._extras import extra
 from ledger.loader.framework import FrameworkDriver
@@ -65,7 +68,7 @@ def prepare(accelerator: Accelerator, loader: LedgerLoader[Any]) -> "_Prepared":
     driver.draw_as_plain()
     registered = _registered.setdefault(accelerator, {})
     if driver.place not in registered:
-        accelerator.register_for_checkpointing(registered.setdefault(driver.place, _Registered(accelerator)))
+        registered[driver.place] = _Registered(accelerator, number=len(registered))
     registered[driver.place].driver = driver
     return _Prepared(accelerator, driver)
 
@@ -75,18 +78,41 @@ class _Registered:
 
     Accelerate cannot unregister an object, and `load_state` wants a file for each. So a loader that is made anew, as
     under `find_executable_batch_size`, takes over the object of the one that it replaces.
+
+    Accelerate saves rank 0's state and gives it to all. Under `local=True` each rank has a state of its own, so the
+    others write theirs to files beside it. They are not gathered, since a job may call `save_state` on rank 0 alone.
     """
 
     driver: FrameworkDriver
 
-    def __init__(self, accelerator: Accelerator) -> None:
+    def __init__(self, accelerator: Accelerator, number: int) -> None:
         self._accelerator = weakref.proxy(accelerator)
+        self._file_name = f"ledger_{number}_rank_{accelerator.process_index}.json"
+        self._own: dict[str, str] | None = None
+        """This rank's own state in the checkpoint that is being loaded."""
+        accelerator.register_for_checkpointing(self)
+        if accelerator.process_index:
+            accelerator.register_save_state_pre_hook(self._save_own)
+            accelerator.register_load_state_pre_hook(self._read_own)
+
+    def _save_own(self, models: object, weights: object, folder: str) -> None:
+        if self.driver.is_local:
+            path, state = Path(folder, self._file_name), self.state_dict()
+            with disk("write", path), atomic_file(path) as file:
+                file.write(json.dumps(state).encode())
+
+    def _read_own(self, models: object, folder: str) -> None:
+        path = Path(folder, self._file_name)
+        try:
+            self._own = json.loads(path.read_bytes()) if self.driver.is_local and path.exists() else None
+        except (OSError, ValueError) as error:
+            raise LedgerError(f"Cannot read {path}: {error}. Resume from a checkpoint that is whole.") from error
 
     def state_dict(self) -> dict[str, str]:
         return self.driver.state_at_last_step()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        _restore(self._accelerator, self.driver, state)
+        _restore(self._accelerator, self.driver, self._own or state)
 
 
 _registered: weakref.WeakKeyDictionary[Accelerator, dict[str, _Registered]] = weakref.WeakKeyDictionary()

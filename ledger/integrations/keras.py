@@ -10,7 +10,7 @@ from ledger.buckets.urls import url_in
 from ledger.errors import LedgerError, check_int
 from ledger.format.directory import PathLike
 from ledger.format.paths import expanded
-from ledger.integrations._common import check_accumulation, require_history
+from ledger.integrations._common import check_accumulation, own_state, require_history, with_all_ranks
 from ledger.integrations._extras import extra
 from ledger.loader.framework import FrameworkDriver, saved_at
 
@@ -102,7 +102,7 @@ class LedgerCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._resumed = None if self._backup_dir is None or self._finished else backups.load(self._backup_dir)
         if (backup := self._resumed) is not None:
             backup.check(model)
-            driver.restore(backup.loader)
+            driver.restore(own_state(driver, backup.loader) if ranks.count() > 1 else backup.loader)
             backup.assign(model)
             model._initial_epoch = backup.epoch  # a callback has no public way to choose the first epoch
         self._finished = self._begun = False
@@ -190,4 +190,6 @@ class LedgerCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     def _back_up(self, epoch: int) -> None:
         if self._backup_dir is not None and not self._driver.microbatch:
-            backups.save(self._backup_dir, self.model, self._driver.state_at_last_step(), epoch)
+            state = self._driver.state_at_last_step()
+            state = with_all_ranks(self._driver, state) if ranks.count() > 1 else state
+            backups.save(self._backup_dir, self.model, state, epoch)

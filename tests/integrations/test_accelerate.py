@@ -240,6 +240,21 @@ def beside_plain_accelerate(rank, folder):
             assert [batch.tolist() for _ in range(2) for batch in ours] == [one for one, _ in batches[6:]]
 
 
+def with_data_of_its_own(rank, folder):
+    oracle.as_launched(rank, 2)
+
+    def own():
+        return ledger.record(plain(), folder / f"rank {rank}", accumulate=2, seed=rank, local=True)
+
+    fed, weights = train(own(), save_to=folder)
+    assert train(own(), resume=folder / "batch-19") == (since(fed, 10), weights)
+    assert_recorded(folder / f"rank {rank}", fed)
+
+
+def test_ranks_with_data_of_their_own_each_resume_from_their_own_state(tmp_path):
+    run_ranks(2, with_data_of_its_own, tmp_path, deadline=240)
+
+
 def with_the_pages_schedule(rank, folder):
     oracle.as_launched(rank, 2)
     accelerator, page = Accelerator(cpu=True, gradient_accumulation_steps=2), {}

@@ -140,6 +140,24 @@ def test_the_same_model_resumes_after_a_callback_failed_before_a_batch(tmp_path,
     assert_recorded(tmp_path / "run", fed)
 
 
+def with_data_of_its_own(rank, folder):
+    keras.distribution.set_distribution(keras.distribution.DataParallel(auto_shard_dataset=False))
+
+    def own(name):
+        return ledger.record(plain(), folder / name / f"rank {rank}", accumulate=2, seed=rank, local=True)
+
+    fed, weights = fit(own("whole"))
+    with pytest.raises(Crash):
+        fit(own("resumed"), after(9, crash), backup=folder)
+    assert fit(own("resumed"), backup=folder) == (since(fed, 4), weights)
+    assert_recorded(folder / "resumed" / f"rank {rank}", fed)
+
+
+@pytest.mark.skipif(keras.backend.backend() != "torch", reason="only the torch backend has ranks")
+def test_ranks_with_data_of_their_own_each_resume_from_their_own_state(tmp_path):
+    run_ranks(2, with_data_of_its_own, tmp_path, deadline=240)
+
+
 def killed(rank, init, folder):
     fit(recorded(folder), after(11, kill), backup=folder)
 
