@@ -1,6 +1,5 @@
 """Choosing the samples that a page shows, with what the record says about each. `ledger.showing` adds their content."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ from ledger.format.tables import BATCHES, SKIPS
 from ledger.reading.finding import trace
 from ledger.reading.history import History
 from ledger.reading.joins import BATCH_ID, batch_ids, rows_at
+from ledger.reading.metrics import badness
 from ledger.reading.sample_values import heading, with_values
 from ledger.reading.samples import sample_source, traced_sample_rows
 from ledger.reading.step import describe_step
@@ -72,8 +72,8 @@ def cards_of(history: History, batches: pa.Table, limit: int, name: str | None =
     """Cards for the `limit` samples of these batches that have the worst values of `name`, worst first."""
     rows, names = _with_values(history, batches)
     if (column := heading(name) if name else main_name(names)) in names:
-        values = rows[column].fill_null(-math.inf).to_numpy()
-        rows = rows.take(np.argsort(-np.where(np.isnan(values), np.inf, values), kind="stable"))
+        scores = np.where(rows[column].is_null().to_numpy(), -np.inf, badness(rows[column].to_numpy()))
+        rows = rows.take(np.argsort(-scores, kind="stable"))
     return list(_cards(rows, names, limit).values())
 
 

@@ -18,6 +18,7 @@ from ledger.format.tables import TABLES
 _OWN = {
     MARKER,
     MANIFEST,
+    "ledger.lock",
     "sealing.lock",
     "attempts",
     "journal",

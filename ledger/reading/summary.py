@@ -73,7 +73,8 @@ def _skipped(history: History) -> Iterator[Skipped]:
         sizes = pc.subtract(pc.list_value_length(rows["indices"]), rows["padding"])
         groups = rows.select(["step", "failed"]).append_column("size", sizes)
         totals = groups.group_by(["step", "failed"], use_threads=False).aggregate([("size", "count"), ("size", "sum")])
-        for row in totals.to_pylist():
+        # Even on one thread, Arrow gives the groups in the order of its hash table.
+        for row in totals.sort_by([("step", "ascending"), ("failed", "ascending")]).to_pylist():
             yield Skipped(row["step"], row["failed"], row["size_count"], row["size_sum"])
 
 

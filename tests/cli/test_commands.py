@@ -57,6 +57,13 @@ def test_summary_folds_epochs_that_are_alike_and_shows_exclusions(command, tmp_p
     assert command("step", tmp_path, 3).lines[0] == "Step 3, with indices excluded: 1"
 
 
+def test_summary_lists_many_skips_in_the_order_of_their_steps(command, tmp_path):
+    with ledger.record(plain_loader(3000, 1), tmp_path, seeding="off") as loader:
+        for _ in loader:
+            loader.skip(1)
+    assert [skip["step"] for skip in command("summary", tmp_path, "--json").json["skips"]] == list(range(1, 1501))
+
+
 def test_step(command, story):
     expected = [row for row in story.history if row["step"] == 20]
     answer = command("step", story.path, 20, "--json").json
@@ -101,6 +108,12 @@ def test_find_of_a_key_that_is_a_number_and_of_a_sample_never_received(command, 
     assert [row["index"] for row in command("find", tmp_path, 3, "--keys", "--json").json] == [0]
     assert command("find", tmp_path, 1).out.startswith("Never received")
     assert command("find", tmp_path, 1, "--json").json == []
+
+
+def test_find_takes_a_key_that_is_a_url_letter_for_letter(command, tmp_path):
+    keys = ["s3://data/clip", "s3://data/clip/", "s3://data//clip"]
+    train(tmp_path, size=3, keys=keys)
+    assert [command("find", tmp_path, key, "--json").json[0]["index"] for key in keys] == [0, 1, 2]
 
 
 @pytest.mark.parametrize("stop", [5, 18])
@@ -221,6 +234,7 @@ def test_a_key_stays_text(command, tmp_path):
         ("export {run} {tmp}/absent/out.csv", "Cannot write"),
         ("export {run} {run}/batches/all.arrow", "among the files of the run"),
         ("report {run} {run}/ledger.json", "among the files of the run"),
+        ("report {run} {run}/ledger.lock", "among the files of the run"),
         ("report {run} {tmp}", "not a plain file"),
         ("report {run} {tmp}/out.html --name los", "no logged value"),
         ("recover {run} {tmp}/absent", "not a directory"),

@@ -1,13 +1,16 @@
 """The HTML report, as a browser sees it."""
 
+import math
 import sys
 
 import numpy as np
 import pytest
 import torch
 from matplotlib import image
+from torch.utils.data import DataLoader
 
 import ledger
+from ledger.reading.cards import step_cards
 from ledger.reading.history import open_history
 from ledger.reading.report import write_report
 from ledger.reading.report.curve import curve
@@ -81,3 +84,12 @@ def test_without_the_extra_the_error_names_it(story, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(ledger.LedgerError, match=r"needs matplotlib.*`report` extra"):
         report(story.path, tmp_path)
+
+
+def test_cards_put_each_value_that_is_not_finite_first_as_the_rankings_do(run):
+    with ledger.record(DataLoader(range(4), 4), run) as loader:
+        for _ in loader:
+            loader.log(loss=torch.tensor([1.0, -math.inf, 5.0, math.nan]))
+    cards, _ = step_cards(open_history(run), 0, None, 4)
+    assert [card.index for card in cards] == [1, 3, 2, 0]
+    assert ledger.open(run).worst(top=2)["index"].to_pylist() == [1, 3]
