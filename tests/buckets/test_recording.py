@@ -318,7 +318,7 @@ def test_a_reader_fetches_only_what_it_needs(s3, url, run):
         assert any("continuation-token" in line for line in to_open) is not has_catalog
         assert len([line for line in to_open if "list-type" not in line]) <= 20, to_open
         assert len(for_a_step) == (2 if has_catalog else 4), "a copy of a folder has the peeks as files of their own"
-        assert len(for_all_about_it) == 4, "two for the logged values, and two for the keys"
+        assert len(for_all_about_it) == 5, "two for the logged values, one to list the lookups, and two for the keys"
         print(f"catalog: {has_catalog}; {len(to_open)} requests, {sum('list-type' in one for one in to_open)} lists")
         if not has_catalog:
             with pytest.raises(SystemExit):
