@@ -46,7 +46,8 @@ class KeyList:
 
         def blocks(lookup: Lookup) -> Iterable[int]:
             inside = wanted[(wanted >= lookup.span[0]) & (wanted < (lookup.span[1] or np.inf))]
-            return list(np.unique(np.searchsorted(lookup.tags, inside, "right") - 1))
+            numbers = np.unique(np.searchsorted(lookup.tags, inside, "right") - 1)
+            return map(int, numbers)  # a block's number seeds its checksum, and xxhash 3.5 takes no numpy integer
 
         # Piece by piece, since Arrow's own `take` first copies all the chunks into one.
         found = [pa.nulls(int(np.searchsorted(wanted, 0)), pa.string())]

@@ -13,6 +13,7 @@ import ledger
 from ledger.reading.cards import step_cards
 from ledger.reading.history import open_history
 from ledger.reading.report import write_report
+from ledger.reading.report.charts import loss_chart
 from ledger.reading.report.curve import curve
 from tests.helpers.pages import Page, browse, needs_browser
 from tests.helpers.reading_runs import HOSTILE_KEYS, KEYS, log_series, train
@@ -71,6 +72,14 @@ def test_a_long_run_with_many_spikes_makes_a_small_page_that_keeps_the_extremes(
     assert ("step-5980" in page.ids, "step-20" in page.ids) == (True, False)
     drawn = curve(open_history(tmp_path / "run"), "loss")
     assert drawn.low.tolist() == values.reshape(1000, 6).min(axis=1).tolist()
+
+
+def test_the_mark_of_a_value_that_is_not_finite_does_not_stretch_the_axis(run):
+    log_series(run, [0.02, 0.021, math.nan, 0.022])
+    history = open_history(run)
+    chart = loss_chart(curve(history, "loss"), ledger.open(run).spikes().to_pylist(), history.steps)
+    assert chart.count('"#step-2"') == 1
+    assert "0.0210" in Page(chart).text
 
 
 def test_a_run_that_logged_nothing(tmp_path):

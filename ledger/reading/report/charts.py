@@ -28,14 +28,15 @@ def loss_chart(curve: Curve, spikes: Sequence[dict[str, Any]], steps: range) -> 
         axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
     for spike in spikes:
         if math.isfinite(spike["value"]):
-            style = {"marker": "o", "mfc": "none", "mew": 1.5, "label": "jump"}
+            style: dict[str, Any] = {"marker": "o", "facecolors": "none", "linewidths": 1.5, "label": "jump"}
             place: Any = np.clip(spike["value"], -LARGEST, LARGEST)
         else:
             axes.axvspan(spike["step"], spike["last_step"], color=_RED, alpha=0.12)
             style = {"marker": "X", "transform": axes.get_xaxis_transform(), "label": "not finite"}
             place = 0.96
-        (mark,) = axes.plot([spike["step"]], [place], color=_RED, ls="", ms=7)
-        mark.set(**style, url=f"#step-{spike['step']}")
+        mark = axes.scatter([spike["step"]], [place], s=49, color=_RED, zorder=2, **style)
+        # With a single URL, matplotlib 3.8 takes a faster way to draw, which leaves the link out.
+        mark.set_urls([f"#step-{spike['step']}"] * 2)
     margin = max(1, len(steps)) / 100
     axes.set_xlim(steps.start - margin, max(steps.start, steps.stop - 1) + margin)
     return _svg(axes)
