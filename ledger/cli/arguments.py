@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -10,7 +10,13 @@ from ledger.errors import LedgerError
 from ledger.reading.history import History
 from ledger.reading.index_files import read_indices
 
-RunPath = Annotated[str, Argument(metavar="RUN", help="The run's directory or URL.", show_default=False)]
+
+def place(metavar: str, help: str) -> Any:
+    """An argument that may be a URL. typer's own parser would copy a `Masked`, and lose its credentials and options."""
+    return Argument(metavar=metavar, help=help, show_default=False, parser=lambda text: text)
+
+
+RunPath = Annotated[str, place("RUN", "The run's directory or URL.")]
 Attempt = Annotated[
     int | None, Option("--attempt", metavar="N", help="Answer from this attempt's history, not the newest.")
 ]
@@ -20,6 +26,8 @@ Superseded = Annotated[bool, Option("--superseded", help="Also what was rolled b
 Samples = Annotated[list[str] | None, Argument(metavar="SAMPLE", help="Indices or keys.", show_default=False)]
 SampleFile = Annotated[Path | None, Option("--file", metavar="FILE", help="A file of indices or keys.")]
 AsKeys = Annotated[bool, Option("--keys", help="Take each SAMPLE as a key, even if it is a number.")]
+LoggedName = Annotated[str, Option("--name", metavar="NAME", help="The logged value.")]
+Rank = Annotated[int | None, Option("--rank", metavar="N", help="Only this rank.")]
 Epochs = Annotated[str | None, Option("--epoch", metavar="N|A:B", help="Only this epoch, or A up to B.")]
 Steps = Annotated[str | None, Option("--step", metavar="N|A:B", help="Only this step, or A up to B.")]
 Ranks = Annotated[str | None, Option("--rank", metavar="N|A:B", help="Only this rank, or A up to B.")]
@@ -38,6 +46,7 @@ def numbers(flag: str, text: str | None) -> range | None:
 
 
 def samples(words: list[str] | None, file: Path | None, as_keys: bool, history: History) -> list[int | str]:
+    """The indices and keys on the command line, then those in `--file`. A word may be several numbers, as in `3,42`."""
     found: list[int | str] = []
     for word in words or ():
         if not as_keys and re.fullmatch(r"-?[0-9]{1,30}(,[0-9]{1,30})*,?", word):

@@ -73,12 +73,13 @@ def _skipped(history: History) -> Iterator[Skipped]:
         sizes = pc.subtract(pc.list_value_length(rows["indices"]), rows["padding"])
         groups = rows.select(["step", "failed"]).append_column("size", sizes)
         totals = groups.group_by(["step", "failed"], use_threads=False).aggregate([("size", "count"), ("size", "sum")])
-        for row in totals.to_pylist():
+        # Even on one thread, Arrow gives the groups in the order of its hash table.
+        for row in totals.sort_by([("step", "ascending"), ("failed", "ascending")]).to_pylist():
             yield Skipped(row["step"], row["failed"], row["size_count"], row["size_sum"])
 
 
 def alike_epochs(epochs: pa.Table) -> list[dict[str, Any]]:
-    """Epochs that follow each other and covered the data alike as one row, with a `last_epoch`."""
+    """Fold neighbouring epochs with the same counts into one row, which gets a `last_epoch`."""
 
     def likeness(row: dict[str, Any]) -> list[object]:
         counts = [value for name, value in row.items() if name not in ("epoch", "pass", "first_step", "last_step")]

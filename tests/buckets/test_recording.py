@@ -112,6 +112,18 @@ def test_a_run_goes_from_a_bucket_to_a_folder_and_back(s3, url, run, tmp_path, m
     assert "ledger.buckets.client" not in sys.modules
 
 
+def test_the_command_uses_the_credentials_and_the_options_of_its_urls(s3, url, tmp_path, command, monkeypatch):
+    train(url, 5)
+    given = url.replace("s3://", f"s3://{KEY}:{SECRET}@") + f"?endpoint_override={s3.endpoint}"
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "another")
+    assert command("verify", given).out == f"No problems in {url}.\n"
+    assert command("diff", given, given).out == "No difference.\n"
+    assert command("recover", given).out == "Nothing was left to seal.\n"
+    assert "InvalidAccessKeyId" in command("diff", given, url, status=2).err
+    for wrong in ["summary", given, given], ["step", url, given], ["export", url, given], ["find", url, given]:
+        assert SECRET not in command(*wrong, status=2).err
+
+
 def test_a_stream_resumes_from_a_bucket(url):
     job = Job(Buffered, workers=2)
     batches, states = job.run(url, stop=27)
@@ -306,7 +318,7 @@ def test_a_reader_fetches_only_what_it_needs(s3, url, run):
         assert any("continuation-token" in line for line in to_open) is not has_catalog
         assert len([line for line in to_open if "list-type" not in line]) <= 20, to_open
         assert len(for_a_step) == (2 if has_catalog else 4), "a copy of a folder has the peeks as files of their own"
-        assert len(for_all_about_it) == 4, "two for the logged values, and two for the keys"
+        assert len(for_all_about_it) == 5, "two for the logged values, one to list the lookups, and two for the keys"
         print(f"catalog: {has_catalog}; {len(to_open)} requests, {sum('list-type' in one for one in to_open)} lists")
         if not has_catalog:
             with pytest.raises(SystemExit):

@@ -1,15 +1,19 @@
 """The HTML report, as a browser sees it."""
 
+import math
 import sys
 
 import numpy as np
 import pytest
 import torch
 from matplotlib import image
+from torch.utils.data import DataLoader
 
 import ledger
+from ledger.reading.cards import step_cards
 from ledger.reading.history import open_history
 from ledger.reading.report import write_report
+from ledger.reading.report.charts import loss_chart
 from ledger.reading.report.curve import curve
 from tests.helpers.pages import Page, browse, needs_browser
 from tests.helpers.reading_runs import HOSTILE_KEYS, KEYS, log_series, train
@@ -70,6 +74,14 @@ def test_a_long_run_with_many_spikes_makes_a_small_page_that_keeps_the_extremes(
     assert drawn.low.tolist() == values.reshape(1000, 6).min(axis=1).tolist()
 
 
+def test_the_mark_of_a_value_that_is_not_finite_does_not_stretch_the_axis(run):
+    log_series(run, [0.02, 0.021, math.nan, 0.022])
+    history = open_history(run)
+    chart = loss_chart(curve(history, "loss"), ledger.open(run).spikes().to_pylist(), history.steps)
+    assert chart.count('"#step-2"') == 1
+    assert "0.0210" in Page(chart).text
+
+
 def test_a_run_that_logged_nothing(tmp_path):
     train(tmp_path / "run")
     page = Page(report(tmp_path / "run", tmp_path).read_text())
@@ -81,3 +93,12 @@ def test_without_the_extra_the_error_names_it(story, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(ledger.LedgerError, match=r"needs matplotlib.*`report` extra"):
         report(story.path, tmp_path)
+
+
+def test_cards_put_each_value_that_is_not_finite_first_as_the_rankings_do(run):
+    with ledger.record(DataLoader(range(4), 4), run) as loader:
+        for _ in loader:
+            loader.log(loss=torch.tensor([1.0, -math.inf, 5.0, math.nan]))
+    cards, _ = step_cards(open_history(run), 0, None, 4)
+    assert [card.index for card in cards] == [1, 3, 2, 0]
+    assert ledger.open(run).worst(top=2)["index"].to_pylist() == [1, 3]
