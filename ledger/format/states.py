@@ -42,6 +42,7 @@ class SavedPosition:
     skip: int = 0
     order: SavedOrder | None = None
     next_order: SavedOrder | None = None
+    epochs_back: Positive | UnsetType = UNSET
 
 
 @dataclass(frozen=True)
@@ -141,4 +142,5 @@ class State:
 
     @property
     def version(self) -> int:
-        return 2 if self.sampler_progress or self.ordering or self.rest or self.stream else 1
+        needs_second = self.sampler_progress, self.ordering, self.rest, self.stream, self.place.epochs_back
+        return 2 if any(needs_second) else 1

@@ -4,6 +4,7 @@ from ledger.errors import LedgerError, warn
 from ledger.loader.current import EndsStepUse
 from ledger.loader.passes import IN_DOUBT, Commit, Pass
 from ledger.loader.plan import Plan
+from ledger.loader.refusals import OWN_EPOCHS
 from ledger.loader.witness import Witness
 from ledger.order.batches import BatchInfo, BatchRow
 from ledger.order.position import Position
@@ -68,6 +69,13 @@ class Diagnostics:
                 "from a checkpoint that has the loader's state."
             )
         self._loaded_state, self._short_step = True, False
+
+    def resumes_in_earlier_epoch(self, restored: Position, epoch: int) -> None:
+        """That may be meant. Or the loop repeats a call that the unbroken job made some passes before."""
+        warn(
+            f"The state was saved at the end of epoch {restored.epoch}, and set_epoch({epoch}) goes back to an earlier "
+            f"one, so the coming batches may not be those of an unbroken run. {OWN_EPOCHS}"
+        )
 
     def check_start(self, start: Position) -> None:
         """Refuse a later epoch in a run with a history, if no state says which history it goes on from."""

@@ -3,6 +3,8 @@
 from ledger.errors import LedgerError
 from ledger.order.position import Position
 
+OWN_EPOCHS = "If your loop's epochs are longer or shorter than a pass, leave set_epoch out: each pass is a new epoch."
+
 
 def closed() -> LedgerError:
     return LedgerError(
@@ -42,7 +44,7 @@ def would_lose_epoch(restored: Position, epoch: int) -> LedgerError:
     return LedgerError(
         f"The state resumes epoch {restored.epoch} at batch {restored.batch}, and set_epoch({epoch}) "
         f"would lose {lost}. Loop over range(loader.epoch, ...). A loop that cuts its epochs short "
-        "calls set_epoch with the next epoch before it saves."
+        f"calls set_epoch with the next epoch before it saves. {OWN_EPOCHS}"
     )
 
 

@@ -81,9 +81,9 @@ class SamplerPlan(RecordingPlan):
         order = self._adapter.order(self._key(start, self.seed))
         if start.order is not None:
             batches = reordered(order, start.order)[start.offset :]
-            return self._seeded(((batch.number, batch) for batch in batches), start.epoch)
+            return self._seeded(((batch.number, batch) for batch in batches), start)
         fingerprint = start.fingerprint if start.phase == "under way" else None
-        return self._seeded(enumerate(order.batches(start.offset, fingerprint), start.batch), start.epoch)
+        return self._seeded(enumerate(order.batches(start.offset, fingerprint), start.batch), start)
 
     def _key(self, position: Position, seed: int) -> PassKey:
         """The key to the order that the pass at `position` takes its batches from. `set_order` can name another
@@ -102,8 +102,10 @@ class SamplerPlan(RecordingPlan):
         """The key to the whole order of that position's own epoch."""
         return self._key(position, self.seed)._replace(epoch=position.epoch, rest=None)
 
-    def _seeded(self, numbered: Iterable[tuple[int, BatchInfo]], epoch: int) -> Iterator[BatchInfo]:
-        seed, seeding = self.seed, self._options.seeding
+    def _seeded(self, numbered: Iterable[tuple[int, BatchInfo]], start: Position) -> Iterator[BatchInfo]:
+        epoch, seeding = start.epoch, self._options.seeding
+        # An epoch that comes again has its order again, but new augmentation, as with the plain loader.
+        seed = seeds.derive(self.seed, seeds.REPEAT, start.passes) if start.epochs_back else self.seed
         load_seed = seeds.derive(seed, seeds.EPOCH, epoch) if seeding == "sample" else None
         for number, batch in numbered:
             if seeding == "batch":
@@ -112,7 +114,7 @@ class SamplerPlan(RecordingPlan):
 
     def preview(self, position: Position) -> Iterator[BatchInfo]:
         order = self._coming_adapter().preview(self._epoch_key(position))
-        return self._seeded(enumerate(order.batches()), position.epoch)
+        return self._seeded(enumerate(order.batches()), position)
 
     def draws_as_plain(self, start: Position) -> bool:
         return start.phase == "fresh"

@@ -330,7 +330,8 @@ CANNOT_SPLIT = (
 
 def shared_part(position: Position, since: Position) -> Position:
     """The position without the epoch, pass and batch, which under `forever` are one rank's own."""
-    return replace(position, epoch=since.epoch, passes=since.passes, phase="fresh", offset=0, batch=0)
+    start = replace(position, phase="fresh", offset=0, batch=0)
+    return replace(start, epoch=since.epoch, epochs_back=since.epochs_back, passes=since.passes)
 
 
 def other_shape(saved: State, present: State) -> str | None:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import DataLoader
 
 from ledger.errors import LedgerError
+from ledger.loader.load_errors import of_both_kinds
 from ledger.loader.users_loader import UsersLoader
 from ledger.order import epochs, generators, seeds
 from ledger.samples.loading import Loaded, LoadFacts, Request
@@ -102,6 +103,8 @@ class Relay:
         self._saved_rng: generators.Saved | None = None
         self._error: Exception | None = None
         self._closed = self.ran_out = False
+        self._num_yielded = 0
+        """As in torch's iterator. Subclasses that save their place read it."""
 
     # The outer side.
 
@@ -186,6 +189,12 @@ class Relay:
     def __iter__(self) -> "Relay":
         return self
 
+    def __getattr__(self, name: str) -> Any:
+        raise of_both_kinds(
+            AttributeError(),
+            f"Something asks DataLoader's own iterator for {name}, and the ledger's iterator takes its place. {_RECIPE}",
+        )
+
     def __len__(self) -> int:
         return DataLoader.__len__(self._users.plain) if self._are_loaded else len(self._users.sampler)
 
@@ -207,6 +216,7 @@ class Relay:
             self._saved_rng = self._saved_rng or generators.save_rng()
             generators.seed_all(seed)
         self._given.append(_Given(payload, facts))
+        self._num_yielded += 1
         return payload
 
     def _take_requests(self) -> Iterator[Request]:

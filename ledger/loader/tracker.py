@@ -186,8 +186,7 @@ class PassTracker:
         """The start of a pass that queues behind one whose batches are not all counted. `_begin` adds the counts."""
         start, order = self._plan.next_pass(replace(newest.start, phase="done")), self.position.next_order
         return replace(
-            start,
-            epoch=start.epoch if newest.next_epoch is None else newest.next_epoch,
+            start if newest.next_epoch is None else start.starting(newest.next_epoch),
             steps_to_skip=newest.queue.steps_left_to_skip,
             order=None if any(one.start.order is order for one in self._open) else order,
             next_order=None,
@@ -469,6 +468,8 @@ class PassTracker:
         restored = self._unfinished_resume()
         if restored is not None and restored.serial and restored.phase != "done" and restored.epoch != epoch:
             raise refusals.would_lose_epoch(restored, epoch)
+        if restored is not None and restored.phase == "done" and epoch < restored.epoch:
+            self._diagnostics.resumes_in_earlier_epoch(restored, epoch)
         self._epochs.set(epoch)
 
     def _unfinished_resume(self) -> Position | None:

@@ -5,13 +5,17 @@ its copies and pickles are as they would be. Watching its `epoch` would miss a c
 """
 
 import functools
+import re
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from numbers import Integral
 from typing import Any, Protocol
 
 from ledger.order.wrapping import layers
+
+_EPOCH_NAME = re.compile(r"(\w*__|_)?(cur_|curr_|current_)?epoch(_id|_idx|_index|_num|_number)?")
 
 
 class Listener(Protocol):
@@ -110,8 +114,7 @@ class SamplerEpochs:
 
     def __init__(self, sampler: Any, loader: Listener) -> None:
         self._sampler, self._loader = sampler, loader
-        shown = (getattr(one, "epoch", None) for one in _with_epochs(sampler))
-        self.chosen: int | None = next((epoch for epoch in shown if type(epoch) is int and epoch > 0), None)
+        self.chosen: int | None = next(filter(None, map(_epoch_of, _with_epochs(sampler))), None)
         """The epoch that the user set last, also before the loader was made."""
         self._listening = False
         self.start()
@@ -136,8 +139,15 @@ class SamplerEpochs:
         was_listening, self._listening = self._listening, False
         for one in _with_epochs(self._sampler) if was_listening else ():
             stop_listening(one, self)
-            if type(shown := getattr(one, "epoch", None)) is int and shown > 0 and shown != self.chosen:
+            if _epoch_of(one) not in (0, self.chosen):
                 tell_epoch(one, self.chosen or 0)
+
+
+def _epoch_of(sampler: Any) -> int:
+    """What its `set_epoch` was given last, if it keeps that under one of the usual names. Otherwise 0."""
+    names = "epoch", *filter(_EPOCH_NAME.fullmatch, getattr(sampler, "__dict__", ()))
+    values = (getattr(sampler, name, None) for name in names)
+    return next((int(value) for value in values if isinstance(value, Integral) and int(value) > 0), 0)
 
 
 def _with_epochs(sampler: Any) -> list[Any]:

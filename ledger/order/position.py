@@ -47,11 +47,15 @@ class Position(msgspec.Struct, frozen=True, gc=False):
     """The `set_order` call that this pass follows."""
     next_order: BatchOrder | None = None
     """The one that waits for the next pass."""
+    epochs_back: int = 0
+    """How far `set_epoch` has gone back: 1 in the highest epoch that an earlier pass had, and 0 in a new one."""
 
     def starting(self, epoch: int) -> "Position":
         """The start of the next pass, in `epoch`. A step that a pass left open is closed."""
         if self.phase == "fresh":
-            return replace(self, epoch=epoch)
+            first_new = self.epoch + self.epochs_back if self.passes else 0
+            return replace(self, epoch=epoch, epochs_back=max(0, first_new - epoch))
+        first_new = self.epoch + max(1, self.epochs_back)
         return Position(
             epoch,
             step=self.step + (self.microbatch > 0),
@@ -60,6 +64,7 @@ class Position(msgspec.Struct, frozen=True, gc=False):
             batches_skipped=self.batches_skipped,
             steps_to_skip=self.steps_to_skip,
             next_order=self.next_order,
+            epochs_back=max(0, first_new - epoch),
         )
 
     def after(self, batch: BatchInfo, row: BatchRow) -> "Position":

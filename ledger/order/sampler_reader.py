@@ -122,7 +122,9 @@ class SamplerReader:
 
     def _iterate(self, sampler: Collection[Any]) -> Iterator[Any]:
         if self.ordering.reshuffle_seed is None:
-            return iter(sampler)
+            # Many samplers are their own iterator, and start over at each `iter` or after their end. `chain` calls
+            # `iter` once and `next` only until the end, as torch does.
+            return itertools.chain(sampler)
         items = list(itertools.islice(sampler, len(sampler)))
         places = torch.randperm(len(items), generator=self._generator(self.ordering.reshuffle_seed))
         return map(items.__getitem__, places.tolist())

@@ -206,7 +206,9 @@ class _Pass:
     def _batch(self, count: int, samples: list[Any]) -> tuple[Any, Piece] | None:
         assert self._samples is not None
         size, drop_last, collate, key_finder, hashes_all, *_ = self._batching
-        wanted = self._samples if self._sieve.is_idle else filter(self._is_wanted, self._samples)
+        # Only `next` may be called, as torch does: a dataset that is its own iterator starts over at each `iter`.
+        coming = map(next, itertools.repeat(self._samples))
+        wanted = coming if self._sieve.is_idle else filter(self._is_wanted, coming)
         samples.extend(itertools.islice(wanted, size or 1))
         self._has_run_out = len(samples) < (size or 1)
         if not samples or (drop_last and self._has_run_out):

@@ -152,7 +152,7 @@ def test_files_are_followed_into_another_root_and_one_that_moved_among_them_is_n
         data = Folder(root, names)
         with ledger.record(DataLoader(data, 2), run, resume="adapt") as loader:
             if state:
-                with pytest.warns(ledger.LedgerWarning, match="1 are new and 1 are gone"):
+                with pytest.warns(ledger.LedgerWarning, match="1 is new and 1 is gone"):
                     loader.load_state_dict(state)
             return [names[at] for batch in itertools.islice(loader, count) for at in batch], loader.state_dict()
 

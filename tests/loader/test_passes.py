@@ -1,7 +1,9 @@
 """The rules for passes: epochs, breaks and peeks."""
 
+import numpy as np
 import pytest
-from torch.utils.data import BatchSampler, DataLoader
+import torch
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 import ledger
 from tests.helpers.loops import as_rows, indices, oracle, plain, recorded, refusal, take
@@ -195,3 +197,84 @@ def test_a_peek_and_a_state_before_the_load_do_not_look_like_a_fresh_start(loade
         again.state_dict()  # as torch.distributed.checkpoint does before it loads
         again.load_state_dict(state)
         assert indices(take(again)) == oracle(1, 20)[2:]
+
+
+class Noisy:
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return index + torch.rand(()) / 2
+
+
+def noisy():
+    return DataLoader(Noisy(), 4, sampler=DistributedSampler(Noisy(), 1, 0))
+
+
+@pytest.mark.parametrize("seeding", ["batch", "sample"])
+def test_an_epoch_that_comes_again_has_its_order_and_new_augmentation(run, seeding):
+    epochs = [0, 0, 1, 2, 0, 1, 2, 3]
+
+    def train(state=None, first=0):
+        with ledger.record(noisy(), run, seeding=seeding) as loader:
+            if state:
+                loader.load_state_dict(state)
+            for number, epoch in list(enumerate(epochs))[first:]:
+                loader.set_epoch(epoch)
+                yield from ((batch.tolist(), number, loader.state_dict()) for batch in loader)
+
+    whole = list(train())
+    batches = [batch for batch, *_ in whole]
+    assert [list(map(int, batch)) for batch in batches] == oracle(epochs, 8)
+    assert len({value for batch in batches for value in batch}) == 8 * len(epochs)
+    with ledger.replay(noisy(), run) as replayed:
+        assert [batch.tolist() for batch in replayed.forever()] == batches
+    for done, (_, number, state) in enumerate(whole, 1):
+        assert [batch for batch, *_ in train(state, number)] == batches[done:]
+
+
+def with_long_epochs(run, sets_epoch, state=None, step=0):
+    """As ignite's engine with an `epoch_length` of two passes. Gives each batch with the state after it."""
+    source = plain(8)
+    with ledger.record(source, run) as loader:
+        if state:
+            loader.load_state_dict(state)
+        batches = loader.forever()
+        for at in range(step, 12):
+            if sets_epoch and (at == step or not at % 4):
+                source.sampler.set_epoch(at // 4)
+            yield next(batches).tolist(), loader.state_dict()
+
+
+def test_a_loop_whose_epochs_are_not_passes_is_told_at_a_resume(run):
+    states = [state for _, state in with_long_epochs(run, True)]
+    with pytest.raises(ledger.LedgerError, match="leave set_epoch out"):
+        list(with_long_epochs(run, True, states[4], 5))
+    with pytest.warns(ledger.LedgerWarning, match=r"end of epoch 2, and set_epoch\(1\) goes back.*leave set_epoch out"):
+        list(with_long_epochs(run, True, states[5], 6))
+
+    batches, states = zip(*with_long_epochs(run / "remedy", False), strict=True)
+    for step, state in enumerate(states, 1):
+        assert tuple(batch for batch, _ in with_long_epochs(run / "remedy", False, state, step)) == batches[step:]
+
+
+@pytest.mark.parametrize("name", ["epoch", "_epoch", "_Told__epoch", "current_epoch", "epoch_idx"])
+@pytest.mark.parametrize("kind", [int, np.int64])
+def test_a_sampler_of_ones_own_keeps_the_epoch_that_it_got_before_record(run, name, kind):
+    class Told:
+        def __init__(self):
+            self.num_epochs, self.epoch_size = 9, 8
+            self.set_epoch(kind(5))
+
+        def set_epoch(self, epoch):
+            setattr(self, name, epoch)
+
+        def __iter__(self):
+            return iter(np.random.default_rng(getattr(self, name)).permutation(8))
+
+    source = DataLoader(range(8), 8, sampler=Told())
+    expected = [batch.tolist() for batch in source]
+    with ledger.record(source, run) as loader:
+        assert (loader.epoch, [batch.tolist() for batch in loader]) == (5, expected)
+        assert [batch.tolist() for batch in loader] != expected
+    assert [batch.tolist() for batch in source] == expected

@@ -294,3 +294,18 @@ def test_a_look_in_the_middle_of_a_pass_leaves_a_wrapper_alone(run):
             received.append(batch.tolist())
             assert (loader.fetch([3]).tolist(), next(iter(loader.unrecorded())).tolist()) == ([3], received[0])
     assert received == oracle(1, 30)
+
+
+def test_a_subclass_that_keeps_torchs_iterator_reads_its_count_and_is_told_of_the_rest(run):
+    class Keeping(DataLoader):
+        def __iter__(self):
+            self.kept = super().__iter__()
+            return self.kept
+
+    source = Keeping(range(8), 2)
+    expected = [source.kept._num_yielded for _ in source]
+    with ledger.record(source, run) as loader:
+        assert [source.kept._num_yielded for _ in loader] == expected
+    assert not hasattr(source.kept, "_dataset_fetcher")
+    with pytest.raises(ledger.LedgerError, match=r"own iterator for _dataset_fetcher.*LedgerSampler"):
+        _ = source.kept._dataset_fetcher

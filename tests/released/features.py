@@ -152,6 +152,11 @@ def roll_back_often(loader):
         loader.load_state_dict(state)
 
 
+def go_back_an_epoch(loader):
+    if loader.step == 4:
+        loader.set_epoch(0)
+
+
 def save_after_peek(loader):
     next(iter(loader))
     return loader.state_dict()
@@ -164,6 +169,7 @@ class Case:
     ranks: int = 1
     start: Callable = lambda loader: None
     """What the first launch does before it trains. It may return a state."""
+    after_batch: Callable = lambda loader: None
     earlier: "Case | None" = None
     """The first launch, if the second has to adapt."""
     dispatch: str | None = None
@@ -190,6 +196,7 @@ CASES = {
     "table-rows": Case(table),
     "subset": Case(lambda: sampled(torch.utils.data.Subset(Data(), range(40, 5, -1)))),
     "recorded-replay": Case(lambda: sampled(Data()), replays=HERE / "0.1.0/ordered"),
+    "epoch-again": Case(lambda: sampled(torch.utils.data.Subset(Data(), range(6))), after_batch=go_back_an_epoch),
     "joined": Case(lambda: sampled(Data()), start=lambda loader: loader.start_at(1, 4, 18)),
     "rollbacks": Case(lambda: sampled(Data()), start=roll_back_often),
     "saved-peek": Case(lambda: sampled(Data()), ranks=2, start=save_after_peek),
@@ -236,6 +243,7 @@ def launch(rank, name, path, notes, state):
     for batch in itertools.islice(loader.forever(), BEFORE_SAVE + AFTER_SAVE):
         batches.append(described(loader, batch))
         loader.log(loss=[float(at + loader.step) for at in range(len(batch))])
+        case.after_batch(loader)
         if len(batches) == BEFORE_SAVE:
             saves.append([BEFORE_SAVE, loader.state_dict()])
     (notes / f"{rank}.json").write_text(json.dumps([batches, saves]))
