@@ -143,7 +143,9 @@ def _by_their_keys(history: History, numbering: Numbering, needs_them: bool) -> 
             "One dataset has keys=, the other has the paths that were found in it, and no key is in both. Keep the "
             "kind of keys, or change them first: resume once with the earlier files and keys=, train a step and save."
         )
-    new, gone = (f"{count:,} {'is' if count == 1 else 'are'}" for count in (numbering.length - kept, before.length - kept))
+    new, gone = (
+        f"{count:,} {'is' if count == 1 else 'are'}" for count in (numbering.length - kept, before.length - kept)
+    )
     return f" By their keys, {new} new and {gone} gone."
 
 

@@ -192,7 +192,7 @@ class Relay:
     def __getattr__(self, name: str) -> Any:
         raise of_both_kinds(
             AttributeError(),
-            f"Something asks DataLoader's own iterator for {name}, and the ledger's iterator takes its place. {_RECIPE}",
+            f"Something asks DataLoader's own iterator for {name}, and the ledger's takes its place. {_RECIPE}",
         )
 
     def __len__(self) -> int:

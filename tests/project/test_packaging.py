@@ -60,10 +60,11 @@ def test_the_trainer_and_the_command_run_once_installed(tmp_path, monkeypatch):
     assert files_in(from_git) == files_in(from_wheel)
     assert (from_wheel / "py.typed").exists()
 
-    python = tmp_path / "wheel/bin/python"
-    assert run(python, "-c", "import ledger; print(ledger.__path__[0])", cwd=work) == f"{from_wheel}\n"
-    output = run(python, "-m", "ledger.train", "run_dir=a", "optimizer=sgd", "data.samples=64", cwd=work)
-    assert "finished at step 6," in output
-    assert [path.name for path in work.iterdir()] == ["a"]
-    found = json.loads(run(tmp_path / "git/bin/ledger", "find", "a", "42", "--json", cwd=work))
+    for name, package in ("wheel", from_wheel), ("git", from_git):
+        python = tmp_path / name / "bin/python"
+        assert run(python, "-c", "import ledger; print(ledger.__path__[0])", cwd=work) == f"{package}\n"
+        output = run(python, "-m", "ledger.train", f"run_dir={name}", "optimizer=sgd", "data.samples=64", cwd=work)
+        assert "finished at step 6," in output
+    assert sorted(path.name for path in work.iterdir()) == ["git", "wheel"]
+    found = json.loads(run(tmp_path / "git/bin/ledger", "find", "wheel", "42", "--json", cwd=work))
     assert [row["epoch"] for row in found] == [0, 1, 2]
