@@ -1,28 +1,40 @@
-"""A checkpoint of release 0.1.0, which dealt batches its own way, finishes its epoch with every sample once."""
+"""The checkpoints that releases wrote under the frameworks resume."""
 
 import json
-from pathlib import Path
 
 from tests.helpers.framework_oracle import as_launched
 from tests.helpers.ranks import run_ranks
 from tests.released.frameworks import JOBS, SAVED_STEP, SIZE, STEPS_IN_EPOCH
+from tests.released.jobs import HERE
 
-FROZEN = json.loads((Path(__file__).parents[1] / "released/0.1.0/frameworks.json").read_text())
+FIRST, SECOND = (json.loads((HERE / version / "frameworks.json").read_text()) for version in ("0.1.0", "0.2.0"))
 
 
 def unbroken_and_resumed(rank, folder):
     as_launched(rank, 2)
     return {
-        name: [job(folder / name, variant, entry)[0] for entry in (None, FROZEN[name]["entry"])]
+        name: [job(folder / name, variant, entry)[0] for entry in (None, FIRST[name]["entry"], SECOND[name]["entry"])]
         for name, (job, variant) in JOBS.items()
     }
 
 
-def test_the_epoch_is_finished_and_the_next_is_the_frameworks(tmp_path):
+def test_released_checkpoints_resume(tmp_path):
     ranks = run_ranks(2, unbroken_and_resumed, tmp_path, deadline=270)
+    check_the_epoch_is_finished_and_the_next_is_the_frameworks(ranks)
+    check_the_job_goes_on_as_the_unbroken_one(ranks)
+
+
+def check_the_epoch_is_finished_and_the_next_is_the_frameworks(ranks):
+    """Release 0.1.0 dealt batches its own way."""
     left = 2 * STEPS_IN_EPOCH - SAVED_STEP
-    for name, frozen in FROZEN.items():
+    for name, frozen in FIRST.items():
         epoch = [fed[STEPS_IN_EPOCH:] + rank[name][1][:left] for fed, rank in zip(frozen["fed"], ranks, strict=True)]
         assert sorted(index for fed in epoch for batch in fed for index in batch) == list(range(SIZE)), name
-        for unbroken, resumed in (rank[name] for rank in ranks):
+        for unbroken, resumed, _ in (rank[name] for rank in ranks):
             assert resumed[left:] == unbroken[2 * STEPS_IN_EPOCH :], name
+
+
+def check_the_job_goes_on_as_the_unbroken_one(ranks):
+    for name, frozen in SECOND.items():
+        for fed, (unbroken, _, resumed) in zip(frozen["fed"], (rank[name] for rank in ranks), strict=True):
+            assert fed + resumed == unbroken, name
