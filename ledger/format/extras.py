@@ -5,7 +5,6 @@ In a frame this is JSON after the indices. In a finished file it is five more co
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import msgspec
 import pyarrow as pa
@@ -21,17 +20,6 @@ FIELDS = [
     ("key_counts", pa.list_(pa.int64())),
     *((name, pa.int64()) for name in ("turn", "check", "content")),
 ]
-
-
-class Checks(NamedTuple):
-    """Where a stream's batch came from, and what it was."""
-
-    turn: int
-    """The workers deliver in rounds. This is the round times their number, plus the worker."""
-    check: int
-    """A hash of the keys of this batch and of all before it in the rank's pass. Without keys, of their content."""
-    content: int | None
-    """The hash of its content, for some batches."""
 
 
 _Extras = tuple[list[str | list[str] | None] | None, Count | None, Count | None, Count | None]

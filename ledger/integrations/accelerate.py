@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from ledger import LedgerLoader
-from ledger.errors import LedgerError, disk
+from ledger.errors import LedgerError, disk, warn
 from ledger.format.atomic import atomic_file
 from ledger.integrations._common import check_accumulation
 from ledger.integrations._extras import extra
@@ -107,6 +107,11 @@ class _Registered:
             self._own = json.loads(path.read_bytes()) if self.driver.is_local and path.exists() else None
         except (OSError, ValueError) as error:
             raise LedgerError(f"Cannot read {path}: {error}. Resume from a checkpoint that is whole.") from error
+        if self.driver.is_local and self._own is None:
+            warn(
+                f"{path} is missing, so this rank's local=True loader goes on from the state of rank 0, and may not "
+                "get the batches of an unbroken run. Call save_state on every rank."
+            )
 
     def state_dict(self) -> dict[str, str]:
         return self.driver.state_at_last_step()

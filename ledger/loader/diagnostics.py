@@ -7,6 +7,7 @@ from ledger.loader.plan import Plan
 from ledger.loader.refusals import OWN_EPOCHS
 from ledger.loader.witness import Witness
 from ledger.order.batches import BatchInfo, BatchRow
+from ledger.order.epochs import guess_epoch
 from ledger.order.position import Position
 from ledger.recording.writer import RowWriter
 
@@ -27,6 +28,8 @@ class Diagnostics:
         self._short_step = False
         """Whether the last batch ended a step that had fewer than `accumulate` batches."""
         self._checks_short_steps = plan.steerable
+        self._earlier_epoch = None if plan.sampler is None else guess_epoch(plan.sampler)
+        """What the sampler seems to have been told before `record`, until the first pass."""
         self._witness = Witness()
         self._watches = plan.steerable
         self._witnessed = -1
@@ -35,6 +38,7 @@ class Diagnostics:
     def trust_steps(self) -> None:
         """A framework drives the loader, and its integration checks the optimizer's steps itself."""
         self._checks_short_steps = self._watches = False
+        self._earlier_epoch = None
         self.pass_undone()
 
     def pass_undone(self) -> None:
@@ -84,6 +88,16 @@ class Diagnostics:
                 f"{self._plan.path} has a history, and this job starts at epoch {start.epoch} without a "
                 "state, so nothing says which batches its weights have seen. Save loader.state_dict() with "
                 "the checkpoint and load it, or record to a new directory."
+            )
+
+    def check_first_epoch(self, is_chosen: bool) -> None:
+        """Warn if the loader starts at epoch 0 by default, and its sampler seems to stand in another."""
+        earlier, self._earlier_epoch = self._earlier_epoch, None
+        if earlier is not None and not is_chosen and not self._loaded_state:
+            name, epoch = earlier
+            warn(
+                f"The sampler has {name}={epoch}, and the ledger starts it at epoch 0. To start at another epoch, call "
+                "set_epoch after ledger.record. If epoch 0 is right, set_epoch(0) says so."
             )
 
     def before_batch(self, position: Position, batch: BatchInfo, row: BatchRow, by_advance: bool) -> None:

@@ -104,8 +104,9 @@ class SamplerPlan(RecordingPlan):
 
     def _seeded(self, numbered: Iterable[tuple[int, BatchInfo]], start: Position) -> Iterator[BatchInfo]:
         epoch, seeding = start.epoch, self._options.seeding
-        # An epoch that comes again has its order again, but new augmentation, as with the plain loader.
-        seed = seeds.derive(self.seed, seeds.REPEAT, start.passes) if start.epochs_back else self.seed
+        # An epoch that comes again gets new augmentation, as from the plain loader. `set_order` repeats its batches.
+        is_repeat = start.epochs_back and start.order is None
+        seed = seeds.derive(self.seed, seeds.REPEAT, start.passes) if is_repeat else self.seed
         load_seed = seeds.derive(seed, seeds.EPOCH, epoch) if seeding == "sample" else None
         for number, batch in numbered:
             if seeding == "batch":

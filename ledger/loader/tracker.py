@@ -162,6 +162,7 @@ class PassTracker:
             self._leave_passes()
             start = self.next_start()
             self._diagnostics.check_start(start)
+            self._diagnostics.check_first_epoch(is_chosen=self._epochs.epoch is not None)
             origin = PassOrigin.CHAINED if after else PassOrigin.RESUMED if self._resuming else PassOrigin.NEW
         deferred = (
             self.mode is not Mode.DIRECT

@@ -55,7 +55,12 @@ class StreamPart(msgspec.Struct, frozen=True, eq=False, gc=False):
     loaded: list[Any]
     """The batch, or the error that it failed with. It is emptied once the batch has left or is skipped."""
     checks: tuple[int, int, int | None]
-    """`ledger.format.extras.Checks` explains them."""
+    """The batch's turn, check and content.
+
+    The workers deliver in rounds, and the turn is the round times their number, plus the worker. The check is a hash of
+    the keys of this batch and of all before it in the rank's pass, or without keys of their content. The content is a
+    hash that only some batches have.
+    """
     bookmarks: tuple[tuple[int, bool, bytes], ...] = ()
     """Those to write with it: the batches before each, whether it starts the pass, and its JSON."""
 

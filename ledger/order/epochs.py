@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 from ledger.order.wrapping import layers
 
-_EPOCH_NAME = re.compile(r"(\w*__|_)?(cur_|curr_|current_)?epoch(_id|_idx|_index|_num|_number)?")
+_EPOCH_NAME = re.compile(r"(\w*__|_)?(cur_|curr_|current_)?epoch(_id|_idx|_index)?")
 
 
 class Listener(Protocol):
@@ -143,11 +143,20 @@ class SamplerEpochs:
                 tell_epoch(one, self.chosen or 0)
 
 
-def _epoch_of(sampler: Any) -> int:
-    """What its `set_epoch` was given last, if it keeps that under one of the usual names. Otherwise 0."""
-    names = "epoch", *filter(_EPOCH_NAME.fullmatch, getattr(sampler, "__dict__", ()))
-    values = (getattr(sampler, name, None) for name in names)
-    return next((int(value) for value in values if isinstance(value, Integral) and int(value) > 0), 0)
+def _epoch_of(sampler: Any, name: str = "epoch") -> int:
+    """That attribute, if it is a whole number above 0. Otherwise 0."""
+    value = getattr(sampler, name, None)
+    return max(0, int(value)) if isinstance(value, Integral) else 0
+
+
+def guess_epoch(sampler: Any) -> tuple[str, int] | None:
+    """An attribute other than `epoch` that seems to hold what `set_epoch` was given, and its value, unless that is 0.
+
+    It is too unsure to go by: the sampler may count its passes there, or count them from 1.
+    """
+    named = ((one, name) for one in _with_epochs(sampler) for name in getattr(one, "__dict__", ()))
+    found = ((name, _epoch_of(one, name)) for one, name in named if _EPOCH_NAME.fullmatch(name))
+    return next(((name, epoch) for name, epoch in found if epoch), None)
 
 
 def _with_epochs(sampler: Any) -> list[Any]:

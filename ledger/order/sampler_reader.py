@@ -125,7 +125,8 @@ class SamplerReader:
             # Many samplers are their own iterator, and start over at each `iter` or after their end. `chain` calls
             # `iter` once and `next` only until the end, as torch does.
             return itertools.chain(sampler)
-        items = list(itertools.islice(sampler, len(sampler)))
+        # One more is asked for, since a sampler may start over only when it is run to its end.
+        items = list(itertools.islice(sampler, len(sampler) + 1))[: len(sampler)]
         places = torch.randperm(len(items), generator=self._generator(self.ordering.reshuffle_seed))
         return map(items.__getitem__, places.tolist())
 

@@ -1,6 +1,7 @@
 import os
 import pickle
 import signal
+import warnings
 
 import pytest
 import torch
@@ -249,6 +250,12 @@ def with_data_of_its_own(rank, folder):
     fed, weights = train(own(), save_to=folder)
     assert train(own(), resume=folder / "batch-19") == (since(fed, 10), weights)
     assert_recorded(folder / f"rank {rank}", fed)
+    if rank:
+        (folder / "batch-19/ledger_0_rank_1.json").unlink()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        train(own(), resume=folder / "batch-19")
+    assert any("goes on from the state of rank 0" in str(one.message) for one in caught) == bool(rank)
 
 
 def test_ranks_with_data_of_their_own_each_resume_from_their_own_state(tmp_path):

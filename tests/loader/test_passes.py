@@ -258,23 +258,43 @@ def test_a_loop_whose_epochs_are_not_passes_is_told_at_a_resume(run):
         assert tuple(batch for batch, _ in with_long_epochs(run / "remedy", False, state, step)) == batches[step:]
 
 
-@pytest.mark.parametrize("name", ["epoch", "_epoch", "_Told__epoch", "current_epoch", "epoch_idx"])
-@pytest.mark.parametrize("kind", [int, np.int64])
-def test_a_sampler_of_ones_own_keeps_the_epoch_that_it_got_before_record(run, name, kind):
-    class Told:
-        def __init__(self):
-            self.num_epochs, self.epoch_size = 9, 8
-            self.set_epoch(kind(5))
+class Told:
+    """Keeps its epoch under that name."""
 
-        def set_epoch(self, epoch):
-            setattr(self, name, epoch)
+    def __init__(self, name, epoch):
+        self.name, self.num_epochs, self.epoch_num = name, 9, 9
+        self.set_epoch(epoch)
 
-        def __iter__(self):
-            return iter(np.random.default_rng(getattr(self, name)).permutation(8))
+    def set_epoch(self, epoch):
+        setattr(self, self.name, epoch)
 
-    source = DataLoader(range(8), 8, sampler=Told())
+    def __iter__(self):
+        return iter(np.random.default_rng(getattr(self, self.name)).permutation(8))
+
+
+@pytest.mark.parametrize(("name", "epoch"), [("epoch", 5), ("epoch", np.int64(5)), ("_epoch", 0)])
+def test_a_sampler_of_ones_own_keeps_the_epoch_that_it_got_before_record(run, name, epoch):
+    source = DataLoader(range(8), 8, sampler=Told(name, epoch))
     expected = [batch.tolist() for batch in source]
     with ledger.record(source, run) as loader:
-        assert (loader.epoch, [batch.tolist() for batch in loader]) == (5, expected)
-        assert [batch.tolist() for batch in loader] != expected
-    assert [batch.tolist() for batch in source] == expected
+        assert (loader.epoch, [batch.tolist() for batch in loader]) == (epoch, expected)
+
+
+@pytest.mark.parametrize("name", ["_epoch", "_Told__epoch", "current_epoch", "epoch_idx"])
+def test_an_epoch_under_another_name_is_warned_of_unless_the_loop_chooses_one(run, name):
+    expected = [list(Told(name, 5))]
+    with ledger.record(DataLoader(range(8), 8, sampler=Told(name, 5)), run / "warned") as loader:
+        assert loader.epoch == 0
+        with pytest.warns(ledger.LedgerWarning, match=f"has {name}=5.*set_epoch after ledger.record"):
+            assert [batch.tolist() for batch in loader] != expected
+    with ledger.record(DataLoader(range(8), 8, sampler=Told(name, 5)), run / "remedy") as loader:
+        loader.set_epoch(5)
+        assert [batch.tolist() for batch in loader] == expected
+
+
+def test_set_order_gives_a_batch_of_an_earlier_epoch_as_it_was(run):
+    with ledger.record(noisy(), run) as loader:
+        first = [batch.tolist() for batch in loader]
+        loader.set_epoch(0)
+        loader.set_order([1])
+        assert [batch.tolist() for batch in loader] == first[1:]
