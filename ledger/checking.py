@@ -35,6 +35,10 @@ _WHY_CONTENT_DIFFERS = (
     'from the global generators or from one that they keep, with seeding="batch" or "sample". A wrapper or a '
     "subclass that reorders or mixes batches has this effect too: do that in the loop."
 )
+_FOR_STREAM = (
+    "Give each shuffle of the stream the same seed in every launch. If it keeps samples from one pass for the next, as "
+    "in buckets, and the job makes several passes, give it a state_dict or let it empty them as it starts."
+)
 
 
 @dataclass(frozen=True)
@@ -152,10 +156,8 @@ class _Trial:
 
     def _compare(self, what: str, expected: list[_Batch], found: list[_Batch]) -> None:
         if [(one.indices, one.keys) for one in expected] != [(one.indices, one.keys) for one in found]:
-            source = "each shuffle of the stream" if self._is_stream else "the sampler"
-            self.findings.append(
-                f"{what} gives other samples than the first launch. Give {source} the same seed in every launch."
-            )
+            remedy = _FOR_STREAM if self._is_stream else "Give the sampler the same seed in every launch."
+            self.findings.append(f"{what} gives other samples than the first launch. {remedy}")
         elif any(one.digest != other.digest for one, other in zip(expected, found, strict=True)):
             self.findings.append(
                 f"A resume or a replay gives other content for the same indices. {_WHY_CONTENT_DIFFERS}"
@@ -182,16 +184,18 @@ class _Trial:
 
         plain = first_batches(self._launch())
         with self._record("beside", exclude=()) as loader:
+            has_several_workers = loader.num_workers > 1
             if first_batches(loader) != plain and first_batches(self._launch()) == plain:
                 self.findings.append(
                     "The recorded loader gives other batches than the plain one. It reads the stream one batch ahead, "
                     "so let the dataset make each sample anew, and depend on nothing that the loop does."
                 )
         keys = Counter(key for one in batches if not one.epoch for key in one.keys or () if isinstance(key, str))
-        if again := [key for key, times in keys.items() if times > 1]:
+        if has_several_workers and (again := [key for key, times in keys.items() if times > 1]):
             self.findings.append(
                 f"The key {again[0]!r} comes more than once in the first batches. Let the dataset split itself among "
-                "the workers, by torch.utils.data.get_worker_info(), and give each sample a key of its own."
+                "the workers, by torch.utils.data.get_worker_info(), and give each sample a key of its own. If it "
+                "draws with replacement, nothing is wrong."
             )
 
     def _compare_with_plain(self, batches: list[_Batch]) -> None:

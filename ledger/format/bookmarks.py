@@ -55,6 +55,8 @@ class Opening(msgspec.Struct, frozen=True, omit_defaults=True):
     dataset_epoch: int | None = None
     had_before: Cut | None = None
     """The pass leaves out the keys that it had had by then."""
+    built_with: dict[str, int] = {}
+    """The dataset's counters as the loader was made with them. `values` has only those that have changed."""
 
 
 class Bookmark(msgspec.Struct, frozen=True, omit_defaults=True):

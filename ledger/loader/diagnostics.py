@@ -32,6 +32,8 @@ class Diagnostics:
         """What the sampler seems to have been told before `record`, until the first pass."""
         self._witness = Witness()
         self._watches = plan.steerable
+        self._saved_at: Position | None = None
+        """The position in the latest state."""
         self._witnessed = -1
         """The serial of the batch that the witness last heard of. A batch whose row failed comes again."""
 
@@ -53,9 +55,12 @@ class Diagnostics:
     def taking_back(self, peek: Pass, peeks_before: int) -> None:
         """Warn if the batch that is taken back as a peek was probably trained on.
 
-        That is so if the loop logged or saved after it, and an optimizer stepped or the same has happened before.
+        That is so if the loop logged or saved after it, and an optimizer stepped or the same has happened before. In
+        the rest of a resumed epoch the step is enough, since a loop that cuts its epochs may have one batch left.
         """
-        if peek.commit is Commit.NOTED and (self._witness.has_stepped or peeks_before) and not self._warned_of_peek:
+        has_stepped, is_rest = self._witness.has_stepped, peek.start.phase == "under way"
+        seems_trained = (has_stepped or peeks_before) if peek.commit is Commit.NOTED else (has_stepped and is_rest)
+        if seems_trained and not self._warned_of_peek:
             self._warned_of_peek = True
             warn(
                 f"A pass was left after one batch of epoch {peek.start.epoch}, so it is taken for a peek, and the next "
@@ -63,7 +68,8 @@ class Diagnostics:
                 "training, call set_epoch with the next epoch, or take the batches from one loader.forever()."
             )
 
-    def state_saved(self, is_iterating: bool) -> None:
+    def state_saved(self, position: Position, is_iterating: bool) -> None:
+        self._saved_at = position
         self._witness.saved(is_iterating)
 
     def state_loaded(self, joined: bool) -> None:
@@ -140,8 +146,10 @@ class Diagnostics:
                 "is no peek: it counts as a step, and as that epoch. To look at data, use loader.fetch(indices)."
             )
 
-    def new_pass(self) -> None:
-        """The loop starts a pass, whether or not it has finished the last."""
+    def new_pass(self, left_at: Position | None) -> None:
+        """The loop starts a pass. The last one, if it counts, stands at `left_at`."""
+        if left_at is not None and left_at.phase == "under way" and left_at == self._saved_at:
+            self._witness.cut_after_save()
         self._witness.pass_left()
 
     def pass_ended(self) -> None:

@@ -296,7 +296,7 @@ class Session:
     def _note_save(self) -> None:
         self.tracker.save()
         self.writer.flush_soon(self._write_late_values)
-        self._diagnostics.state_saved(self._is_iterating())
+        self._diagnostics.state_saved(self.tracker.standing(), self._is_iterating())
 
     def _write_late_values(self) -> bool:
         """On the gather's thread: write the values that have come from the GPU. Returns whether that was all."""

@@ -163,7 +163,7 @@ class StreamReplayPlan(ReplayPlan):
                 f"{history.path} lacks the start of rank {reading}'s stream in epoch {row.epoch}, so that epoch "
                 "cannot be read again as it was. Replay from the next epoch on, with start=."
             )
-        stream.read_as(attempt, place.start.opening.workers, history.excluded_keys(attempt))
+        stream.read_as(attempt, place.start.opening, history.excluded_keys(attempt))
         with CatchUp(stream, place, self._had(place, row), 0, False, 1) as catch_up:
             catch_up.run()
             if catch_up.differs:

@@ -112,7 +112,10 @@ def share_had(
 
 def what_follows(epoch: int, survey: Survey) -> str:
     if survey.hindrance is not None:
-        return f"The rest of the epoch cannot be told, since {survey.hindrance}. So epoch {epoch} starts now."
+        return (
+            f"The rest of the epoch cannot be told, since {survey.hindrance}. So epoch {epoch} starts now, "
+            "from the stream's start."
+        )
     count = sum(section[1] for section in survey.sections)
     packs = " A document that was had in part counts as had." * survey.has_packs
     return f"Epoch {epoch} is read again from its start, without the {count:,} keys that it has had.{packs}"

@@ -209,7 +209,7 @@ class PassTracker:
             raise refusals.never_counted()
         if in_doubt:
             raise refusals.left_uncounted(in_doubt)
-        self._diagnostics.new_pass()
+        self._diagnostics.new_pass(None if self._live is None else self.position)
         if self._live is not None and self.mode is not Mode.FRAMEWORK and self._epochs.epoch is None:
             self._diagnostics.pass_left(self._live, self.position)
         self._peeks_in_a_row = self._peeks_in_a_row + 1 if peek or never_counted else 0
@@ -478,7 +478,8 @@ class PassTracker:
         lone = self._lone_batch()
         resumed = lone is not None and lone.origin is PassOrigin.RESUMED
         if lone is not None and resumed and lone.start.phase == self.position.phase == "under way":
-            return lone.start
+            # A loop that cuts its epochs short may have had only one batch left to train on.
+            return None if self._diagnostics.optimizer_has_stepped else lone.start
         return self.position if self._resuming else None
 
     def set_order(self, order: BatchOrder) -> None:

@@ -59,8 +59,9 @@ class UsersLoader:
     @property
     def subclass_iterates(self) -> bool:
         """Whether the `DataLoader` is of a subclass that has a part in making the batches."""
-        kind = torch_twin(type(self.plain))
-        return any(getattr(kind, name) is not getattr(DataLoader, name) for name in ("__iter__", "_get_iterator"))
+        bases = type(self.plain).__mro__
+        owners = (next(base for base in bases if name in vars(base)) for name in ("__iter__", "_get_iterator"))
+        return any(torch_twin(owner) is not DataLoader for owner in owners)
 
     @property
     def iterates_itself(self) -> bool:

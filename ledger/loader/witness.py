@@ -42,6 +42,10 @@ _STEPS_PART = (
     "loader.current.ends_step. A loop that counts needs enumerate(loader, loader.batch) to go on after a resume, and "
     "one behind a prefetcher needs loader.track(...)."
 )
+_CUT_AFTER_SAVE = (
+    "A state was saved in epoch {epoch}, and the loop then left that epoch early. A resume from that state goes on "
+    "with the batches that were cut off. Call set_epoch with the next epoch before you save."
+)
 _ZIPPED = (
     "This loader's pass was left unfinished when another recorded loader's ended, as under the built-in zip. Their "
     "states then stand in different epochs, and a resume loses most of one. Use ledger.zip(a, b)."
@@ -196,6 +200,11 @@ class Witness:
         if self._missed > missed and not _optimizers.has_scaler:
             self._last_step_missed_at = _optimizers.steps
         self._end_pass()
+
+    def cut_after_save(self) -> None:
+        """The pass is left just where a state was saved, which says that the pass goes on."""
+        if self._epoch is not None and not self._partner_ended:
+            self._suspect(_CUT_AFTER_SAVE)
 
     def pass_left(self) -> None:
         """A new pass starts, and the one before it was no peek. Anything may have run since its last batch."""

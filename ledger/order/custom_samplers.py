@@ -138,14 +138,14 @@ class CustomSampler(SamplerAdapter):
             return Probe(length)
         if not self.splits_itself(key.shard):
             return Probe(length, self._start(key))
-        items = 0
+        items, start = 0, None
         for block in self._reader(key).blocks(trial=True):
+            start = block.fingerprint if start is None else start
             items += len(block.sizes or block.indices)
             if block.start >= _PROBE:
                 break
         else:  # counted, since a ragged sampler's length is often an estimate
             length = self.batching.per_rank(items, 1)
-        start = self._start(key)
         return Probe(length, start, start != self._start(key._replace(seed=key.seed + 1)))
 
     def start(self, key: PassKey, is_alike: Callable[[str], bool]) -> None:

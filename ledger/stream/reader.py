@@ -10,6 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
+from ledger.errors import warn
 from ledger.format import bookmarks
 from ledger.format.bookmarks import Bookmark, Note, Opening
 from ledger.order.batches import BatchInfo, StreamPart
@@ -20,6 +21,12 @@ from ledger.stream.worker import Piece
 
 Dispatcher = Callable[[Iterator[Piece]], Iterator[Piece]]
 """Turns the batches of a whole stream into this rank's. Only the rank that reads the stream advances them."""
+
+_RACE = (
+    "The stream's workers share the counter {}, and it has changed in the middle of a pass. If their samples depend on "
+    "it, they depend on the workers' timing too, and a resume or a replay may give others. Change it only between "
+    "passes, or use at most one worker."
+)
 
 
 class Failure:
@@ -68,7 +75,11 @@ class Reader:
     def _from_workers(self, workers: int) -> Iterator[Piece]:
         """Torch gives the workers their turns in rounds. Between two, all may have a note on where they stand."""
         notes, first, latest_round = self._notes, list[Note](), 0
+        has_warned = False
         for payload, piece in self._turns:
+            if piece.moved_counter and not has_warned:
+                has_warned = True
+                warn(_RACE.format(piece.moved_counter))
             if piece.size:
                 if piece.round > latest_round:
                     latest_round = piece.round

@@ -28,6 +28,7 @@ from ledger.stream.variables import (
     Variables,
     as_text,
     baseline_of,
+    counters_in,
     epoch_counters,
     from_text,
     only_globals,
@@ -128,11 +129,12 @@ class Stream:
             attributes.undo(saved)
             variables.write(values)
 
-    def read_as(self, attempt: Attempt, workers: int, excluded: list[str]) -> None:
-        """For a replay: with the recorded settings, whatever the loader has."""
+    def read_as(self, attempt: Attempt, opening: Opening, excluded: list[str]) -> None:
+        """For a replay: with the recorded settings and counters, whatever the loader and its dataset were made with."""
+        self._baseline = {name: opening.built_with.get(name, first) for name, first in self._baseline.items()}
         self.batch_size, self.drop_last, self._hashes_all = attempt.batch_size, attempt.drop_last, attempt.digest
         self.excluded = frozenset(excluded)
-        self.settings = self.settings | {"num_workers": workers, "persistent_workers": False}
+        self.settings = self.settings | {"num_workers": opening.workers, "persistent_workers": False}
 
     @property
     def lasts(self) -> bool:
@@ -178,7 +180,8 @@ class Stream:
         if self._is_persistent and had is not None and self._reader is not None and not values:
             values = _workers_values(self._reader.start, self._reader.latest)  # they are started anew to be given it
         epoch = self.epoch.now() if self.epoch else None
-        opening = Opening(self.workers, self.variables().read(), seeder, self._launch, since, epoch, had_before)
+        now, built_with = self.variables().read(), counters_in(self._baseline)
+        opening = Opening(self.workers, now, seeder, self._launch, since, epoch, had_before, built_with)
         return self.read(opening, Instructions(exclusions or [(0, self.excluded)], had, values), None)
 
     # Reading.

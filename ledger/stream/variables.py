@@ -31,6 +31,8 @@ Baseline = dict[str, Any]
 `num_epochs` may differ in the next launch."""
 
 _COUNTER = re.compile("epoch|pass|seed|cycle|round", re.IGNORECASE)
+_WITHOUT_CURSORS = "datasets", "torch", "torchaudio", "torchdata", "torchvision"
+"""Packages whose objects have a `state_dict`, and attributes that say nothing about the next pass and can be large."""
 _LONGEST_LIST = 200_000
 _AS_AT_FIRST = ""
 _MANY = list, dict, set, deque
@@ -75,10 +77,14 @@ class Variables:
     def __init__(self, roots: dict[str, Any], baseline: Baseline, in_worker: bool = False) -> None:
         """A worker leaves the counters in shared memory to the training process."""
         self._all: dict[str, _Variable] = {}
+        self._in_shared_memory: dict[str, tuple[Any, int | None]] = {}
+        """Those that this worker leaves, each with its number now."""
         for name, owner, attribute in _find(roots):
             if attribute is None:
                 self._all[name] = _generator(owner)
-            elif name in baseline and not (in_worker and _shared(_attributes(owner)[attribute])):
+            elif in_worker and _shared(value := _attributes(owner)[attribute]):
+                self._in_shared_memory[name] = value, _number(value)
+            elif name in baseline:
                 kind = _shuffled_list if name.startswith("order") else _plain if name.startswith("state") else _counter
                 self._all[name] = kind(_attributes(owner), attribute, baseline[name])
         self._marks: dict[str, Any] = {}
@@ -92,6 +98,11 @@ class Variables:
     def changes(self) -> Values:
         names = [name for name, mark in self._mark_all().items() if mark != self._marks[name]]
         return {name: self._all[name].read() for name in names if name in self._all} | generators.as_texts(names)
+
+    def moved_shared_counter(self) -> str | None:
+        """In a worker: where the dataset holds a counter in shared memory that has changed since the pass began."""
+        moved = (name for name, (value, was) in self._in_shared_memory.items() if _number(value) != was)
+        return next((name.removeprefix("counter ") for name in moved), None)
 
     def _mark_all(self) -> dict[str, Any]:
         return {name: generators.mark(name) for name in generators.NAMES} | {
@@ -112,6 +123,10 @@ class Variables:
 def baseline_of(roots: dict[str, Any]) -> Baseline:
     held = ((name, _attributes(owner)[attribute]) for name, owner, attribute in _find(roots) if attribute)
     return {name: _number(value) if name.startswith("counter") else copy.copy(value) for name, value in held}
+
+
+def counters_in(baseline: Baseline) -> dict[str, int]:
+    return {name: value for name, value in baseline.items() if name.startswith("counter")}
 
 
 def only_globals(values: Values) -> Values:
@@ -138,8 +153,7 @@ def _find(roots: dict[str, Any]) -> Iterator[tuple[str, Any, str | None]]:
         if is_held_generator(one):
             yield f"generator {where}", one, None
             continue
-        # The attributes of `datasets` say nothing about its next pass, and are large.
-        is_stateful = has_state(one) and not type(one).__module__.startswith(("datasets.", "torch"))
+        is_stateful = has_state(one) and type(one).__module__.partition(".")[0] not in _WITHOUT_CURSORS
         for attribute, value in list(_attributes(one).items()) if own_attributes(one) or len(path) == 1 else ():
             if _COUNTER.search(str(attribute)) and _number(value) is not None:
                 yield f"counter {where}.{attribute}", one, attribute

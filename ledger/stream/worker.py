@@ -43,6 +43,8 @@ class Piece(msgspec.Struct, gc=False, array_like=True):
     error: Exception | None = None
     undo: Callable[[], bool] | None = None
     """In the training process: puts the dataset back to where it was before this batch, if that can be done."""
+    moved_counter: str | None = None
+    """A counter that the workers share, and that has changed during the pass."""
     turn: int = 0
     payload: Any = None
     """These two are filled in by the training process."""
@@ -144,6 +146,8 @@ class _Pass:
                     made[1].undo = partial(self._undo, attributes, before, saved)
                 if count == 1 or (self._spacing and not count % self._spacing):
                     made[1].note = self._note(count)
+                if self._workers > 1 and not count % snapshots.LEAST_SPACING:
+                    made[1].moved_counter = self._variables.moved_shared_counter()
                 yield (None, made[1]) if count <= instructions.quiet_rounds else made
         finally:
             self._forget_snapshot()

@@ -220,8 +220,9 @@ def test_the_recipe_works(run):
     assert ledger.open(run).batches()["indices"].to_pylist() == oracle(1, 30)
 
 
-def test_torchdatas_own_shuffle_is_split_like_torchs(run):
-    with ledger.record(StatefulDataLoader(range(30), 4, shuffle=True), run, seed=5) as loader:
+@pytest.mark.parametrize("kind", [StatefulDataLoader, type("Subclass", (StatefulDataLoader,), {})])
+def test_torchdatas_own_shuffle_is_split_like_torchs(run, kind):
+    with ledger.record(kind(range(30), 4, shuffle=True), run, seed=5) as loader:
         assert indices(take(loader)) == oracle(1, 30, seed=5)
 
 

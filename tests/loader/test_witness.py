@@ -360,3 +360,36 @@ def test_a_recorded_validation_loader_hears_nothing_beside_training(tmp_path, wi
                 assert sum(model.weight * batch.sum() for batch in validation) > 0
             training.state_dict()
     assert training.step == 30
+
+
+def with_cut_epochs(run, sets_epoch, state=None, saves=True):
+    """Two epochs that are cut after five batches. Returns each batch with the state after it, and the warnings."""
+    model, trained = Model(), []
+    with told() as said, ledger.record(plain(40), run) as loader:
+        if state:
+            loader.load_state_dict(state)
+        for epoch in range(loader.epoch, 2):
+            for batch in loader:
+                model.learn(batch)
+                is_last = loader.current.batch >= 4
+                if is_last and sets_epoch:
+                    loader.set_epoch(epoch + 1)
+                trained.append((batch.tolist(), saves and loader.state_dict()))
+                if is_last:
+                    break
+    return trained, said
+
+
+def test_a_loop_that_cuts_its_epochs_and_says_so_resumes_from_every_step(run):
+    whole, said = with_cut_epochs(run, True)
+    assert (len(whole), said) == (10, [])
+    for done, (_, state) in enumerate(whole, 1):
+        rest, said = with_cut_epochs(run, True, state, saves=False)
+        assert ([batch for batch, _ in rest], said) == ([batch for batch, _ in whole[done:]], [])
+
+
+def test_a_loop_that_cuts_its_epochs_without_saying_so_is_warned(run):
+    whole, [said] = with_cut_epochs(run, False)
+    assert "saved in epoch 0, and the loop then left that epoch early" in said
+    _, [said] = with_cut_epochs(run, False, whole[3][1], saves=False)
+    assert "taken for a peek" in said

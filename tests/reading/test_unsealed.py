@@ -153,15 +153,18 @@ def test_two_copies_of_which_either_is_short_or_damaged(job):
     )
 
 
-def test_it_holds_one_descriptor_for_as_long_as_it_lives(job):
-    gc.collect()
-    before = len(os.listdir("/dev/fd"))
+def test_it_holds_one_descriptor_for_as_long_as_it_lives(job, tmp_path, monkeypatch):
+    def held():  # other threads open and close descriptors of their own
+        return sum(os.path.realpath(f"/dev/fd/{one}").startswith(str(folder)) for one in os.listdir("/dev/fd"))
+
+    (folder := tmp_path.resolve() / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
     snapshot = Snapshot(job.directory)
     assert read(snapshot) == job.written()
-    assert len(os.listdir("/dev/fd")) == before + 1
+    assert held() == 1
     del snapshot
     gc.collect()
-    assert len(os.listdir("/dev/fd")) == before
+    assert held() == 0
 
 
 @pytest.mark.parametrize("room", [0, 50_000])

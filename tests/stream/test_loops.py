@@ -507,3 +507,71 @@ def test_loading_twice_in_one_pass_without_workers(run):
             loader.load_state_dict(states[29])
         with pytest.raises(ledger.LedgerError, match="A load that failed"):
             list(running)
+
+
+class GoesOn(IterableDataset):
+    at = 0
+
+    def __iter__(self):
+        for _ in range(3):
+            self.at += 1
+            yield self.at
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
+def test_a_cursor_is_followed_in_a_package_whose_name_begins_like_torchs(run):
+    kind = type("GoesOn", (GoesOn,), {"__module__": "torchtitan.data"})
+    with ledger.record(DataLoader(kind(), 3), run) as loader:
+        list(loader)
+        state = loader.state_dict()
+    with ledger.record(DataLoader(kind(), 3), run) as loader:
+        loader.load_state_dict(state)
+        assert [batch.tolist() for batch in loader] == [[4, 5, 6]]
+
+
+class BuiltAtEpoch(IterableDataset):
+    def __init__(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return iter(random.Random(self.epoch).sample(range(8), 8))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stream_that_each_launch_builds_at_its_first_epoch_replays_whole(run, workers):
+    state, batches = None, []
+    for epoch in 0, 1:
+        with ledger.record(DataLoader(BuiltAtEpoch(epoch), 2, num_workers=workers), run) as loader:
+            if state:
+                loader.load_state_dict(state)
+            loader.dataset.epoch = epoch
+            batches += [batch.tolist() for batch in loader]
+            state = loader.state_dict()
+    assert batches[:4] != batches[4:]
+    for epoch in 0, 1:
+        with ledger.replay(DataLoader(BuiltAtEpoch(epoch), 2), run) as loader:
+            assert [batch.tolist() for batch in loader.forever()] == batches
+
+
+class SharesItsEpoch(IterableDataset):
+    def __init__(self):
+        self.epoch = torch.tensor(0).share_memory_()
+
+    def __iter__(self):
+        for _ in range(3):
+            yield from range(3)
+            self.epoch += 1
+
+
+def test_workers_that_move_a_shared_counter_are_warned_of(run):
+    with ledger.record(DataLoader(SharesItsEpoch(), num_workers=2), run / "two") as loader:
+        with pytest.warns(ledger.LedgerWarning, match=r"share the counter dataset\.epoch.*at most one worker"):
+            batches = list(loader)
+        assert len(batches) == 18
+    with ledger.record(DataLoader(SharesItsEpoch(), num_workers=1), run / "one") as loader:
+        assert len(list(loader)) == 9
