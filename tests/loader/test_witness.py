@@ -88,6 +88,7 @@ def breaks_before_training(loader, model):
         if number == 5:
             break
         model.learn(batch)
+    loader.set_epoch(loader.epoch + 1)
 
 
 def accumulates_unannounced(loader, model):
@@ -194,6 +195,7 @@ def evaluates_unrecorded(loader, model):
 def breaks_after_training(loader, model):
     for batch in itertools.islice(loader, 6):
         model.learn(batch, loader.current.ends_step)
+    loader.set_epoch(loader.epoch + 1)
 
 
 HEALTHY = [
@@ -358,6 +360,7 @@ def test_a_recorded_validation_loader_hears_nothing_beside_training(tmp_path, wi
                     next(some)
             with torch.set_grad_enabled(with_gradients and epoch == 0):
                 assert sum(model.weight * batch.sum() for batch in validation) > 0
+            training.set_epoch(epoch + 1)
             training.state_dict()
     assert training.step == 30
 
