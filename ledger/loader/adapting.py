@@ -44,6 +44,8 @@ class _Found(NamedTuple):
     had: str | None
     """The samples to leave out, unless the epoch is over or goes on from the same position."""
     sentence: str
+    samples_had: int | None = None
+    """How many samples the epoch has had, if it goes on from the same position and batch sizes do not tell."""
 
 
 def adapt(plan: SamplerPlan, branching: Branching, saved: State, present: State) -> Resumption:
@@ -82,7 +84,7 @@ def adapt(plan: SamplerPlan, branching: Branching, saved: State, present: State)
             assert isinstance(own, SelfSplitOrder)
             batches = branching.ask(lambda: sum(1 for _ in own.unfiltered(0, trial=True)), max)
         order = adapter.order(key._replace(rest=None if had is None else Rest(had, batches)))
-        offset = 0 if had is not None else _same_position(order, position, saved, present)
+        offset = 0 if had is not None else _same_position(order, saved, present, found.samples_had, branching)
         rest = SavedRest(position.serial, position.batches_skipped, position.batch, offset, had is not None, batches)
         position = _moved(position, order, offset)
     state = dataclasses.replace(
@@ -123,7 +125,12 @@ def _find(branching: Branching, saved: State, present: State, survey: _Survey) -
     elif is_new_dataset and not (saved.keys and present.keys):
         sentence += " Without keys, it is taken to have grown at its end."
     if not survey.gives_once:
-        return _Found(keeps_indices, None, sentence)
+        has_sizes = saved.shape.batch_size and present.shape.batch_size
+        if position.phase != "under way" or has_sizes or _keeps_offset(saved, present):
+            return _Found(keeps_indices, None, sentence)
+        if (count := epoch_so_far.count_had(history, position)) is None:
+            sentence += " The record lacks part of the epoch, so the batches are taken to be as large as they were."
+        return _Found(keeps_indices, None, sentence, count)
     if survey.gives_all and present.shape.splits_itself:
         raise LedgerError(
             f"{sentence} Every rank's sampler gives all the indices, so each rank may have a dataset of its own, and "
@@ -168,25 +175,49 @@ def _what_follows(position: Position, is_within: bool, leaves_out: bool, present
     if position.phase == "done":
         return f"That leaves nothing of epoch {position.epoch}."
     if not leaves_out:
-        return f"Epoch {position.epoch} goes on from the same position, in the new order."
+        same = f"Epoch {position.epoch} goes on from the same position, in the new order."
+        return f"{same} The sampler repeats samples, so the ledger does not see to it that each comes once."
     rest = f"Epoch {position.epoch} goes on with the samples that it has not had."
     thinned = "They keep their places in the batch sampler's batches, so those are shorter."
     return rest if present.shape.batch_size else f"{rest} {thinned}"
 
 
-def _same_position(order: Order, position: Position, saved: State, present: State) -> int:
-    """The offset in the new order that is as far in as the epoch has come."""
-    was, now = saved.shape, present.shape
-    counts_from_start = not (saved.rest and saved.rest.leaves_out)
-    if counts_from_start and not (was.splits_itself or now.splits_itself):
+def _counts_from_start(saved: State) -> bool:
+    return not (saved.rest and saved.rest.leaves_out)
+
+
+def _keeps_offset(saved: State, present: State) -> bool:
+    """Whether the saved offset and the new one both count samples from the start of a shared order."""
+    return _counts_from_start(saved) and not (saved.shape.splits_itself or present.shape.splits_itself)
+
+
+def _same_position(order: Order, saved: State, present: State, count: int | None, branching: Branching) -> int:
+    """The offset in the new order that is as far in as the epoch has come. That is `count` samples, if it is known."""
+    was, now, position = saved.shape, present.shape, checkpoint.position_of(saved)
+    if _keeps_offset(saved, present):
         return position.offset
-    had = position.offset if was.splits_itself and counts_from_start else position.batch
-    sizes = (was.batch_size, now.batch_size) if was.batch_size and now.batch_size else (1, 1)
-    rounds = had * was.world_size * sizes[0] // (now.world_size * sizes[1])
+    had = position.offset if was.splits_itself and _counts_from_start(saved) else position.batch
+    if count is None:
+        sizes = (was.batch_size, now.batch_size) if was.batch_size and now.batch_size else (1, 1)
+        rounds = had * was.world_size * sizes[0] // (now.world_size * sizes[1])
+    else:
+        samples, batches = branching.ask(lambda: _size_of_start(order, max(had, 1)), _totals)
+        rounds = count * batches // max(samples * now.world_size, 1)
     if isinstance(order, SelfSplitOrder) or not rounds:
         return rounds
     last = order.pick({rounds - 1}).get(rounds - 1)
     return 2**61 if last is None else last.end
+
+
+def _size_of_start(order: Order, batches: int) -> tuple[int, int]:
+    """The samples in this rank's first batches, and how many batches those are. A short last one is not typical."""
+    start = order.pick(range(batches))
+    sizes = [len(one.indices) - one.padding for number, one in start.items() if not (number and one.last)]
+    return sum(sizes), len(sizes)
+
+
+def _totals(offers: Sequence[Sequence[int]]) -> list[int]:
+    return [sum(column) for column in zip(*offers, strict=True)]
 
 
 def _moved(position: Position, order: Order, offset: int) -> Position:

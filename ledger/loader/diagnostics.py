@@ -44,9 +44,14 @@ class Diagnostics:
         self.pass_undone()
 
     def pass_undone(self) -> None:
-        """The pass was taken back, or ended by someone who knows what was trained."""
+        """The pass was rolled back, or ended by someone who knows what was trained."""
         self._witnessed = -1
         self._witness.forget_pass()
+
+    def pass_taken_back(self) -> None:
+        """Its batches never reached the loop's training."""
+        self._witness.withdraw_suspicions()
+        self.pass_undone()
 
     @property
     def optimizer_has_stepped(self) -> bool:
@@ -85,6 +90,13 @@ class Diagnostics:
         warn(
             f"The state was saved at the end of epoch {restored.epoch}, and set_epoch({epoch}) goes back to an earlier "
             f"one, so the coming batches may not be those of an unbroken run. {OWN_EPOCHS}"
+        )
+
+    def repeats_saved_epoch(self, epoch: int) -> None:
+        warn(
+            f"The state was saved at the end of epoch {epoch}, the first pass after the load found no batch left, and "
+            f"set_epoch({epoch}) now starts that whole epoch again. If that pass was only a look at the data, or a "
+            "prefetcher's start, read loader.epoch after it."
         )
 
     def check_start(self, start: Position) -> None:

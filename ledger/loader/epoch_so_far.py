@@ -1,6 +1,5 @@
 """On rank 0: reading from the record which samples of the present dataset an epoch has had."""
 
-from collections import Counter
 from collections.abc import Iterator
 from fractions import Fraction
 
@@ -41,10 +40,9 @@ def samples_had(history: History | None, position: Position, present: Attempt, n
         )
     datasets, had = history.datasets, np.zeros(present.dataset_length, bool)
     target = numbering or datasets.present
-    rows_by_size: Counter[int] = Counter()
+    rounds = Fraction()
     for rows in _rows_before(history, position):
-        sizes, counts = np.unique(rows["world_size"].to_numpy(), return_counts=True)
-        rows_by_size.update(dict(zip(sizes.tolist(), counts.tolist(), strict=True)))
+        rounds += _rounds_in(rows)
         for attempt in np.unique(attempts := rows["attempt"].to_numpy()).tolist():
             source = datasets.of(attempt)
             indices = unpadded(rows if (attempts == attempt).all() else rows.filter(attempts == attempt))
@@ -52,10 +50,23 @@ def samples_had(history: History | None, position: Position, present: Attempt, n
                 raise without_keys(position.epoch)
             indices = datasets.translate(indices, source, target)
             had[inside(indices if source == target else indices[indices >= 0], len(had))] = True
-    # Each round of batches has a row for each of its ranks.
-    if sum(Fraction(count, size) for size, count in rows_by_size.items()) != position.batch:
+    if rounds != position.batch:
         raise _incomplete(history, position)
     return had
+
+
+def count_had(history: History | None, position: Position) -> int | None:
+    """How many samples the epoch received or skipped before `position`, repeats too. None if the record lacks some."""
+    count, rounds = 0, Fraction()
+    for rows in () if history is None else _rows_before(history, position):
+        count, rounds = count + len(unpadded(rows)), rounds + _rounds_in(rows)
+    return count if rounds == position.batch else None
+
+
+def _rounds_in(rows: pa.Table) -> Fraction:
+    """Each round of batches has a row for each of its ranks."""
+    sizes, counts = np.unique(rows["world_size"].to_numpy(), return_counts=True)
+    return sum(map(Fraction, counts.tolist(), sizes.tolist()), Fraction())
 
 
 def _rows_before(history: History, position: Position) -> Iterator[pa.Table]:

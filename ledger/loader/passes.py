@@ -191,6 +191,8 @@ class Pass:
     """Whether its batches wait in `pending` for `track`, `advance` or a framework. Otherwise they count at once."""
     queue: "BatchQueue"
     reader: "Reader"
+    is_chosen: bool
+    """Whether a `set_epoch` call came before it."""
     flow: Flow = Flow.OPEN
     commit: Commit = Commit.UNSTARTED
     pending: "deque[BatchInfo]" = field(default_factory=deque)

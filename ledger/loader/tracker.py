@@ -70,6 +70,8 @@ class PassTracker:
         """What `_received` was at the latest `log`, and the names that were logged for it."""
         self._resuming = False
         """Whether the next pass goes on from the position, instead of starting an epoch."""
+        self._empty_rest: Pass | None = None
+        """The first pass after a load, if it found that the saved epoch had no batch left."""
         self._peeks_in_a_row = 0
 
     # Questions.
@@ -171,7 +173,8 @@ class PassTracker:
             or (after is not None and after.deferred)
         )
         queue = BatchQueue(self._plan.batches(start), start, self._plan.accumulate)
-        self._open.append(Pass(start, origin, deferred, queue, readahead.new_reader()))
+        is_chosen = self._epochs.epoch is not None
+        self._open.append(Pass(start, origin, deferred, queue, readahead.new_reader(), is_chosen))
         return self._open[-1]
 
     def _is_read_past(self, one: Pass, after: Pass | None = None) -> bool:
@@ -264,7 +267,7 @@ class PassTracker:
     def _undo(self, one: Pass) -> None:
         """Take back the pass's rows, and move the position to its start."""
         self._epochs.note_retracted(one.start.epoch)
-        self._diagnostics.pass_undone()
+        self._diagnostics.pass_taken_back()
         self._writer.retract([row for _, row in one.undo])
         self.position = replace(one.start, next_order=self.position.next_order)
         self._resuming, self._live, self._received = one.origin is PassOrigin.RESUMED, None, None
@@ -392,6 +395,8 @@ class PassTracker:
         self._epochs.note_reached(self.position.epoch)
         if one.queue.trailing:
             self.position = self._write_skipped(one.queue.trailing)
+        elif one.origin is PassOrigin.RESUMED and not one.counted and one.start.phase != "fresh":
+            self._empty_rest = one
         self._open.popleft()
         self._flow(one, FlowEvent.END)
         self._writer.end_pass()
@@ -466,12 +471,29 @@ class PassTracker:
         if self._open and self._is_read_past(self._open[-1]):  # the loop has not reached that epoch's end yet
             self._open[-1].next_epoch = epoch
             return
+        if (empty := self._empty_rest) is not None and epoch == empty.start.epoch:
+            self._return_to(empty)
         restored = self._unfinished_resume()
         if restored is not None and restored.serial and restored.phase != "done" and restored.epoch != epoch:
             raise refusals.would_lose_epoch(restored, epoch)
         if restored is not None and restored.phase == "done" and epoch < restored.epoch:
             self._diagnostics.resumes_in_earlier_epoch(restored, epoch)
         self._epochs.set(epoch)
+
+    def _return_to(self, empty: Pass) -> None:
+        """The loop chooses the saved epoch, although a pass has found it finished.
+
+        If that pass came without a `set_epoch` of its own, it was a peek, and the loop's own pass is to be empty too.
+        Otherwise the loop may be one that repeats its epochs.
+        """
+        self._empty_rest, position = None, self.position
+        if empty is self._live and not empty.is_chosen:
+            self._abandon()
+            self._writer.reopen_pass()
+            self.position = replace(empty.start, steps_to_skip=position.steps_to_skip, next_order=position.next_order)
+            self._resuming, self._live = True, None
+        elif not empty.start.epochs_back and (position.serial == empty.start.serial or self._lone_batch()):
+            self._diagnostics.repeats_saved_epoch(empty.start.epoch)
 
     def _unfinished_resume(self) -> Position | None:
         """The position of the loaded state, until the loop has gone on from it by more than a peek."""
@@ -505,7 +527,7 @@ class PassTracker:
         self._epochs.clear()
         self._diagnostics.pass_undone()
         self.position, self.step_start = position, None
-        self._live, self._resuming, self._peeks_in_a_row = None, True, 0
+        self._live, self._empty_rest, self._resuming, self._peeks_in_a_row = None, None, True, 0
 
     def close(self) -> bool:
         """Give up the open passes. Returns whether a whole one was never counted."""

@@ -101,6 +101,7 @@ class Witness:
 
     def __init__(self) -> None:
         self._due: dict[str, str] = {}
+        self._due_before_pass: dict[str, str] = {}
         self._said: set[str] = set()
         self._trains = self._has_stepped = False
         self._worked_in_a_row = 0
@@ -142,6 +143,7 @@ class Witness:
 
     def _begin_pass(self, epoch: int, may_count_late: bool) -> None:
         self.settle()
+        self._due_before_pass = self._due.copy()
         _witnesses.add(self)
         _optimizers.start()
         self._epoch, self._may_count_late, self._has_worked = epoch, may_count_late, False
@@ -163,13 +165,15 @@ class Witness:
             self._idle_steps = 0
         self._has_worked = True
         if not self._trains:
-            # Many steps of one optimizer are another loader's training, between two looks at this one.
-            steps = _optimizers.steps - self._steps_at_batch
-            is_own = steps == len(_optimizers.since(self._steps_at_batch))
+            is_own = self._has_own_steps()
             self._worked_in_a_row = self._worked_in_a_row + 1 if is_own else 0
-            self._has_stepped |= is_own and steps > 0
+            self._has_stepped |= is_own and self.has_stepped
             self._trains = self._worked_in_a_row >= 2 and self._has_stepped
             self._speak()
+
+    def _has_own_steps(self) -> bool:
+        """Many steps of one optimizer are another loader's training, between two looks at this one."""
+        return _optimizers.steps - self._steps_at_batch == len(_optimizers.since(self._steps_at_batch))
 
     def _has_work(self) -> bool:
         return _optimizers.steps != self._steps_at_start or _operations() != self._operations
@@ -205,6 +209,9 @@ class Witness:
         """The pass is left just where a state was saved, which says that the pass goes on."""
         if self._epoch is not None and not self._partner_ended:
             self._suspect(_CUT_AFTER_SAVE)
+            if self.has_stepped and self._has_own_steps() and not self._idle_steps:
+                # Epochs of one step never show two steps in a row, which is what the other warnings wait for.
+                self._say(_CUT_AFTER_SAVE)
 
     def pass_left(self) -> None:
         """A new pass starts, and the one before it was no peek. Anything may have run since its last batch."""
@@ -227,6 +234,10 @@ class Witness:
     def note_other_ended(self, other: "Witness", batches: int, turn: int) -> None:
         if other is not self and self._epoch is not None and self._batches - batches in (0, 1) and self._turn > turn:
             self._partner_ended = self._has_worked
+
+    def withdraw_suspicions(self) -> None:
+        """The latest pass does not count, and so neither does what it seemed to show."""
+        self._due = self._due_before_pass.copy()
 
     def forget_pass(self) -> None:
         """It was taken back, or rolled back."""
@@ -263,6 +274,10 @@ class Witness:
         self._speak()
 
     def _speak(self) -> None:
-        for kind in self._due.keys() - self._said if self._trains else ():
+        for kind in list(self._due) if self._trains else ():
+            self._say(kind)
+
+    def _say(self, kind: str) -> None:
+        if kind not in self._said:
             self._said.add(kind)
             warn(self._due[kind])

@@ -261,6 +261,39 @@ def test_endless_samplers_that_split_themselves_go_on_from_the_same_position_on_
     assert ledger.open(run).verify() == []
 
 
+class Buckets:
+    """A batch sampler that splits itself, and pads each bucket, so that a sample repeats in the middle of an epoch."""
+
+    order = (0, 1, 2, 3, 4, 5, 0, *range(6, 35))
+
+    def __init__(self):
+        self.num_replicas, self.rank = seat()
+
+    def __iter__(self):
+        return (list(self.order[start : start + 6][self.rank :: self.num_replicas]) for start in range(0, 36, 6))
+
+
+def bucketed(rank, path, count, state=None):
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        with ledger.record(DataLoader(range(35), batch_sampler=Buckets()), path, resume="adapt") as loader:
+            if state:
+                loader.load_state_dict(state)
+            batches = [batch.tolist() for batch in itertools.islice(loader, count)]
+            return batches, loader.state_dict(), " ".join(str(one.message) for one in said)
+
+
+def test_the_same_position_is_counted_in_samples_when_a_batch_sampler_changes_its_size(crews, run, tmp_path):
+    steps, state = [], None
+    for world_size, count in (3, 2), (1, 1), (2, 2), (3, None):
+        ranks = crews(world_size, bucketed, run, count, state)
+        steps += [sorted(itertools.chain(*step)) for step in zip(*(batches for batches, *_ in ranks), strict=True)]
+        earlier, state = state, ranks[0][1]
+    assert steps == [sorted(Buckets.order[start : start + 6]) for start in range(0, 36, 6)]
+    assert "does not see to it that each comes once" in ranks[0][2]
+    assert "taken to be as large as they were" in bucketed(0, tmp_path / "elsewhere", None, earlier)[2]
+
+
 def test_what_the_record_cannot_say_is_refused_and_the_remedies_work(run, tmp_path, monkeypatch):
     old, new = Launch(named(range(24))), Launch(named(range(30)))
     before, state, _ = train(0, run, old, 3)

@@ -1,5 +1,7 @@
 """The rules for passes: epochs, breaks and peeks."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -230,7 +232,9 @@ def test_an_epoch_that_comes_again_has_its_order_and_new_augmentation(run, seedi
     with ledger.replay(noisy(), run) as replayed:
         assert [batch.tolist() for batch in replayed.forever()] == batches
     for done, (_, number, state) in enumerate(whole, 1):
-        assert [batch for batch, *_ in train(state, number)] == batches[done:]
+        # From the last batch of the first pass, the ledger cannot yet know that this loop repeats its epochs.
+        with pytest.warns(ledger.LedgerWarning, match="whole epoch again") if done == 2 else nullcontext():
+            assert [batch for batch, *_ in train(state, number)] == batches[done:]
 
 
 def with_long_epochs(run, sets_epoch, state=None, step=0):

@@ -365,8 +365,8 @@ def test_a_recorded_validation_loader_hears_nothing_beside_training(tmp_path, wi
     assert training.step == 30
 
 
-def with_cut_epochs(run, sets_epoch, state=None, saves=True):
-    """Two epochs that are cut after five batches. Returns each batch with the state after it, and the warnings."""
+def with_cut_epochs(run, sets_epoch, state=None, saves=True, cut=5):
+    """Two epochs that are cut after some batches. Returns each batch with the state after it, and the warnings."""
     model, trained = Model(), []
     with told() as said, ledger.record(plain(40), run) as loader:
         if state:
@@ -374,7 +374,7 @@ def with_cut_epochs(run, sets_epoch, state=None, saves=True):
         for epoch in range(loader.epoch, 2):
             for batch in loader:
                 model.learn(batch)
-                is_last = loader.current.batch >= 4
+                is_last = loader.current.batch >= cut - 1
                 if is_last and sets_epoch:
                     loader.set_epoch(epoch + 1)
                 trained.append((batch.tolist(), saves and loader.state_dict()))
@@ -396,3 +396,87 @@ def test_a_loop_that_cuts_its_epochs_without_saying_so_is_warned(run):
     assert "saved in epoch 0, and the loop then left that epoch early" in said
     _, [said] = with_cut_epochs(run, False, whole[3][1], saves=False)
     assert "taken for a peek" in said
+
+
+def test_epochs_that_are_cut_to_one_step_are_warned_of_too(run):
+    _, [said] = with_cut_epochs(run, False, cut=1)
+    assert "saved in epoch 0, and the loop then left that epoch early" in said
+
+
+class Prefetcher:
+    """It takes a batch as it is made, starts anew at `reset`, and is not iterable."""
+
+    def __init__(self, loader):
+        self.loader = loader
+        self.reset()
+
+    def reset(self):
+        self.batches = iter(self.loader)
+        self.batch = next(self.batches, None)
+
+    def next(self):
+        batch, self.batch = self.batch, next(self.batches, None)
+        return batch
+
+
+class Counting(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(torch.arange(16))
+
+
+def prefetched(run, make, counts_by, state=None):
+    model, trained = Model(), []
+    with told() as said, ledger.record(make(), run, seed=0) as loader:
+        if state:
+            loader.load_state_dict(state)
+        first = loader.epoch
+        prefetcher = Prefetcher(loader)
+        for epoch in range(first, 3):
+            loader.set_epoch(epoch)
+            prefetcher.reset()
+            batches = iter(prefetcher.next, None)
+            for batch in loader.track(batches) if counts_by == "track" else batches:
+                if counts_by == "advance":
+                    loader.advance()
+                model.learn(batch)
+                trained.append(((loader.current.epoch, loader.current.step, batch.tolist()), loader.state_dict()))
+    assert said == []
+    return trained
+
+
+@pytest.mark.parametrize("counts_by", ["track", "advance"])
+@pytest.mark.parametrize("make", [lambda: plain(16), lambda: torch.utils.data.DataLoader(Counting(), 4)])
+def test_a_prefetcher_that_looks_at_the_loader_as_it_is_made_resumes_from_every_step(run, make, counts_by):
+    whole = prefetched(run, make, counts_by)
+    assert len(whole) == 12
+    for done, (_, state) in enumerate(whole, 1):
+        assert [one for one, _ in prefetched(run, make, counts_by, state)] == [one for one, _ in whole[done:]]
+        assert ledger.open(run).verify() == []
+
+
+def test_the_saved_epoch_is_not_repeated_in_silence(run):
+    with ledger.record(plain(16), run) as loader:
+        first = take(loader, 4)
+        state = loader.state_dict()
+    with ledger.record(plain(16), run) as loader:
+        loader.load_state_dict(state)
+        loader.set_epoch(0)
+        assert list(loader) == []
+        with pytest.warns(ledger.LedgerWarning, match="starts that whole epoch again"):
+            loader.set_epoch(0)
+        assert [got.indices for got in take(loader, 4)] == [got.indices for got in first]
+
+
+def test_a_look_before_the_loop_spares_it_the_empty_pass(run):
+    with ledger.record(plain(16), run) as loader:
+        whole = [(batch.tolist(), loader.state_dict()) for _ in range(2) for batch in loader]
+    for done, (_, state) in enumerate(whole, 1):
+        with ledger.record(plain(16), run) as loader:
+            loader.load_state_dict(state)
+            next(iter(loader), None)
+            passes = []
+            for epoch in range(loader.epoch, 2):
+                loader.set_epoch(epoch)
+                passes.append([batch.tolist() for batch in loader])
+        assert all(passes)
+        assert list(itertools.chain(*passes)) == [batch for batch, _ in whole[done:]]
