@@ -38,7 +38,7 @@ def _memory(bit_generator: Any) -> memoryview | None:
         return None
     view = memoryview((ctypes.c_char * _MT_BYTES).from_address(bit_generator.ctypes.state_address)).cast("B")
     state = bit_generator.state["state"]
-    return view if bytes(view) == np.append(state["key"], state["pos"]).astype(np.uint32).tobytes() else None
+    return view if bytes(view) == np.append(state["key"], np.uint32(state["pos"])).tobytes() else None
 
 
 def save_rng() -> Saved:

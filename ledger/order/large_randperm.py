@@ -22,7 +22,7 @@ _OPENING = 65_536
 """Lookups below this offset start no table. So a peek costs none, and workers are mostly forked before there is one."""
 _SHARE = 32
 """Arithmetic gives at most this part of the order, which bounds its memory at about a byte for each sample."""
-_KNOWN_TORCH = (2, 6), (2, 14)
+_KNOWN_TORCH = (2, 6), (2, 16)
 """The first and the last version that are known to shuffle forward right up to `SIZE_LIMIT`."""
 _TRIAL = 20_000, 2**63 + 2**33 + 12345
 """A size at which torch starts no OpenMP threads, and a seed that shows which of its bits count."""

@@ -33,6 +33,7 @@ def test_the_library(good, bad, cause):
     assert os.listdir() == []
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # as outside pytest
 @pytest.mark.parametrize(("bad", "cause"), BAD_PATHS)
 def test_the_commands(good, bad, cause, capsys):
     alone = [[name, bad] for name in ("summary", "seen", "spikes", "verify", "report", "recover")]

@@ -270,6 +270,7 @@ class SlowShutdown:
         sleep(0.3)
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
+torch.__version__ = "2.13.0"  # an unknown one waits for its table
 torch.randperm, sys.slow = shuffle_past_the_end, SlowShutdown()
 LargeRandperm(2**22, 0).at(np.array([2**21 if int(sys.argv[1]) else 100_000]))
 """
