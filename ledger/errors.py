@@ -1,6 +1,8 @@
 """The one error, the one warning, and the usual ways to raise them."""
 
 import errno
+import functools
+import logging
 import operator
 import os
 import sys
@@ -31,11 +33,32 @@ class LedgerWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    """Warn at the first line outside this package."""
+    """Warn at the first line outside this package.
+
+    Many libraries turn off all warnings as they are imported. Ours then go to the log, since they may be the only sign
+    that a resume is not exact.
+    """
     level, frame = 2, sys._getframe(1)
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, LedgerWarning, stacklevel=level)
+    if _is_ignored_with_all_others(message):
+        _log_once(message)
+
+
+def _is_ignored_with_all_others(message: str) -> bool:
+    """Whether the filter that applies ignores it, and none does so by naming our category or its words."""
+    matching = [
+        (action, text is not None or category is LedgerWarning)
+        for action, text, category, module, line in list(warnings.filters)
+        if issubclass(LedgerWarning, category) and not (module or line) and (text is None or text.match(message))
+    ]
+    return matching[:1] == [("ignore", False)] and ("ignore", True) not in matching
+
+
+@functools.lru_cache(maxsize=256)
+def _log_once(message: str) -> None:
+    logging.getLogger("ledger").warning("LedgerWarning: %s", message)
 
 
 def check_int(name: str, value: Any, least: int = 0) -> int:

@@ -78,7 +78,7 @@ class SamplerProgress:
 
 @dataclass(frozen=True)
 class SavedOrdering:
-    """What a framework did to the order of the latest pass. `ledger.order.dealing.Ordering` explains the fields."""
+    """What the job did to the order of the latest pass. `ledger.order.dealing.Ordering` explains the fields."""
 
     shuffle_seed: int | None
     reshuffle_seed: int | None
@@ -86,6 +86,7 @@ class SavedOrdering:
     generators: dict[str, str]
     epoch: Count | None
     first_epoch: Count
+    per_rank: bool = False
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,10 @@ from torch.utils.data import DataLoader
 
 from ledger.errors import LedgerError
 from ledger.format.extras import keys_in
+from ledger.loader import refusals
 from ledger.loader.fetch import Fetcher
 from ledger.loader.load_errors import of_both_kinds
-from ledger.loader.passes import Pass
+from ledger.loader.passes import Pass, PassOrigin
 from ledger.loader.session import Session
 from ledger.loader.subclass_fetch import Unpaired
 from ledger.order import seeds
@@ -84,6 +85,8 @@ class LoaderIterator(Iterator[Any]):
                 raise queue.error from queue.error.__cause__
             self._finished = True
             session.apply(session.tracker.exhaust, one)
+            if one.origin is PassOrigin.RESUMED and not (one.counted or one.pending):
+                raise refusals.nothing_left(one.start.epoch) from None
             raise
         except Unpaired as error:
             queue.requeue()

@@ -4,15 +4,12 @@ A model on the CPU, or a mixup, draws from the same ones. Without this, a job un
 job's batches and still end with other weights.
 """
 
-from contextlib import suppress
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, RandomSampler
 
-from ledger.order import generators
-from ledger.order.copies import CannotCopy, detached
-from ledger.order.epochs import tell_epoch
+from ledger.order.sampler_reader import draw_as_plain
 from ledger.order.wrapping import layers, named_shard
 
 
@@ -23,13 +20,7 @@ def draw_for_workers(loader: DataLoader[Any], is_first_pass: bool) -> None:
 
 
 def draw_for_sampler(sampler: Any, epoch: int) -> dict[str, str]:
-    """Draw what the sampler would, by starting a copy of it. Returns the earlier states of the generators used."""
+    """Draw for a sampler whose order the framework leaves to the global generators. Returns their earlier states."""
     if isinstance(layers(sampler)[-1], RandomSampler) or named_shard(sampler) is not None:
         return {}
-    before = generators.as_texts()
-    with suppress(CannotCopy):
-        copy = detached(sampler)
-        tell_epoch(copy, epoch, every_layer=True)
-        next(iter(copy), None)
-    after = generators.as_texts()
-    return {name: state for name, state in before.items() if state != after.get(name)}
+    return draw_as_plain(sampler, epoch)

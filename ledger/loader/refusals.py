@@ -100,3 +100,11 @@ def cannot_skip_read_ahead() -> LedgerError:
         "Batches that were read ahead are on their way to the loop and cannot be called back. "
         "Call skip before the pass starts, such as right after load_state_dict."
     )
+
+
+def nothing_left(epoch: int) -> StopIteration:
+    """It ends a `for` loop like any other. Only a script that calls `next` itself gets to see it."""
+    return StopIteration(
+        f"The state was saved after the last batch of epoch {epoch}, so the first pass after the load is empty. To use "
+        "that pass up, call next(iter(loader), None) after the load, and before you read loader.epoch."
+    )

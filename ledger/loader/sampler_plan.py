@@ -14,6 +14,7 @@ from ledger.errors import LedgerError, warn
 from ledger.format.states import BatchLayout, Origin, SamplerProgress, SavedOrdering, SavedRest, State
 from ledger.loader import checkpoint, compatibility, joining
 from ledger.loader.fixed_settings import FixedSettings
+from ledger.loader.index_watch import IndexWatch
 from ledger.loader.options import Options, with_present_dataset
 from ledger.loader.order_check import check_epoch_so_far
 from ledger.loader.plan import Resumption, Start
@@ -60,6 +61,7 @@ class SamplerPlan(RecordingPlan):
         super().__init__(options, named_shard(adapter.sampler), adapter.generator)
         self.keys, self.sampler = options.keys, adapter.sampler
         self._fixed_settings = FixedSettings(options.sampler)
+        self.index_watch = IndexWatch(options)
         self._options, self._adapter = options, adapter
         self.splits_unasked = adapter.split is None and self.shard_spec.named is None and options.group is None
         self.adapts = options.adapts is not None
@@ -77,6 +79,7 @@ class SamplerPlan(RecordingPlan):
     def batches(self, start: Position) -> Iterator[BatchInfo]:
         if start.phase == "done":
             return iter(())
+        self.index_watch.check_unchanged()
         self.orderings.begin(start)
         order = self._adapter.order(self._key(start, self.seed))
         if start.order is not None:
@@ -174,7 +177,13 @@ class SamplerPlan(RecordingPlan):
     def join(self, recording: Recording) -> None:
         super().join(recording)
         key = PassKey(0, recording.shard, recording.seed, 0, self.orderings.coming)
-        self._adapter.start(key, lambda mine: recording.coordinator.gather_and_decide("start-up", lambda: mine, _alike))
+
+        def is_alike(mine: str) -> bool:
+            return bool(recording.coordinator.gather_and_decide("start-up", lambda: mine, _alike))
+
+        self._adapter.start(key, is_alike)
+        self.orderings.amend(per_rank=self._adapter.draws_per_rank(key, is_alike))
+        self.index_watch.compare_ranks(is_alike)
         if not self._adapter.is_repeatable(key):
             warn(
                 f"{type(self.sampler).__name__} gives another order each time that it is run from the same state. The "
@@ -207,6 +216,7 @@ class SamplerPlan(RecordingPlan):
             )
         self._adapter = self._adapter.follow_dataset(new.adapter)
         self._options, self.keys = dataclasses.replace(new, adapter=self._adapter), new.keys
+        self.index_watch.follow_dataset()
         return True
 
     def deal(self, dealing: Dealing, start: Position) -> bool:
@@ -282,6 +292,8 @@ class SamplerPlan(RecordingPlan):
         def adopt() -> None:
             self.use_seed(seed)
             self.orderings.restore(position, key.ordering)
+            if saved.shape.splits_itself and saved.origin is not None:  # a checkpoint may reseed the ranks
+                self.orderings.amend(per_rank=key.ordering.per_rank)
             self._adapted = _Adapted(position.passes, saved.rest, rest) if saved.rest else None
             resumed.adopt()
 

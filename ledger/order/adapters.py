@@ -133,6 +133,10 @@ class SamplerAdapter(ABC):
         """At start-up, on every rank. `is_alike` tells whether all ranks pass it the same value."""
         return
 
+    def draws_per_rank(self, key: PassKey, is_alike: Callable[[str], bool]) -> bool:
+        """At start-up, on every rank: the value for `Ordering.per_rank`."""
+        return False
+
     def splits_itself(self, shard: Shard) -> bool:
         return False
 

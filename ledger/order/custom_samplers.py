@@ -10,7 +10,8 @@ import numpy as np
 from torch.utils.data import DistributedSampler
 from xxhash import xxh3_64_hexdigest
 
-from ledger.errors import DataChanged, LedgerError
+from ledger.errors import DataChanged, LedgerError, warn
+from ledger.order import own_parts, seeds
 from ledger.order.adapters import PassKey, Probe, Resumed, SamplerAdapter
 from ledger.order.batches import Shard
 from ledger.order.copies import can_copy, counters, detached
@@ -34,6 +35,8 @@ class CustomSampler(SamplerAdapter):
     _counted: tuple[PassKey, int] | None = None
     _memory: SamplerMemory | None = None
     _examined = _counts_samples = False
+    _probed = Probe(None)
+    _has_fixed_part: bool | None = None
 
     def splits_itself(self, shard: Shard) -> bool:
         return shard.world_size > 1 and not self.split
@@ -42,10 +45,35 @@ class CustomSampler(SamplerAdapter):
         # A sampler that splits itself may rely on a generator that its user seeded for each rank.
         own = own_generators(self.sampler) if self.splits_itself(key.shard) else []
         own_seed = own[0].initial_seed() if own else key.seed
-        gives_batches = self.batch_size is None
+        gives_batches, seed = self.batch_size is None, key.seed
+        if key.ordering.per_rank and self.splits_itself(key.shard) and self._keeps_its_part(key):
+            seed = seeds.derive(seed, seeds.RANK, key.shard.rank)
         return SamplerReader(
-            self.sampler, gives_batches, self.dataset_length, key.epoch, key.seed, own_seed, self.index_of, key.ordering
+            self.sampler, gives_batches, self.dataset_length, key.epoch, seed, own_seed, self.index_of, key.ordering
         )
+
+    def _keeps_its_part(self, key: PassKey) -> bool:
+        if self._has_fixed_part is None:
+            first = PassKey(0, key.shard, 0)  # the same in every launch
+            self._has_fixed_part = can_copy(self.sampler) and own_parts.has_fixed_part(self._reader(first))
+        return self._has_fixed_part
+
+    def draws_per_rank(self, key: PassKey, is_alike: Callable[[str], bool]) -> bool:
+        probed = self._probed
+        if not self.splits_itself(key.shard):
+            return False
+        if is_alike(own_parts.state_of_generators(self.sampler, key.epoch) if probed.follows_seed else ""):
+            return False
+        if is_alike(str(probed.start)):  # start-up has warned that all ranks get the same samples
+            return False
+        if not self._keeps_its_part(key):
+            warn(
+                f"{type(self.sampler).__name__} picks its samples with global generators that differ from rank to rank "
+                "in this job. The ledger seeds them alike, so that the ranks can share one shuffle. If the sampler "
+                "counts on a seed for each rank, give it a `generator` of its own, seeded with the rank. If it does "
+                "not, seed the ranks alike before the first batch."
+            )
+        return True
 
     def deal(self, dealing: Dealing) -> None:
         super().deal(dealing)
@@ -146,7 +174,8 @@ class CustomSampler(SamplerAdapter):
                 break
         else:  # counted, since a ragged sampler's length is often an estimate
             length = self.batching.per_rank(items, 1)
-        return Probe(length, start, start != self._start(key._replace(seed=key.seed + 1)))
+        self._probed = Probe(length, start, start != self._start(key._replace(seed=key.seed + 1)))
+        return self._probed
 
     def start(self, key: PassKey, is_alike: Callable[[str], bool]) -> None:
         if stateful_layer(self.sampler) is not None:

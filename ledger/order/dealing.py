@@ -12,7 +12,8 @@ OwnPart = Callable[[Any, Callable[[Any], bool]], Any]
 
 @dataclass(frozen=True)
 class Ordering:
-    """What a framework does to a sampler's order. A state holds that of its pass, so any loader can finish it."""
+    """What the job or its framework does to a sampler's order. A state holds that of its pass, so any loader can
+    finish it."""
 
     shuffle_seed: int | None = None
     """A `RandomSampler` shuffles with this plus the epoch, as Accelerate's seedable sampler does."""
@@ -26,6 +27,8 @@ class Ordering:
     """The framework's epoch, for a loader that it goes through several times in one."""
     first_epoch: int = 0
     """The number that the framework gives the sampler for epoch 0. Keras counts from 1."""
+    per_rank: bool = False
+    """Whether the sampler splits itself, and draws from global generators that differ among the job's ranks."""
 
     def told(self, epoch: int) -> int:
         """What the sampler is told in that epoch of the loader."""

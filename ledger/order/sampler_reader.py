@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -15,7 +15,7 @@ from ledger.arrays import Ints
 from ledger.errors import LedgerError
 from ledger.order import generators, seeds
 from ledger.order.batches import Items
-from ledger.order.copies import detached
+from ledger.order.copies import CannotCopy, detached
 from ledger.order.dealing import Ordering
 from ledger.order.epochs import tell_epoch
 from ledger.order.wrapping import layers
@@ -46,6 +46,17 @@ class Blocks(Protocol):
 def own_generators(sampler: Any) -> list[torch.Generator]:
     found = (getattr(one, "generator", None) for one in layers(sampler))
     return [generator for generator in found if isinstance(generator, torch.Generator)]
+
+
+def draw_as_plain(sampler: Any, epoch: int) -> dict[str, str]:
+    """Draw what the sampler would, by starting a copy of it. Returns the earlier states of the generators used."""
+    before = generators.as_texts()
+    with suppress(CannotCopy):
+        copy = detached(sampler)
+        tell_epoch(copy, epoch, every_layer=True)
+        next(iter(copy), None)
+    after = generators.as_texts()
+    return {name: state for name, state in before.items() if state != after.get(name)}
 
 
 @dataclass

@@ -6,6 +6,7 @@ from xxhash import xxh3_64_intdigest
 
 # What a seed is for. Released runs depend on these numbers.
 BATCH, EPOCH, SAMPLE, COLLATE, MODEL, SAMPLER, WORKERS, SHUFFLE, FETCH, HELD, HANDOVER, LOADER, REPEAT = range(13)
+RANK = 13
 
 _TUPLE = struct.Struct("<QQqq")
 _WORD = 2**64 - 1

@@ -59,6 +59,16 @@ def files(run):
     return {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
 
 
+@contextmanager
+def told():
+    """The ledger's warnings in the block, once that has ended."""
+    said = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", ledger.LedgerWarning)
+        yield said
+    said += [str(one.message) for one in caught if one.category is ledger.LedgerWarning]
+
+
 def seat():
     return (dist.get_world_size(), dist.get_rank()) if dist.is_initialized() else (1, 0)
 

@@ -302,3 +302,17 @@ def test_set_order_gives_a_batch_of_an_earlier_epoch_as_it_was(run):
         loader.set_epoch(0)
         loader.set_order([1])
         assert [batch.tolist() for batch in loader] == first[1:]
+
+
+def test_a_look_at_a_finished_epoch_stops_with_a_remedy_that_works(run):
+    with ledger.record(plain(8), run) as loader:
+        take(loader, 2)
+        state = loader.state_dict()
+    with ledger.record(plain(8), run) as loader:
+        loader.load_state_dict(state)
+        with pytest.raises(StopIteration, match=r"call next\(iter\(loader\), None\) after the load"):
+            next(iter(loader))
+        loader.load_state_dict(state)
+        next(iter(loader), None)
+        assert len(next(iter(loader))) == 4
+        assert [batch.tolist() for batch in loader] == oracle([1], 8)

@@ -1,7 +1,10 @@
-"""`logging` says at info level what was resumed, and from where."""
+"""`logging` says at info level what was resumed, and from where. It also gets warnings that would be lost."""
 
 import logging
+import warnings
 from logging.handlers import BufferingHandler
+
+import pytest
 
 import ledger
 from tests.helpers.loops import launch, plain, take, train
@@ -56,3 +59,24 @@ def test_a_replay_names_its_steps(run):
         assert len(take(second)) == 3
     assert message.startswith("Resumed the replay of steps 0 to 4 of attempt 0 of run ")
     assert message.endswith(" at step 2.")
+
+
+@pytest.mark.parametrize(
+    ("filters", "is_logged"),
+    [
+        ([{}], True),
+        ([{"category": UserWarning}], True),
+        ([{"category": ledger.LedgerWarning}], False),
+        ([{"category": ledger.LedgerWarning}, {}], False),
+        ([{"message": ".*has a history"}, {}], False),
+        ([{"message": ".*other words"}, {}], True),
+    ],
+)
+def test_a_warning_that_is_turned_off_with_all_others_goes_to_the_log(run, caplog, filters, is_logged):
+    with warnings.catch_warnings(record=True) as shown:
+        for one in filters:
+            warnings.filterwarnings("ignore", **one)
+        for _ in range(3):
+            with ledger.record(plain(), run) as loader:
+                list(loader)
+    assert (shown, ["has a history" in line for line in caplog.messages]) == ([], [True] * is_logged)

@@ -1,8 +1,6 @@
 """Warnings about loops that take batches and do not train on them, and silence for healthy ones."""
 
 import itertools
-import warnings
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -11,7 +9,7 @@ from hypothesis import strategies as st
 from tqdm import tqdm
 
 import ledger
-from tests.helpers.loops import indices, oracle, plain, refusal, take
+from tests.helpers.loops import indices, oracle, plain, refusal, take, told
 
 sizes = st.integers(33, 80)
 few = settings(max_examples=6)
@@ -27,15 +25,6 @@ class Model:
         if step:
             self.optimizer.step()
             self.optimizer.zero_grad()
-
-
-@contextmanager
-def told():
-    said = []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", ledger.LedgerWarning)
-        yield said
-    said += [str(one.message) for one in caught if one.category is ledger.LedgerWarning]
 
 
 def ahead(batches, depth):

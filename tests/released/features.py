@@ -77,6 +77,15 @@ class Remembering(Sampler):
         return iter([(at * 3 + self.epochs * 7) % len(KEYS) for at in range(14)])
 
 
+class OwnPart(Sampler):
+    def __init__(self):
+        self.num_replicas, self.rank = seat()
+        torch.manual_seed(self.rank)
+
+    def __iter__(self):
+        return (2 * at + self.rank for at in torch.randperm(12).tolist())
+
+
 class RememberingWithState(Remembering):
     def state_dict(self):
         return {"epochs": self.epochs}
@@ -192,6 +201,7 @@ CASES = {
     "sampler-items": Case(lambda: sampled(Scaled(), Scales), {"index_of": lambda item: item[0]}),
     "sampler-memory": Case(lambda: DataLoader(Data(), 3, sampler=Remembering())),
     "sampler-state": Case(lambda: DataLoader(Data(), 3, sampler=RememberingWithState())),
+    "own-parts": Case(lambda: DataLoader(Data(), 3, sampler=OwnPart()), ranks=2),
     "large-order": Case(lambda: sampled(range(5_000_000))),
     "table-rows": Case(table),
     "subset": Case(lambda: sampled(torch.utils.data.Subset(Data(), range(40, 5, -1)))),
