@@ -6,6 +6,7 @@ the steps of any optimizer. The second is not enough, since a gradient scaler sk
 
 import inspect
 import itertools
+import traceback
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -59,8 +60,13 @@ class _Optimizers:
         self.steps = 0
         self.last_step: dict[int, int] = {}
         """By the id of each optimizer, `steps` after its latest."""
-        self.has_scaler = False
+        self._is_scaled: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+        """Whether a gradient scaler made the optimizer's first step. Not by id, since a new one may get an old id."""
         self._hook: Any = None
+
+    @property
+    def has_scaler(self) -> bool:
+        return any(list(self._is_scaled.values()))
 
     def start(self) -> None:
         self._hook = self._hook or register_optimizer_step_post_hook(self._stepped)
@@ -68,19 +74,18 @@ class _Optimizers:
     def stop(self) -> None:
         if self._hook is not None:
             self._hook.remove()
-        self._hook, self.has_scaler = None, False
+        self._hook = None
+        self._is_scaled.clear()
         self.last_step.clear()
 
     def _stepped(self, optimizer: Any, *_: Any) -> None:
         if torch.compiler.is_compiling():  # a counter would make it compile the step anew each time
             return
-        if id(optimizer) not in self.last_step:
+        if optimizer not in self._is_scaled:
             if len(self.last_step) > _MOST_OPTIMIZERS:
                 self.last_step.clear()
-            frame = inspect.currentframe()
-            while frame is not None:
-                self.has_scaler |= "scaler" in frame.f_code.co_filename.rpartition("/")[2]
-                frame = frame.f_back
+            files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
+            self._is_scaled[optimizer] = any("scaler" in file.rpartition("/")[2] for file in files)
         self.last_step[id(optimizer)] = self.steps = self.steps + 1
 
     def since(self, steps: int) -> set[int]:

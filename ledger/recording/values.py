@@ -61,13 +61,20 @@ def capture(name: str, value: Any, samples: int, dropped: tuple[int, ...] = ()) 
         raise LedgerError(f"log({name}=...) needs a plain tensor of real numbers. For a DTensor, use to_local().")
     if value.is_cpu:
         return Value(text, per_sample, _float64(value))
-    if value.device.type != getattr(torch.accelerator.current_accelerator(), "type", None):
+    if value.device.type != _accelerator_type():
         # Torch has no events for such a device, as for XLA's, so this has to wait for it.
         return Value(text, per_sample, _float64(value.detach().cpu()))
     copy = value.detach().to("cpu", non_blocking=True)
     event = torch.Event(value.device)
     event.record(torch.accelerator.current_stream(value.device))
     return Value(text, per_sample, copy, event)
+
+
+def _accelerator_type() -> str | None:
+    try:
+        return getattr(torch.accelerator.current_accelerator(), "type", None)
+    except RuntimeError:  # how torch 2.6 says that there is none
+        return None
 
 
 def _length(value: Any) -> int | None:

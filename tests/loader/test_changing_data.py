@@ -327,7 +327,7 @@ def recut_each_epoch(rank, path, workers):
                 received.append([])
                 for batch in itertools.islice(batches, len(loader)):
                     received[-1] += batch[: len(batch) - loader.current.padding]
-        assert len(said) == 3
+        assert [one.category for one in said].count(ledger.LedgerWarning) == 3
     return received, states
 
 

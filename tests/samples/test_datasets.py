@@ -63,7 +63,8 @@ class Augmented(Dataset):
 
 def augmented(size, workers=0, batch_size=4):
     parts = ConcatDataset([Augmented(1) for _ in range(size)])
-    return plain(Subset(parts, range(size)), batch_size, num_workers=workers)
+    context = "fork" if workers else None  # a closure cannot be pickled
+    return plain(Subset(parts, range(size)), batch_size, num_workers=workers, multiprocessing_context=context)
 
 
 @few

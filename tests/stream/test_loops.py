@@ -5,6 +5,7 @@ import random
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -375,7 +376,7 @@ def test_check():
     assert ledger.check(Job(Packs).loader, exclude=["0/1"], key_of=lambda one: one["__key__"])
     unseeded = ledger.check(lambda: DataLoader(Plain(lambda: random.Random().sample(range(99), 99)), 4), key_of=int)
     assert "give each shuffle a seed" in unseeded.findings[0]
-    unsplit = ledger.check(lambda: DataLoader(Plain(lambda: range(99)), 4, num_workers=2), key_of=int)
+    unsplit = ledger.check(lambda: DataLoader(Plain(partial(range, 99)), 4, num_workers=2), key_of=int)
     assert "split itself among the workers" in unsplit.findings[0]
 
 
