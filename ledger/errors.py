@@ -5,6 +5,7 @@ import functools
 import logging
 import operator
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -42,18 +43,22 @@ def warn(message: str) -> None:
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, LedgerWarning, stacklevel=level)
-    if _is_ignored_with_all_others(message):
+    if _is_ignored_with_all_others(message, frame.f_globals.get("__name__", "")):
         _log_once(message)
 
 
-def _is_ignored_with_all_others(message: str) -> bool:
+def _is_ignored_with_all_others(message: str, module: str) -> bool:
     """Whether the filter that applies ignores it, and none does so by naming our category or its words."""
     matching = [
-        (action, text is not None or category is LedgerWarning)
-        for action, text, category, module, line in list(warnings.filters)
-        if issubclass(LedgerWarning, category) and not (module or line) and (text is None or text.match(message))
+        (action, category is LedgerWarning or not _fits(words, ""))
+        for action, words, category, modules, line in list(warnings.filters)
+        if issubclass(LedgerWarning, category) and _fits(words, message) and _fits(modules, module) and not line
     ]
     return matching[:1] == [("ignore", False)] and ("ignore", True) not in matching
+
+
+def _fits(pattern: re.Pattern[str] | str | None, text: str) -> bool:
+    return pattern is None or bool(re.match(pattern, text))
 
 
 @functools.lru_cache(maxsize=256)

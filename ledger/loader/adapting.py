@@ -34,8 +34,8 @@ class _Survey(NamedTuple):
     has_saved_paths: bool
     """Whether the dataset's files are those that the state has as its keys."""
     gives_once: bool
-    numbers_its_own: bool
-    """Whether the rank seems to have its own numbers for the samples."""
+    gives_all: bool
+    """Whether the sampler splits itself, and yet gives this rank every index."""
 
 
 class _Found(NamedTuple):
@@ -68,7 +68,7 @@ def adapt(plan: SamplerPlan, branching: Branching, saved: State, present: State)
             seems_to_have_grown=not is_new_dataset or plan.has_only_grown(saved),
             has_saved_paths=is_new_dataset and plan.has_paths_of(saved),
             gives_once=once is not None,
-            numbers_its_own=once == present.dataset_length or plan.index_watch.differs_among_ranks,
+            gives_all=once == present.dataset_length and present.shape.splits_itself,
         )
 
     def decide(offers: Sequence[_Survey]) -> _Found:
@@ -132,9 +132,9 @@ def _find(branching: Branching, saved: State, present: State, survey: _Survey) -
         if (count := epoch_so_far.count_had(history, position)) is None:
             sentence += " The record lacks part of the epoch, so the batches are taken to be as large as they were."
         return _Found(keeps_indices, None, sentence, count)
-    if survey.numbers_its_own and present.shape.splits_itself:
+    if survey.gives_all or any(one.ranks_differ and one.shape.splits_itself for one in (saved, present)):
         raise LedgerError(
-            f"{sentence} Every rank's sampler gives all the indices, or its dataset has a list of indices of its own. "
+            f"{sentence} Every rank's sampler gives all the indices, or the ranks' lists of samples differ. "
             f"So an index may not say which sample was had. Finish the epoch as it began, or "
             f"{epoch_so_far.BETWEEN_EPOCHS}."
         )

@@ -43,8 +43,9 @@ def would_lose_epoch(restored: Position, epoch: int) -> LedgerError:
     lost = "the rest of that epoch" if restored.phase == "under way" else "that epoch"
     return LedgerError(
         f"The state resumes epoch {restored.epoch} at batch {restored.batch}, and set_epoch({epoch}) "
-        f"would lose {lost}. Loop over range(loader.epoch, ...). A loop that cuts its epochs short "
-        f"calls set_epoch with the next epoch before it saves. {OWN_EPOCHS}"
+        f"would lose {lost}. Loop over range(loader.epoch, ...), and if you count from 1, call set_epoch(1) before the "
+        f"load. A loop that cuts its epochs short calls set_epoch with the next epoch before it saves. "
+        f"{OWN_EPOCHS}"
     )
 
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any, Literal, NamedTuple
 
+import torch
 from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
@@ -13,8 +14,8 @@ from ledger.arrays import Ints
 from ledger.errors import LedgerError, warn
 from ledger.format.states import BatchLayout, Origin, SamplerProgress, SavedOrdering, SavedRest, State
 from ledger.loader import checkpoint, compatibility, joining
+from ledger.loader.dataset_watch import DatasetWatch
 from ledger.loader.fixed_settings import FixedSettings
-from ledger.loader.index_watch import IndexWatch
 from ledger.loader.options import Options, with_present_dataset
 from ledger.loader.order_check import check_epoch_so_far
 from ledger.loader.plan import Resumption, Start
@@ -61,12 +62,14 @@ class SamplerPlan(RecordingPlan):
         super().__init__(options, named_shard(adapter.sampler), adapter.generator)
         self.keys, self.sampler = options.keys, adapter.sampler
         self._fixed_settings = FixedSettings(options.sampler)
-        self.index_watch = IndexWatch(options)
+        self.dataset_watch = DatasetWatch(options)
         self._options, self._adapter = options, adapter
         self.splits_unasked = adapter.split is None and self.shard_spec.named is None and options.group is None
         self.adapts = options.adapts is not None
         self._adapted: _Adapted | None = None
         self._dealing: Dealing | None = None
+        self._seed_at_start_up: int | None = None
+        """Of torch's global generator, until the first pass."""
         if options.dealing is not None:
             self.deal(options.dealing, self.first_position)
 
@@ -79,7 +82,7 @@ class SamplerPlan(RecordingPlan):
     def batches(self, start: Position) -> Iterator[BatchInfo]:
         if start.phase == "done":
             return iter(())
-        self.index_watch.check_unchanged()
+        self.dataset_watch.check_unchanged()
         self.orderings.begin(start)
         order = self._adapter.order(self._key(start, self.seed))
         if start.order is not None:
@@ -183,12 +186,28 @@ class SamplerPlan(RecordingPlan):
 
         self._adapter.start(key, is_alike)
         self.orderings.amend(per_rank=self._adapter.draws_per_rank(key, is_alike))
-        self.index_watch.compare_ranks(is_alike)
+        self._seed_at_start_up = torch.initial_seed()
+        if recording.shard.world_size > 1:
+            self.dataset_watch.compare_ranks(
+                lambda mine: recording.coordinator.gather_and_decide("start-up", lambda: mine, _differing),
+                self.splits_unasked,
+            )
         if not self._adapter.is_repeatable(key):
             warn(
                 f"{type(self.sampler).__name__} gives another order each time that it is run from the same state. The "
                 "record will be true, but a resume is refused within an epoch and starts the orders anew between "
                 "epochs. Let it draw from a seed, from set_epoch's number or from the global generators."
+            )
+
+    def warn_of_ranks(self, start: Position) -> None:
+        """As a plain loop starts a pass: say where the ranks may not share the data as they do in the plain job."""
+        self.dataset_watch.warn_of_split()
+        earlier, self._seed_at_start_up = self._seed_at_start_up, None
+        is_reseeded = earlier not in (None, torch.initial_seed()) and not start.serial
+        if is_reseeded and self._adapter.shuffles_parts_alike(self._epoch_key(start)):
+            warn(
+                f"The ranks' generators were alike at ledger.record, so {type(self.sampler).__name__} shuffles each "
+                "rank's part in the same way. The job has been seeded again since. Seed it before ledger.record."
             )
 
     def check_unchanged(self) -> None:
@@ -216,7 +235,7 @@ class SamplerPlan(RecordingPlan):
             )
         self._adapter = self._adapter.follow_dataset(new.adapter)
         self._options, self.keys = dataclasses.replace(new, adapter=self._adapter), new.keys
-        self.index_watch.follow_dataset()
+        self.dataset_watch.follow_dataset()
         return True
 
     def deal(self, dealing: Dealing, start: Position) -> bool:
@@ -262,6 +281,7 @@ class SamplerPlan(RecordingPlan):
             sampler_progress=UNSET if progress is None else SamplerProgress(**asdict(progress)),
             ordering=UNSET if ordering == Ordering() else SavedOrdering(**asdict(ordering)),
             rest=adapted.saved if adapted else UNSET,
+            ranks_differ=self.dataset_watch.differs_among_ranks or UNSET,
             steps_per_epoch=-(-batches // self.accumulate) if batches else None,
         )
 
@@ -338,3 +358,7 @@ class SamplerPlan(RecordingPlan):
 
 def _alike(offers: list[Any]) -> bool:
     return len(set(offers)) == 1
+
+
+def _differing(offers: list[dict[str, str]]) -> list[str]:
+    return sorted(name for name in set().union(*offers) if not _alike([offer.get(name) for offer in offers]))

@@ -17,6 +17,7 @@ from ledger.loader.passes import Flow, Mode, ModeEvent, Pass
 from ledger.loader.plan import Plan, Resumption, Start
 from ledger.loader.readahead import ReadAhead, Track
 from ledger.loader.resume_log import log_resume
+from ledger.loader.sampler_plan import SamplerPlan
 from ledger.loader.stream_plan import StreamPlan
 from ledger.loader.stream_resume import StreamLoading
 from ledger.loader.tracker import PassTracker
@@ -187,6 +188,8 @@ class Session:
             if self.plan.adapts:
                 self._follow_dataset(after)
         self.plan.check_unchanged()
+        if isinstance(self.plan, SamplerPlan) and self.tracker.mode is not Mode.FRAMEWORK:
+            self.plan.warn_of_ranks(self.tracker.position)
         return self.tracker.open(after)
 
     def poll(self, one: Pass) -> None:

@@ -137,6 +137,10 @@ class SamplerAdapter(ABC):
         """At start-up, on every rank: the value for `Ordering.per_rank`."""
         return False
 
+    def shuffles_parts_alike(self, key: PassKey) -> bool:
+        """Whether each rank has a fixed part of the data, and the ledger's one seed shuffles them all."""
+        return False
+
     def splits_itself(self, shard: Shard) -> bool:
         return False
 

@@ -139,7 +139,8 @@ class BuiltinSampler(SamplerAdapter):
         if shard.world_size > 1 and self.split is False and not self._distributed:
             raise LedgerError(
                 "shard=False says that the sampler splits itself, and a plain shuffle= loader gives every rank "
-                "the whole dataset. Leave shard= out to have it split."
+                "all of its dataset. If that is the whole data, pass shard=True to have it split. If it is only this "
+                "rank's part, build it whole, or pass local=True with a directory and a state for each rank."
             )
 
 

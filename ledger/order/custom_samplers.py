@@ -58,6 +58,9 @@ class CustomSampler(SamplerAdapter):
             self._has_fixed_part = can_copy(self.sampler) and own_parts.has_fixed_part(self._reader(first))
         return self._has_fixed_part
 
+    def shuffles_parts_alike(self, key: PassKey) -> bool:
+        return self._probed.follows_seed and not key.ordering.per_rank and self._keeps_its_part(key)
+
     def draws_per_rank(self, key: PassKey, is_alike: Callable[[str], bool]) -> bool:
         probed = self._probed
         if not self.splits_itself(key.shard):

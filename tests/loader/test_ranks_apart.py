@@ -1,12 +1,13 @@
 """Jobs whose ranks shuffle with seeds of their own, and datasets in which an index names no fixed sample."""
 
+import itertools
 import json
 import random
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, Subset
+from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, Subset, TensorDataset
 
 import ledger
 from tests.helpers.loops import refusal, seat, told
@@ -71,6 +72,86 @@ def test_ranks_that_share_a_shuffle_keep_one_seed(crews, run, apart):
     assert ["differ from rank to rank" in message for message in said] == [True] * len(apart)
 
 
+def seeded_late(rank, path):
+    torch.manual_seed(0)
+    source = DataLoader(range(SIZE), 6, sampler=Shuffling("torch", True))
+    with told() as said, ledger.record(source, path, shard=False) as loader:
+        torch.manual_seed(1 + rank)
+        list(loader), list(loader)
+    return said
+
+
+def test_ranks_that_are_seeded_apart_too_late_are_told(crews, run):
+    for [said] in crews(2, seeded_late, run):
+        assert "Seed it before ledger.record" in said
+
+
+class Files:
+    def __init__(self, numbers, root="/data"):
+        self.files = [f"{root}/{number}.png" for number in numbers]
+
+    def __len__(self):
+        return len(self.files)
+
+    def __getitem__(self, index):
+        return int(self.files[index].rpartition("/")[2][:-4])
+
+
+class Opaque:
+    def __init__(self, numbers):
+        self.look_up = numbers.__getitem__
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return self.look_up(index)
+
+
+def pairs(numbers):
+    return TensorDataset(torch.tensor(numbers)[:, None].float(), torch.zeros(len(numbers)))
+
+
+def on_own_disk(numbers):
+    return Files(numbers, f"/disk{seat()[1]}")
+
+
+def without_sampler(rank, path, make, is_part, state=None, count=None, **options):
+    data = make(range(rank, 16, 2) if is_part else range(8))
+    path = path / str(rank) if options.get("local") else path
+    with told() as said, ledger.record(DataLoader(data, 2, collate_fn=list), path, **options) as loader:
+        if state:
+            loader.load_state_dict(state[rank])
+        got = [sample for batch in itertools.islice(loader, count) for sample in batch]
+        state = loader.state_dict()
+    return said, got, state
+
+
+@pytest.mark.parametrize("make", [list, np.array, pairs, on_own_disk, Opaque])
+def test_a_dataset_that_may_be_split_already_is_not_split_again_in_silence(crews, tmp_path, make):
+    for [said], *_ in crews(2, without_sampler, tmp_path / "parts", make, True):
+        assert ("cannot tell whether" if make is Opaque else "datasets differ in") in said
+    for said, *_ in crews(2, without_sampler, tmp_path / "whole", make, False):
+        assert len(said) == (make is Opaque)
+    assert [said for said, *_ in crews(2, without_sampler, tmp_path / "asked", make, False, shard=True)] == [[], []]
+
+
+def test_ranks_that_keep_their_parts_record_and_resume_on_their_own(crews, run):
+    before = crews(2, without_sampler, run, Files, True, count=2, local=True)
+    after = crews(2, without_sampler, run, Files, True, [state for *_, state in before], local=True)
+    for rank, (first, rest) in enumerate(zip(before, after, strict=True)):
+        assert (first[0] + rest[0], first[1] + rest[1]) == ([], list(range(rank, 16, 2)))
+
+
+def test_files_that_the_loop_shuffles_are_warned_of(run):
+    data = Files(range(8))
+    with ledger.record(DataLoader(data, 2), run) as loader:
+        list(loader)
+        data.files.reverse()
+        with pytest.warns(ledger.LedgerWarning, match=r"\(Files.files\) has changed"):
+            list(loader)
+
+
 class LookedUp:
     def __init__(self, indices):
         self.indices = indices
@@ -103,14 +184,14 @@ def looked_up(rank, path, state=None, **options):
 def test_a_list_of_indices_that_differs_among_the_ranks_is_warned_of_and_not_adapted(crews, run, tmp_path):
     for _, _, [said] in (ranks := crews(2, looked_up, run)):
         assert "(LookedUp.indices) differs from rank to rank" in said
-    for message in crews(3, looked_up, run, ranks[0][1], resume="adapt"):
-        assert "a list of indices of its own" in message
+    for message in (one for size in (3, 1) for one in crews(size, looked_up, run, ranks[0][1], resume="adapt")):
+        assert "lists of samples differ" in message
     for got, _, said in crews(2, looked_up, tmp_path / "keyed", key_of=str):
         assert ([keys for _, keys in got], said) == ([list(map(str, batch)) for batch, _ in got], [])
 
 
 @pytest.mark.parametrize("kind", [list, np.array, torch.tensor])
-@pytest.mark.parametrize("make", [LookedUp, lambda indices: Subset(range(24), indices)])
+@pytest.mark.parametrize("make", [LookedUp, lambda _: LookedUp(None), lambda indices: Subset(range(24), indices)])
 def test_a_list_of_indices_that_is_drawn_anew_is_warned_of_once(run, make, kind):
     data = make(range(24))
     with told() as said, ledger.record(DataLoader(data, 8), run) as loader:
@@ -126,9 +207,9 @@ def test_a_list_that_follows_the_datasets_epoch_is_not_warned_of(run):
             self.indices = np.roll(np.arange(24), epoch)
 
     data, got = Turning(range(24)), []
-    with ledger.record(DataLoader(data, 8), run) as loader:
+    with ledger.record(DataLoader(ConcatDataset([data]), 8), run) as loader:
         for epoch in range(2):
             data.set_epoch(epoch)
             got += [batch.tolist() for batch in loader]
-    with ledger.replay(DataLoader(Turning(range(24)), 8), run) as replayed:
+    with ledger.replay(DataLoader(ConcatDataset([Turning(range(24))]), 8), run) as replayed:
         assert [batch.tolist() for batch in replayed.forever()] == got

@@ -66,6 +66,8 @@ def test_a_replay_names_its_steps(run):
     [
         ([{}], True),
         ([{"category": UserWarning}], True),
+        ([{"module": __name__}], True),
+        ([{"message": ".*"}], True),
         ([{"category": ledger.LedgerWarning}], False),
         ([{"category": ledger.LedgerWarning}, {}], False),
         ([{"message": ".*has a history"}, {}], False),
