@@ -446,7 +446,7 @@ def with_data_of_its_own(rank, path):
 
 
 def test_ranks_that_may_each_have_a_dataset_of_their_own_are_refused(crews, run):
-    assert all("may have a dataset of its own" in message for message in crews(2, with_data_of_its_own, run))
+    assert all("gives all the indices" in message for message in crews(2, with_data_of_its_own, run))
 
 
 def in_order(path, data, state=None, count=None, **options):
