@@ -34,7 +34,7 @@ class Crews:
                 pipe.send((function, args, kwargs))
             while waiting := [pipe for pipe in pipes if pipe not in results]:
                 ready = wait(waiting, _DEADLINE)
-                assert ready, f"ranks {[pipes.index(pipe) for pipe in waiting]} missed their deadline"
+                assert ready, f"the ranks missed their deadline\n{self._crews[processes][1].stacks()}"
                 for pipe in ready:
                     sound, results[pipe] = pipe.recv()
                     assert sound, f"rank {pipes.index(pipe)} raised:\n{results[pipe]}"

@@ -7,6 +7,7 @@ import faulthandler
 import multiprocessing
 import os
 import pickle
+import signal
 import tempfile
 import time
 import traceback
@@ -35,10 +36,11 @@ FORKS.set_forkserver_preload(
 
 # torch looks up the name of each store connection's address. All are local, and a slow resolver costs 5 s each.
 NO_DNS = {"RES_OPTIONS": "attempts:0"}
+_SHOW_STACKS = signal.SIGXCPU  # no test has another use for it
 
 
-def _rank_main(folder, rank, world_size, function, args, deadline, join):
-    faulthandler.dump_traceback_later(deadline - 1)
+def _rank_main(folder, rank, world_size, function, args, join):
+    faulthandler.register(_SHOW_STACKS, os.open(f"{folder}/{rank}.stacks", os.O_WRONLY | os.O_CREAT))
     multiprocessing.set_start_method("fork", force=True)  # for the loaders' workers
     torch.set_num_threads(1)
     os.environ |= NO_DNS | {"GLOO_SOCKET_IFNAME": "lo", "LOCAL_WORLD_SIZE": str(world_size)}
@@ -71,7 +73,7 @@ class Ranks:
     def __init__(self, world_size, function, *args, deadline=90, join=True, context=FORKS):
         self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self._end = time.monotonic() + deadline
-        job = world_size, function, args, deadline, join
+        job = world_size, function, args, join
         self.processes = [
             context.Process(target=_rank_main, args=(self._folder.name, rank, *job)) for rank in range(world_size)
         ]
@@ -104,8 +106,17 @@ class Ranks:
 
     def wait_for(self, condition):
         while not condition():
-            assert time.monotonic() < self._end, "the ranks missed their deadline"
+            assert time.monotonic() < self._end, f"the ranks missed their deadline\n{self.stacks()}"
             time.sleep(0.01)
+
+    def stacks(self):
+        """Where each rank's threads stand."""
+        for process in self.processes:
+            if process.is_alive():
+                os.kill(process.pid, _SHOW_STACKS)
+        time.sleep(1)
+        files = sorted(Path(self._folder.name).glob("*.stacks"))
+        return "\n".join(f"rank {file.stem}:\n{file.read_text()}" for file in files)
 
     def results(self, may_die=False):
         """What each rank returned; None for one that was killed, if `may_die`."""
