@@ -47,9 +47,15 @@ class Together:
 
 def end_group(group: dist.ProcessGroup | None) -> None:
     """The caller must not keep it: a forked worker that collects it as garbage waits for threads that it lacks."""
-    if group is not None:
-        with suppress(ValueError, RuntimeError, AssertionError):  # the job has destroyed all its groups already
-            dist.destroy_process_group(group)
+    if group is None:
+        return
+    with suppress(ValueError, RuntimeError, AssertionError):  # the job has destroyed all its groups already
+        dist.destroy_process_group(group)
+    # Whichever of the two goes last waits for gloo's threads, and those may need the GIL to free a tensor. The backend
+    # lets go of the GIL for that, and the group does not in every version of torch.
+    backend = group._get_backend(torch.device("cpu"))  # noqa: SLF001
+    del group
+    del backend
 
 
 def _apart(how: str) -> LedgerError:
