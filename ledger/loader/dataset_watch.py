@@ -1,6 +1,6 @@
 """Warning when an index may not name one sample: the ranks have different datasets, or the loop reorders one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from ledger.errors import warn
 from ledger.loader.options import Options
@@ -25,20 +25,15 @@ class DatasetWatch:
 
     def compare_ranks(self, differing: Callable[[dict[str, str]], list[str]], splits_unasked: bool) -> None:
         """At start-up, on every rank. `differing` gives the names whose values are not the same on all."""
-        options, marks = self._options, dict[str, str]()
-        for one in glimpses(options.dataset).values():
-            name = f"{one.name}{'*' * one.names_samples}"
-            marks[name] = marks.get(name, "") + one.entries
-        if options.rows:
-            marks["its rows"] = options.rows[0] + options.rows[1]
-        others = differing(marks)
-        naming = [name.removesuffix("*") for name in others if name.endswith("*")]
+        options, seen = self._options, glimpses(self._options.dataset).values()
+        naming = differing(_by_name((one.name, one.names) for one in seen))
         self.differs_among_ranks = bool(naming)
-        if splits_unasked and (others or not (marks or options.keys)):
-            names = ", ".join(name.removesuffix("*") for name in others)
-            sign = (
-                f"the ranks' datasets differ in {names}" if others else "it cannot tell whether they all have the same"
-            )
+        rows = [("its rows", "".join(options.rows or ()))]
+        others = differing(_by_name([*((one.name, one.entries) for one in seen), *rows])) if splits_unasked else []
+        can_tell = options.rows or (options.keys and options.keys.given) or any(one.is_telling for one in seen)
+        if splits_unasked and (others or not can_tell):
+            sign = "it cannot tell whether they all have the same"
+            sign = f"the ranks' datasets differ in {', '.join(others)}" if others else sign
             self._doubt_of_split = (
                 f"This loader has no sampler for several ranks, so the ledger splits its dataset among them, and "
                 f"{sign}. If each rank holds only its own part, most samples are not trained on. {_WHOLE_DATASET}"
@@ -68,7 +63,7 @@ class DatasetWatch:
         changed = {
             one.name
             for place, one in self._lists.items()
-            if not one.may_follow_epoch and before.get(place, one).entries != one.entries
+            if not one.may_follow_epoch and before.get(place, one).names != one.names
         }
         if changed:
             self._has_changed = True
@@ -77,3 +72,12 @@ class DatasetWatch:
                 "name another sample. A resume or a replay is then exact only if your script makes that list as it "
                 f"was. Draw it from the epoch's number, or save it with the checkpoint. {_RECORD_KEYS}"
             )
+
+
+def _by_name(hashes: Iterable[tuple[str, str | None]]) -> dict[str, str]:
+    """The parts of a dataset may have lists of one name."""
+    joined: dict[str, str] = {}
+    for name, value in hashes:
+        if value:
+            joined[name] = joined.get(name, "") + value
+    return joined

@@ -181,8 +181,8 @@ def with_present_dataset(options: Options) -> Options:
     adapter = adapt_sampler(old.sampler, length, old.batch_size, old.drop_last, old.split, excluded, old.index_of)
     if old.each_once and not adapter.each_once:
         raise LedgerError(
-            f"The dataset now has {length} samples, and its {type(old.sampler).__name__} was built for "
-            f"{old.dataset_length}. Take state = loader.state_dict(), call ledger.record again on a DataLoader with a "
+            f"The dataset now has {length} samples, and its {type(old.sampler).__name__} was built for another "
+            "number. Take state = loader.state_dict(), call ledger.record again on a DataLoader with a "
             "new sampler, and load the state into that."
         )
     adapter.dealing = old.dealing

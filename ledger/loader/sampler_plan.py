@@ -20,6 +20,7 @@ from ledger.loader.options import Options, with_present_dataset
 from ledger.loader.order_check import check_epoch_so_far
 from ledger.loader.plan import Resumption, Start
 from ledger.loader.recording_plan import RecordingPlan
+from ledger.loader.sampler_watch import SamplerWatch
 from ledger.loader.startup_info import startup_info
 from ledger.order import seeds
 from ledger.order.adapters import PassKey, SamplerAdapter
@@ -62,7 +63,7 @@ class SamplerPlan(RecordingPlan):
         super().__init__(options, named_shard(adapter.sampler), adapter.generator)
         self.keys, self.sampler = options.keys, adapter.sampler
         self._fixed_settings = FixedSettings(options.sampler)
-        self.dataset_watch = DatasetWatch(options)
+        self.dataset_watch, self._sampler_watch = DatasetWatch(options), SamplerWatch(adapter.sampler)
         self._options, self._adapter = options, adapter
         self.splits_unasked = adapter.split is None and self.shard_spec.named is None and options.group is None
         self.adapts = options.adapts is not None
@@ -89,7 +90,10 @@ class SamplerPlan(RecordingPlan):
             batches = reordered(order, start.order)[start.offset :]
             return self._seeded(((batch.number, batch) for batch in batches), start)
         fingerprint = start.fingerprint if start.phase == "under way" else None
-        return self._seeded(enumerate(order.batches(start.offset, fingerprint), start.batch), start)
+        coming = order.batches(start.offset, fingerprint)
+        if not self._adapter.each_once:  # it is one of the user's own
+            coming = self._sampler_watch.during(coming)
+        return self._seeded(enumerate(coming, start.batch), start)
 
     def _key(self, position: Position, seed: int) -> PassKey:
         """The key to the order that the pass at `position` takes its batches from. `set_order` can name another

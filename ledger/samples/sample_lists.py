@@ -4,30 +4,34 @@ If such a list changes, or differs among the ranks, the same index names differe
 tell, since that could open files which the workers must open for themselves. So all this is a guess.
 """
 
+import itertools
+import math
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import Subset, TensorDataset
+from torch.utils.data import ConcatDataset, TensorDataset
 from xxhash import xxh3_64_hexdigest
 
-from ledger.samples.parts import parts_of
-
 _INDICES = re.compile(r"(^|_)(indices|indexes|index|idxs?|inds|order|perm|permutation)$")
-_MOST_ENTRIES = _MOST_PARTS = 64
+_MOST_ENTRIES = _MOST_HOLDERS = 64
 _MOST_FIELDS = 8
 
 
 class Glimpse(NamedTuple):
-    """A hash of some entries of one list."""
+    """Hashes of some entries of one list."""
 
     name: str
     entries: str
-    names_samples: bool
-    """Whether it holds indices or text, such as paths. Other lists may be labels, or a cache."""
+    names: str | None
+    """Of what names each sample, if the list holds indices or text. Paths are without the folder that they share,
+    since that may differ from node to node."""
+    is_telling: bool
+    """Whether datasets with the same list are likely to have the same samples. Labels and indices do not show that."""
     may_follow_epoch: bool
     """Whether its dataset has a `set_epoch`."""
 
@@ -35,31 +39,48 @@ class Glimpse(NamedTuple):
 def glimpses(dataset: Any, only_naming: bool = False) -> dict[tuple[int, str], Glimpse]:
     """Those of the lists that have an entry for each sample, or are named like a list of indices."""
     found = {}
-    for number, holder in enumerate([dataset] * (type(dataset) is Subset) + parts_of(dataset)[:_MOST_PARTS]):
-        has_epoch, length = hasattr(holder, "set_epoch") or hasattr(dataset, "set_epoch"), _length(holder)
+    for number, holder in enumerate(itertools.islice(_holders(dataset), _MOST_HOLDERS)):
+        has_epoch = hasattr(holder, "set_epoch") or hasattr(dataset, "set_epoch")
         for attribute, values in _lists_in(holder):
-            is_named = bool(_INDICES.search(attribute))
-            if not (is_named or len(values) == length) or not (first := _plain(values[0])):
-                continue
-            names_samples = isinstance(first[0], (str, int) if is_named else str)
-            if names_samples or not only_naming:
-                name, entries = f"{type(holder).__name__}{attribute and '.'}{attribute}", _hashed(values, names_samples)
-                found[number, attribute] = Glimpse(name, entries, names_samples, has_epoch)
+            with suppress(Exception):  # a guess must not end a job, whatever the list holds
+                if glimpse := _glimpse(holder, attribute, values, has_epoch, only_naming):
+                    found[number, attribute] = glimpse
     return found
 
 
-def _length(holder: Any) -> int | None:
-    try:
-        return len(holder)
-    except (TypeError, NotImplementedError):  # what a Subset picks from needs none
+def _holders(dataset: Any) -> Iterator[Any]:
+    """The dataset and those that it wraps."""
+    yield dataset
+    members = getattr(dataset, "__dict__", {})
+    for inner in dataset.datasets if isinstance(dataset, ConcatDataset) else [members.get("dataset")]:
+        if inner is not None:
+            yield from _holders(inner)
+
+
+def _glimpse(holder: Any, attribute: str, values: Any, has_epoch: bool, only_naming: bool) -> Glimpse | None:
+    has_indices = bool(_INDICES.search(attribute))
+    if not (has_indices or len(values) == len(holder)) or not (first := _plain(values[0])):
         return None
-
-
-def _hashed(values: Any, only_names: bool) -> str:
-    """Beside a name, an entry may hold fields that loading changes."""
+    has_text = isinstance(first[0], str)
+    is_naming = has_text or (has_indices and isinstance(first[0], int))
+    if only_naming and not is_naming:
+        return None
     count = min(len(values), _MOST_ENTRIES)
-    entries = [_plain(values[place * len(values) // count])[: 1 if only_names else None] for place in range(count)]
-    return xxh3_64_hexdigest(ascii((len(values), entries)).encode())
+    entries = [_plain(values[place * len(values) // count]) for place in range(count)]
+    names = [str(entry[0]) for entry in entries if entry]  # the other fields may be ones that loading changes
+    folder = os.path.commonprefix(names).rfind("/") + 1  # noqa: RUF071 (they need not be paths)
+    is_data = values is holder or isinstance(holder, TensorDataset) or (len(first) > 1 and not has_indices)
+    return Glimpse(
+        name=f"{type(holder).__name__}{attribute and '.'}{attribute}",
+        entries=_hashed(len(values), entries),
+        names=_hashed(len(values), [name[folder:] for name in names]) if is_naming else None,
+        is_telling=has_text or is_data,
+        may_follow_epoch=has_epoch,
+    )
+
+
+def _hashed(*values: Any) -> str:
+    return xxh3_64_hexdigest(ascii(values).encode())
 
 
 def _lists_in(holder: Any) -> Iterator[tuple[str, Any]]:
@@ -78,15 +99,17 @@ def _is_array(value: Any) -> bool:
 
 
 def _plain(entry: Any, depth: int = 2) -> list[Any]:
-    """The entry's first few numbers and texts. A path is cut to its file's name, since the nodes' roots may differ."""
+    """The entry's first few numbers and texts."""
     if isinstance(entry, str | os.PathLike):
-        return [str(entry).rpartition("/")[2][:200]]
+        return [str(entry)[-300:]]
     if isinstance(entry, np.generic):
         return [entry.item()]
     if isinstance(entry, int | float):
         return [entry]
     if _is_array(entry):
-        fields = entry.reshape(-1)[:: max(1, int(np.prod(entry.shape)) // _MOST_FIELDS)][:_MOST_FIELDS].tolist()
+        size = math.prod(entry.shape)
+        places = np.linspace(0, size, min(size, _MOST_FIELDS), endpoint=False, dtype=int)
+        fields = entry[np.unravel_index(places, tuple(entry.shape))].tolist() if entry.ndim else [entry.item()]
     elif type(entry) is dict:
         fields = list(entry.values())[:_MOST_FIELDS]
     else:

@@ -428,7 +428,7 @@ def test_a_sampler_that_was_built_for_the_earlier_length_is_refused_and_the_reme
     with launch.record(run) as loader:
         list(loader)
         launch.keys.extend(named(range(8, 12)))
-        assert "its DistributedSampler was built for 8" in refusal(list, loader)
+        assert "its DistributedSampler was built for another number" in refusal(list, loader)
         assert sorted(keys_in(train(0, run, launch, None, loader.state_dict(), epochs=2)[0])) == sorted(launch.keys)
 
 

@@ -248,3 +248,45 @@ def test_two_loaders_of_one_job_draw_apart_and_each_repeats(tmp_path):
     for one, other in itertools.combinations(streams, 2):
         assert not any(a.indices == b.indices or a.content == b.content for a, b in zip(one, other, strict=True))
     assert job("again") == streams
+
+
+class Switched:
+    """As YOLOX's: it is endless, and gives each index with a flag that the loop turns off."""
+
+    def __init__(self):
+        self.flag = True
+
+    def __iter__(self):
+        return ([(self.flag, (start + at) % 10) for at in range(2)] for start in itertools.count(0, 2))
+
+
+class Items:
+    def __len__(self):
+        return 10
+
+    def __getitem__(self, item):
+        return item
+
+
+def test_a_switch_of_the_sampler_within_a_pass_is_warned_of_and_the_remedy_works(run):
+    def loop(batches, sampler, after_switch=lambda: None):
+        got = []
+        for batch in itertools.islice(batches, 8):
+            got.append(batch)
+            if len(got) == 3:
+                sampler.flag = False
+                after_switch()
+        return got
+
+    def make():
+        return DataLoader(Items(), batch_sampler=Switched(), collate_fn=list)
+
+    due = loop(source := make(), source.batch_sampler)
+    with ledger.record(source := make(), run / "late", index_of=lambda item: item[1]) as loader:
+        with pytest.warns(ledger.LedgerWarning, match="Switched.flag was changed in the middle of a pass"):
+            late = loop(loader.forever(), source.batch_sampler)
+        assert late != due
+    with ledger.record(source := make(), run / "read anew", index_of=lambda item: item[1]) as loader:
+        assert loop(loader.forever(), source.batch_sampler, lambda: loader.load_state_dict(loader.state_dict())) == due
+    with ledger.replay(make(), run / "read anew") as replayed:
+        assert list(replayed.forever()) == due

@@ -99,7 +99,7 @@ class Files:
 
 class Opaque:
     def __init__(self, numbers):
-        self.look_up = numbers.__getitem__
+        self.look_up, self.indices, self.labels = numbers.__getitem__, list(range(8)), [0] * 8
 
     def __len__(self):
         return 8
@@ -112,8 +112,21 @@ def pairs(numbers):
     return TensorDataset(torch.tensor(numbers)[:, None].float(), torch.zeros(len(numbers)))
 
 
-def on_own_disk(numbers):
-    return Files(numbers, f"/disk{seat()[1]}")
+def in_folders(numbers):
+    data = Files(numbers)
+    data.files = [f"/data/case{number}/0.png" for number in numbers]
+    return data
+
+
+def on_own_disk(rank, path):
+    data = Files(range(8), f"/disk{rank}")
+    with told() as said, ledger.record(DataLoader(data, 2, sampler=DistributedSampler(data)), path) as loader:
+        list(loader)
+    return said
+
+
+def test_the_same_files_under_each_nodes_own_root_are_not_warned_of(crews, run):
+    assert crews(2, on_own_disk, run) == [[], []]
 
 
 def without_sampler(rank, path, make, is_part, state=None, count=None, **options):
@@ -127,7 +140,7 @@ def without_sampler(rank, path, make, is_part, state=None, count=None, **options
     return said, got, state
 
 
-@pytest.mark.parametrize("make", [list, np.array, pairs, on_own_disk, Opaque])
+@pytest.mark.parametrize("make", [list, np.array, pairs, Files, in_folders, Opaque])
 def test_a_dataset_that_may_be_split_already_is_not_split_again_in_silence(crews, tmp_path, make):
     for [said], *_ in crews(2, without_sampler, tmp_path / "parts", make, True):
         assert ("cannot tell whether" if make is Opaque else "datasets differ in") in said
