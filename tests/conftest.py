@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from ledger.cli import main
+from ledger.loader import default_seeds
 from ledger.recording.options import OPTIONS
 from tests.helpers.crew import Crews
 from tests.helpers.launcher import Launcher
@@ -14,6 +15,12 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _own_default_seeds():
+    """A loader that an earlier test left open would keep this test's loaders off its seed until it is collected."""
+    default_seeds._in_use.clear()
 
 
 @pytest.fixture

@@ -58,6 +58,14 @@ class Scaled(Data):
         return super().__getitem__(item[0]) * item[1]
 
 
+class LookedUp(Data):
+    def __init__(self):
+        self.indices = list(range(seat()[1], len(KEYS), 2)) * 2
+
+    def __getitem__(self, index):
+        return super().__getitem__(self.indices[index])
+
+
 class Scales(DistributedSampler):
     def __iter__(self):
         return ((index, 1 + (index + self.epoch) % 3) for index in super().__iter__())
@@ -202,6 +210,7 @@ CASES = {
     "sampler-memory": Case(lambda: DataLoader(Data(), 3, sampler=Remembering())),
     "sampler-state": Case(lambda: DataLoader(Data(), 3, sampler=RememberingWithState())),
     "own-parts": Case(lambda: DataLoader(Data(), 3, sampler=OwnPart()), ranks=2),
+    "ranks-differ": Case(lambda: sampled(LookedUp()), {"key_of": lambda sample: KEYS[sample[0]]}, ranks=2),
     "large-order": Case(lambda: sampled(range(5_000_000))),
     "table-rows": Case(table),
     "subset": Case(lambda: sampled(torch.utils.data.Subset(Data(), range(40, 5, -1)))),
