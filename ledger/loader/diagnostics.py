@@ -1,15 +1,20 @@
 """Noticing what is probably a mistake in the user's loop. Nothing here moves the loader."""
 
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
 from ledger.errors import LedgerError, warn
 from ledger.loader.current import EndsStepUse
 from ledger.loader.passes import IN_DOUBT, Commit, Pass
 from ledger.loader.plan import Plan
-from ledger.loader.refusals import OWN_EPOCHS
+from ledger.loader.refusals import FIRST_EPOCH, OWN_EPOCHS
 from ledger.loader.witness import Witness
 from ledger.order.batches import BatchInfo, BatchRow
 from ledger.order.epochs import guess_epoch
 from ledger.order.position import Position
 from ledger.recording.writer import RowWriter
+from ledger.samples.habits import REORDERS
 
 _MARK_EVERY = 16
 LEFT_EARLY = "A pass was left early"
@@ -34,8 +39,26 @@ class Diagnostics:
         self._watches = plan.steerable
         self._saved_at: Position | None = None
         """The position in the latest state."""
+        self._habits: set[str] = set()
+        self.is_reordered = False
+        """Whether `collate_fn` reorders the samples, and that has yet to be said."""
         self._witnessed = -1
         """The serial of the batch that the witness last heard of. A batch whose row failed comes again."""
+
+    def note_habits(self, habits: Iterable[str]) -> None:
+        """Every worker reports them anew."""
+        for habit in habits:
+            if habit not in self._habits:
+                self._habits.add(habit)
+                if habit == REORDERS:
+                    self.is_reordered = True
+                else:
+                    warn(habit)
+
+    def logged_for_reordered(self, values: Mapping[str, Any]) -> None:
+        if any(isinstance(one, Sequence) or math.prod(getattr(one, "shape", ())) > 1 for one in values.values()):
+            self.is_reordered = False
+            warn(REORDERS)
 
     def trust_steps(self) -> None:
         """A framework drives the loader, and its integration checks the optimizer's steps itself."""
@@ -90,6 +113,13 @@ class Diagnostics:
         warn(
             f"The state was saved at the end of epoch {restored.epoch}, and set_epoch({epoch}) goes back to an earlier "
             f"one, so the coming batches may not be those of an unbroken run. {OWN_EPOCHS}"
+        )
+
+    def resumes_in_later_epoch(self, restored: Position, epoch: int) -> None:
+        """That may be meant. Or the loop adds an offset to `loader.epoch`, which has that offset already."""
+        warn(
+            f"The state was saved at the end of epoch {restored.epoch}, and set_epoch({epoch}) passes over the next "
+            f"one, so the coming batches may not be those of an unbroken run. {FIRST_EPOCH}"
         )
 
     def repeats_saved_epoch(self, epoch: int) -> None:

@@ -59,6 +59,8 @@ class LoaderIterator(Iterator[Any]):
         try:
             if facts is not None:
                 _note_facts(one, facts)
+                if facts.habits:
+                    session.note_habits(facts.habits)
             session.apply(session.tracker.deliver, one)
         except BaseException:
             one.queue.requeue()

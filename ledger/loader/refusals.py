@@ -4,6 +4,10 @@ from ledger.errors import LedgerError
 from ledger.order.position import Position
 
 OWN_EPOCHS = "If your loop's epochs are longer or shorter than a pass, leave set_epoch out: each pass is a new epoch."
+FIRST_EPOCH = (
+    "Loop over range(loader.epoch, ...), and give set_epoch those very numbers. If your first is not 0, as with "
+    "set_epoch(epoch + seed), call set_epoch with it before the load."
+)
 
 
 def closed() -> LedgerError:
@@ -43,9 +47,8 @@ def would_lose_epoch(restored: Position, epoch: int) -> LedgerError:
     lost = "the rest of that epoch" if restored.phase == "under way" else "that epoch"
     return LedgerError(
         f"The state resumes epoch {restored.epoch} at batch {restored.batch}, and set_epoch({epoch}) "
-        f"would lose {lost}. Loop over range(loader.epoch, ...), and if you count from 1, call set_epoch(1) before the "
-        f"load. A loop that cuts its epochs short calls set_epoch with the next epoch before it saves. "
-        f"{OWN_EPOCHS}"
+        f"would lose {lost}. {FIRST_EPOCH} A loop that cuts its epochs short "
+        f"calls set_epoch with the next epoch before it saves. {OWN_EPOCHS}"
     )
 
 

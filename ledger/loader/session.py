@@ -203,6 +203,9 @@ class Session:
             if self.writer.waiting:
                 self.apply(self.writer.write_values)
 
+    def note_habits(self, habits: Iterable[str]) -> None:
+        self._diagnostics.note_habits(habits)
+
     def coming_start(self) -> Position:
         """Where a pass would start if it were opened now."""
         peek = self.tracker.peek()
@@ -263,6 +266,8 @@ class Session:
     def log(self, values: Mapping[str, Any]) -> None:
         self._require_open()
         self.apply(self.tracker.log, values)
+        if self._diagnostics.is_reordered:
+            self._diagnostics.logged_for_reordered(values)
 
     def set_epoch(self, epoch: int) -> None:
         if self.plan.steerable and self.tracker.mode is not Mode.FRAMEWORK:

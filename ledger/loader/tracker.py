@@ -478,6 +478,8 @@ class PassTracker:
             raise refusals.would_lose_epoch(restored, epoch)
         if restored is not None and restored.phase == "done" and epoch < restored.epoch:
             self._diagnostics.resumes_in_earlier_epoch(restored, epoch)
+        if restored is not None and restored.phase == "done" and epoch > restored.epoch + 1:
+            self._diagnostics.resumes_in_later_epoch(restored, epoch)
         self._epochs.set(epoch)
 
     def _return_to(self, empty: Pass) -> None:

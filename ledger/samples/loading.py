@@ -1,7 +1,7 @@
 """Loading one batch under its seeds. This is all of the ledger that runs in a worker."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import msgspec
@@ -14,6 +14,7 @@ from ledger.order.batches import BatchInfo
 from ledger.samples.dataset_epoch import DatasetEpoch
 from ledger.samples.digest import digest_of
 from ledger.samples.dropping import collated, without
+from ledger.samples.habits import HabitWatch
 from ledger.samples.held_generators import GeneratorFinder, HeldGenerators
 from ledger.samples.key_of import KeyFinder, encoded
 
@@ -56,6 +57,8 @@ class LoadFacts:
     dataset_epoch: int | None
     is_none: bool
     keys: bytes | None
+    habits: tuple[str, ...] = ()
+    """Warnings from `HabitWatch`."""
 
 
 Loaded = tuple[Any, LoadFacts | None]
@@ -76,6 +79,11 @@ class BatchDataset(Dataset[Loaded]):
     """False where the model draws from the global generators on another thread."""
     key_finder: KeyFinder | None = None
     _finder: GeneratorFinder | None = None
+    _watch: HabitWatch | None = field(init=False)
+    """None once it has seen enough."""
+
+    def __post_init__(self) -> None:
+        self._watch = HabitWatch(self.dataset, self.collate)
 
     def __getitem__(self, request: Request) -> Loaded:
         if request.repeats is not None and self.epoch is not None:
@@ -87,8 +95,12 @@ class BatchDataset(Dataset[Loaded]):
             batch, left_out, keys = self._collated(self.samples(request.items), request)
         else:
             batch, left_out, keys = self._seeded(request, request.seed)
-        if request.hashed or left_out or keys or epoch is not None:
-            return batch, LoadFacts(digest_of(batch) if request.hashed else None, left_out, epoch, batch is None, keys)
+        habits: tuple[str, ...] = ()
+        if (watch := self._watch) is not None:
+            habits, self._watch = watch.take(), watch if watch.batches_left > 0 else None
+        if request.hashed or left_out or keys or epoch is not None or habits:
+            digest = digest_of(batch) if request.hashed else None
+            return batch, LoadFacts(digest, left_out, epoch, batch is None, keys, habits)
         return batch, None
 
     def forget_generators(self) -> None:
@@ -110,7 +122,8 @@ class BatchDataset(Dataset[Loaded]):
             for at in request.repeats[1]:  # also if it can be read now
                 samples[at] = None
         keys = None if self.key_finder is None else self._keys(self.key_finder, samples, count, is_list)
-        batch, left_out = collated(self.collate, samples, count, is_list)
+        collate = self.collate if (watch := self._watch) is None else watch.watching(request.seed is not None)
+        batch, left_out = collated(collate, samples, count, is_list)
         return batch, left_out, None if keys is None else encoded(without(keys, left_out))
 
     def _keys(self, finder: KeyFinder, samples: Any, count: int, is_list: bool) -> SampleKeys:
@@ -134,7 +147,7 @@ class BatchDataset(Dataset[Loaded]):
         try:
             if request.offsets is None:
                 self._seed(seed, held)
-                return self._collated(self.samples(request.items), request)
+                return self._collated(self._seeded_samples(request.items), request)
             samples = self._one_by_one(request.items, request.offsets, seed, finder)
             self._seed(seeds.derive(seed, seeds.COLLATE, request.offsets[0]), held)
             return self._collated(samples, request)
@@ -143,6 +156,12 @@ class BatchDataset(Dataset[Loaded]):
                 held.restore(saved_held)
             if saved is not None:
                 generators.restore_rng(saved)
+
+    def _seeded_samples(self, items: list[Any]) -> Any:
+        if (watch := self._watch) is None:
+            return self.samples(items)
+        with watch.loading():
+            return self.samples(items)
 
     def _seed(self, seed: int, held: HeldGenerators | None) -> None:
         if self.seeds_globals:
@@ -154,7 +173,7 @@ class BatchDataset(Dataset[Loaded]):
         samples = []
         for item, offset in zip(items, offsets, strict=True):
             self._seed(seeds.derive(seed, seeds.SAMPLE, offset), finder.for_samples([item]) if finder else None)
-            loaded = self.samples([item])
+            loaded = self._seeded_samples([item])
             if self.lookup == "one":
                 return loaded
             if self.lookup == "list" or not isinstance(loaded, list) or len(loaded) != 1:

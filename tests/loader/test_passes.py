@@ -316,3 +316,23 @@ def test_a_look_at_a_finished_epoch_stops_with_a_remedy_that_works(run):
         next(iter(loader), None)
         assert len(next(iter(loader))) == 4
         assert [batch.tolist() for batch in loader] == oracle([1], 8)
+
+
+def test_a_seed_that_is_added_to_the_epoch_twice_is_warned_of_and_the_remedy_works(run):
+    def train(state=None):
+        with ledger.record(plain(8), run) as loader:
+            loader.set_epoch(42)
+            if state:
+                loader.load_state_dict(state)
+            for epoch in range(loader.epoch, 42 + 3):
+                loader.set_epoch(epoch)
+                yield from ((batch.tolist(), loader.state_dict()) for batch in loader)
+
+    batches, states = zip(*train(), strict=True)
+    assert list(batches) == oracle([42, 43, 44], 8)
+    for done, state in enumerate(states, 1):
+        assert tuple(batch for batch, _ in train(state)) == batches[done:]
+    with ledger.record(plain(8), run) as loader:
+        loader.load_state_dict(states[1])
+        with pytest.warns(ledger.LedgerWarning, match=r"set_epoch\(84\) passes over the next one"):
+            loader.set_epoch(loader.epoch + 42)
