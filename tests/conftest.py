@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from ledger.cli import main
-from ledger.loader import default_seeds
+from ledger.loader import default_seeds, witness
 from ledger.recording.options import OPTIONS
 from tests.helpers.crew import Crews
 from tests.helpers.launcher import Launcher
@@ -18,8 +18,9 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def _own_default_seeds():
-    """A loader that an earlier test left open would keep this test's loaders off its seed until it is collected."""
+def _no_other_loaders():
+    """A loader that an earlier test left open would change this test's seeds and warnings until it is collected."""
+    witness._witnesses.clear()
     default_seeds._in_use.clear()
 
 

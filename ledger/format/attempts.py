@@ -130,6 +130,8 @@ class Attempt:
     versions: dict[str, str]
     rows: tuple[str, str] | None = None
     """The fingerprints of a `datasets.Dataset`."""
+    listing: str | None = None
+    """A hash of the dataset's own list of samples, from `ledger.samples.sample_lists.listing_of`."""
     seeds_held: bool = False
     """Whether seeding covered the generators that the dataset holds."""
     notes_loading: bool = False

@@ -138,6 +138,8 @@ class State:
     ordering: SavedOrdering | UnsetType = UNSET
     rest: SavedRest | UnsetType = UNSET
     stream: SavedStream | UnsetType = UNSET
+    listing: str | UnsetType = UNSET
+    """As in an attempt."""
     ranks_differ: bool | UnsetType = UNSET
     """Whether the ranks' datasets seemed to have different samples under the same index."""
     if_peek: SavedPosition | UnsetType = UNSET

@@ -33,10 +33,11 @@ class DatasetFingerprint(NamedTuple):
     keys: str | None
     subset: str | None
     rows: tuple[str, str] | None
+    listing: str | None = None
 
 
 def _fingerprint(state: State) -> DatasetFingerprint:
-    return DatasetFingerprint(state.dataset_length, state.keys, state.subset, state.rows or None)
+    return DatasetFingerprint(state.dataset_length, state.keys, state.subset, state.rows or None, state.listing or None)
 
 
 def is_other_dataset(saved: State, present: State) -> bool:
@@ -54,6 +55,12 @@ def doubts(recorded: DatasetFingerprint, present: DatasetFingerprint) -> Iterato
             "The dataset's rows are not stored as they were when it was recorded. If they are in another order, as "
             "after shuffle() with another seed and then map(), the recorded indices name other samples. Use the seed "
             "that it had, or pass keys= with an id for each row, to have that checked."
+        )
+    if recorded.listing and present.listing and recorded.listing != present.listing:
+        yield (
+            "The dataset's list of samples is not the one that was recorded. If it is in another order, as that of "
+            "os.listdir or glob can be, the recorded indices name other samples. Restore that order. In a new run, "
+            "sort the list, or pass it as keys=."
         )
 
 

@@ -20,6 +20,7 @@ from ledger.order.dealing import Dealing
 from ledger.order.wrapping import named_shard
 from ledger.samples.key_of import KeyFinder
 from ledger.samples.keys import Keys, KeysArgument, keys_of, to_indices, unknown_keys
+from ledger.samples.sample_lists import listing_of
 from ledger.samples.selection import rows_of, subset_of
 
 _CHOICES = {
@@ -66,6 +67,8 @@ class Options(CommonOptions):
     keys: Keys | None
     subset: str | None
     rows: tuple[str, str] | None
+    listing: str | None
+    """None if there are keys, which say more."""
     excluded_hash: str | None
     adapts: Naming | None
     """None with resume="exact"."""
@@ -73,6 +76,9 @@ class Options(CommonOptions):
     def rows_for(self, shard: Shard) -> tuple[str, str] | None:
         """The dataset's row fingerprints. None if the sampler splits itself: each rank may have its own dataset."""
         return None if self.adapter.splits_itself(shard) else self.rows
+
+    def listing_for(self, shard: Shard) -> str | None:
+        return None if self.adapter.splits_itself(shard) else self.listing
 
     @property
     def dataset_fingerprint(self) -> tuple[Any, ...]:
@@ -169,6 +175,7 @@ def _read_dataset(dataset: Any, naming: Naming, may_lack: bool) -> tuple[Ints, d
         "keys": keys,
         "subset": subset_of(dataset),
         "rows": rows_of(dataset),
+        "listing": None if keys else listing_of(dataset),
         "excluded_hash": excluded_hash,
     }
 

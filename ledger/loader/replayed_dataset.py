@@ -9,6 +9,7 @@ from ledger.loader.compatibility import DatasetFingerprint
 from ledger.loader.recorded_steps import RecordedSteps
 from ledger.reading.history import History
 from ledger.samples.keys import Keys
+from ledger.samples.sample_lists import listing_of
 from ledger.samples.selection import has_columns_stored_as, rows_of, subset_of
 
 _MOST_LISTED = 6
@@ -28,7 +29,7 @@ def attempt_with(recorded: RecordedSteps, dataset: Any, keys: Keys | None) -> At
     ]
     alike = grown or [one for one in played if one.dataset_length == last.dataset_length]
     # Attempts that agree on their dataset are compared once, since that reads from it.
-    distinct = {(one.keys_fingerprint, one.keys_given, one.subset, one.rows): one for one in alike}
+    distinct = {(one.keys_fingerprint, one.keys_given, one.subset, one.rows, one.listing): one for one in alike}
     try:
         doubts = {doubt for one in distinct.values() for doubt in _compare(one, dataset, keys)}
     except DataChanged as error:
@@ -49,14 +50,17 @@ def check_is_latest(history: History, dataset: Any, keys: Keys | None) -> None:
 
 def _compare(attempt: Attempt, dataset: Any, keys: Keys | None) -> list[str]:
     """Raises if the attempt had another dataset. Returns warnings where that cannot be told."""
-    recorded = DatasetFingerprint(attempt.dataset_length, attempt.keys_fingerprint, attempt.subset, attempt.rows)
+    marks = attempt.keys_fingerprint, attempt.subset, attempt.rows, attempt.listing
+    recorded = DatasetFingerprint(attempt.dataset_length, *marks)
     compatibility.check_length(recorded.length, len(dataset))
     # Keys that were given to `record` say nothing about the paths found in a dataset.
     fingerprint = keys.fingerprint if keys is not None and (keys.given or not attempt.keys_given) else None
     rows = rows_of(dataset)
     if rows and attempt.rows and rows[1] != attempt.rows[1] and has_columns_stored_as(dataset, attempt.rows[1]):
         rows = rows[0], attempt.rows[1]
-    present = DatasetFingerprint(len(dataset), fingerprint, subset_of(dataset), rows)
+    present = DatasetFingerprint(
+        len(dataset), fingerprint, subset_of(dataset), rows, attempt.listing and listing_of(dataset)
+    )
     compatibility.check_dataset(recorded, present)
     return list(compatibility.doubts(recorded, present))
 

@@ -265,6 +265,7 @@ class SamplerPlan(RecordingPlan):
         batches = self.length(position) if adapter.each_once else recording and recording.batches_per_epoch
         key = self._key(position, seed)
         progress, ordering, adapted = adapter.save(key), self.orderings.latest(position), self._adapted_at(position)
+        ranks_differ = self.dataset_watch.differs_among_ranks
         return State(
             origin=origin,
             place=checkpoint.saved_position(position),
@@ -285,7 +286,8 @@ class SamplerPlan(RecordingPlan):
             sampler_progress=UNSET if progress is None else SamplerProgress(**asdict(progress)),
             ordering=UNSET if ordering == Ordering() else SavedOrdering(**asdict(ordering)),
             rest=adapted.saved if adapted else UNSET,
-            ranks_differ=self.dataset_watch.differs_among_ranks or UNSET,
+            listing=UNSET if ranks_differ else options.listing_for(shard) or UNSET,
+            ranks_differ=ranks_differ or UNSET,
             steps_per_epoch=-(-batches // self.accumulate) if batches else None,
         )
 

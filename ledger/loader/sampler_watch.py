@@ -34,7 +34,7 @@ class SamplerWatch:
             self._layers = []
             warn(
                 f"{type(sampler).__name__}.{changed[0]} was changed in the middle of a pass. The ledger reads the "
-                f"sampler up to {BLOCK:,} samples ahead, so the change acts that much later than without the ledger, "
+                f"sampler up to {BLOCK:,} samples ahead, so the change may act later than without the ledger, "
                 "and a resume may differ from an unbroken run. Make the change between two passes. Or follow it with "
                 "loader.load_state_dict(loader.state_dict()) on every rank, in a loop over loader.forever()."
             )

@@ -47,6 +47,10 @@ _CUT_AFTER_SAVE = (
     "A state was saved in epoch {epoch}, and the loop then left that epoch early. A resume from that state goes on "
     "with the batches that were cut off. Call set_epoch with the next epoch before you save."
 )
+_SAVED_WITHIN = (
+    "A state was saved between two optimizer steps on the same batch. It counts that batch as done, so a resume would "
+    "lose the later steps. If the loop cuts each batch into several, save after the last of them."
+)
 _ZIPPED = (
     "This loader's pass was left unfinished when another recorded loader's ended, as under the built-in zip. Their "
     "states then stand in different epochs, and a resume loses most of one. Use ledger.zip(a, b)."
@@ -121,6 +125,7 @@ class Witness:
         self._steps_at_start = self._steps_at_batch = 0
         self._is_whole = self._is_empty = False
         self._stepped_early: set[int] = set()
+        self._steps_at_save = 0
         # How the optimizers' steps have compared with the ledger's.
         self._agreed = self._missed = self._parted_in_a_row = 0
         self._last_step_missed_at: int | None = None
@@ -157,6 +162,8 @@ class Witness:
 
     def _judge_step(self) -> None:
         """Decide whether the step that has just ended was trained on, and whether the optimizer stepped with it."""
+        if self._steps_at_batch < self._steps_at_save < _optimizers.steps:
+            self._judge_save()
         if _optimizers.steps != self._steps_at_batch and not self._stepped_early:
             self._agreed, self._parted_in_a_row = self._agreed + 1, 0
         elif self._has_work():
@@ -175,6 +182,13 @@ class Witness:
             self._has_stepped |= is_own and self.has_stepped
             self._trains = self._worked_in_a_row >= 2 and self._has_stepped
             self._speak()
+
+    def _judge_save(self) -> None:
+        """Optimizers have stepped both before and after a save. That is no fault if another loader fed them."""
+        is_alone = not any(other is not self and other._epoch is not None for other in _witnesses)
+        if is_alone and not (self._has_own_steps() or self._idle_steps):
+            self._suspect(_SAVED_WITHIN)
+            self._say(_SAVED_WITHIN)
 
     def _has_own_steps(self) -> bool:
         """Many steps of one optimizer are another loader's training, between two looks at this one."""
@@ -249,6 +263,7 @@ class Witness:
         self._epoch, self._partner_ended = None, False
 
     def saved(self, is_iterating: bool) -> None:
+        self._steps_at_save = _optimizers.steps
         if self._partner_ended and not is_iterating:
             self._suspect(_ZIPPED)
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import default_collate
 
-from ledger.samples.reordering import is_reordered, traits_of
+from ledger.samples.reordering import traits_of, what_became_of
 from ledger.samples.sample_lists import holders
 
 REORDERS = (
@@ -18,6 +18,10 @@ REORDERS = (
     "order, or only their mean. Or stop sorting: pack_padded_sequence takes enforce_sorted=False."
 )
 """It is due only if the loop logs values for each sample."""
+_THINS = (
+    "collate_fn seems to leave samples out of a batch, and the record has them all the same. Let the dataset return "
+    "None for those, or pass drop_last=True if they are the rest of an epoch."
+)
 _NOT_REPEATED = "So a resume or a replay has the right samples, and may have other random draws."
 _BATCHES_WATCHED = 4
 _MOST_HOLDERS = 64
@@ -27,14 +31,24 @@ class HabitWatch:
     """Each process that loads has one. What it finds are guesses, so its own errors are dropped."""
 
     def __init__(self, dataset: Any, collate: Any) -> None:
-        self.batches_left = _BATCHES_WATCHED
+        self._batches_left, self._size = _BATCHES_WATCHED, 0
+        self._smaller_left = _BATCHES_WATCHED
         self._dataset, self._collate = dataset, collate
         self._found: list[str] = []
+
+    def wants(self, size: int) -> bool:
+        """Whether to watch a batch of that size: the first few, and a few smaller ones, such as an epoch's last."""
+        if self._batches_left:
+            self._batches_left, self._size = self._batches_left - 1, max(size, self._size)
+            return True
+        if size < self._size and self._smaller_left:
+            self._smaller_left -= 1
+            return True
+        return False
 
     def take(self) -> tuple[str, ...]:
         """A batch is done. Returns the warnings that it gave cause for."""
         found, self._found = self._found, []
-        self.batches_left -= 1
         return tuple(found)
 
     @contextmanager
@@ -64,10 +78,11 @@ class HabitWatch:
         def collate(samples: Any) -> Any:
             traits, counts = [], self._counts()
             with suppress(Exception):
-                traits = traits_of(samples) if type(samples) is list else []
+                traits = traits_of(samples) if type(samples) is list and all(one is not None for one in samples) else []
             batch = self._collate(samples)
             with suppress(Exception):
-                self._found += [REORDERS] * (bool(traits) and is_reordered(traits, batch))
+                if verdict := what_became_of(traits, batch):
+                    self._found.append(REORDERS if verdict == "reordered" else _THINS)
             for name, count in self._counts().items() if is_seeded else ():
                 if count > counts.get(name, count):
                     self._found.append(

@@ -79,25 +79,25 @@ class BatchDataset(Dataset[Loaded]):
     """False where the model draws from the global generators on another thread."""
     key_finder: KeyFinder | None = None
     _finder: GeneratorFinder | None = None
-    _watch: HabitWatch | None = field(init=False)
-    """None once it has seen enough."""
+    _habits: HabitWatch = field(init=False)
+    _watch: HabitWatch | None = None
+    """The same, if it watches the batch that is being loaded."""
 
     def __post_init__(self) -> None:
-        self._watch = HabitWatch(self.dataset, self.collate)
+        self._habits = HabitWatch(self.dataset, self.collate)
 
     def __getitem__(self, request: Request) -> Loaded:
         if request.repeats is not None and self.epoch is not None:
             self.epoch.put_in(request.repeats[0])
         epoch = None if self.epoch is None else self.epoch.now()
+        watch = self._watch = self._habits if self._habits.wants(len(request.items)) else None
         if request.repeats is not None and request.repeats[2]:
             batch, left_out, keys = None, tuple(range(len(request.items))), None
         elif request.seed is None:
             batch, left_out, keys = self._collated(self.samples(request.items), request)
         else:
             batch, left_out, keys = self._seeded(request, request.seed)
-        habits: tuple[str, ...] = ()
-        if (watch := self._watch) is not None:
-            habits, self._watch = watch.take(), watch if watch.batches_left > 0 else None
+        habits = () if watch is None else watch.take()
         if request.hashed or left_out or keys or epoch is not None or habits:
             digest = digest_of(batch) if request.hashed else None
             return batch, LoadFacts(digest, left_out, epoch, batch is None, keys, habits)

@@ -1,19 +1,21 @@
-"""Telling whether `collate_fn` has put the samples in another order, as one that sorts them by length does.
+"""Telling whether `collate_fn` has put the samples in another order, as by sorting them, or has left some out.
 
 It is not called a second time to find out, since it may count its calls. Instead, the samples' lengths, labels and
 first tokens are looked for in the batch.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 
 from ledger.samples.fields import fields_of
 
-_MOST_FIELDS = _MOST_TOKENS = 8
+_MOST_FIELDS, _MOST_TOKENS = 16, 8
+Verdict = Literal["reordered", "thinned"]
 Trait = list[tuple[Any, ...]]
 """A few numbers for each sample."""
 
@@ -33,17 +35,30 @@ def traits_of(samples: list[Any]) -> list[Trait]:
     return [trait for trait in traits if len(set(trait)) > 2]
 
 
-def is_reordered(traits: list[Trait], batch: Any) -> bool:
-    """Whether the batch has a trait in another order, and none in the samples' own."""
-    fields = [np.asarray(one) for one in _leaves(batch) if _is_numbers(one) and np.ndim(one) in (1, 2)]
-    pairs = [
-        (trait, list(map(tuple, field.reshape(len(field), -1)[:, : len(trait[0])].tolist())))
-        for trait in traits
-        for field in fields
-        if len(field) == len(trait)
-    ]
-    orders = {trait == rows for trait, rows in pairs if Counter(trait) == Counter(rows)}
-    return orders == {False}
+def what_became_of(traits: list[Trait], batch: Any) -> Verdict | None:
+    """None if the batch has a trait as the samples had it, or has none of them."""
+    verdicts: set[Verdict] = set()
+    for field, trait in itertools.product(_fields(batch, len(traits[0])) if traits else (), traits):
+        rows = [row[: len(trait[0])] for row in field]
+        if rows == trait:
+            return None
+        if len(set(rows)) > 2 and Counter(rows) <= Counter(trait):
+            verdicts.add("reordered" if len(rows) == len(trait) else "thinned")
+    return min(verdicts, default=None)
+
+
+def _fields(batch: Any, count: int) -> list[Trait]:
+    """The first numbers in each row of each field. If the batch is a list of batches, their fields are joined too."""
+
+    def of(part: Any) -> list[Trait]:
+        arrays = (np.asarray(one) for one in _leaves(part) if _is_numbers(one) and np.ndim(one) in (1, 2))
+        rows = (one.reshape(len(one), -1)[:, :_MOST_TOKENS] for one in arrays if 0 < len(one) <= count)
+        return [list(map(tuple, one.tolist())) for one in rows]
+
+    is_nested = type(batch) is list and len(batch) < count and all(isinstance(one, tuple | dict) for one in batch)
+    if not is_nested:
+        return of(batch)
+    return [list(itertools.chain(*parts)) for parts in zip(*map(of, batch), strict=False)]
 
 
 def _is_numbers(value: Any) -> bool:

@@ -115,3 +115,9 @@ def _plain(entry: Any, depth: int = 2) -> list[Any]:
     else:
         fields = entry[:_MOST_FIELDS] if type(entry) in (list, tuple) else ()
     return [one for field in fields for one in _plain(field, depth - 1)] if depth else []
+
+
+def listing_of(dataset: Any) -> str | None:
+    """One hash of the lists that name its samples, for a state and an attempt. So it is part of the format."""
+    names = [one.names for one in glimpses(dataset, only_naming=True).values() if not one.may_follow_epoch]
+    return _hashed(*names) if names else None

@@ -226,3 +226,16 @@ def test_a_list_that_follows_the_datasets_epoch_is_not_warned_of(run):
             got += [batch.tolist() for batch in loader]
     with ledger.replay(DataLoader(ConcatDataset([Turning(range(24))]), 8), run) as replayed:
         assert [batch.tolist() for batch in replayed.forever()] == got
+
+
+def test_files_in_another_order_are_warned_of_in_a_resume_and_a_replay(run):
+    with ledger.record(DataLoader(Files(range(8)), 2), run) as loader:
+        list(itertools.islice(loader, 2))
+        state = loader.state_dict()
+    for data, is_other in (Files(range(8), "/moved"), False), (Files(range(7, -1, -1)), True):
+        with told() as said:
+            with ledger.replay(DataLoader(data, 2), run) as replayed:
+                list(replayed)
+            with ledger.record(DataLoader(data, 2), run) as loader:
+                loader.load_state_dict(state)
+        assert ["is not the one that was recorded" in message for message in said] == [True, True] * is_other

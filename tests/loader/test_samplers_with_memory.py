@@ -206,6 +206,7 @@ class Curriculum:
         self.limit = int(state["limit"])
 
 
+@pytest.mark.filterwarnings("ignore:Curriculum.limit was changed in the middle")
 def test_what_the_job_has_changed_in_a_sampler_comes_back(tmp_path):
     def job(path, count, state=None):
         source, received = loader_of(Curriculum), []

@@ -469,3 +469,15 @@ def test_a_look_before_the_loop_spares_it_the_empty_pass(run):
                 passes.append([batch.tolist() for batch in loader])
         assert all(passes)
         assert list(itertools.chain(*passes)) == [batch for batch, _ in whole[done:]]
+
+
+@pytest.mark.parametrize("saves_after", [0, 1, 2])
+def test_a_save_among_several_steps_on_one_batch_is_warned_of(run, saves_after):
+    model = Model()
+    with told() as said, ledger.record(plain(24, 6), run) as loader:
+        for group in loader:
+            for number, batch in enumerate(group.split(2)):
+                model.learn(batch)
+                if number == saves_after:
+                    loader.state_dict()
+    assert ["between two optimizer steps" in message for message in said] == [True] * (saves_after < 2)

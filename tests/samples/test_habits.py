@@ -105,3 +105,19 @@ class Masks:
 def test_a_collate_fn_that_counts_its_calls_is_warned_of(run):
     [said] = heard(run, Augmented(), Masks(), workers=1)
     assert "counts its calls in calls" in said
+
+
+def in_pairs(samples):
+    """As FastSpeech2's: it sorts a group, cuts it into batches, and drops what is left."""
+    ordered = sorted(samples, key=lambda sample: len(sample[0]))
+    return [with_lengths(ordered[at : at + 2]) for at in range(0, len(ordered) - 1, 2)]
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_a_list_of_batches_is_looked_into(run, drop_last):
+    source = DataLoader(TEXTS * 2 + TEXTS[:5], 8, collate_fn=in_pairs, drop_last=drop_last)
+    with told() as said, ledger.record(source, run) as loader:
+        for _ in loader:
+            loader.log(loss=torch.ones(len(loader.current.indices)))
+    assert "in another order" in said[0]
+    assert ["leave samples out" in message for message in said[1:]] == [True] * (not drop_last)
