@@ -58,9 +58,8 @@ def _compare(attempt: Attempt, dataset: Any, keys: Keys | None) -> list[str]:
     rows = rows_of(dataset)
     if rows and attempt.rows and rows[1] != attempt.rows[1] and has_columns_stored_as(dataset, attempt.rows[1]):
         rows = rows[0], attempt.rows[1]
-    present = DatasetFingerprint(
-        len(dataset), fingerprint, subset_of(dataset), rows, attempt.listing and listing_of(dataset)
-    )
+    listing = attempt.listing and listing_of(dataset)
+    present = DatasetFingerprint(len(dataset), fingerprint, subset_of(dataset), rows, listing)
     compatibility.check_dataset(recorded, present)
     return list(compatibility.doubts(recorded, present))
 

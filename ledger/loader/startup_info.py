@@ -31,7 +31,7 @@ def startup_info(options: Options, shard: Shard, ordering: Ordering, default_see
     facts |= {
         "sampler": adapter.describe(0) + ", shuffled again by the framework" * (ordering.reshuffle_seed is not None),
         "rows": options.rows_for(shard),
-        "listing": options.listing_for(shard),
+        "listing": None if options.key_finder else options.listing_for(shard),  # a replay checks those keys
         "seeds_held": True,
         "notes_loading": True,
         "each_once": adapter.each_once,

@@ -185,7 +185,7 @@ class Witness:
 
     def _judge_save(self) -> None:
         """Optimizers have stepped both before and after a save. That is no fault if another loader fed them."""
-        is_alone = not any(other is not self and other._epoch is not None for other in _witnesses)
+        is_alone = not any(other is not self and other.is_in_pass for other in _witnesses)
         if is_alone and not (self._has_own_steps() or self._idle_steps):
             self._suspect(_SAVED_WITHIN)
             self._say(_SAVED_WITHIN)
@@ -274,6 +274,10 @@ class Witness:
             self._suspect(_STEPS_PART)
         elif missed_at is not None:
             self._missed -= 1
+
+    @property
+    def is_in_pass(self) -> bool:
+        return self._epoch is not None
 
     @property
     def has_stepped(self) -> bool:
