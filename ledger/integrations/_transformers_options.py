@@ -17,7 +17,8 @@ from ledger.integrations._accelerate_dealing import is_stream
 from ledger.integrations._common import replaced
 from ledger.loader.framework import has_num_replicas, recorded_key_of
 
-_meant_for_accelerate: weakref.WeakSet[DataLoader[Any]] = weakref.WeakSet()
+_meant_for_accelerate: weakref.WeakValueDictionary[int, DataLoader[Any]] = weakref.WeakValueDictionary()
+"""By id, since a subclass need not be hashable."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def unprepared(trainer: Trainer, make: Callable[[], DataLoader[Any]], settings: 
 
     def as_it_is(loader: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(loader, DataLoader):
-            _meant_for_accelerate.add(loader)
+            _meant_for_accelerate[id(loader)] = loader
         return loader
 
     with (
@@ -73,7 +74,7 @@ def _collate_without(columns: list[str], collate: Callable[[Any], Any], samples:
 
 def was_prepared(loader: Any) -> bool:
     """Whether the plain Trainer would have given it to Accelerate."""
-    return loader in _meant_for_accelerate
+    return id(loader) in _meant_for_accelerate
 
 
 def options_for(trainer: Trainer, plain: DataLoader[Any], given: dict[str, Any]) -> dict[str, Any]:

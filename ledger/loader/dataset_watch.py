@@ -25,7 +25,7 @@ class DatasetWatch:
 
     def compare_ranks(self, differing: Callable[[dict[str, str]], list[str]], splits_unasked: bool) -> None:
         """At start-up, on every rank. `differing` gives the names whose values are not the same on all."""
-        options, seen = self._options, glimpses(self._options.dataset).values()
+        options, seen = self._options, glimpses(self._options.dataset, only_naming=not splits_unasked).values()
         naming = differing(_by_name((one.name, one.names) for one in seen))
         self.differs_among_ranks = bool(naming)
         rows = [("its rows", "".join(options.rows or ()))]

@@ -1,8 +1,6 @@
 """Noticing what is probably a mistake in the user's loop. Nothing here moves the loader."""
 
-import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable
 
 from ledger.errors import LedgerError, warn
 from ledger.loader.current import EndsStepUse
@@ -13,6 +11,7 @@ from ledger.loader.witness import Witness
 from ledger.order.batches import BatchInfo, BatchRow
 from ledger.order.epochs import guess_epoch
 from ledger.order.position import Position
+from ledger.recording.values import Value
 from ledger.recording.writer import RowWriter
 from ledger.samples.habits import REORDERS
 
@@ -40,7 +39,7 @@ class Diagnostics:
         self._saved_at: Position | None = None
         """The position in the latest state."""
         self._habits: set[str] = set()
-        self.is_reordered = False
+        self._is_reordered = False
         """Whether `collate_fn` reorders the samples, and that has yet to be said."""
         self._witnessed = -1
         """The serial of the batch that the witness last heard of. A batch whose row failed comes again."""
@@ -51,13 +50,13 @@ class Diagnostics:
             if habit not in self._habits:
                 self._habits.add(habit)
                 if habit == REORDERS:
-                    self.is_reordered = True
+                    self._is_reordered = True
                 else:
                     warn(habit)
 
-    def logged_for_reordered(self, values: Mapping[str, Any]) -> None:
-        if any(isinstance(one, Sequence) or math.prod(getattr(one, "shape", ())) > 1 for one in values.values()):
-            self.is_reordered = False
+    def logged(self, values: Iterable[Value]) -> None:
+        if self._is_reordered and any(one.per_sample for one in values):
+            self._is_reordered = False
             warn(REORDERS)
 
     def trust_steps(self) -> None:

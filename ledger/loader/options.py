@@ -73,12 +73,9 @@ class Options(CommonOptions):
     adapts: Naming | None
     """None with resume="exact"."""
 
-    def rows_for(self, shard: Shard) -> tuple[str, str] | None:
-        """The dataset's row fingerprints. None if the sampler splits itself: each rank may have its own dataset."""
-        return None if self.adapter.splits_itself(shard) else self.rows
-
-    def listing_for(self, shard: Shard) -> str | None:
-        return None if self.adapter.splits_itself(shard) else self.listing
+    def common_to(self, shard: Shard) -> tuple[tuple[str, str] | None, str | None]:
+        """`rows` and `listing`. Both are None if the sampler splits itself: each rank may have its own dataset."""
+        return (None, None) if self.adapter.splits_itself(shard) else (self.rows, self.listing)
 
     @property
     def dataset_fingerprint(self) -> tuple[Any, ...]:

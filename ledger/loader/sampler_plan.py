@@ -265,6 +265,7 @@ class SamplerPlan(RecordingPlan):
         batches = self.length(position) if adapter.each_once else recording and recording.batches_per_epoch
         key = self._key(position, seed)
         progress, ordering, adapted = adapter.save(key), self.orderings.latest(position), self._adapted_at(position)
+        rows, listing = options.common_to(shard)
         ranks_differ = self.dataset_watch.differs_among_ranks
         return State(
             origin=origin,
@@ -282,11 +283,11 @@ class SamplerPlan(RecordingPlan):
             subset=options.subset,
             seed=self._seed_for_state(seed),
             sampler=adapter.describe(key.epoch)[:120],
-            rows=options.rows_for(shard) or UNSET,
+            rows=rows or UNSET,
             sampler_progress=UNSET if progress is None else SamplerProgress(**asdict(progress)),
             ordering=UNSET if ordering == Ordering() else SavedOrdering(**asdict(ordering)),
             rest=adapted.saved if adapted else UNSET,
-            listing=UNSET if ranks_differ else options.listing_for(shard) or UNSET,
+            listing=UNSET if ranks_differ else listing or UNSET,
             ranks_differ=ranks_differ or UNSET,
             steps_per_epoch=-(-batches // self.accumulate) if batches else None,
         )

@@ -266,8 +266,6 @@ class Session:
     def log(self, values: Mapping[str, Any]) -> None:
         self._require_open()
         self.apply(self.tracker.log, values)
-        if self._diagnostics.is_reordered:
-            self._diagnostics.logged_for_reordered(values)
 
     def set_epoch(self, epoch: int) -> None:
         if self.plan.steerable and self.tracker.mode is not Mode.FRAMEWORK:

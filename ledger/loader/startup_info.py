@@ -28,10 +28,11 @@ def startup_info(options: Options, shard: Shard, ordering: Ordering, default_see
     }
     settings = {name.replace("_", " "): value for name, value in facts.items()} | adapter.settings()
     settings |= {"exclude": options.excluded_hash, "shard=": splits_itself, "ordering": repr(ordering)}
+    rows, listing = options.common_to(shard)
     facts |= {
         "sampler": adapter.describe(0) + ", shuffled again by the framework" * (ordering.reshuffle_seed is not None),
-        "rows": options.rows_for(shard),
-        "listing": None if options.key_finder else options.listing_for(shard),  # a replay checks those keys
+        "rows": rows,
+        "listing": None if options.key_finder else listing,  # a replay checks those keys
         "seeds_held": True,
         "notes_loading": True,
         "each_once": adapter.each_once,

@@ -437,11 +437,12 @@ class PassTracker:
     def log(self, values: Mapping[str, Any]) -> None:
         if self._received is None:
             raise refusals.nothing_to_log_for()
-        self._writer.log(*self._received, values)
+        logged = self._writer.log(*self._received, values)
         if self._logged[0] is not self._received:
             self._logged = self._received, set()
         self._logged[1].update(values)
         self._keep(CommitEvent.LOG)
+        self._diagnostics.logged(logged)
 
     def save(self) -> None:
         """A state is about to be made."""

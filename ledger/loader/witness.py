@@ -64,13 +64,15 @@ class _Optimizers:
         self.steps = 0
         self.last_step: dict[int, int] = {}
         """By the id of each optimizer, `steps` after its latest."""
-        self._is_scaled: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
-        """Whether a gradient scaler made the optimizer's first step. Not by id, since a new one may get an old id."""
+        # These are weak, since a new optimizer may get an old id, and no sets, since one need not be hashable.
+        self._known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._scaled: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        """Those whose first step a gradient scaler made."""
         self._hook: Any = None
 
     @property
     def has_scaler(self) -> bool:
-        return any(list(self._is_scaled.values()))
+        return bool(self._scaled)
 
     def start(self) -> None:
         self._hook = self._hook or register_optimizer_step_post_hook(self._stepped)
@@ -79,17 +81,20 @@ class _Optimizers:
         if self._hook is not None:
             self._hook.remove()
         self._hook = None
-        self._is_scaled.clear()
+        self._known.clear()
+        self._scaled.clear()
         self.last_step.clear()
 
     def _stepped(self, optimizer: Any, *_: Any) -> None:
         if torch.compiler.is_compiling():  # a counter would make it compile the step anew each time
             return
-        if optimizer not in self._is_scaled:
+        if id(optimizer) not in self._known:
+            self._known[id(optimizer)] = optimizer
             if len(self.last_step) > _MOST_OPTIMIZERS:
                 self.last_step.clear()
             files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
-            self._is_scaled[optimizer] = any("scaler" in file.rpartition("/")[2] for file in files)
+            if any("scaler" in file.rpartition("/")[2] for file in files):
+                self._scaled[id(optimizer)] = optimizer
         self.last_step[id(optimizer)] = self.steps = self.steps + 1
 
     def since(self, steps: int) -> set[int]:

@@ -74,7 +74,7 @@ class CustomSampler(SamplerAdapter):
                 f"{type(self.sampler).__name__} picks its samples with global generators that differ from rank to rank "
                 "in this job. The ledger seeds them alike, so that the ranks can share one shuffle. If the sampler "
                 "counts on a seed for each rank, give it a `generator` of its own, seeded with the rank. If it does "
-                "not, seed the ranks alike before the first batch."
+                "not, seed the ranks alike before ledger.record."
             )
         return True
 

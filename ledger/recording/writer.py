@@ -144,12 +144,13 @@ class RowWriter:
 
     # Logged values.
 
-    def log(self, batch: BatchInfo, row: BatchRow, values: Mapping[str, Any]) -> None:
+    def log(self, batch: BatchInfo, row: BatchRow, values: Mapping[str, Any]) -> list[Value]:
         captured = [capture(name, value, len(batch.indices), batch.dropped) for name, value in values.items()]
         if self.recording is not None:
             fields = row.epoch, row.step, batch.number, row.rank, row.serial
             self.waiting.extend([(fields, value) for value in captured if not value.is_empty])
             self.write_values()
+        return captured
 
     def write_values(self) -> None:
         """Write the waiting values in the order in which they were logged, as far as they have arrived."""

@@ -1,6 +1,5 @@
 """What the first batches show of a dataset and a `collate_fn`, where the record or its seeds cannot follow it."""
 
-import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.sharedctypes import Synchronized
@@ -24,27 +23,26 @@ _THINS = (
 )
 _NOT_REPEATED = "So a resume or a replay has the right samples, and may have other random draws."
 _BATCHES_WATCHED = 4
-_MOST_HOLDERS = 64
 
 
 class HabitWatch:
     """Each process that loads has one. What it finds are guesses, so its own errors are dropped."""
 
-    def __init__(self, dataset: Any, collate: Any) -> None:
+    def __init__(self, dataset: Any, collate: Callable[[Any], Any]) -> None:
         self._batches_left, self._size = _BATCHES_WATCHED, 0
         self._smaller_left = _BATCHES_WATCHED
         self._dataset, self._collate = dataset, collate
         self._found: list[str] = []
+        self.is_on = False
+        """Whether it watches the batch that is being loaded."""
 
-    def wants(self, size: int) -> bool:
-        """Whether to watch a batch of that size: the first few, and a few smaller ones, such as an epoch's last."""
+    def begin(self, size: int) -> None:
+        """A batch of that size is next. It watches the first few, and a few smaller ones, such as an epoch's last."""
+        self.is_on = bool(self._batches_left or (size < self._size and self._smaller_left))
         if self._batches_left:
             self._batches_left, self._size = self._batches_left - 1, max(size, self._size)
-            return True
-        if size < self._size and self._smaller_left:
+        elif self.is_on:
             self._smaller_left -= 1
-            return True
-        return False
 
     def take(self) -> tuple[str, ...]:
         """A batch is done. Returns the warnings that it gave cause for."""
@@ -67,13 +65,15 @@ class HabitWatch:
     def _flags(self) -> dict[tuple[int, str, str], bool]:
         return {
             (number, type(holder).__name__, name): value
-            for number, holder in enumerate(itertools.islice(holders(self._dataset), _MOST_HOLDERS))
+            for number, holder in enumerate(holders(self._dataset))
             for name, value in getattr(holder, "__dict__", {}).copy().items()
             if type(value) is bool
         }
 
     def watching(self, is_seeded: bool) -> Callable[[Any], Any]:
         """`collate_fn`, with a look at what it does."""
+        if self._collate is default_collate:
+            return self._collate
 
         def collate(samples: Any) -> Any:
             traits, counts = [], self._counts()
@@ -91,7 +91,7 @@ class HabitWatch:
                     )
             return batch
 
-        return self._collate if self._collate is default_collate else collate
+        return collate
 
     def _counts(self) -> dict[str, int]:
         members = getattr(getattr(self._collate, "__self__", self._collate), "__dict__", {}).copy()

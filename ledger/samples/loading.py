@@ -79,25 +79,23 @@ class BatchDataset(Dataset[Loaded]):
     """False where the model draws from the global generators on another thread."""
     key_finder: KeyFinder | None = None
     _finder: GeneratorFinder | None = None
-    _habits: HabitWatch = field(init=False)
-    _watch: HabitWatch | None = None
-    """The same, if it watches the batch that is being loaded."""
+    _watch: HabitWatch = field(init=False)
 
     def __post_init__(self) -> None:
-        self._habits = HabitWatch(self.dataset, self.collate)
+        self._watch = HabitWatch(self.dataset, self.collate)
 
     def __getitem__(self, request: Request) -> Loaded:
         if request.repeats is not None and self.epoch is not None:
             self.epoch.put_in(request.repeats[0])
         epoch = None if self.epoch is None else self.epoch.now()
-        watch = self._watch = self._habits if self._habits.wants(len(request.items)) else None
+        self._watch.begin(len(request.items))
         if request.repeats is not None and request.repeats[2]:
             batch, left_out, keys = None, tuple(range(len(request.items))), None
         elif request.seed is None:
             batch, left_out, keys = self._collated(self.samples(request.items), request)
         else:
             batch, left_out, keys = self._seeded(request, request.seed)
-        habits = () if watch is None else watch.take()
+        habits = self._watch.take() if self._watch.is_on else ()
         if request.hashed or left_out or keys or epoch is not None or habits:
             digest = digest_of(batch) if request.hashed else None
             return batch, LoadFacts(digest, left_out, epoch, batch is None, keys, habits)
@@ -122,7 +120,7 @@ class BatchDataset(Dataset[Loaded]):
             for at in request.repeats[1]:  # also if it can be read now
                 samples[at] = None
         keys = None if self.key_finder is None else self._keys(self.key_finder, samples, count, is_list)
-        collate = self.collate if (watch := self._watch) is None else watch.watching(request.seed is not None)
+        collate = self._watch.watching(request.seed is not None) if self._watch.is_on else self.collate
         batch, left_out = collated(collate, samples, count, is_list)
         return batch, left_out, None if keys is None else encoded(without(keys, left_out))
 
@@ -158,9 +156,9 @@ class BatchDataset(Dataset[Loaded]):
                 generators.restore_rng(saved)
 
     def _seeded_samples(self, items: list[Any]) -> Any:
-        if (watch := self._watch) is None:
+        if not self._watch.is_on:
             return self.samples(items)
-        with watch.loading():
+        with self._watch.loading():
             return self.samples(items)
 
     def _seed(self, seed: int, held: HeldGenerators | None) -> None:

@@ -39,7 +39,7 @@ class Glimpse(NamedTuple):
 def glimpses(dataset: Any, only_naming: bool = False) -> dict[tuple[int, str], Glimpse]:
     """Those of the lists that have an entry for each sample, or are named like a list of indices."""
     found = {}
-    for number, holder in enumerate(itertools.islice(holders(dataset), _MOST_HOLDERS)):
+    for number, holder in enumerate(holders(dataset)):
         has_epoch = hasattr(holder, "set_epoch") or hasattr(dataset, "set_epoch")
         for attribute, values in _lists_in(holder):
             with suppress(Exception):  # a guess must not end a job, whatever the list holds
@@ -49,12 +49,16 @@ def glimpses(dataset: Any, only_naming: bool = False) -> dict[tuple[int, str], G
 
 
 def holders(dataset: Any) -> Iterator[Any]:
-    """The dataset and those that it wraps."""
+    """The dataset and the first of those that it wraps."""
+    return itertools.islice(_wrapped_in(dataset), _MOST_HOLDERS)
+
+
+def _wrapped_in(dataset: Any) -> Iterator[Any]:
     yield dataset
     members = getattr(dataset, "__dict__", {})
     for inner in dataset.datasets if isinstance(dataset, ConcatDataset) else [members.get("dataset")]:
         if inner is not None:
-            yield from holders(inner)
+            yield from _wrapped_in(inner)
 
 
 def _glimpse(holder: Any, attribute: str, values: Any, has_epoch: bool, only_naming: bool) -> Glimpse | None:

@@ -21,8 +21,7 @@ from ledger.recording.options import OPTIONS
 from ledger.recording.recovery import recover
 from ledger.recording.spool import Upload
 from tests.helpers.fault_jobs import Job, die, together, wait_until
-from tests.helpers.fuzz_targets import ledger_warnings
-from tests.helpers.loops import Noisy
+from tests.helpers.loops import Noisy, told
 from tests.helpers.lost_batches import named_gaps
 from tests.helpers.ranks import NO_DNS, run_ranks
 from tests.helpers.troubles import freeze, helpers_of, is_running, signal_all
@@ -147,7 +146,7 @@ def test_a_job_that_died_in_start_up_leaves_nothing_in_the_way(s3, url, tmp_path
 
     def launch_on(node):
         monkeypatch.setenv("LEDGER_SPOOL", str(job.directory(node)))
-        with ledger_warnings() as said, record(url, 0, 1) as loader:
+        with told() as said, record(url, 0, 1) as loader:
             if states:
                 loader.load_state_dict(states[-1])
             assert len(list(loader)) == SIZE // STEP

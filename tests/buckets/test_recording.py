@@ -22,8 +22,7 @@ from ledger.loader.mixin import session_of
 from ledger.reading.step import describe_step
 from ledger.recording.options import OPTIONS
 from ledger.recording.spool import Upload
-from tests.helpers.fuzz_targets import ledger_warnings
-from tests.helpers.loops import Noisy
+from tests.helpers.loops import Noisy, told
 from tests.helpers.ranks import Ranks
 from tests.helpers.s3 import KEY, SECRET, hurry
 from tests.helpers.streams import Buffered, Job
@@ -133,7 +132,7 @@ def test_a_stream_resumes_from_a_bucket(url):
 @pytest.mark.parametrize("kind", ["refuses", "hangs"])
 def test_an_outage_is_spooled_and_caught_up(s3, url, run, monkeypatch, kind):
     in_many_files(monkeypatch)
-    with ledger_warnings() as said, ledger.record(plain(), url, seed=1, keys=KEYS) as loader:
+    with told() as said, ledger.record(plain(), url, seed=1, keys=KEYS) as loader:
         batches = loader.forever()
 
         def steps(count):
@@ -154,8 +153,8 @@ def test_an_outage_is_spooled_and_caught_up(s3, url, run, monkeypatch, kind):
         wait_for(lambda: len(said) != 1, "the word that it has caught up")
         steps(3)
     if kind == "refuses":
-        assert "Training goes on" in str(said[0].message)
-        assert "has caught up" in str(said[-1].message)
+        assert "Training goes on" in said[0]
+        assert "has caught up" in said[-1]
     train(run, 75)
     assert answers(url) == answers(run)
     assert len([name for name in s3.names(url) if name.startswith("writers/")]) == 2
@@ -168,13 +167,13 @@ def test_an_outage_that_outlasts_the_job(s3, url, run, tmp_path, monkeypatch, re
     loader = ledger.record(plain(), url, seed=1, keys=KEYS)
     take(loader, 24)
     upload, state = upload_of(loader), loader.state_dict()
-    with s3.outage(), ledger_warnings() as said:
+    with s3.outage(), told() as said:
         loader.load_state_dict(state)  # an attempt that the bucket does not hear of
         take(loader, 10)
         state, uploader = loader.state_dict(), upload.remote.process.pid
         loader.close(timeout=0)
         os.kill(uploader, signal.SIGKILL)
-    assert f"`ledger recover {url} {upload.spool}`" in str(said[-1].message)
+    assert f"`ledger recover {url} {upload.spool}`" in said[-1]
     if remedy == "recover":
         moved = shutil.move(upload.spool, tmp_path / "from the node")
         with pytest.raises(SystemExit) as ended:
@@ -212,14 +211,14 @@ def test_start_up_fails_on_every_rank_with_the_cause(s3, url, tmp_path):
 def until_told(rank, init, url, environment, folder):
     os.environ |= environment | {"LEDGER_SPOOL": str(folder / "its spool")}
     hurry(file_bytes=3000, sealed_bytes_per_process=0, lease_seconds=2.0)
-    with ledger_warnings() as said, ledger.record(plain(), url, seed=1, keys=KEYS, local=True) as loader:
+    with told() as said, ledger.record(plain(), url, seed=1, keys=KEYS, local=True) as loader:
         take(loader, 24)
         (folder / "state").write_text(json.dumps(state := loader.state_dict()))
         wait_for((folder / "go on").exists, "the test")
         take(loader, 48)
         loader.load_state_dict(state)
         take(loader, 30)
-    return [str(one.message) for one in said]
+    return said
 
 
 def test_one_writer_at_a_time(s3, url, run, tmp_path, monkeypatch):
@@ -327,7 +326,7 @@ def test_a_reader_fetches_only_what_it_needs(s3, url, run):
 
 def test_a_resume_waits_for_the_bucket_to_take_its_parent(s3, url):
     state = train(url, 5)[1]
-    with ledger_warnings(), ledger.record(plain(), url, seed=1, keys=KEYS, local=True) as loader:
+    with told(), ledger.record(plain(), url, seed=1, keys=KEYS, local=True) as loader:
         with ThreadPoolExecutor(1) as pool, s3.outage():
             load = pool.submit(loader.load_state_dict, state)
             assert not wait([load], 2.5).done

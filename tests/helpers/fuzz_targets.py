@@ -9,9 +9,8 @@ import random
 import re
 import resource
 import shutil
-import warnings
 from array import array
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -23,6 +22,7 @@ import ledger
 from ledger.format import documents, frames
 from ledger.recording.recovery import recover
 from ledger.stream.snapshots import LEAST_SPACING
+from tests.helpers.loops import told
 
 SIZE = 40
 EDGES = [0, 1, 2, 3, 4, 5, 9, 10, SIZE - 1, SIZE, SIZE + 1, 2**24, 2**31, 2**32, 2**40, 2**62, 2**63 - 2, 2**63 - 1]
@@ -41,14 +41,6 @@ def plain(weighted=False):
     data = [None if index % 7 == 0 else index for index in range(SIZE)]
     sampler = WeightedRandomSampler([1.0] * SIZE, SIZE) if weighted else DistributedSampler(data, 1, 0)
     return DataLoader(data, 4, sampler=sampler, collate_fn=lambda samples: [one for one in samples if one is not None])
-
-
-@contextmanager
-def ledger_warnings():
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("ignore")
-        warnings.simplefilter("always", ledger.LedgerWarning)
-        yield caught
 
 
 def or_refusal(question):
@@ -85,7 +77,7 @@ class JournalTarget:
         shutil.rmtree(self._run, ignore_errors=True)
         shutil.copytree(self._sound, self._run)
         (self._run / "journal" / self._file.name).write_bytes(data)
-        with ledger_warnings() as caught:
+        with told() as caught:
             rows = or_refusal(self._batches)
         return rows, bool(caught)
 
@@ -94,7 +86,7 @@ class JournalTarget:
 
     def ask_and_recover(self, data):
         rows, _ = self.read(data)
-        with ledger_warnings():
+        with told():
             if run := or_refusal(lambda: ledger.open(self._run)):
                 for question in run.verify, run.samples, run.seen, run.metrics, run.spikes, run.skips, run.coverage:
                     or_refusal(question)
@@ -218,7 +210,7 @@ class StateTarget:
         """The batches that follow that state, or None if it was refused."""
         shutil.rmtree(self._run, ignore_errors=True)
         shutil.copytree(self._sound, self._run)
-        with ledger_warnings():
+        with told():
             with self._record(self._run) as loader:
                 try:
                     loader.load_state_dict({"ledger": text})

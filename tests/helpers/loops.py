@@ -61,12 +61,17 @@ def files(run):
 
 @contextmanager
 def told():
-    """The ledger's warnings in the block, once that has ended."""
+    """The texts of the ledger's warnings in the block, as they come."""
     said = []
-    with warnings.catch_warnings(record=True) as caught:
+
+    def hear(message, category, *_):
+        if category is ledger.LedgerWarning:
+            said.append(str(message))
+
+    with warnings.catch_warnings():
         warnings.simplefilter("always", ledger.LedgerWarning)
+        warnings.showwarning = hear
         yield said
-    said += [str(one.message) for one in caught if one.category is ledger.LedgerWarning]
 
 
 def seat():

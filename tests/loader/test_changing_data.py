@@ -21,7 +21,7 @@ from ledger.loader import epoch_so_far
 from ledger.recording.recovery import recover
 from tests.helpers.changing_data import KINDS, Launch, Permuted, assert_each_once, keys_in, named, train
 from tests.helpers.fault_jobs import Job, crash, finish
-from tests.helpers.loops import Folder, refusal, seat
+from tests.helpers.loops import Folder, refusal, seat, told
 
 EPOCHS = 3
 
@@ -274,13 +274,11 @@ class Buckets:
 
 
 def bucketed(rank, path, count, state=None):
-    with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
-        with ledger.record(DataLoader(range(35), batch_sampler=Buckets()), path, resume="adapt") as loader:
-            if state:
-                loader.load_state_dict(state)
-            batches = [batch.tolist() for batch in itertools.islice(loader, count)]
-            return batches, loader.state_dict(), " ".join(str(one.message) for one in said)
+    with told() as said, ledger.record(DataLoader(range(35), batch_sampler=Buckets()), path, resume="adapt") as loader:
+        if state:
+            loader.load_state_dict(state)
+        batches, state = [batch.tolist() for batch in itertools.islice(loader, count)], loader.state_dict()
+    return batches, state, " ".join(said)
 
 
 def test_the_same_position_is_counted_in_samples_when_a_batch_sampler_changes_its_size(crews, run, tmp_path):

@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils.data import DataLoader, DistributedSampler, Subset
 from tqdm import tqdm
 
 import ledger
@@ -199,6 +200,22 @@ HEALTHY = [
 def test_a_healthy_loop_hears_nothing(tmp_path_factory, loop, size, accumulate):
     accumulate = 1 if loop is validates_on_a_few else accumulate
     assert run_loop(loop, tmp_path_factory.mktemp("run"), size, 3, accumulate=accumulate) == []
+
+
+def unhashable(base):
+    """As a subclass is that defines `__eq__`, such as a dataclass."""
+    return type(base.__name__, (base,), {"__eq__": lambda one, other: one is other})
+
+
+def test_nothing_of_the_users_has_to_be_hashable(run):
+    model, data = Model(), unhashable(Subset)(range(40), range(40))
+    model.optimizer = unhashable(torch.optim.SGD)([model.weight], 1e-6)
+    source, got = unhashable(DataLoader)(data, 4, sampler=unhashable(DistributedSampler)(data, 1, 0)), []
+    with ledger.record(source, run) as loader:
+        for batch in loader:
+            model.learn(batch)
+            got.append(batch.tolist())
+    assert got == [batch.tolist() for batch in source] == [batch.tolist() for batch in ledger.replay(source, run)]
 
 
 def test_a_last_step_may_be_taken_after_the_pass(run):

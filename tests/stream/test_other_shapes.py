@@ -19,7 +19,7 @@ import ledger
 from ledger.recording.options import OPTIONS
 from ledger.stream import leaving_out
 from ledger.stream.had_keys import HadKeys, write_section
-from tests.helpers.fuzz_targets import ledger_warnings
+from tests.helpers.loops import told
 from tests.helpers.streams import Buffered, Counting, Files, Job, Packs, keys_in, on_rank, sample, seed_all, shard
 
 SHARDS = [[f"{file}-{row}" for row in range(30 + 7 * (file % 3))] for file in range(12)]
@@ -94,14 +94,14 @@ def as_rows(samples):
 
 def steps_of(rank, job, path, state=None, **options):
     """For each batch its epoch, its keys, its content and the state after it. Also the warnings."""
-    with ledger_warnings() as said, ledger.record(job.loader(), path, **options) as loader:
+    with told() as said, ledger.record(job.loader(), path, **options) as loader:
         if state is not None:
             loader.load_state_dict(state)
         steps = [
             (loader.current.epoch, loader.current.keys, content(batch), loader.state_dict())
             for batch in itertools.islice(loader.forever(), job.steps)
         ]
-    return steps, [str(one.message) for one in said]
+    return steps, said
 
 
 def refusal_of(*args, **options):
