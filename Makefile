@@ -18,7 +18,7 @@ test: $(VENV)/.has-dev  ## lint, check types and imports, and run the tests
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
 chaos: $(VENV)/.has-dev  ## kill real ranks at random moments and check the ledger; ARGS=--help for options
 	TORCH_CPP_LOG_LEVEL=ERROR $(BIN)/python -m tests.helpers.soak $(ARGS)

@@ -2,6 +2,7 @@ import json
 from types import SimpleNamespace
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 from ledger.cli import main
@@ -15,6 +16,8 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+# As under torchrun. Torch's threads spin as they wait, which makes tests that share the cores up to three times slower.
+torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)
