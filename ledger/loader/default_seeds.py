@@ -8,8 +8,8 @@ import torch
 
 from ledger.order import seeds
 
-_in_use: "weakref.WeakKeyDictionary[Any, DefaultSeed]" = weakref.WeakKeyDictionary()
-"""By the user's loader, so that one which they have let go of has no say."""
+_in_use: dict[int, "DefaultSeed"] = {}
+"""By the id of the user's loader, which need not be hashable. One that they have let go of has no say."""
 _numbers = itertools.count()
 
 
@@ -50,7 +50,8 @@ class DefaultSeed:
 
     def hold(self, loader: Any) -> None:
         """Keep other loaders off this seed for as long as `loader` lives."""
-        _in_use[loader] = self
+        _in_use[id(loader)] = self
+        weakref.finalize(loader, _in_use.pop, id(loader), None)
 
     def take(self, seed: int) -> None:
         self._taken = seed

@@ -55,7 +55,7 @@ class Diagnostics:
                     warn(habit)
 
     def logged(self, values: Iterable[Value]) -> None:
-        if self._is_reordered and any(one.per_sample for one in values):
+        if self._is_reordered and any(one.size > 1 for one in values):
             self._is_reordered = False
             warn(REORDERS)
 

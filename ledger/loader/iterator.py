@@ -152,7 +152,9 @@ def _note_facts(one: Pass, facts: LoadFacts) -> None:
             raise LedgerError(
                 f"Step {row.step} of rank {row.rank} was recorded with the digest {batch.digest:016x}, and its batch "
                 f"now has {facts.digest:016x}. One of the samples {batch.indices.tolist()} has changed, or a "
-                "transform, or it draws from a generator that the ledger does not seed. Replay with the data as it was."
+                "transform, or it draws from a generator that the ledger does not seed. Replay with the data as it "
+                "was. A transform may also round differently on another number of threads. If the job loaded its data "
+                "in workers or on several ranks of torchrun, it had one, so call torch.set_num_threads(1)."
             )
         if facts.keys and batch.keys and keys_in(facts.keys) != keys_in(batch.keys):
             raise LedgerError(

@@ -8,8 +8,8 @@ import functools
 import re
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from numbers import Integral
 from typing import Any, Protocol
 
@@ -35,14 +35,13 @@ class _Quiet(threading.local):
 _quiet = _Quiet()
 
 
-@contextmanager
-def quietly(drops: bool = False) -> Iterator[None]:
-    before = _quiet.on, _quiet.drops
+def quietly(drops: bool = False) -> ExitStack:
+    # Not with `contextmanager`, which assigns to an error that passes through it. A user's error may be frozen.
+    undo = ExitStack()
+    undo.callback(setattr, _quiet, "on", _quiet.on)
+    undo.callback(setattr, _quiet, "drops", _quiet.drops)
     _quiet.on, _quiet.drops = True, drops
-    try:
-        yield
-    finally:
-        _quiet.on, _quiet.drops = before
+    return undo
 
 
 class _Tap:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -118,18 +118,13 @@ class SamplerReader:
     def _generator(self, seed: int) -> torch.Generator:
         return torch.Generator().manual_seed(seed + self.ordering.told(self.epoch))
 
-    @contextmanager
-    def _shuffling_by_seed(self, sampler: Any) -> Iterator[None]:
+    def _shuffling_by_seed(self, sampler: Any) -> ExitStack:
         """A `RandomSampler` holds on to the generator that it has as it gives its first index."""
-        inner = layers(sampler)[-1]
-        if self.ordering.shuffle_seed is None or not isinstance(inner, RandomSampler):
-            yield
-            return
-        own, inner.generator = inner.generator, self._generator(self.ordering.shuffle_seed)
-        try:
-            yield
-        finally:
-            inner.generator = own
+        inner, undo = layers(sampler)[-1], ExitStack()
+        if self.ordering.shuffle_seed is not None and isinstance(inner, RandomSampler):
+            undo.callback(setattr, inner, "generator", inner.generator)
+            inner.generator = self._generator(self.ordering.shuffle_seed)
+        return undo
 
     def _iterate(self, sampler: Collection[Any]) -> Iterator[Any]:
         if self.ordering.reshuffle_seed is None:

@@ -22,9 +22,9 @@ class Value(NamedTuple):
     event: Any = None
 
     @property
-    def is_empty(self) -> bool:
-        """Whether it is one value for each sample of a batch that has none left."""
-        return not (len(self.data) if isinstance(self.data, bytes) else self.data.numel())
+    def size(self) -> int:
+        """How many numbers it has. That is 0 if it is one for each sample of a batch that has none left."""
+        return len(self.data) // _NUMBER.size if isinstance(self.data, bytes) else self.data.numel()
 
     def ready(self) -> bool:
         return self.event is None or bool(self.event.query())

@@ -148,7 +148,7 @@ class RowWriter:
         captured = [capture(name, value, len(batch.indices), batch.dropped) for name, value in values.items()]
         if self.recording is not None:
             fields = row.epoch, row.step, batch.number, row.rank, row.serial
-            self.waiting.extend([(fields, value) for value in captured if not value.is_empty])
+            self.waiting.extend([(fields, value) for value in captured if value.size])
             self.write_values()
         return captured
 

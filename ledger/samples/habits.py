@@ -1,7 +1,7 @@
 """What the first batches show of a dataset and a `collate_fn`, where the record or its seeds cannot follow it."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.sharedctypes import Synchronized
 from typing import Any
 
@@ -49,11 +49,10 @@ class HabitWatch:
         found, self._found = self._found, []
         return tuple(found)
 
-    @contextmanager
-    def loading(self) -> Iterator[None]:
-        """Around seeded loading. A dataset that seeds itself once has a flag to say that it has."""
+    def loaded(self, load: Callable[[list[Any]], Any], items: list[Any]) -> Any:
+        """`load(items)` under a seed. A dataset that seeds itself once has a flag to say that it has."""
         flags, seed = self._flags(), torch.initial_seed()
-        yield
+        samples = load(items)
         for (number, owner, name), value in self._flags().items():
             if value != flags.get((number, owner, name), False) and ("seed" in name or torch.initial_seed() != seed):
                 self._found.append(
@@ -61,6 +60,7 @@ class HabitWatch:
                     f"{name}. That undoes the ledger's seed. {_NOT_REPEATED} Leave that seeding out: the ledger "
                     "gives each batch a seed of its own."
                 )
+        return samples
 
     def _flags(self) -> dict[tuple[int, str, str], bool]:
         return {
@@ -86,8 +86,9 @@ class HabitWatch:
             for name, count in self._counts().items() if is_seeded else ():
                 if count > counts.get(name, count):
                     self._found.append(
-                        f"collate_fn counts its calls in {name}, and no state holds that count. {_NOT_REPEATED} If it "
-                        "takes seeds from the count, let it draw them from the global generators instead."
+                        f"collate_fn seems to count its calls in {name}, and no state holds that count. "
+                        f"{_NOT_REPEATED} If it takes seeds from the count, let it draw them from the global "
+                        "generators instead."
                     )
             return batch
 

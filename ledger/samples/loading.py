@@ -156,10 +156,7 @@ class BatchDataset(Dataset[Loaded]):
                 generators.restore_rng(saved)
 
     def _seeded_samples(self, items: list[Any]) -> Any:
-        if not self._watch.is_on:
-            return self.samples(items)
-        with self._watch.loading():
-            return self.samples(items)
+        return self._watch.loaded(self.samples, items) if self._watch.is_on else self.samples(items)
 
     def _seed(self, seed: int, held: HeldGenerators | None) -> None:
         if self.seeds_globals:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -118,16 +118,13 @@ class Stream:
         if earlier.dataset is self.dataset:
             self._baseline = earlier._baseline  # noqa: SLF001
 
-    @contextmanager
-    def left_as_found(self) -> Iterator[None]:
+    def left_as_found(self) -> ExitStack:
         """Afterwards, undo what reading has done to this process's dataset."""
-        attributes, variables = Attributes(self.dataset), self.variables()
+        attributes, variables, undo = Attributes(self.dataset), self.variables(), ExitStack()
         saved, values = attributes.save(), variables.read(with_globals=False)
-        try:
-            yield
-        finally:
-            attributes.undo(saved)
-            variables.write(values)
+        undo.callback(variables.write, values)
+        undo.callback(attributes.undo, saved)
+        return undo
 
     def read_as(self, attempt: Attempt, opening: Opening, excluded: list[str]) -> None:
         """For a replay: with the recorded settings and counters, whatever the loader and its dataset were made with."""

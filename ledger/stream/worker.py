@@ -4,6 +4,7 @@ import itertools
 import pickle
 import traceback
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -248,12 +249,21 @@ class _Pass:
             return None
 
 
+class _ByText(Exception):
+    """Made with a type and a text. It is unpickled as `type(text)`, which is how torch sends every error."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.args[0], self.args[1:]
+
+
 def _for_sending(error: Exception, worker: int) -> Exception:
-    """With its traceback as text, and as a plain error if it does not survive pickling."""
+    """With its traceback as text. If it does not survive pickling, it keeps its type wherever torch's would."""
     text = f"In DataLoader worker process {worker}:\n{''.join(traceback.format_exception(error))}"
-    try:
+    with suppress(Exception):
         sent: Exception = pickle.loads(pickle.dumps(error))
-    except Exception:
-        sent = RuntimeError(f"{type(error).__name__}: {error}")
-    sent.add_note(text)
-    return sent
+        sent.add_note(text)
+        return sent
+    with suppress(Exception):
+        pickle.loads(pickle.dumps(sent := _ByText(type(error), text)))
+        return sent
+    return RuntimeError(text)

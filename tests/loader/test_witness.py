@@ -218,6 +218,13 @@ def test_nothing_of_the_users_has_to_be_hashable(run):
     assert got == [batch.tolist() for batch in source] == [batch.tolist() for batch in ledger.replay(source, run)]
 
 
+def test_nor_has_a_subclass_of_the_ledgers_sampler(run):
+    source = DistributedSampler(range(8), 1, 0)
+    with unhashable(ledger.LedgerSampler)(source, run, batch_size=4) as sampler:
+        got = [batch.tolist() for batch in sampler.track(DataLoader(range(8), batch_sampler=sampler))]
+    assert got == [batch.tolist() for batch in DataLoader(range(8), 4, sampler=source)]
+
+
 def test_a_last_step_may_be_taken_after_the_pass(run):
     def loop(loader, model):
         for number, batch in enumerate(loader):

@@ -51,6 +51,10 @@ def test_values_for_the_samples_of_a_sorted_batch_are_warned_of_once(tmp_path, c
     assert heard(tmp_path / "mean", TEXTS, collate, torch.ones(())) == []
 
 
+def test_a_mean_in_the_shape_of_a_last_batch_of_one_is_not(run):
+    assert heard(run, TEXTS[:9], sorted_in_place, torch.ones(1)) == []
+
+
 @pytest.mark.parametrize("collate", [padded, with_lengths, mixed_up, list])
 def test_a_batch_in_its_samples_order_is_not(run, collate):
     assert heard(run, TEXTS, collate, torch.ones(4)) == []
@@ -104,7 +108,7 @@ class Masks:
 
 def test_a_collate_fn_that_counts_its_calls_is_warned_of(run):
     [said] = heard(run, Augmented(), Masks(), workers=1)
-    assert "counts its calls in calls" in said
+    assert "seems to count its calls in calls" in said
 
 
 def in_pairs(samples):
