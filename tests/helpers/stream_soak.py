@@ -69,7 +69,11 @@ def unbroken(rank, job, count):
     """What a rank receives without a kill. Only the ledger can end the passes of all ranks together."""
     if job.stops:
         with job.record(rank) as loader:
-            return list(job.script.passes(loader))
+            received = []
+            for batch in job.script.passes(loader):
+                received.append(batch)
+                loader.current.ends_step  # noqa: B018 - a loop that accumulates and never reads it is warned
+            return received
     return list(itertools.islice(job.script.but(steps=count).passes(job.script.loader()), count))
 
 

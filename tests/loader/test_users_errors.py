@@ -2,6 +2,7 @@
 
 import threading
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 from torch.utils.data import DataLoader, IterableDataset
@@ -81,7 +82,7 @@ def test_an_error_keeps_its_type(run, place, error):
 
 
 def test_one_that_a_worker_cannot_send_is_a_runtime_error_as_with_torch(run):
-    source = LOADERS["stream in a worker"](Failing(lambda why: NeedsTwo(why, where=3)))
+    source = LOADERS["stream in a worker"](Failing(partial(NeedsTwo, where=3)))
     with pytest.raises(RuntimeError, match="NeedsTwo"):
         list(source)
     with pytest.raises(RuntimeError, match="NeedsTwo"), ledger.record(source, run) as loader:

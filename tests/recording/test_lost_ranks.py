@@ -52,7 +52,7 @@ def outlast_rank_0(rank, job, comes_back):
     patch = pytest.MonkeyPatch()
     patch.setattr(OPTIONS, "send_seconds", 0.005)
     patch.setattr(OPTIONS, "segment_bytes", 1 << 14)
-    patch.setattr(OPTIONS, "message_bytes", 1 << 16)
+    patch.setattr(OPTIONS, "message_bytes", 1 << 14)  # a send under way holds up to four copies
     loader, held = job.record(rank), []
     together()
     if rank == 0:
