@@ -79,8 +79,23 @@ def seed_one(name: str, seed: int) -> None:
         np.random.seed(seed & 0xFFFFFFFF)
 
 
+def has_moved(name: str, before: Saved, after: Saved) -> bool:
+    """Whether that generator was drawn from or seeded between the two. It is quicker than `mark`."""
+    if name == "torch":
+        return not torch.equal(before[0], after[0])
+    if name == "random":
+        return bool(before[1] != after[1])
+    return repr(before[3]) != repr(after[3]) if type(after[3]) is dict else bool(before[3] != after[3])
+
+
 def mark(name: str) -> Any:
-    """A value that changes when that generator is drawn from or seeded. It takes a few microseconds."""
+    """A value that changes when that generator is drawn from or seeded."""
+    has_deviate = name == "numpy" and np.random.get_state(legacy=False)["has_gauss"]
+    return bare_state(name), has_deviate
+
+
+def bare_state(name: str) -> Any:
+    """That generator's state, but for the normal deviate that numpy keeps after an odd number of draws."""
     if name == "torch":
         return torch.default_generator.get_state().numpy().tobytes()
     if name == "random":
@@ -91,7 +106,7 @@ def mark(name: str) -> Any:
 
 def as_texts(names: Collection[str] = NAMES) -> dict[str, str]:
     """The generators' states by name, for a loader's state. Numpy's is there if it is of the usual kind."""
-    states: dict[str, Any] = {name: mark(name) for name in ("torch", "random") if name in names}
+    states: dict[str, Any] = {name: bare_state(name) for name in ("torch", "random") if name in names}
     if "numpy" in names and type(_get_bit_generator()) is np.random.MT19937:
         states["numpy"] = [part.tolist() if isinstance(part, np.ndarray) else part for part in np.random.get_state()]
     return {name: base64.b64encode(zlib.compress(msgspec.msgpack.encode(one))).decode() for name, one in states.items()}

@@ -9,8 +9,8 @@ from ledger.order import generators
 
 def hash_of(name: str) -> int:
     """Of that global generator's state."""
-    mark = generators.mark(name)
-    return xxh3_64_intdigest(mark if isinstance(mark, bytes) else repr(mark).encode()) >> 1
+    state = generators.bare_state(name)
+    return xxh3_64_intdigest(state if isinstance(state, bytes) else repr(state).encode()) >> 1
 
 
 class OwnGenerators:
@@ -22,7 +22,8 @@ class OwnGenerators:
     """
 
     def __init__(self) -> None:
-        self._unused = {name: (generators.mark(name), hash_of(name)) for name in generators.NAMES}
+        self._unused = {name: hash_of(name) for name in generators.NAMES}
+        """Those that the stream has not drawn from yet, each with the seed that the job's own gets once it has."""
         self._left: dict[str, Any] = {}
         """The job's generators that were seeded anew, as they were then."""
         self._own = self._jobs = generators.save_rng()
@@ -33,11 +34,11 @@ class OwnGenerators:
         generators.restore_rng(self._own)
 
     def __exit__(self, *_: object) -> None:
-        used = [name for name, (mark, _) in self._unused.items() if generators.mark(name) != mark]
-        self._own = generators.save_rng()
+        before, self._own = self._own, generators.save_rng()
+        used = [name for name in self._unused if generators.has_moved(name, before, self._own)]
         generators.restore_rng(self._jobs)
         for name in used:
-            generators.seed_one(name, self._unused.pop(name)[1])
+            generators.seed_one(name, self._unused.pop(name))
             self._left[name] = generators.mark(name)
 
     def hand_back(self) -> None:

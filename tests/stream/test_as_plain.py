@@ -1,6 +1,7 @@
 """Generated streams: the batches are the plain loader's, and a resume and a replay give them again, bit for bit."""
 
 import os
+import shutil
 import signal
 import tempfile
 
@@ -126,3 +127,14 @@ def test_ranks_that_run_dry_apart_are_told_to_stop_together(crews, run):
         assert [batches for batches, _ in resumed] == [some[done:] for some, _ in stopped]
     assert keys_in(crews(2, on_rank, job.replay, run)[0]) == keys_in(stopped[0][0])
     assert ledger.open(run).verify() == []
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_pass_that_draws_only_the_normal_deviate_that_numpy_kept(run, workers):
+    """Numpy makes them in pairs, so every other pass leaves its Mersenne Twister as it was."""
+    job = Job(Files, (1,), 1, workers=workers, persistent=True, steps=6)
+    plain = job.plain()
+    batches, states = job.run(run)
+    assert batches == plain == job.replay(run)
+    for count in 1, 2, 3, 4:
+        assert job.run(shutil.copytree(run, run.with_name(f"after {count}")), states[count - 1])[0] == plain[count:]
