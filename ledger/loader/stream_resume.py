@@ -38,7 +38,8 @@ _SLICE_SECONDS = 5.0
 _QUIET_SECONDS = 3.0
 _LEFT_EARLY = (
     "The pass before the state was left early, so the dataset's own state is known only as it was some batches before "
-    "that. If it goes on where the last pass stopped, those samples come again. Save before the call of set_epoch."
+    "that. If it goes on where the last pass stopped, those samples come again. Save before the call of set_epoch. "
+    'If uneven="stop" ended that pass, save in the middle of a pass, or turn persistent_workers off.'
 )
 _UNCHECKED = (
     "This run has no record of rank {rank}'s stream in epoch {epoch}, so it was read again up to batch {batch} "

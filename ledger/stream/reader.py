@@ -63,6 +63,7 @@ class Reader:
         self._pieces: Iterator[Piece] | None = dispatcher(pieces) if dispatcher else pieces
         self._ahead: deque[BatchInfo] = deque()
         self._undos: deque[Callable[[], bool] | None] = deque(maxlen=3)
+        self._note_now: Callable[[int], Note] | None = None
         self.has_lost_batches = False
         """Whether the loop has left it, and what was read ahead is gone from a dataset that goes on where it was."""
         self._error: Exception | None = None
@@ -118,6 +119,7 @@ class Reader:
             else:
                 self._ahead.append(self._numbered(piece))
                 self._undos.append(piece.undo)
+                self._note_now = piece.note_now or self._note_now
 
     def _numbered(self, piece: Piece) -> BatchInfo:
         named = piece.keys or (b"failed" if piece.error else b"%d %d" % (piece.size, piece.content or 0))
@@ -176,12 +178,23 @@ class Reader:
         assert batch.stream is not None
         before = (_written(self.start),) if self.writes_start else ()
         self.writes_start = False
-        after = (_written(self.latest),) if is_last and self.latest.workers else ()
+        after: tuple[tuple[int, bool, bytes], ...] = ()
         if is_last:
             self.close()
+            after = (_written(final),) if (final := self._final(batch)).workers else ()
             self.hand_back()
         marks = *before, *batch.stream.bookmarks, *after
         return replace(batch, last=is_last, stream=replace(batch.stream, bookmarks=marks))
+
+    def _final(self, last: BatchInfo) -> Bookmark:
+        """What the next pass takes over. If another rank has ended this one, that takes a new note, which workers
+        cannot be asked for."""
+        if self.has_ended or self._note_now is None:
+            return self.latest
+        assert last.stream is not None
+        with self._own or nullcontext():
+            note = replace(self._note_now(last.end), has_ended=True)
+        return Bookmark([note], last.end, int(last.indices[-1]) + 1, last.stream.checks[1])
 
     def close(self) -> None:
         """Let go of the workers. Without any, the plain loader would not have read what is ahead."""

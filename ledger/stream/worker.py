@@ -44,6 +44,8 @@ class Piece(msgspec.Struct, gc=False, array_like=True):
     error: Exception | None = None
     undo: Callable[[], bool] | None = None
     """In the training process: puts the dataset back to where it was before this batch, if that can be done."""
+    note_now: Callable[[int], Note] | None = None
+    """In the training process: notes where the dataset stands, given the count of its batches."""
     moved_counter: str | None = None
     """A counter that the workers share, and that has changed during the pass."""
     turn: int = 0
@@ -145,6 +147,7 @@ class _Pass:
                 if attributes is not None:
                     before, saved = saved, attributes.save()
                     made[1].undo = partial(self._undo, attributes, before, saved)
+                    made[1].note_now = self._plain_note
                 if count == 1 or (self._spacing and not count % self._spacing):
                     made[1].note = self._note(count)
                 if self._workers > 1 and not count % snapshots.LEAST_SPACING:

@@ -39,9 +39,10 @@ def draw_job(home, rng, adapts):
     lengths = tuple(rng.randint(1, rng.choice([10, 60])) for _ in range(rng.randint(8, 12)))
     kind = rng.choice(RESHAPED_KINDS if adapts else KINDS)
     stream = streams.Job(kind, lengths, persistent=rng.random() < 0.3, own_generator=rng.random() < 0.3)
-    return StreamJob(
-        home, size=sum(lengths), epochs=rng.randint(3, 4), stream=stream, adapts=adapts, stops=rng.random() < 0.3
-    )
+    epochs, stops = rng.randint(3, 4), rng.random() < 0.3
+    # Persistent workers that were cut short do not resume bit for bit from the pass's end. See docs/streams.md.
+    stream = stream.but(persistent=False) if stops else stream
+    return StreamJob(home, size=sum(lengths), epochs=epochs, stream=stream, adapts=adapts, stops=stops)
 
 
 def steps(rank, job, loader):

@@ -1,7 +1,13 @@
-"""The gloo group through which the ranks end a pass together."""
+"""Ranks that end a pass together, and the gloo group through which they do."""
 
+import shutil
+
+import pytest
+
+import ledger
 from ledger.stream.together import Together
 from tests.helpers.ranks import run_ranks
+from tests.helpers.streams import Buffered, Files, Job, Stateful, on_rank, sample
 
 
 def close_with_questions_under_way(rank):
@@ -17,3 +23,42 @@ def close_with_questions_under_way(rank):
 
 def test_closing_does_not_hang_while_gloo_frees_its_tensors():
     assert run_ranks(1, close_with_questions_under_way) == [[True] * 100]
+
+
+class GoesOn(Stateful):
+    """A pass begins where the last one stopped."""
+
+    def __iter__(self):
+        keys = self.keys()
+        self.at %= len(keys)
+        while self.at < len(keys):
+            self.at += 1
+            yield sample(keys[self.at - 1])
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
+def states_between_epochs(rank, job, path):
+    with ledger.record(job.loader(), path, uneven="stop") as loader:
+        return [(list(loader), loader.state_dict()) for _ in range(job.epochs)]
+
+
+@pytest.mark.parametrize("kind", [Files, GoesOn])
+def test_a_resume_from_between_two_passes_that_were_cut_short(crews, run, kind):
+    job = Job(kind, (8, 40), 2, epochs=3)
+    unbroken = crews(2, states_between_epochs, job, run)
+    resumed = crews(2, on_rank, job.run, run, unbroken[0][0][1], uneven="stop")
+    assert [batches for batches, _ in resumed] == [second + third for _, (second, _), (third, _) in unbroken]
+
+
+@pytest.mark.parametrize("kind", [Files, Buffered, Stateful, GoesOn])
+@pytest.mark.parametrize("longer", [10, 40])
+def test_a_resume_from_the_end_of_a_pass_that_was_cut_short(crews, run, kind, longer):
+    job = Job(kind, (8, longer), 2, epochs=3)
+    unbroken = crews(2, on_rank, job.run, run, uneven="stop")
+    states = unbroken[0][1]
+    for count in 3, 4, 5:
+        copy = shutil.copytree(run, run.with_name(f"after {count}"))
+        resumed = crews(2, on_rank, job.run, copy, states[count - 1], uneven="stop")
+        assert [batches for batches, _ in resumed] == [batches[count:] for batches, _ in unbroken]
