@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from ledger.errors import LedgerError, warn
+from ledger.loader.batch_queue import BatchQueue
 from ledger.loader.subclass_fetch import Relay
 from ledger.loader.users_loader import UsersLoader
 from ledger.order.batches import BatchInfo
@@ -133,6 +134,9 @@ class Fetcher:
         if not self.users.iterates_itself:
             return next(load(iter([request])))[0]
         return next(Relay(self.users, iter([request]), load, False).outputs())[0]
+
+    def end_with(self, iterator: object, queue: BatchQueue) -> None:
+        """Have the loading end when the loop drops that iterator. It does so by itself, since that holds `open`'s."""
 
     def drop_workers(self) -> None:
         """Let the persistent workers go. The next `open` starts new ones."""

@@ -54,6 +54,7 @@ class LoaderIterator(Iterator[Any]):
         if (one := self.pass_) is None:
             one = self.pass_ = session.open(self, self._after)
             self._after = None
+            self._fetcher.end_with(self, one.queue)
         session.poll(one)
         payload, facts = self._load(one)
         try:

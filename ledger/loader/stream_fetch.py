@@ -1,11 +1,13 @@
 """Handing a stream's batches to the loop. They are loaded already, by the plan."""
 
+import weakref
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader
 
+from ledger.loader.batch_queue import BatchQueue
 from ledger.loader.fetch import SETTINGS, Fetcher
 from ledger.loader.subclass_fetch import Relay
 from ledger.loader.users_loader import UsersLoader
@@ -28,6 +30,10 @@ class StreamFetcher(Fetcher):
     def follow_settings(self, loader: DataLoader[Any]) -> None:
         super().follow_settings(loader)
         self.stream.settings = {name: getattr(loader, name) for name in SETTINGS}
+
+    def end_with(self, iterator: object, queue: BatchQueue) -> None:
+        """Here it is the queue that holds the dataset's iterator and the workers."""
+        weakref.finalize(iterator, queue.release).atexit = False
 
     def open(self, loader: DataLoader[Any], batches: Iterator[BatchInfo], worker_seed: int) -> Iterator[Loaded]:
         on_their_way: deque[list[Any]] = deque()

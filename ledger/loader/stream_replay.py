@@ -139,6 +139,8 @@ class StreamReplayPlan(ReplayPlan):
                         opened.reader.close()
                     opened = _Open(attempt, self._open(attempt, batch, row))
                 loaded = self._take(opened.reader, batch, row)
+                if row.ends_pass:  # as the job did: a dataset may get ready for its next pass only as it runs out
+                    opened.reader.fill(1)
                 yield replace(batch, last=coming is None, recorded=row, stream=loaded.stream)
         finally:
             if opened is not None:

@@ -50,6 +50,14 @@ class Attributes:
     def _copy(self, value: Any) -> Any:
         return copy.copy(value) if type(value) in _CONTAINERS and id(value) not in self._long else None
 
+    def moved(self, start: Saved, since: Saved) -> Iterator[str]:
+        """The attributes that have changed `since`, other than to a flag, to None, or back to what they were."""
+        for first, earlier, now in zip(start, since, self.save(), strict=True):
+            for name, one in now.items():
+                is_new = not any(_is_same(saved.get(name, _MISSING), one) for saved in (first, earlier))
+                if is_new and one[0] is not None and type(one[0]) is not bool:
+                    yield name
+
     def undo(self, before: Saved, after: Saved | None = None) -> None:
         """Take back what changed between the two, unless it has changed again since. By default that is all."""
         present = self.save()

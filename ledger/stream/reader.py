@@ -17,7 +17,7 @@ from ledger.order.batches import BatchInfo, StreamPart
 from ledger.samples.digest import digest_of
 from ledger.stream.own_generators import OwnGenerators
 from ledger.stream.together import Together
-from ledger.stream.worker import Piece
+from ledger.stream.worker import Maker, Piece
 
 Dispatcher = Callable[[Iterator[Piece]], Iterator[Piece]]
 """Turns the batches of a whole stream into this rank's. Only the rank that reads the stream advances them."""
@@ -63,7 +63,7 @@ class Reader:
         self._pieces: Iterator[Piece] | None = dispatcher(pieces) if dispatcher else pieces
         self._ahead: deque[BatchInfo] = deque()
         self._undos: deque[Callable[[], bool] | None] = deque(maxlen=3)
-        self._note_now: Callable[[int], Note] | None = None
+        self._maker: Maker | None = None
         self.has_lost_batches = False
         """Whether the loop has left it, and what was read ahead is gone from a dataset that goes on where it was."""
         self._error: Exception | None = None
@@ -119,7 +119,7 @@ class Reader:
             else:
                 self._ahead.append(self._numbered(piece))
                 self._undos.append(piece.undo)
-                self._note_now = piece.note_now or self._note_now
+                self._maker = piece.maker or self._maker
 
     def _numbered(self, piece: Piece) -> BatchInfo:
         named = piece.keys or (b"failed" if piece.error else b"%d %d" % (piece.size, piece.content or 0))
@@ -189,17 +189,19 @@ class Reader:
     def _final(self, last: BatchInfo) -> Bookmark:
         """What the next pass takes over. If another rank has ended this one, that takes a new note, which workers
         cannot be asked for."""
-        if self.has_ended or self._note_now is None:
+        if self.has_ended or self._maker is None:
             return self.latest
         assert last.stream is not None
         with self._own or nullcontext():
-            note = replace(self._note_now(last.end), has_ended=True)
+            note = replace(self._maker.note(last.end), has_ended=True)
         return Bookmark([note], last.end, int(last.indices[-1]) + 1, last.stream.checks[1])
 
     def close(self) -> None:
         """Let go of the workers. Without any, the plain loader would not have read what is ahead."""
         unread = list(self._undos)[-len(self._ahead) :] if self._ahead and self._pieces is not None else []
         self.has_lost_batches |= not all(undo() for undo in reversed(unread) if undo)
+        if unread and self._maker is not None:
+            self.has_lost_batches |= not self._maker.stop()
         self._pieces, self._turns = None, iter(())
 
     def cut_off(self, error: Exception) -> None:

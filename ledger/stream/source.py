@@ -37,9 +37,9 @@ from ledger.stream.variables import (
 from ledger.stream.worker import Batching, Instructions, Piece, StreamBatches, roots_of
 
 _LOST_AHEAD = (
-    "A pass was left early, and the dataset holds an iterator. If it goes on where that stopped, the batch that the "
-    "ledger had read ahead is lost. Keep one iterator, such as that of loader.forever(), and take each stretch of "
-    "training from it."
+    "A pass was left early, and the dataset holds an iterator, or stores something as its iterator is closed. If it "
+    "goes on where that stopped, the batch that the ledger had read ahead is lost. Keep one iterator, such as that of "
+    "loader.forever(), and take each stretch of training from it."
 )
 
 

@@ -6,7 +6,6 @@ found in the dataset, which is the same in every process.
 """
 
 import base64
-import copy
 import ctypes
 import os
 import pickle
@@ -24,19 +23,15 @@ import torch
 from ledger.format.bookmarks import Values, damaged
 from ledger.order import generators, plain_data
 from ledger.samples.held_generators import is_held_generator, own_attributes, set_state, state_of, walk
-from ledger.stream.attributes import has_state, put_back
+from ledger.stream import cursors
+from ledger.stream.attributes import put_back
 
 Baseline = dict[str, Any]
 """The counters and lists as the loader was made with them. Only a change to one is noted, so that a setting such as
 `num_epochs` may differ in the next launch."""
 
 _COUNTER = re.compile("epoch|pass|seed|cycle|round", re.IGNORECASE)
-_WITHOUT_CURSORS = "datasets", "torch", "torchaudio", "torchdata", "torchvision"
-"""Packages whose objects have a `state_dict`, and attributes that say nothing about the next pass and can be large."""
-_LONGEST_LIST = 200_000
 _AS_AT_FIRST = ""
-_MANY = list, dict, set, deque
-_PLAIN = int, float, str, *_MANY
 _SHUFFLED = str, int, os.PathLike, tuple
 
 
@@ -82,10 +77,10 @@ class Variables:
         for name, owner, attribute in _find(roots):
             if attribute is None:
                 self._all[name] = _generator(owner)
-            elif in_worker and _shared(value := _attributes(owner)[attribute]):
+            elif in_worker and name.startswith("counter") and _shared(value := _attributes(owner)[attribute]):
                 self._in_shared_memory[name] = value, _number(value)
             elif name in baseline:
-                kind = _shuffled_list if name.startswith("order") else _plain if name.startswith("state") else _counter
+                kind = _shuffled_list if name.startswith("order") else _cursor if name.startswith("state") else _counter
                 self._all[name] = kind(_attributes(owner), attribute, baseline[name])
         self._marks: dict[str, Any] = {}
 
@@ -121,8 +116,28 @@ class Variables:
 
 
 def baseline_of(roots: dict[str, Any]) -> Baseline:
-    held = ((name, _attributes(owner)[attribute]) for name, owner, attribute in _find(roots) if attribute)
-    return {name: _number(value) if name.startswith("counter") else copy.copy(value) for name, value in held}
+    baseline: Baseline = {}
+    for name, owner, attribute in _find(roots):
+        if attribute is None:
+            continue
+        value = _attributes(owner).get(attribute, cursors.UNSET)
+        if name.startswith("counter"):
+            baseline[name] = _number(value)
+        elif name.startswith("order"):
+            baseline[name] = list(value)
+        elif not _is_counter(attribute, value):
+            is_read = attribute in cursors.read_by_state(owner)
+            if cursors.can_start_as(value, is_read):
+                baseline[name] = cursors.copy_of(value, is_read)
+    return baseline
+
+
+def is_counter_name(attribute: str) -> bool:
+    return bool(_COUNTER.search(str(attribute)))
+
+
+def _is_counter(attribute: str, value: Any) -> bool:
+    return is_counter_name(attribute) and _number(value) is not None
 
 
 def counters_in(baseline: Baseline) -> dict[str, int]:
@@ -147,19 +162,24 @@ def epoch_counters(values: Values) -> Values:
 
 
 def _find(roots: dict[str, Any]) -> Iterator[tuple[str, Any, str | None]]:
-    """Each one's name, with a generator itself, or else with the object and the attribute that hold it."""
+    """Each one's name, with a generator itself, or else with the object and the attribute that hold it.
+
+    Of the attributes that are named as state, the baseline has those that are followed.
+    """
     for path, one in walk(roots):
         where = ".".join(map(str, path))
         if is_held_generator(one):
             yield f"generator {where}", one, None
             continue
-        is_stateful = has_state(one) and type(one).__module__.partition(".")[0] not in _WITHOUT_CURSORS
-        for attribute, value in list(_attributes(one).items()) if own_attributes(one) or len(path) == 1 else ():
-            if _COUNTER.search(str(attribute)) and _number(value) is not None:
+        is_stateful = cursors.may_have_them(one)
+        unset = dict.fromkeys(sorted(cursors.read_by_state(one)), cursors.UNSET) if is_stateful else {}
+        held = dict(_attributes(one)) if own_attributes(one) or is_stateful or len(path) == 1 else {}
+        for attribute, value in (unset | held).items():
+            if _is_counter(attribute, value):
                 yield f"counter {where}.{attribute}", one, attribute
-            elif is_stateful and type(value) in _PLAIN and not (type(value) in _MANY and len(value) > _LONGEST_LIST):
+            if is_stateful and not cursors.is_too_long(value):
                 yield f"state {where}.{attribute}", one, attribute
-            if type(value) is list and 1 < len(value) <= _LONGEST_LIST and isinstance(value[0], _SHUFFLED):
+            if type(value) is list and 1 < len(value) <= cursors.LONGEST and isinstance(value[0], _SHUFFLED):
                 yield f"order {where}.{attribute}", one, attribute
 
 
@@ -212,16 +232,21 @@ def _counter(attributes: MutableMapping[str, Any], attribute: str, first: int) -
     return _Variable(now, lambda: _AS_AT_FIRST if now() in (first, None) else str(now()), write)
 
 
-def _plain(attributes: MutableMapping[str, Any], attribute: str, first: Any) -> _Variable:
+def _cursor(attributes: MutableMapping[str, Any], attribute: str, first: Any) -> _Variable:
     def read() -> str:
         with suppress(TypeError, ValueError, LookupError, RuntimeError):  # it holds what is not plain data
-            if (now := attributes[attribute]) != first:
+            if cursors.can_become(now := attributes[attribute], first) and cursors.differs(now, first):
                 return as_text(list(now) if type(now) is deque else now)
         return _AS_AT_FIRST
 
     def write(text: str) -> None:
-        if text != _AS_AT_FIRST or read() != _AS_AT_FIRST:
-            put_back(attributes, attribute, attributes[attribute], from_text(text) if text else first)
+        if text == _AS_AT_FIRST == read():
+            return
+        content = from_text(text) if text else cursors.copy_of(first, is_read=True)
+        if content is cursors.UNSET:
+            del attributes[attribute]
+        else:
+            put_back(attributes, attribute, attributes.get(attribute), content)
 
     return _Variable(read, read, write)
 

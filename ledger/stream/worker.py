@@ -23,7 +23,7 @@ from ledger.stream import snapshots
 from ledger.stream.attributes import Attributes, Saved, has_state
 from ledger.stream.had_keys import HadKeys
 from ledger.stream.leaving_out import Exclusions, Sieve
-from ledger.stream.variables import Baseline, Variables, without_globals
+from ledger.stream.variables import Baseline, Variables, is_counter_name, without_globals
 
 _CONTENT_SPACING = 16
 """With keys, the content of one batch in so many is hashed, and that of the batch after each snapshot."""
@@ -44,8 +44,8 @@ class Piece(msgspec.Struct, gc=False, array_like=True):
     error: Exception | None = None
     undo: Callable[[], bool] | None = None
     """In the training process: puts the dataset back to where it was before this batch, if that can be done."""
-    note_now: Callable[[int], Note] | None = None
-    """In the training process: notes where the dataset stands, given the count of its batches."""
+    maker: "Maker | None" = None
+    """In the training process: what has made it."""
     moved_counter: str | None = None
     """A counter that the workers share, and that has changed during the pass."""
     turn: int = 0
@@ -53,6 +53,15 @@ class Piece(msgspec.Struct, gc=False, array_like=True):
     """These two are filled in by the training process."""
     padding: int = 0
     """How many of its last samples a dispatcher has repeated to fill up the round."""
+
+
+class Maker(NamedTuple):
+    """A pass without workers, as its reader needs it when it is cut short."""
+
+    stop: Callable[[], bool]
+    """Lets go of the dataset's iterator. Returns False if that has stored a place which may be after the loop's."""
+    note: Callable[[int], Note]
+    """Notes where the dataset stands, given the count of its batches."""
 
 
 class Batching(NamedTuple):
@@ -141,19 +150,21 @@ class _Pass:
         count = note.batches
         attributes = None if source.in_worker or self._batching.is_dispatched else Attributes(self._dataset)
         saved = attributes.save() if attributes else []
+        maker = Maker(partial(self._stop, attributes, saved), self._plain_note) if attributes else None
         try:
             while made := self._turn(count, note.state):
                 count += 1
                 if attributes is not None:
                     before, saved = saved, attributes.save()
                     made[1].undo = partial(self._undo, attributes, before, saved)
-                    made[1].note_now = self._plain_note
+                    made[1].maker = maker
                 if count == 1 or (self._spacing and not count % self._spacing):
                     made[1].note = self._note(count)
                 if self._workers > 1 and not count % snapshots.LEAST_SPACING:
                     made[1].moved_counter = self._variables.moved_shared_counter()
                 yield (None, made[1]) if count <= instructions.quiet_rounds else made
         finally:
+            self._samples = None
             self._forget_snapshot()
         yield None, Piece(worker, count, note=replace(self._plain_note(count), has_ended=True))
 
@@ -163,6 +174,11 @@ class _Pass:
             return False
         attributes.undo(before, after)
         return True
+
+    def _stop(self, attributes: Attributes, at_start: Saved) -> bool:
+        """A generator's `finally` runs here, as it does when the plain loader's iterator is dropped."""
+        before, self._samples = attributes.save(), None
+        return all(map(is_counter_name, attributes.moved(at_start, before)))
 
     def _start_at(self, state: str) -> Iterator[Any]:
         """Many datasets keep a loaded state, and would start every later pass from it. So what the load alone has

@@ -39,6 +39,17 @@ class GoesOn(Stateful):
         self.at = state["at"]
 
 
+class CountsAsItIsLeft(GoesOn):
+    left_passes = 0
+
+    def __iter__(self):
+        try:
+            for one in super().__iter__():
+                yield one | {"__key__": f"{one['__key__']} in {self.left_passes}"}
+        finally:
+            self.left_passes += 1
+
+
 def states_between_epochs(rank, job, path):
     with ledger.record(job.loader(), path, uneven="stop") as loader:
         return [(list(loader), loader.state_dict()) for _ in range(job.epochs)]
@@ -52,7 +63,7 @@ def test_a_resume_from_between_two_passes_that_were_cut_short(crews, run, kind):
     assert [batches for batches, _ in resumed] == [second + third for _, (second, _), (third, _) in unbroken]
 
 
-@pytest.mark.parametrize("kind", [Files, Buffered, Stateful, GoesOn])
+@pytest.mark.parametrize("kind", [Files, Buffered, Stateful, GoesOn, CountsAsItIsLeft])
 @pytest.mark.parametrize("longer", [10, 40])
 def test_a_resume_from_the_end_of_a_pass_that_was_cut_short(crews, run, kind, longer):
     job = Job(kind, (8, longer), 2, epochs=3)
