@@ -31,7 +31,7 @@ from ledger.recording.startup import require_same
 from ledger.stream import places
 from ledger.stream.catching_up import NOT_REPEATED, CatchUp
 from ledger.stream.places import WHOLE, Place, Recorded, Span, Target
-from ledger.stream.variables import has_cursor
+from ledger.stream.variables import has_cursor, unfollowed_in
 
 _FIRST_SLICE = 128
 _SLICE_SECONDS = 5.0
@@ -40,6 +40,10 @@ _LEFT_EARLY = (
     "The pass before the state was left early, so the dataset's own state is known only as it was some batches before "
     "that. If it goes on where the last pass stopped, those samples come again. Save before the call of set_epoch. "
     'If uneven="stop" ended that pass, save in the middle of a pass, or turn persistent_workers off.'
+)
+_UNFOLLOWED = (
+    "The pass before the state has changed {}, which the ledger cannot put back. If the next pass goes on from there, "
+    "samples come again. In that case, make it a number or a tuple of numbers from the dataset's __init__ on."
 )
 _UNCHECKED = (
     "This run has no record of rank {rank}'s stream in epoch {epoch}, so it was read again up to batch {batch} "
@@ -149,8 +153,8 @@ class StreamLoading:
             is_unchecked = place.start is None or not place.checks
             facts = {"rank": plan.shard.rank, "epoch": target.epoch, "batch": target.batches}
             warnings = catch_up.warnings + [_UNCHECKED.format(**facts)] * is_unchecked
-        elif plan.stream.lasts and _was_left_midway(place):
-            warnings.append(_LEFT_EARLY)
+        elif plan.stream.lasts:
+            warnings = _doubts_between_passes(place)
         if saved.shape.excluded and not self._present.shape.excluded:
             warnings.append(stream_restart.DROPPED_EXCLUSIONS)
 
@@ -262,10 +266,13 @@ def _at(position: Position, target: Target) -> Position:
     return replace(position, phase="done" if target.is_done else "under way" if target.batches else "fresh")
 
 
-def _was_left_midway(place: Place) -> bool:
-    """Whether the pass before was left early, by a dataset that goes on from where it stopped."""
+def _doubts_between_passes(place: Place) -> list[str]:
+    """What a dataset that goes on from where the pass before stopped would get wrong."""
     notes = place.latest.workers if place.latest else []
-    return any(has_cursor(one.values) and not one.has_ended for one in notes)
+    doubts = [_LEFT_EARLY] * any(has_cursor(one.values) and not one.has_ended for one in notes)
+    if names := sorted({name for one in notes for name in unfollowed_in(one.values)}):
+        doubts.append(_UNFOLLOWED.format(" and ".join(names)))
+    return doubts
 
 
 def _other_workers(found: dict[int, Place], offers: Offers) -> str | None:

@@ -50,13 +50,14 @@ class Attributes:
     def _copy(self, value: Any) -> Any:
         return copy.copy(value) if type(value) in _CONTAINERS and id(value) not in self._long else None
 
-    def moved(self, start: Saved, since: Saved) -> Iterator[str]:
-        """The attributes that have changed `since`, other than to a flag, to None, or back to what they were."""
-        for first, earlier, now in zip(start, since, self.save(), strict=True):
-            for name, one in now.items():
-                is_new = not any(_is_same(saved.get(name, _MISSING), one) for saved in (first, earlier))
-                if is_new and one[0] is not None and type(one[0]) is not bool:
-                    yield name
+    def may_have_stored_place(self, start: Saved, since: Saved) -> bool:
+        """Whether one has changed `since`, other than by tidying up or by going back to what it was at `start`."""
+        return any(
+            not any(_is_same(saved.get(name, _MISSING), one) for saved in (first, earlier))
+            and not _is_tidying(earlier.get(name, _MISSING)[0], one[0])
+            for first, earlier, now in zip(start, since, self.save(), strict=True)
+            for name, one in now.items()
+        )
 
     def undo(self, before: Saved, after: Saved | None = None) -> None:
         """Take back what changed between the two, unless it has changed again since. By default that is all."""
@@ -71,6 +72,13 @@ class Attributes:
                         own[name] = was[0]
                     else:
                         put_back(own, name, *was)
+
+
+def _is_tidying(was: Any, now: Any) -> bool:
+    """Letting go of something, setting a flag, noting a time, or counting one more pass."""
+    return (
+        now is None or type(now) in (bool, float) or (type(now) is int and now == (was if type(was) is int else 0) + 1)
+    )
 
 
 def _is_long(value: Any) -> bool:

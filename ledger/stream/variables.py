@@ -6,6 +6,7 @@ found in the dataset, which is the same in every process.
 """
 
 import base64
+import copy
 import ctypes
 import os
 import pickle
@@ -77,10 +78,13 @@ class Variables:
         for name, owner, attribute in _find(roots):
             if attribute is None:
                 self._all[name] = _generator(owner)
-            elif in_worker and name.startswith("counter") and _shared(value := _attributes(owner)[attribute]):
+            elif name.startswith("unfollowed"):
+                if not any(name.replace("unfollowed", kind, 1) in baseline for kind in ("state", "counter")):
+                    self._all[name] = _unfollowed(own_attributes(owner), attribute)
+            elif in_worker and _shared(value := _attributes(owner)[attribute]):
                 self._in_shared_memory[name] = value, _number(value)
             elif name in baseline:
-                kind = _shuffled_list if name.startswith("order") else _cursor if name.startswith("state") else _counter
+                kind = _shuffled_list if name.startswith("order") else _plain if name.startswith("state") else _counter
                 self._all[name] = kind(_attributes(owner), attribute, baseline[name])
         self._marks: dict[str, Any] = {}
 
@@ -116,28 +120,13 @@ class Variables:
 
 
 def baseline_of(roots: dict[str, Any]) -> Baseline:
-    baseline: Baseline = {}
-    for name, owner, attribute in _find(roots):
-        if attribute is None:
-            continue
-        value = _attributes(owner).get(attribute, cursors.UNSET)
-        if name.startswith("counter"):
-            baseline[name] = _number(value)
-        elif name.startswith("order"):
-            baseline[name] = list(value)
-        elif not _is_counter(attribute, value):
-            is_read = attribute in cursors.read_by_state(owner)
-            if cursors.can_start_as(value, is_read):
-                baseline[name] = cursors.copy_of(value, is_read)
-    return baseline
-
-
-def is_counter_name(attribute: str) -> bool:
-    return bool(_COUNTER.search(str(attribute)))
-
-
-def _is_counter(attribute: str, value: Any) -> bool:
-    return is_counter_name(attribute) and _number(value) is not None
+    found = (one for one in _find(roots) if not one[0].startswith("unfollowed"))
+    held = ((name, _attributes(owner)[attribute]) for name, owner, attribute in found if attribute)
+    return {
+        name: _number(value) if name.startswith("counter") else copy.copy(value)
+        for name, value in held
+        if value is not None
+    }
 
 
 def counters_in(baseline: Baseline) -> dict[str, int]:
@@ -156,28 +145,30 @@ def has_cursor(values: Values) -> bool:
     return any(name.startswith("state") for name in values)
 
 
+def unfollowed_in(values: Values) -> list[str]:
+    """The attributes among them that look like cursors, and cannot be put back."""
+    return [name.removeprefix("unfollowed ") for name, text in values.items() if name.startswith("unfollowed") and text]
+
+
 def epoch_counters(values: Values) -> Values:
     """Those that mean the same on every rank and in every worker."""
     return {name: text for name, text in values.items() if name.startswith("counter") and "seed" not in name.lower()}
 
 
 def _find(roots: dict[str, Any]) -> Iterator[tuple[str, Any, str | None]]:
-    """Each one's name, with a generator itself, or else with the object and the attribute that hold it.
-
-    Of the attributes that are named as state, the baseline has those that are followed.
-    """
+    """Each one's name, with a generator itself, or else with the object and the attribute that hold it."""
     for path, one in walk(roots):
         where = ".".join(map(str, path))
         if is_held_generator(one):
             yield f"generator {where}", one, None
             continue
         is_stateful = cursors.may_have_them(one)
-        unset = dict.fromkeys(sorted(cursors.read_by_state(one)), cursors.UNSET) if is_stateful else {}
-        held = dict(_attributes(one)) if own_attributes(one) or is_stateful or len(path) == 1 else {}
-        for attribute, value in (unset | held).items():
-            if _is_counter(attribute, value):
+        for attribute in sorted(cursors.named_by_state(one)) if is_stateful else ():
+            yield f"unfollowed {where}.{attribute}", one, attribute
+        for attribute, value in list(_attributes(one).items()) if own_attributes(one) or len(path) == 1 else ():
+            if _COUNTER.search(str(attribute)) and _number(value) is not None:
                 yield f"counter {where}.{attribute}", one, attribute
-            if is_stateful and not cursors.is_too_long(value):
+            elif is_stateful and (value is None or cursors.is_followed(value)):
                 yield f"state {where}.{attribute}", one, attribute
             if type(value) is list and 1 < len(value) <= cursors.LONGEST and isinstance(value[0], _SHUFFLED):
                 yield f"order {where}.{attribute}", one, attribute
@@ -232,23 +223,27 @@ def _counter(attributes: MutableMapping[str, Any], attribute: str, first: int) -
     return _Variable(now, lambda: _AS_AT_FIRST if now() in (first, None) else str(now()), write)
 
 
-def _cursor(attributes: MutableMapping[str, Any], attribute: str, first: Any) -> _Variable:
+def _plain(attributes: MutableMapping[str, Any], attribute: str, first: Any) -> _Variable:
     def read() -> str:
         with suppress(TypeError, ValueError, LookupError, RuntimeError):  # it holds what is not plain data
-            if cursors.can_become(now := attributes[attribute], first) and cursors.differs(now, first):
+            if (now := attributes[attribute]) != first:
                 return as_text(list(now) if type(now) is deque else now)
         return _AS_AT_FIRST
 
     def write(text: str) -> None:
-        if text == _AS_AT_FIRST == read():
-            return
-        content = from_text(text) if text else cursors.copy_of(first, is_read=True)
-        if content is cursors.UNSET:
-            del attributes[attribute]
-        else:
-            put_back(attributes, attribute, attributes.get(attribute), content)
+        if text != _AS_AT_FIRST or read() != _AS_AT_FIRST:
+            put_back(attributes, attribute, attributes[attribute], from_text(text) if text else first)
 
     return _Variable(read, read, write)
+
+
+def _unfollowed(attributes: dict[str, Any], attribute: str) -> _Variable:
+    """It is noted only so that a resume can warn of it."""
+
+    def read() -> str:
+        return cursors.as_place(attributes.get(attribute))
+
+    return _Variable(read, read, lambda _: None)
 
 
 def _shuffled_list(attributes: MutableMapping[str, Any], attribute: str, first: list[Any]) -> _Variable:

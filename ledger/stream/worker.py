@@ -23,7 +23,7 @@ from ledger.stream import snapshots
 from ledger.stream.attributes import Attributes, Saved, has_state
 from ledger.stream.had_keys import HadKeys
 from ledger.stream.leaving_out import Exclusions, Sieve
-from ledger.stream.variables import Baseline, Variables, is_counter_name, without_globals
+from ledger.stream.variables import Baseline, Variables, without_globals
 
 _CONTENT_SPACING = 16
 """With keys, the content of one batch in so many is hashed, and that of the batch after each snapshot."""
@@ -178,7 +178,7 @@ class _Pass:
     def _stop(self, attributes: Attributes, at_start: Saved) -> bool:
         """A generator's `finally` runs here, as it does when the plain loader's iterator is dropped."""
         before, self._samples = attributes.save(), None
-        return all(map(is_counter_name, attributes.moved(at_start, before)))
+        return not attributes.may_have_stored_place(at_start, before)
 
     def _start_at(self, state: str) -> Iterator[Any]:
         """Many datasets keep a loaded state, and would start every later pass from it. So what the load alone has

@@ -1,26 +1,31 @@
 """What a dataset carries from one pass to the next: its cursor, and what it does as a pass ends or is left."""
 
+import copy
 import itertools
 import shutil
 from collections import deque
 
 import numpy as np
 import pytest
+import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 import ledger
 
 UNSET = "unset"
-CURSORS = {
+FOLLOWED = {
     "tuple": ((0, 0), lambda at: (at[0] + at[1] // 4, (at[1] + 1) % 5)),
+    "None now and then": (0, lambda at: {0: 1, 1: 2, 2: None, None: 7, 7: 0}[at]),
+    "numpy number": (np.int64(0), lambda at: at + 1),
+    "beside a tensor": ({"weights": torch.ones(2), "at": 0}, lambda at: at.update(at=at["at"] + 1) or at),
+}
+UNFOLLOWED = {
     "None at first": (None, lambda at: (at or 0) + 1),
     "unset at first": (UNSET, lambda at: (at or 0) + 1),
-    "None now and then": (0, lambda at: {0: 1, 1: 2, 2: None, None: 7, 7: 0}[at]),
-    "flag": (False, lambda at: not at),
-    "numpy number": (np.int64(0), lambda at: at + 1),
     "array": (np.zeros(2, int), lambda at: np.add(at, [1, 2], out=at)),
-    "nested": ({"a": [0]}, lambda at: at["a"].append(len(at["a"])) or at),
+    "tensor": (torch.zeros(2), lambda at: at.add_(1)),
 }
+CURSORS = FOLLOWED | UNFOLLOWED
 
 
 class Moves(IterableDataset):
@@ -29,7 +34,7 @@ class Moves(IterableDataset):
     def __init__(self, kind):
         self.kind, first = kind, CURSORS[kind][0]
         if first is not UNSET:
-            self.at = {"a": [0]} if kind == "nested" else first.copy() if kind == "array" else first
+            self.at = copy.deepcopy(first)
 
     def __iter__(self):
         for _ in range(3):
@@ -37,10 +42,10 @@ class Moves(IterableDataset):
             yield repr(self.at)
 
     def state_dict(self):
-        return {"at": self.at}
+        return {"place": getattr(self, "at", None)}
 
     def load_state_dict(self, state):
-        self.at = state["at"]
+        self.at = state["place"]
 
 
 def train(loader, path, state=None, cut=None):
@@ -59,30 +64,48 @@ def assert_as_plain(make, run, resumes, cut=None):
     with ledger.replay(make(), run, key_of=str) as replay:
         assert list(replay.forever()) == plain
     for done in resumes:
-        copy = shutil.copytree(run, run.with_name(f"after {done}"))
-        assert [batch for batch, _ in train(make(), copy, states[done - 1])][: 9 - done] == plain[done:]
+        twin = shutil.copytree(run, run.with_name(f"after {done}"))
+        assert [batch for batch, _ in train(make(), twin, states[done - 1])][: 9 - done] == plain[done:]
 
 
-@pytest.mark.parametrize(("kind", "workers"), [*itertools.product(CURSORS, [0]), ("unset at first", 1), ("tuple", 1)])
+def moving(kind, workers):
+    return DataLoader(Moves(kind), num_workers=workers, persistent_workers=workers)
+
+
+@pytest.mark.filterwarnings("error::ledger.LedgerWarning")
+@pytest.mark.parametrize(("kind", "workers"), [*itertools.product(FOLLOWED, [0]), ("tuple", 1)])
 def test_a_cursor_goes_on_after_a_resume(run, kind, workers):
-    assert_as_plain(lambda: DataLoader(Moves(kind), num_workers=workers, persistent_workers=workers), run, [3, 4, 6])
+    assert_as_plain(lambda: moving(kind, workers), run, [3, 4, 6])
+
+
+@pytest.mark.parametrize(("kind", "workers"), [*itertools.product(UNFOLLOWED, [0]), ("None at first", 1)])
+def test_a_cursor_that_cannot_be_put_back_is_warned_of(run, kind, workers):
+    state = train(moving(kind, workers), run)[2][1]
+    with pytest.warns(ledger.LedgerWarning, match=r"has changed dataset\.at, which the ledger cannot put back"):
+        train(moving(kind, workers), run, state)
 
 
 class OpensOnce(Moves):
-    """Its flag and its name say what this process has opened, and are no part of its state."""
+    """Its state names what this process has opened, which another has to open for itself."""
 
     def __init__(self):
         super().__init__("tuple")
-        self.is_open, self.opened, self.source = False, None, None
+        self.is_open, self.opened, self.source, self.rows = False, None, None, None
 
     def __iter__(self):
         if not self.is_open and self.opened is None:
             self.is_open, self.opened, self.source = True, "file", str.upper
+            self.rows = [np.random.default_rng(0).random(100_000)]
         return map(self.source, super().__iter__())
 
+    def state_dict(self):
+        return super().state_dict() | {"file": self.opened, "rows": len(self.rows) if self.is_open else 0}
 
-def test_what_says_that_something_is_open_is_left_alone(run):
+
+@pytest.mark.filterwarnings("ignore:The pass before the state has changed dataset.opened,")
+def test_what_a_dataset_has_opened_is_neither_put_back_nor_written(run):
     assert_as_plain(lambda: DataLoader(OpensOnce()), run, [3, 4])
+    assert sum(file.stat().st_size for file in run.rglob("*")) < 500_000
 
 
 class OwnIterator(IterableDataset):
@@ -107,7 +130,7 @@ def test_a_replay_lets_each_pass_run_out(run):
 
 class TidiesUp(IterableDataset):
     def __init__(self):
-        self.epoch, self.is_busy = 0, False
+        self.epoch, self.is_busy, self.seconds = 0, False, 0.0
 
     def __iter__(self):
         assert not self.is_busy
@@ -115,7 +138,7 @@ class TidiesUp(IterableDataset):
         try:
             yield from (f"{self.epoch}-{number}" for number in range(10))
         finally:
-            self.epoch, self.is_busy = self.epoch + 1, False
+            self.epoch, self.is_busy, self.seconds = self.epoch + 1, False, self.seconds + 2.5
 
 
 @pytest.mark.filterwarnings("error::ledger.LedgerWarning")
@@ -137,15 +160,15 @@ def test_that_finally_comes_before_what_the_loop_does_next(run):
 
 def test_a_place_that_is_stored_as_the_pass_is_left_is_warned_of(run):
     class Stores(IterableDataset):
-        at = 0
+        at_in_epoch = 0
 
         def __iter__(self):
-            at = self.at
+            at = self.at_in_epoch
             try:
                 while True:
                     yield (at := at + 1)
             finally:
-                self.at = at
+                self.at_in_epoch = at
 
     with pytest.warns(ledger.LedgerWarning, match="stores something as its iterator is closed"):
         train(DataLoader(Stores()), run, cut=3)
