@@ -136,7 +136,10 @@ class Fetcher:
         return next(Relay(self.users, iter([request]), load, False).outputs())[0]
 
     def end_with(self, iterator: object, queue: BatchQueue) -> None:
-        """Have the loading end when the loop drops that iterator. It does so by itself, since that holds `open`'s."""
+        """Have the loading end when the loop drops that iterator.
+
+        Here that takes nothing: the workers belong to what `open` has returned, and only the iterator holds that.
+        """
 
     def drop_workers(self) -> None:
         """Let the persistent workers go. The next `open` starts new ones."""

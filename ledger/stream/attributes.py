@@ -11,7 +11,8 @@ from ledger.samples.held_generators import own_attributes, walk
 Saved = list[dict[str, tuple[Any, Any]]]
 """For each object and attribute its value, and a copy if that is a container."""
 
-_CONTAINERS = list, dict, set, deque
+CONTAINERS = list, dict, set, deque
+"""What `put_back` fills again in place."""
 _LONGEST_COPIED = 4096
 _MISSING = object(), None
 
@@ -22,7 +23,7 @@ def has_state(one: Any) -> bool:
 
 def put_back(attributes: MutableMapping[str, Any], name: str, value: Any, content: Any) -> None:
     """If `value` is a container, it gets that content in place, since others may hold it too."""
-    if type(value) in _CONTAINERS and isinstance(content, _CONTAINERS):
+    if type(value) in CONTAINERS and isinstance(content, CONTAINERS):
         value.clear()
         value.update(content) if type(value) in (dict, set) else value.extend(content)
     else:
@@ -48,7 +49,7 @@ class Attributes:
         return [{name: (one, self._copy(one)) for name, one in own.items()} for own in self._all]
 
     def _copy(self, value: Any) -> Any:
-        return copy.copy(value) if type(value) in _CONTAINERS and id(value) not in self._long else None
+        return copy.copy(value) if type(value) in CONTAINERS and id(value) not in self._long else None
 
     def may_have_stored_place(self, start: Saved, since: Saved) -> bool:
         """Whether one has changed `since`, other than by tidying up or by going back to what it was at `start`."""
@@ -82,7 +83,7 @@ def _is_tidying(was: Any, now: Any) -> bool:
 
 
 def _is_long(value: Any) -> bool:
-    return type(value) in _CONTAINERS and len(value) > _LONGEST_COPIED
+    return type(value) in CONTAINERS and len(value) > _LONGEST_COPIED
 
 
 def _is_same(one: tuple[Any, Any], other: tuple[Any, Any]) -> bool:

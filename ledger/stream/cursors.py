@@ -5,7 +5,6 @@ process has opened, and would mislead another. If such a one looks like a cursor
 """
 
 import inspect
-from collections import deque
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any
@@ -13,13 +12,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ledger.stream.attributes import has_state
+from ledger.stream.attributes import CONTAINERS, has_state
 
 LONGEST = 200_000
 """A longer collection holds the data, and is not followed."""
 
 _LONGEST_PLACE = 64
-_COLLECTIONS = list, dict, set, deque
 _WITHOUT_CURSORS = "datasets", "torch", "torchaudio", "torchdata", "torchvision"
 """Packages whose objects have a `state_dict`, and attributes that say nothing about the next pass and can be large."""
 
@@ -33,7 +31,7 @@ def _is_users(kind: type) -> bool:
 
 
 def is_followed(value: Any) -> bool:
-    if type(value) in _COLLECTIONS:
+    if type(value) in CONTAINERS:
         return len(value) <= LONGEST
     return _is_single(value) or (type(value) is tuple and _is_short_row(value))
 

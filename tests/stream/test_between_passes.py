@@ -65,7 +65,10 @@ def assert_as_plain(make, run, resumes, cut=None):
         assert list(replay.forever()) == plain
     for done in resumes:
         twin = shutil.copytree(run, run.with_name(f"after {done}"))
-        assert [batch for batch, _ in train(make(), twin, states[done - 1])][: 9 - done] == plain[done:]
+        resumed = [batch for batch, _ in train(make(), twin, states[done - 1])]
+        if cut:  # the loop counts up to the cut anew, so the resumed pass is longer
+            del resumed[len(plain) - done :]
+        assert resumed == plain[done:]
 
 
 def moving(kind, workers):
