@@ -235,6 +235,13 @@ class StreamPlan(RecordingPlan):
         super().join(recording)
         if self.options.stops_together and self.has_peers:
             self._together = Together()
+        self._connect(self._together, self._scatter)
+
+    def _connect(self, *parts: Together | Scatter | None) -> None:
+        """Before start-up this does nothing, and `join` makes up for it."""
+        if self.recording is not None and self.has_peers:
+            for part in filter(None, parts):
+                part.connect(self.recording.coordinator)
 
     def check_unchanged(self) -> None:
         """A stream may give anything in its next pass."""
@@ -254,6 +261,7 @@ class StreamPlan(RecordingPlan):
             self._scatter.close()
         rounds = Rounds(dealing.shard.world_size, dealing.dispatch == "rows", self.stream.drop_last)
         self.stream.dispatcher = self._scatter = Scatter(rounds) if dealing.dispatch and rounds.world_size > 1 else None
+        self._connect(self._scatter)
         self.stream.read_part(dealing.own_part)
         return before != (self.shard, self.stream.dispatcher)
 
@@ -261,9 +269,9 @@ class StreamPlan(RecordingPlan):
         super().close()
         self._caught_up = None
         self.stream.close()
-        for group in self._together, self._scatter:
-            if group is not None:
-                group.close()
+        for part in self._together, self._scatter:
+            if part is not None:
+                part.close()
         if self._stretch.had and self.recording is not None:
             shared_files.remove(self.recording.directory.run_id)
 

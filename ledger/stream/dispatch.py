@@ -4,19 +4,20 @@ A round has one batch for each rank, or with `split_batches` one for all. Its ro
 that are left over are lost. In the last round they are filled up with the pass's first rows instead.
 """
 
+import pickle
 from collections.abc import Callable, Iterator, Mapping
-from datetime import timedelta
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from msgspec.structs import replace
 
 from ledger.errors import LedgerError
 from ledger.format.extras import decode_keys, keys_in
+from ledger.recording.coordinator import Coordinator
 from ledger.samples.digest import digest_of
 from ledger.samples.key_of import encoded
-from ledger.stream.together import end_group, waiting_seconds
+from ledger.stream.links import Link, link_ranks
 from ledger.stream.worker import Piece
 
 _REMEDY = "Pad all batches to one shape, or set split_batches=True or dispatch_batches=False."
@@ -96,49 +97,68 @@ class Rounds(NamedTuple):
 
 
 class Scatter:
-    """A `Dispatcher` that sends each rank its share. It has a gloo group of its own, so it never touches a GPU."""
+    """A `Dispatcher` that sends each rank its share. It has connections of its own, so it never touches a GPU."""
 
     def __init__(self, rounds: Rounds) -> None:
-        """Every rank calls this."""
         self.rounds = rounds
-        self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=waiting_seconds()))
+        self._reads = False
+        self._links: list[Link] = []
+
+    def connect(self, coordinator: Coordinator) -> None:
+        """Every rank calls this, before the first batch."""
+        self._reads, self._links = not coordinator.process, link_ranks(coordinator)
 
     def __call__(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
-        return self._receive() if dist.get_rank() else self._send(pieces)
+        return self._deal_out(pieces) if self._reads else self._receive()
 
-    def _send(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
+    def _deal_out(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
         rounds, others = self.rounds.shares(pieces), self.rounds.world_size - 1
         while True:
             try:
                 own, *theirs = next(rounds, [None] * (1 + others))
             except Exception as error:
-                self._exchange([None, *[_heard_of(error)] * others])
+                self._send([_heard_of(error)] * others)
                 raise
-            self._exchange([None, *(one and replace(one, error=one.error and _heard_of(one.error)) for one in theirs)])
+            self._send([one and replace(one, error=one.error and _heard_of(one.error)) for one in theirs])
             if own is None:
                 return
             yield own
 
+    def _send(self, shares: list[Any]) -> None:
+        with self._together():
+            for link, share in zip(self._links, map(pickle.dumps, shares), strict=True):
+                link.receive()  # or else a pass that rank 0 takes alone would reach the others as their next
+                link.send(share)
+
     def _receive(self) -> Iterator[Piece]:
-        while isinstance(received := self._exchange(None), Piece):
+        while isinstance(received := self._ask(), Piece):
             yield received
         if received is not None:
             raise received
 
-    def _exchange(self, shares: list[Any] | None) -> Any:
-        box: list[Any] = [None]
+    def _ask(self) -> Any:
+        with self._together():
+            self._links[0].send(b"")
+            share = self._links[0].receive()
+        return pickle.loads(share)
+
+    @contextmanager
+    def _together(self) -> Iterator[None]:
         try:
-            dist.scatter_object_list(box, shares, 0, self._group)
-        except RuntimeError as error:
-            cause = str(error).partition("\n")[0]
+            if not self._links:
+                raise ConnectionError("their start-up has failed")
+            yield
+        except OSError as error:
+            self.close()  # so that the ranks which wait for their share fail too
             raise LedgerError(
-                f"Rank 0 reads this stream for all, so the ranks take each batch together, and one has not ({cause}). "
-                "For a look at the data on one rank, use loader.unrecorded(). LEDGER_TIMEOUT sets the deadline."
+                "Rank 0 reads this stream for all, so the ranks take each batch together, and one has not "
+                f"({error.strerror or error}). For a look at the data on one rank, use loader.unrecorded(). "
+                "LEDGER_TIMEOUT sets the deadline."
             ) from error
-        return box[0]
 
     def close(self) -> None:
-        end_group(vars(self).pop("_group", None))
+        for link in self._links:
+            link.close()
 
 
 def _heard_of(error: Exception) -> Exception:

@@ -1,61 +1,78 @@
 """`uneven="stop"`: ending a pass on all ranks with the first that runs dry."""
 
+import socket
+import struct
+import threading
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import timedelta
-
-import torch
-import torch.distributed as dist
 
 from ledger.errors import LedgerError
-from ledger.recording.waiting import setting
+from ledger.recording.coordinator import Coordinator
+from ledger.stream.links import Link, link_ranks, waiting_seconds
 
-
-def waiting_seconds() -> float:
-    """How long a rank waits for the others' next batch: by default, as long as torch waits for one that saves alone."""
-    return setting("LEDGER_TIMEOUT", 1800, 1e6)
+# Whether the rank has the batch, and its number. Whether all have it, and the lowest and highest of their numbers.
+_QUESTION, _ANSWER = struct.Struct("<?q"), struct.Struct("<?qq")
 
 
 class Together:
-    """Asks all processes whether they have another batch. It has a gloo group of its own, so it never touches a GPU."""
+    """Asks all processes whether they have another batch. A thread on rank 0 answers, so no GPU is touched."""
 
     def __init__(self) -> None:
-        self._group = dist.new_group(backend="gloo", timeout=timedelta(days=7))
-        self._seconds = waiting_seconds()
+        self._link: Link | None = None
+        self._asked = self._answered = 0
+
+    def connect(self, coordinator: Coordinator) -> None:
+        """Every rank calls this."""
+        links = link_ranks(coordinator)
+        if coordinator.process:
+            (self._link,) = links
+            return
+        self._link, own = map(Link, socket.socketpair())
+        self._link.wait_at_most(waiting_seconds())
+        threading.Thread(target=_answer_all, args=(own, links), name="ledger-together", daemon=True).start()
 
     def ask(self, has_it: bool, number: int) -> Callable[[], bool]:
         """Start asking about that batch. The answer is needed only a step later, and has usually come by then."""
-        values = torch.tensor([has_it, number, -number], dtype=torch.int64, device="cpu")
-        work = dist.all_reduce(values, dist.ReduceOp.MIN, self._group, async_op=True)
+        if (link := self._link) is None:
+            raise _apart("their start-up has failed")
+        with suppress(OSError):  # it is no fault that a rank has left, unless the loop goes on and needs the answer
+            link.send(_QUESTION.pack(has_it, number))
+        self._asked = asked = self._asked + 1
 
         def answer() -> bool:
             try:
-                work.wait(timedelta(seconds=self._seconds))
-            except RuntimeError as error:
-                cause = str(error).partition("\n")[0]
-                raise _apart(f"another rank has not asked for batch {number} ({cause})") from error
-            all_have_it, lowest, highest = values.tolist()
-            if lowest != -highest:
-                raise _apart(f"one rank is at batch {lowest} of its pass, and another at batch {-highest}")
+                while self._answered < asked:  # a pass that was left early has not read its last answer
+                    all_have_it, lowest, highest = _ANSWER.unpack(link.receive())
+                    self._answered += 1
+            except OSError as error:
+                raise _apart(f"another rank has not asked for batch {number} ({error.strerror or error})") from error
+            if lowest != highest:
+                raise _apart(f"one rank is at batch {lowest} of its pass, and another at batch {highest}")
             return bool(all_have_it)
 
         return answer
 
     def close(self) -> None:
-        end_group(vars(self).pop("_group", None))
+        if self._link is not None:
+            self._link.close()
 
 
-def end_group(group: dist.ProcessGroup | None) -> None:
-    """The caller must not keep it: a forked worker that collects it as garbage waits for threads that it lacks."""
-    if group is None:
-        return
-    with suppress(ValueError, RuntimeError, AssertionError):  # the job has destroyed all its groups already
-        dist.destroy_process_group(group)
-    # Whichever of the two goes last waits for gloo's threads, and those may need the GIL to free a tensor. The backend
-    # lets go of the GIL for that, and the group does not in every version of torch.
-    backend = group._get_backend(torch.device("cpu"))  # noqa: SLF001
-    del group
-    del backend
+def _answer_all(own: Link, others: list[Link]) -> None:
+    """Answer each question once all ranks have asked it, until one of them has closed its link."""
+    links = [own, *others]
+    try:
+        with suppress(OSError):
+            for link in links:
+                link.wait_at_most(None)  # each rank has a deadline of its own, from when it needs the answer
+            while True:
+                have_it, numbers = zip(*(_QUESTION.unpack(link.receive()) for link in links), strict=True)
+                answer = _ANSWER.pack(all(have_it), min(numbers), max(numbers))
+                for link in reversed(links):  # rank 0 last, since its process may end as soon as it has the answer
+                    with suppress(OSError):
+                        link.send(answer)
+    finally:
+        for link in links:
+            link.close()
 
 
 def _apart(how: str) -> LedgerError:

@@ -6,12 +6,12 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
 import ledger
+from tests.helpers.nodes import FIRST, SPARE, machine, run_on_two_nodes
 from tests.helpers.trainer_jobs import DEADLINE, ROOT, SMALL, Gate, history, script, train, wait_for
 
 LAUNCH = ROOT / "launch"
@@ -74,61 +74,21 @@ def test_a_job_outlives_a_node(tmp_path, port):
     assert ledger.open(run, attempt=0).batches(rank=1)["step"].to_pylist() == list(range(8))
 
 
-ISOLATED = ["unshare", "--net", "--uts", "--mount"]
-AS_ROOT = ["--user", "--map-root-user"]
-
-
-@pytest.fixture(scope="module")
-def namespaces():
-    probe = [
-        *ISOLATED,
-        *AS_ROOT,
-        "sh",
-        "-c",
-        "ip link add type veth && nsenter -V && mount --bind /etc/hosts /etc/hosts",
-    ]
-    if subprocess.run(["env", *probe], capture_output=True, timeout=DEADLINE).returncode:
-        pytest.skip("needs Linux's user and network namespaces, and iproute2")
-
-
-@contextmanager
-def machine(folder, number, enter, wiring, **variables):
-    """`several_nodes.sh` on a network stack of its own, whose host name maps to loopback as Debian has it."""
-    (folder := folder / f"node{number}").mkdir()
-    other = 1 - number
-    (folder / "hosts").write_text(f"127.0.0.1 localhost\n127.0.1.1 node{number}\n10.9.0.{other + 1} node{other}\n")
-    boot = f"""
-        hostname node{number}; mount --bind hosts /etc/hosts; ip link set lo up; touch booted
-        {wiring}
-        ip address add 10.9.0.{number + 1}/24 dev wire; ip link set wire up
-        exec "$@"
-    """
-    command = [*enter, "sh", "-ec", boot, "sh", LAUNCH / "several_nodes.sh", "run_dir=run", *SMALL]
-    with script(
-        folder, command, NODE=number, NODES=2, RANKS=1, RESTARTS=0, HOSTNAME=f"node{number}", **variables
-    ) as job:
-        wait_for(lambda: (folder / "booted").exists() or not job.alive(), "the namespaces")
-        yield job
-
-
-AWAIT_WIRE = "until ip link show wire >/dev/null 2>&1; do sleep 0.05; done"
-SPARE = "ip link add name spare type veth; ip address add 10.8.0.1/24 dev spare; ip link set spare up"
+SEVERAL_NODES = [LAUNCH / "several_nodes.sh", "run_dir=run", *SMALL]
+TWO_NODES = {"NODES": 2, "RANKS": 1, "RESTARTS": 0}
 
 
 @pytest.mark.parametrize(("head", "more"), [("node0", "true"), ("10.9.0.1", SPARE)], ids=["name", "address"])
-def test_nodes_whose_names_map_to_loopback_train_together(namespaces, tmp_path, head, more):
-    with machine(tmp_path, 0, [*ISOLATED, *AS_ROOT], f"{more}; {AWAIT_WIRE}", HEAD=head) as first:
-        beside = ["nsenter", f"--target={first.process.pid}", "--user", "--preserve-credentials", *ISOLATED]
-        wiring = f"{SPARE}; ip link add name wire type veth peer name wire netns {first.process.pid}"
-        with machine(tmp_path, 1, beside, wiring, HEAD=head) as second:
-            assert (second.wait(), first.wait()) == (0, 0), first.output + second.output
+def test_nodes_whose_names_map_to_loopback_train_together(tmp_path, head, more):
+    run_on_two_nodes(tmp_path, SEVERAL_NODES, more, HEAD=head, **TWO_NODES)
     recorded = ledger.open(tmp_path / "node0/run")
     assert [process.host for process in recorded.attempts[0].processes] == ["node0", "node1"]
     assert recorded.seen().tolist() == [2] * 96
 
 
-def test_a_node_that_cannot_tell_its_interface_says_so(namespaces, tmp_path):
-    with machine(tmp_path, 0, [*ISOLATED, *AS_ROOT], f"{SPARE}; ip link add name wire type veth", HEAD="node0") as job:
+def test_a_node_that_cannot_tell_its_interface_says_so(tmp_path):
+    wiring = f"{SPARE}; ip link add name wire type veth"
+    with machine(tmp_path, 0, FIRST, wiring, SEVERAL_NODES, HEAD="node0", **TWO_NODES) as job:
         assert job.wait() == 2
     assert "found: spare, wire). Set GLOO_SOCKET_IFNAME" in job.output
 

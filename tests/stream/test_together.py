@@ -1,28 +1,22 @@
-"""Ranks that end a pass together, and the gloo group through which they do."""
+"""Ranks that end a pass together."""
 
+import itertools
 import shutil
 
 import pytest
 
 import ledger
-from ledger.stream.together import Together
-from tests.helpers.ranks import run_ranks
+from tests.helpers.stream_node import stopping
 from tests.helpers.streams import Buffered, Files, Job, Stateful, on_rank, sample
 
 
-def close_with_questions_under_way(rank):
-    answers = []
-    for _ in range(100):
-        together = Together()
-        answers.append(together.ask(True, 0)())
-        for number in range(20):
-            together.ask(True, number)
-        together.close()
-    return answers
+def leave_passes_early(rank, path):
+    with stopping(rank, path, length=20) as loader:
+        return [len(list(itertools.islice(loader, count))) for count in (2, 3, 100, 2, 100)]
 
 
-def test_closing_does_not_hang_while_gloo_frees_its_tensors():
-    assert run_ranks(1, close_with_questions_under_way) == [[True] * 100]
+def test_a_pass_does_not_take_the_answers_of_one_that_was_left(crews, run):
+    assert crews(2, leave_passes_early, run) == [[2, 3, 10, 2, 10]] * 2
 
 
 class GoesOn(Stateful):
