@@ -25,6 +25,10 @@ class DataChanged(LedgerError):
     """A state does not fit the present dataset or order. `resume="adapt"` can go on all the same."""
 
 
+class CannotLog(LedgerError):
+    """The record has no place for a value. An integration that logs it unasked goes on without it."""
+
+
 class CannotRank(LedgerError):
     """The record does not tie values to single samples. A report says so, and shows the rest."""
 

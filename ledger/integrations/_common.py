@@ -1,14 +1,46 @@
 """What several integrations do alike to keep a framework's counters and the loader in step."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch.distributed as dist
 
-from ledger.errors import LedgerError
+from ledger.errors import CannotLog, LedgerError, warn
 from ledger.loader.framework import FrameworkDriver, SavedAt, grouped
+
+
+class LossLog:
+    """Logs a framework's loss. The user has not asked for that, so a loss that cannot be logged stops no job."""
+
+    def __init__(self) -> None:
+        self._has_warned = False
+
+    def log(self, drivers: Iterable[FrameworkDriver], work_out: Callable[[], Any]) -> None:
+        try:
+            loss = work_out()
+        except Exception as error:  # the framework has accepted this loss, whatever it is
+            self._leave_out(error)
+            return
+        try:
+            for driver in drivers:
+                driver.log_loss(loss)
+        except CannotLog as error:
+            self._leave_out(error)
+
+    def _leave_out(self, error: Exception) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"The training step's loss is left out of the record, and training goes on. To have one there, pass "
+                f"a number to the loader's log. {type(error).__name__}: {error}"
+            )
+
+
+def whole(value: Any) -> Any:
+    """A DTensor's full value, and anything else as it is. Every process of the DTensor's mesh must call this."""
+    return value.detach().full_tensor() if hasattr(value, "full_tensor") else value
 
 
 def check_accumulation(driver: FrameworkDriver, setting: str, value: int) -> None:

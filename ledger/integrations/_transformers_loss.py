@@ -8,6 +8,7 @@ import torch
 from transformers import Trainer
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from ledger.integrations._common import whole
 from ledger.integrations._transformers_samples import IGNORED_LABEL
 
 
@@ -30,8 +31,8 @@ class OwnLoss:
         training_step: Callable[[Any], torch.Tensor],
         inputs: Any,
         step_items: torch.Tensor | int | None,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """What `training_step(step_items)` returns, and the batch's loss. It never waits for the GPU."""
+    ) -> tuple[torch.Tensor, Callable[[], torch.Tensor]]:
+        """What `training_step(step_items)` returns, and what works out the batch's loss. Neither waits for the GPU."""
         trainer = self._trainer
         if self._divides is None and trainer.args.torch_compile:  # a compiled step cannot be watched
             own_scaling = trainer.compute_loss_func is not None or bool(trainer.loss_is_scaled_for_ga)
@@ -46,15 +47,21 @@ class OwnLoss:
             self._divides = bool(divisions)
         else:
             loss = training_step(step_items)
+        return loss, partial(self._unscaled, loss, items, step_items)
 
-        own, divided = loss, items is not None and self._divides is not False
+    def _unscaled(
+        self, loss: torch.Tensor, items: torch.Tensor | None, step_items: torch.Tensor | int | None
+    ) -> torch.Tensor:
+        trainer = self._trainer
+        own: torch.Tensor = whole(loss)
+        divided = items is not None and self._divides is not False
         if items is not None and divided:
             own = own * (torch.as_tensor(step_items).flatten()[0] * max(1, trainer.args.n_gpu) / items.clamp(min=1))
         if step_items is not None and (divided or type(trainer).compute_loss is Trainer.compute_loss):
             own = own / self._boost()
         if self._is_divided_by_batches(step_items is not None, divided):
             own = own * trainer.current_gradient_accumulation_steps
-        return loss, own
+        return own
 
     def _is_divided_by_batches(self, offered_items: bool, divided_by_items: bool) -> bool:
         trainer = self._trainer

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ledger.errors import LedgerError
+from ledger.integrations._common import whole
 
 IGNORED_LABEL = -100
 # Logits are the largest tensor of a step, so only so many are copied to float32 at a time.
@@ -25,7 +26,7 @@ def sample_losses(model: torch.nn.Module, inputs: Any, count: int, is_causal: bo
         if found or not isinstance(output, Mapping):
             return
         if isinstance(logits := output.get("logits"), torch.Tensor):
-            found.append(_by_sample(logits.detach(), fields, count))
+            found.append(_by_sample(whole(logits.detach()), fields, count))
         elif "log_probs" in output and "label_mask" in output:  # TRL's fused head
             found.append(_from_log_probs(output["log_probs"].detach(), output["label_mask"], fields, count))
 

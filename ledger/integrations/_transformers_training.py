@@ -18,7 +18,7 @@ from ledger import LedgerLoader
 from ledger.errors import LedgerError, warn
 from ledger.format.directory import PathLike, RunDirectory, absolute
 from ledger.integrations._accelerate_dealing import dealing_of, from_rank_0, set_dataset_epoch
-from ledger.integrations._common import batches_behind, check_accumulation, own_state, replaced, with_all_ranks
+from ledger.integrations._common import LossLog, batches_behind, check_accumulation, own_state, replaced, with_all_ranks
 from ledger.integrations._transformers_loss import OwnLoss
 from ledger.integrations._transformers_options import Settings, options_for, unprepared, was_prepared
 from ledger.integrations._transformers_progress import Progress, saved_progress, warn_of_other_shape
@@ -40,7 +40,7 @@ class Training(TrainerCallback):
         self._trainer, self._settings, self._default_directory = trainer, settings, default_directory
         self._resumed_state = resumed
         self._resumed = None if resumed is None else saved_progress(resumed)
-        self._own_loss = OwnLoss(trainer)
+        self._own_loss, self._losses = OwnLoss(trainer), LossLog()
         self.progress = Progress()
         self._batch_size: int | None = None
         """That of the loader, once there is one. `auto_find_batch_size` starts again with a smaller one."""
@@ -234,10 +234,10 @@ class Training(TrainerCallback):
         if self._settings.log_samples and (current := driver.loader.current) is not None:
             with sample_losses(model, inputs, len(current.indices), self._own_loss.shifts_labels()) as losses:
                 loss, own = step()
-            driver.loader.log(loss=losses[0], batch_loss=own)
+            driver.loader.log(loss=losses[0], batch_loss=own())
         else:
             loss, own = step()
-            driver.log_loss(own)
+            self._losses.log([driver], own)
         return loss
 
     def saved(self) -> dict[str, Any]:

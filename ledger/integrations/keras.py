@@ -10,7 +10,7 @@ from ledger.buckets.urls import url_in
 from ledger.errors import LedgerError, check_int
 from ledger.format.directory import PathLike
 from ledger.format.paths import expanded
-from ledger.integrations._common import check_accumulation, own_state, require_history, with_all_ranks
+from ledger.integrations._common import LossLog, check_accumulation, own_state, require_history, with_all_ranks
 from ledger.integrations._extras import extra
 from ledger.loader.framework import FrameworkDriver, saved_at
 
@@ -77,6 +77,7 @@ class LedgerCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._cut_short = False
         """Whether `steps_per_epoch` gives Keras's epochs another length than the loader's."""
         self._epoch = self._in_step = 0
+        self._losses = LossLog()
         self._may_be_part = False
         """Whether the epoch is the first of a fit that does not start from the beginning."""
         self._resumed: backups.Backup | None = None
@@ -158,7 +159,7 @@ class LedgerCallback(keras.callbacks.Callback):  # type: ignore[misc]
         over_ranks = ranks.count() > 1  # then Keras's results are means over all of them
         if has_loss:
             loss = tracker.result() if tracker is not None and over_ranks else logs["loss"]
-            driver.log_loss(float(keras.ops.convert_to_numpy(loss)))
+            self._losses.log([driver], lambda: keras.ops.convert_to_numpy(loss).astype(float))
         for variable, value in sums:
             variable.assign_add(value)
         if tracker is not None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ledger.errors import LedgerError, warn
-from ledger.integrations._common import batches_behind, check_accumulation, require_history
+from ledger.integrations._common import LossLog, batches_behind, check_accumulation, require_history, whole
 from ledger.integrations._extras import extra
 from ledger.loader.framework import FrameworkDriver, Position, Start, saved_at
 
@@ -47,6 +47,7 @@ class LedgerCallback(Callback):
         self._in_batch: tuple[int, list[FrameworkDriver]] | None = None
         """`global_step` when the batch under way began, and the loaders that it is from."""
         self._resumes_schedule = self._warned_of_steps = False
+        self._losses = LossLog()
         self._validation: dict[int, FrameworkDriver] = {}
         self._saved_validation: dict[int, dict[str, str]] = {}
 
@@ -216,8 +217,7 @@ class LedgerCallback(Callback):
         leader, has_stepped, self._in_batch = drivers[0], trainer.global_step != before, None
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         if loss is not None:
-            for driver in drivers:  # Lightning has divided the loss by the accumulation
-                driver.log_loss(loss * trainer.accumulate_grad_batches)
+            self._losses.log(drivers, lambda: _batch_loss(trainer, loss))
         if is_trained and not pl_module.automatic_optimization:
             remedy = "With manual optimization, step when trainer.train_dataloader.current.ends_step is true."
             leader.check_step(not leader.microbatch, has_stepped, remedy)
@@ -287,6 +287,14 @@ class LedgerCallback(Callback):
         if progress.ends_process(trainer):
             for driver in *(self._training.drivers if self._training else {}).values(), *self._validation.values():
                 driver.loader.close()
+
+
+def _batch_loss(trainer: Trainer, returned: Any) -> Any:
+    """The loss that `training_step` returned, given what Lightning has made of it."""
+    if not trainer.lightning_module.automatic_optimization:
+        return returned  # it need not be returned on every rank, so a DTensor's parts cannot be gathered
+    # All ranks of a DTensor's mesh come here, since each has run its backward pass.
+    return whole(returned) * trainer.accumulate_grad_batches
 
 
 def _scheduler(trainer: Trainer) -> GradientAccumulationScheduler | None:

@@ -10,6 +10,8 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
 
 import ledger
 from tests.helpers.loops import Noisy, as_rows, got, indices, oracle, plain, recorded, take
@@ -148,3 +150,21 @@ def test_two_ranks_record_resume_and_replay(run, backend):
         assert logged(run, "total", rank=rank) == [sum(a + b) for a, b in zip(*expected, strict=True)]
     devices = [f"cuda:{rank % torch.cuda.device_count()}" for rank in range(2)]
     assert [[process.device for process in attempt.processes] for attempt in ledger.open(run).attempts] == [devices] * 2
+
+
+def log_a_dtensor(rank, _, path):
+    dist.init_process_group("nccl", f"file://{path}.store", timedelta(seconds=60), world_size=1, rank=rank)
+    mesh, pending = init_device_mesh("cuda", (1,)), []
+    for place, seconds in (path.with_name("warm"), 0), (path, 5):
+        with ledger.record(plain(pin_memory=True), place) as loader:
+            free = keep_busy(seconds)
+            for batch in loader:
+                loader.log(each=DTensor.from_local(batch.to("cuda", non_blocking=True).float(), mesh, [Shard(0)]))
+            pending.append(not free.query())
+    dist.destroy_process_group()
+    return pending[-1]
+
+
+def test_log_does_not_wait_for_a_dtensor(run):
+    assert run_ranks(1, log_a_dtensor, run, join=False, deadline=180) == [True]
+    assert logged(run, "each") == oracle()

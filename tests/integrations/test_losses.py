@@ -1,0 +1,104 @@
+"""Whatever loss a framework accepts, the job trains as it does without the ledger."""
+
+import pytest
+import torch
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, loss_parallel, parallelize_module
+
+import ledger
+from ledger.integrations._transformers_samples import sample_losses
+from tests.helpers.framework_oracle import Fed, assert_recorded, flat
+from tests.helpers.lightning_jobs import Module, trainer_with
+from tests.helpers.loops import told
+
+
+def rows(folder=None, accumulate=2):
+    features = torch.randn(12, 3, generator=torch.Generator().manual_seed(1))
+    plain = torch.utils.data.DataLoader([(one, at % 4, at) for at, one in enumerate(features)], 2)
+    return plain if folder is None else ledger.record(plain, folder / "run", accumulate=accumulate)
+
+
+class TensorParallel(Module):
+    """Its logits are sharded by class, as in Lightning's example."""
+
+    def __init__(self, make_loader, kind):
+        super().__init__(make_loader)
+        self.net, self.kind = torch.nn.Linear(3, 4), kind
+
+    def configure_model(self):
+        parallelize_module(self.net, self.device_mesh["tensor_parallel"], ColwiseParallel(use_local_output=False))
+
+    def training_step(self, batch, batch_idx):
+        logits = self.net(batch[0])
+        with loss_parallel():
+            loss = torch.nn.functional.cross_entropy(logits, batch[1]) if self.kind == "Replicate" else logits.sum()
+        assert type(loss.placements[0]).__name__ == self.kind
+        self.fed.append(Fed(self.global_step, batch[2].tolist(), loss.full_tensor().item()))
+        return loss
+
+    def backward(self, *args, **kwargs):
+        with loss_parallel():
+            super().backward(*args, **kwargs)
+
+
+def fit_in_parallel(rank, folder, kind):
+    results = []
+    for place in None, folder:
+        module = TensorParallel(lambda place=place: rows(place), kind)
+        strategy = ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2)
+        trainer = trainer_with(records=bool(place), strategy=strategy, devices=2, max_epochs=1)
+        trainer.fit(module)
+        results.append((module.fed, module.net.weight.full_tensor().tolist()))
+    trainer.train_dataloader.close()
+    return results
+
+
+@pytest.mark.parametrize("kind", ["Replicate", "Partial"])
+def test_lightning_logs_the_full_value_of_a_dtensor(launch, tmp_path, kind):
+    for plain, recorded in launch(2, fit_in_parallel, tmp_path, kind):
+        assert recorded == plain
+        assert_recorded(tmp_path / "run", plain[0])
+
+
+class Manual(Module):
+    def __init__(self, returned):
+        super().__init__()
+        self.automatic_optimization, self.returned = False, returned
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.net(batch[0]).sum())
+        self.optimizers().step()
+        return {"loss": self.returned}
+
+
+@pytest.mark.parametrize("returned", [torch.ones(3, 3), torch.tensor(1j)], ids=["matrix", "complex"])
+def test_a_loss_that_cannot_be_logged_stops_no_job(tmp_path, returned):
+    plain, recorded = Manual(returned), Manual(returned)
+    trainer_with(records=False, max_epochs=1, accumulate_grad_batches=1).fit(plain, rows())
+    with told() as said, rows(tmp_path, accumulate=1) as loader:
+        trainer_with(max_epochs=1, accumulate_grad_batches=1).fit(recorded, loader)
+    assert flat(recorded) == flat(plain)
+    assert ["loss is left out of the record" in one for one in said] == [True]
+    assert len(ledger.open(tmp_path / "run").batches()) == 6
+
+
+class Logits(torch.nn.Module):
+    def forward(self, logits):
+        return {"logits": logits}
+
+
+def losses_of_sharded_logits(rank):
+    generator, model, found = torch.Generator().manual_seed(0), Logits(), []
+    logits, labels = torch.randn(2, 3, 4, generator=generator), torch.randint(4, (2, 3), generator=generator)
+    for one in logits, distribute_tensor(logits, init_device_mesh("cpu", (2,)), [Shard(2)]):
+        with sample_losses(model, {"labels": labels}, 2, is_causal=True) as losses:
+            model(one)
+        found.append(losses[0].tolist())
+    return isinstance(one, DTensor), *found
+
+
+def test_log_samples_takes_logits_that_are_sharded_over_the_vocabulary(launch):
+    for is_sharded, plain, sharded in launch(2, losses_of_sharded_logits):
+        assert (is_sharded, sharded) == (True, plain)
