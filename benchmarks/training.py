@@ -20,6 +20,7 @@ from benchmarks.processes import on_ranks
 from benchmarks.workspace import Workspace
 from ledger.train.__main__ import CONF
 from ledger.train.config import build, resolve
+from ledger.train.hydra_versions import VERSION_BASE
 from ledger.train.learner import Learner
 from ledger.train.ranks import from_rank_0
 
@@ -60,7 +61,7 @@ class _Job:
     """One rank's loop, which each round runs afresh on the plain loader and on the recorded one."""
 
     def __init__(self, workspace: Workspace) -> None:
-        with initialize_config_dir(str(CONF), version_base="1.3"):
+        with initialize_config_dir(str(CONF), **VERSION_BASE):
             config = resolve(compose("config", ["data=digits", "run_dir=unused"]), [])
         self._workspace, self._batch_size = workspace, config.batch_size
         self._data = build("data", config.data)

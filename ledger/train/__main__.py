@@ -13,6 +13,7 @@ from omegaconf import DictConfig
 from ledger import LedgerError
 from ledger.train.command_line import allow_lazy_help, with_path_quoted, with_secrets_hidden
 from ledger.train.config import resolve
+from ledger.train.hydra_versions import VERSION_BASE
 from ledger.train.ranks import is_lost_rank, process_group
 from ledger.train.trainer import train
 
@@ -27,7 +28,7 @@ def main() -> None:
     _run()
 
 
-@hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")
+@hydra.main(config_path=str(CONF), config_name="config", **VERSION_BASE)
 def _run(composed: DictConfig) -> None:
     gc.freeze()  # spares each full collection, and the exit, a walk through all that torch imported
     try:

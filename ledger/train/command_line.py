@@ -6,14 +6,15 @@ import re
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import OverrideParseException
-from omegaconf import OmegaConf
+
+from ledger.train.hydra_versions import register_resolver
 
 _PATH_SETTING = re.compile(r"(\+*(?:run_dir|replay|exclude))=([^\['\"].*)")
 _URL_SETTING = re.compile(r"\+*(?:run_dir|replay|exclude)=.*://")
 # A URL's credentials, and its options.
 _SECRET = re.compile(r"(?<=://)[^/:@?]*:[^@]*(?=@)|(?<=\?)[^'\"]+")
 _secrets: list[str] = []
-OmegaConf.register_new_resolver("url_secret", lambda number: _secrets[number], replace=True)
+register_resolver("url_secret", lambda number: _secrets[number])
 
 
 def with_secrets_hidden(argument: str) -> str:

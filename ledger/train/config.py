@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import msgspec
 from hydra.errors import InstantiationException
-from hydra.utils import instantiate
 from msgspec.structs import replace
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -13,6 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 import ledger
 from ledger import LedgerError
 from ledger.buckets.urls import Url, url_in
+from ledger.train.hydra_versions import instantiate
 from ledger.train.run_files import read_file
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
@@ -87,11 +87,11 @@ def build(name: str, recipe: Recipe, *args: object) -> Any:
     if "_target_" not in recipe:
         raise LedgerError(f"{name} has no _target_. Set {name}._target_ to the class or function to call.")
     try:
-        return instantiate(recipe, *args, _convert_="all")
-    except InstantiationException as error:
-        raise LedgerError(
-            f"Cannot make the {name} from {name}._target_={recipe['_target_']}: {error.__cause__ or error}"
-        ) from error
+        return instantiate(recipe, *args)
+    except Exception as error:
+        # Hydra 1.3 wraps what a target raises, and 1.4 lets it through.
+        cause = (error.__cause__ or error) if isinstance(error, InstantiationException) else error
+        raise LedgerError(f"Cannot make the {name} from {name}._target_={recipe['_target_']}: {cause}") from error
 
 
 def _as_recorded(composed: DictConfig, overrides: Iterable[str]) -> DictConfig:

@@ -16,6 +16,7 @@ import ledger
 from ledger.train.__main__ import CONF
 from ledger.train.config import resolve
 from ledger.train.data import Digits
+from ledger.train.hydra_versions import VERSION_BASE
 from tests.helpers.bad_paths import BAD_PATHS
 from tests.helpers.trainer_jobs import ROOT, SMALL, Gate, Ranks, history, kill_at, refused, script, train
 
@@ -303,7 +304,7 @@ def test_a_damaged_checkpoint_is_named_on_every_rank(run, finished, tmp_path):
 )
 def test_a_bad_setting_is_named(arguments, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+    with hydra.initialize_config_dir(str(CONF), **VERSION_BASE):
         composed = hydra.compose("config", arguments)
     with pytest.raises(ledger.LedgerError, match=re.escape(message)):
         resolve(composed, arguments)
