@@ -41,6 +41,10 @@ _WRITERS: dict[str, Callable[[BinaryIO, pa.Schema], Any]] = {
     ".csv": lambda file, schema: import_module("pyarrow.csv").CSVWriter(file, schema),
 }
 _GROUP_BYTES = 16 << 20
+_FOOTER_BYTES = 2 << 10
+"""About what Parquet's writer holds for each column of each row group, until it writes the footer."""
+_CHUNK_BYTES = 512
+"""About what a chunk of a column takes besides its values."""
 
 
 def export(history: History, path: Path, rows: Rows, selection: Selection) -> int:
@@ -52,15 +56,17 @@ def export(history: History, path: Path, rows: Rows, selection: Selection) -> in
     if suffix == ".csv":
         pieces = map(_for_spreadsheets, pieces)
     first, count = next(pieces), 0
+    grouped = _row_groups if suffix == ".parquet" else _grouped
     with output_file(path) as file, _WRITERS[suffix](file, first.schema) as writer:
-        for group in _grouped(itertools.chain([first], pieces)):
+        for group in grouped(itertools.chain([first], pieces)):
             writer.write_table(group)
             count += len(group)
+            del group  # or it would be held while the next one is collected
     return count
 
 
 def _grouped(pieces: Iterator[pa.Table]) -> Iterator[pa.Table]:
-    """Fewer and larger pieces, since each becomes a row group that the writer remembers to the end."""
+    """Fewer and larger pieces, since each costs the writer and the reader some time."""
     held, size = [], 0
     for piece in pieces:
         held.append(piece)
@@ -70,6 +76,50 @@ def _grouped(pieces: Iterator[pa.Table]) -> Iterator[pa.Table]:
             held, size = [], 0
     if held:
         yield pa.concat_tables(held).combine_chunks()
+
+
+def _row_groups(pieces: Iterator[pa.Table]) -> Iterator[pa.Table]:
+    """Parquet's row groups. The writer remembers each to the end, so they are as few as memory allows.
+
+    Once the footer outweighs a group, the groups grow with it, which keeps the sum of the two least.
+    """
+    footer = 0
+    for first in pieces:
+        group = _RowGroup(first)
+        while group.size < max(_GROUP_BYTES, footer) and (piece := next(pieces, None)) is not None:
+            group.add(piece)
+        yield group.table()
+        footer += _FOOTER_BYTES * first.num_columns
+
+
+class _RowGroup:
+    """Collects pieces without their columns of only nulls, so that a name that is seldom logged takes no memory."""
+
+    def __init__(self, first: pa.Table) -> None:
+        self.size = self._rows = 0
+        self._schema = first.schema
+        self._parts: list[list[tuple[int, pa.ChunkedArray]]] = [[] for _ in first.schema]
+        """For each column, the parts that have values, each with its first row."""
+        self.add(first)
+
+    def add(self, piece: pa.Table) -> None:
+        rows = len(piece)
+        for parts, column in zip(self._parts, piece.columns, strict=True):
+            if column.null_count < rows:
+                parts.append((self._rows, column))
+                self.size += column.nbytes + _CHUNK_BYTES
+        self._rows += rows
+
+    def table(self) -> pa.Table:
+        nulls = {kind: pa.nulls(self._rows, kind) for kind in set(self._schema.types)}
+        columns = []
+        for kind, parts in zip(self._schema.types, self._parts, strict=True):
+            chunks, filled = list[pa.Array](), 0
+            for start, column in parts:
+                chunks += [nulls[kind][filled:start], *column.chunks] if filled < start else column.chunks
+                filled = start + len(column)
+            columns.append(pa.chunked_array([*chunks, nulls[kind][filled:]], kind))
+        return pa.table(columns, schema=self._schema)
 
 
 def _quoted(lists: pa.ChunkedArray) -> pa.Array:
