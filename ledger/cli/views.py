@@ -1,5 +1,7 @@
 """Each command's answer as text."""
 
+import codecs
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 
 import pyarrow as pa
@@ -8,13 +10,13 @@ import pyarrow.compute as pc
 from ledger.cli.terminal import say, show_table
 from ledger.format.tables import BATCHES
 from ledger.reading.diff import Difference, side_names
-from ledger.reading.formulas import guarded_column
 from ledger.reading.history import History
 from ledger.reading.sample_values import heading
 from ledger.reading.seen import Totals
 from ledger.reading.step import Step, StepBatch
 from ledger.reading.summary import Summary, alike_epochs
-from ledger.reading.wording import shown, span, visible
+from ledger.reading.wording import shown, span
+from ledger.reading.written_keys import cell_of
 
 
 def rows(table: pa.Table | Sequence[Mapping[str, object]], limit: int, title: str | None = None) -> None:
@@ -104,12 +106,11 @@ def index_lines(indices: list[int]) -> str:
 
 
 def key_lines(keys: pa.ChunkedArray) -> Iterator[str]:
-    """The keys as a CSV table of one column, which `read_indices` reads. All but plain words and paths are quoted."""
+    """The keys as a table of one column, for `read_indices`. That reads UTF-8, so other outputs get only ASCII."""
+    ascii_only = codecs.lookup(sys.stdout.encoding).name != "utf-8"
     yield "key\n"
     for some in keys.chunks:
-        quoted = pc.binary_join_element_wise('"', pc.replace_substring(guarded_column(some), '"', '""'), '"', "")
-        lines = pc.if_else(pc.match_substring_regex(some, r"^/?\w[\w/.:-]*$"), some, quoted)
-        yield "".join(f"{visible(line)}\n" for line in lines.to_pylist())
+        yield "".join(f"{cell_of(key, ascii_only=ascii_only)}\n" for key in some.to_pylist())
 
 
 def step(found: Step, history: History, each_sample: bool, limit: int) -> None:

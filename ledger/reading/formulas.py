@@ -10,7 +10,8 @@ import re
 import pyarrow as pa
 import pyarrow.compute as pc
 
-_FORMULA = r"'*\s*[=+\-@]"
+# Not `\s`, which takes in more characters in Python than in Arrow.
+_FORMULA = r"'*[ \t\n\f\r]*[=+\-@]"
 _GUARD = re.compile(rf"^'(?={_FORMULA})")
 
 

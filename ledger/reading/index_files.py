@@ -1,7 +1,5 @@
 """Reading a list of indices or keys from a text file: plain lines, a CSV table, or a printed list or tensor."""
 
-import csv
-import io
 import operator
 import re
 from decimal import Decimal
@@ -9,23 +7,38 @@ from typing import Any, NamedTuple, SupportsIndex
 
 from ledger.errors import LedgerError, warn
 from ledger.format.paths import PathLike, expanded
-from ledger.reading.formulas import unguarded
+from ledger.reading.written_keys import QUOTED_CELL, STRING, key_in_cell, key_in_string, unquoted
 
 _MOST_BYTES = 64 << 20
 """Some eight million indices. Parsing takes many times a file's size in memory."""
-_COMMENT = re.compile(r"^(?:[^\S\n]*(?:#|//)(?!\S).*|sep=.|```.*)$", re.MULTILINE)
+_LINE_END = re.compile(r"\r\n?|\n")
+_COMMENT = re.compile(r"(?<![^\r\n])(?:[^\S\r\n]*(?:#|//)(?!\S)[^\r\n]*|sep=.|```[^\r\n]*)(?![^\r\n])")
 _TOTALS = ("total", "totals", "grand total", "sum")
 _INDEX_HEADERS = ("index", "indices", "idx", "sample_index")
 _KEY_HEADERS = ("key", "keys", "path", "paths", "file", "files", "filename", "file_name", "name")
 _NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]*)?([eE][+-]?[0-9]{1,3})?")
 _NUMBERS = re.compile(rf"{_NUMBER.pattern}(\s+{_NUMBER.pattern})+")
-# A list as JSON, Python, numpy or torch prints it.
-_LIST = re.compile(r"\s*(?:tensor\(|array\()?[\[{]([^\[\]]*?)[\]}](?:,\s*\w+=[^\s,)]+)*\)?\s*")
-_SCALAR = re.compile(r"(?:np\.\w+|tensor)\(([0-9]+|'[^']*')[^()]*\)")
-_NESTED = re.compile(r"\s*(?:tensor\(|array\()?\[\s*[\[(]")
+_VALUE = re.compile(r".*\d.*|#.*|[+-]?(?:nan|inf|n/?a|none|null|)", re.IGNORECASE)
+"""What a column of numbers may hold: anything with a digit, a spreadsheet's error, or a word for a missing value."""
+# Lists as JSON, Python, numpy or torch print them.
+_OPENING = r"\s*(?:tensor\(|array\()?"
+_OPTIONS = r"(?:,\s*\w+=(?:\([0-9]+,\)|[^\s,)]+))*\)?\s*"
+_LIST = re.compile(rf"{_OPENING}[\[{{]([^\[\]{{}}]*)[\]}}]{_OPTIONS}")
+_SCALAR = re.compile(r"(?:np\.\w+|tensor)\(([0-9]+)[^()]*\)")
+_NESTED = re.compile(rf"{_OPENING}\[\s*[\[({{]")
+_WRAPPER = r"(?:np\.str_|\w*Path)\("
+_KEY_LIST_START = re.compile(rf"""{_OPENING}[\[({{]\s*(?=(?:{_WRAPPER})?b?['"])""")
+_KEY_LIST_ITEM = re.compile(rf"(?P<wrapper>{_WRAPPER})?(?P<string>{STRING})(?(wrapper)\))\s*(?P<comma>,?)\s*")
+_KEY_LIST_END = re.compile(rf"[\])}}]{_OPTIONS}")
+_PART_OF_A_LIST = re.compile(r"""(?:\w+ ?[=:] ?)?\[(?:['"]|$)""")
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}([,\s][0-9]{3})+")
 """A number with thousands separators, such as 1,234. It could also be several numbers."""
 _LIKE_A_PATH = re.compile(r"/|\.\w{1,8}$")
+_FILE_SUFFIX = re.compile(r"\.[A-Za-z]\w{0,7}$")
+
+_LEFT_OUT = "the list was printed with a part left out. Save it whole."
+_NOT_UTF8 = "this is not UTF-8 text. Save the file as UTF-8, or export to .csv."
+_SAVE_AS_JSON = "Save one list of strings with json.dump or, if this line is a key, put it in double quotes."
 
 
 class KeyedIndex(int):
@@ -59,6 +72,9 @@ class _Line(NamedTuple):
     number: int
     text: str
     cells: list[str]
+    """Without quotes and outer spaces, as numbers and headings are read."""
+    written: list[str]
+    """The same cells as they stand in the file, from which keys are read."""
 
 
 class _Wrong(Exception):
@@ -69,10 +85,11 @@ class _Wrong(Exception):
 
 
 def read_indices(path: PathLike) -> list[int] | list[str]:
-    """The indices in a text file, or its keys if it holds no numbers, in the file's order.
+    """The indices or keys in a text file, in the file's order.
 
-    They stand one on a line, or apart by commas, or in the `index` or `key` column of a table. Given to a stream, a
-    number keeps its leading zeros, and a table with both columns goes by its keys.
+    They stand one on a line, or apart by commas, or in the `index` or `key` column of a table. In a JSON or Python
+    list, every string is a key. Given to a stream, a number keeps its leading zeros, and a table with both columns
+    goes by its keys.
     """
     try:
         with expanded(path, "a file of indices").open("rb") as file:
@@ -85,44 +102,82 @@ def read_indices(path: PathLike) -> list[int] | list[str]:
             "is the right file. Pass a longer list as an array, to ledger.record(exclude=) or Run.find."
         )
     try:
-        return _values(_lines(_text(data)))
+        return _parse(_text(data))
     except _Wrong as wrong:
         raise LedgerError(f"{path}, {wrong}") from None
 
 
 def _text(data: bytes) -> str:
-    text = data.decode("utf-8-sig", errors="surrogateescape").replace("\r\n", "\n").replace("\r", "\n")
-    if bad := re.search("[\0\udc80-\udcff]", text):
+    try:
+        return data.decode("utf-8-sig").removesuffix("\x1a")
+    except UnicodeDecodeError as error:
+        raise _Wrong(len((error.object[: error.start] + b".").splitlines()), _NOT_UTF8) from None
+
+
+def _line_at(text: str, at: int) -> int:
+    return len(_LINE_END.findall(text, 0, at)) + 1
+
+
+def _parse(text: str) -> list[int] | list[str]:
+    # A quoted cell may have a line that looks like a comment. So only lists are read from this text.
+    bare = _COMMENT.sub("", _LINE_END.sub("\n", text))
+    if _NESTED.match(bare):
+        raise _Wrong(1, "this is a list of lists or objects. Flatten it, or keep the column that is meant.")
+    if start := _KEY_LIST_START.match(bare):
+        return _listed_keys(bare, start.end())
+    if listed := _LIST.fullmatch(bare):
+        text = "\n" * bare.count("\n", 0, listed.start(1)) + _SCALAR.sub(r"\1", listed[1])
+        if cut := re.search(r"(?<![^\s,])\.\.\.(?![^\s,])", text):
+            raise _Wrong(_line_at(text, cut.start()), _LEFT_OUT)
+    return _values(_lines(text))
+
+
+def _listed_keys(text: str, at: int) -> list[str]:
+    """The strings of a list, from the first one at `at`. Commas part them all or, as numpy prints them, none."""
+    start, keys, commas = at, [], []
+    while item := _KEY_LIST_ITEM.match(text, at):
+        keys.append(key_in_string(item["string"]))
+        commas.append(bool(item["comma"]))
+        at = item.end()
+    if text.startswith("...", at):
+        raise _Wrong(_line_at(text, at), _LEFT_OUT)
+    if not _KEY_LIST_END.fullmatch(text, at):
+        found = repr(text[at : at + 40]) if text[at:] else "the end of the file"
+        raise _Wrong(_line_at(text, at), f"this list of keys cannot be read from {found} on. {_SAVE_AS_JSON}")
+    # pprint cuts a long string after a space, and puts each part on a line.
+    may_be_one_key = text.count("\n", start, at) >= len(keys) - 1 and all(key[-1:].isspace() for key in keys[:-1])
+    if not all(commas[:-1]) and (any(commas) or may_be_one_key):
         raise _Wrong(
-            text.count("\n", 0, bad.start()) + 1, "this is not UTF-8 text. Save the file as UTF-8, or export to .csv."
+            _line_at(text, start), f"strings with no comma between them may be one key or two. {_SAVE_AS_JSON}"
         )
-    return text.removesuffix("\x1a")
+    return keys
 
 
 def _lines(text: str) -> list[_Line]:
-    """The lines that hold something."""
-    quote, text = '"', _COMMENT.sub("", text)
-    if _NESTED.match(text):
-        raise _Wrong(1, "this is a list of lists. Flatten it, or keep the column that is meant.")
-    if listed := _LIST.fullmatch(text):
-        text = "\n" * text.count("\n", 0, listed.start(1)) + _SCALAR.sub(r"\1", listed[1])
-        if cut := re.search(r"(?<![^\s,])\.\.\.(?![^\s,])", text):
-            raise _Wrong(
-                text.count("\n", 0, cut.start()) + 1, "the list was printed with a part left out. Save it whole."
-            )
-        quote = "'" if text.lstrip().startswith("'") else quote
-    texts = text.split("\n")
-    bare = re.sub(f"{quote}[^{quote}]*{quote}", "", text)
+    """The lines that hold something. The `csv` module does not tell which cells were quoted, and keys need that."""
+    bare = _LINE_END.sub("\n", re.sub(f"{_COMMENT.pattern}|{QUOTED_CELL}", "", text))
     delimiter = next((mark for mark in "\t;" if mark in bare and _separates(mark, bare)), ",")
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=True)
-    lines, number = [], 1
-    try:
-        for row in reader:
-            if any(cells := [cell.strip() for cell in row]):
-                lines.append(_Line(number, texts[number - 1].strip(), cells))
-            number = reader.line_num + 1
-    except csv.Error as error:
-        raise _Wrong(number, f"{error}. Check its quotes, and put one index or key on a line.") from None
+    spaces = rf"[^\S\r\n{delimiter}]*+"
+    cell = rf'{spaces}(?:(?P<quoted>{QUOTED_CELL}){spaces}|(?!")(?P<plain>[^\r\n{delimiter}]*))'
+    pattern = re.compile(rf"(?:{_COMMENT.pattern}|{cell})(?P<end>{delimiter}|\r\n?|\n|\Z)")
+    lines, written = list[_Line](), list[str]()
+    number, start, at = 1, 0, 0
+    while at < len(text) or written:
+        if not (found := pattern.match(text, at)):
+            raise _Wrong(number, "a quoted cell does not end. Check its quotes, and put one index or key on a line.")
+        quoted, plain, at = found["quoted"], (found["plain"] or "").strip(), found.end()
+        if "\0" in plain:
+            raise _Wrong(number, _NOT_UTF8)
+        # Programs that quote every cell write an empty one as "".
+        written.append(quoted if quoted and quoted != '""' else plain)
+        if found["end"] != delimiter:
+            line = text[start:at].strip()
+            has_quotes = '"' in line
+            if any(written):
+                cells = [unquoted(one).strip() for one in written] if has_quotes else written
+                lines.append(_Line(number, line, cells, written))
+            number += _line_at(line, len(line)) if has_quotes else 1
+            written, start = [], at
     return lines
 
 
@@ -133,20 +188,12 @@ def _separates(mark: str, text: str) -> bool:
 
 
 def _values(lines: list[_Line]) -> list[int] | list[str]:
-    for at, line in enumerate(lines[:10]):
-        names = [cell.lower().replace(" ", "_") for cell in line.cells]
-        header = next((name for name in (*_INDEX_HEADERS, *_KEY_HEADERS) if name in names), None)
-        if header:
-            cells = _column(lines[at + 1 :], line, names.index(header))
-            if header in _INDEX_HEADERS:
-                return _with_keys([_index(*cell) for cell in cells], lines[at + 1 :], names)
-            return [unguarded(text) for _, text in cells]
-        if not _is_title(line):
-            break
+    if (at := _header_at(lines)) is not None:
+        return _under(lines[at], lines[at + 1 :])
     numeric = [any(_NUMBER.fullmatch(cell) or _NUMBERS.fullmatch(cell) for cell in line.cells) for line in lines]
     if not any(numeric):
-        return [cell for line in lines for cell in line.cells if cell]
-    if not numeric[0] and lines[0].text.lstrip('"')[0].isalpha():
+        return [_key(line, cell, is_guarded=False) for line in lines for cell in line.written if cell]
+    if not numeric[0] and lines[0].text.lstrip('"')[:1].isalpha():
         if sum(map(bool, lines[0].cells)) > 1:
             raise _Wrong(lines[0].number, "no column is named index or key. Rename the one that is meant.")
         if not _has_typo(lines[0]):
@@ -154,12 +201,59 @@ def _values(lines: list[_Line]) -> list[int] | list[str]:
     return [_index(*cell) for cell in _all_cells(lines)]
 
 
-def _with_keys(indices: list[int], lines: list[_Line], names: list[str]) -> list[int]:
-    if "key" not in names:
+def _headings(line: _Line) -> list[str]:
+    return [cell.lower().replace(" ", "_") for cell in line.cells]
+
+
+def _chosen_heading(line: _Line) -> str | None:
+    headings = _headings(line)
+    return next((name for name in (*_INDEX_HEADERS, *_KEY_HEADERS) if name in headings), None)
+
+
+def _header_at(lines: list[_Line]) -> int | None:
+    """Which line is the header. Only titles may stand above it, since anything else could be keys."""
+    for at, line in enumerate(lines[:10]):
+        if not (heading := _chosen_heading(line)):
+            continue
+        above = [one for one in lines[:at] if not _is_title(one)]
+        is_one_column = len(line.cells) == 1
+        if is_one_column and heading in _KEY_HEADERS:  # a file name with a space in it looks like a title
+            above += [one for one in lines[:at] if _FILE_SUFFIX.search(one.cells[0])]
+        if not above:
+            return at
+        if not is_one_column or heading in ("key", "index"):  # a lone `name` or `file` further down is just a key
+            raise _Wrong(
+                above[0].number,
+                f"it stands above the header on line {line.number}, and may be part of it or hold keys. Leave one "
+                "header row at the top or, if all lines hold keys, make `key` the first line.",
+            )
+    return None
+
+
+def _under(header: _Line, rows: list[_Line]) -> list[int] | list[str]:
+    """The indices or keys of a table."""
+    headings, heading = _headings(header), _chosen_heading(header) or ""
+    if len(headings) == 1:
+        if heading in _INDEX_HEADERS:
+            return [_index(*cell) for cell in _all_cells(rows)]
+        return [_key(row, cell) for row in rows for cell in row.written if cell]
+    at = headings.index(heading)
+    _check_column(header, rows, at)
+    if heading in _KEY_HEADERS:
+        _check_one_header_row(header, rows, at)
+        return [_key(row, row.written[at]) for row in rows]
+    indices = [_index(row.number, row.cells[at]) for row in rows]
+    if "key" not in headings:
         return indices
-    at = names.index("key")
-    keys = (unguarded(line.cells[at]) if at < len(line.cells) else "" for line in lines)
-    return list(map(_keyed, indices, keys))
+    at = headings.index("key")
+    keys = (key_in_cell(row.written[at], is_guarded=True) if at < len(row.written) else "" for row in rows)
+    return list[int](map(_keyed, indices, keys))
+
+
+def _key(line: _Line, cell: str, *, is_guarded: bool = True) -> str:
+    if _PART_OF_A_LIST.match(cell):
+        raise _Wrong(line.number, f"a list of keys begins here, after other text. {_SAVE_AS_JSON}")
+    return key_in_cell(cell, is_guarded=is_guarded)
 
 
 def _has_typo(first: _Line) -> bool:
@@ -180,21 +274,30 @@ def _is_title(line: _Line) -> bool:
     return sum(map(bool, line.cells)) == 1 and bool(re.search(r"[^\W\d] ", line.text))
 
 
-def _column(lines: list[_Line], header: _Line, at: int) -> list[tuple[int, str]]:
-    """The cells under the header's cell number `at`, each with the number of its line."""
-    if len(header.cells) == 1:
-        if header.cells[0].lower() in _KEY_HEADERS:
-            return [(line.number, cell) for line in lines for cell in line.cells if cell]
-        return _all_cells(lines)
-    for line in lines:
-        if len(line.cells) <= at or not line.cells[at] or any(line.cells[len(header.cells) :]):
+def _check_column(header: _Line, rows: list[_Line], at: int) -> None:
+    """Raise unless each row has a sample under the header's cell number `at`."""
+    for row in rows:
+        if len(row.cells) <= at or not row.written[at] or any(row.cells[len(header.cells) :]):
             why = f"it does not fit the header on line {header.number}, or has no {header.cells[at]}"
-            raise _Wrong(line.number, f"{why}. Complete the line, or remove it.")
-    if lines and (last := lines[-1].cells[at]).lower().rstrip(":") in _TOTALS:
-        raise _Wrong(
-            lines[-1].number, f"{last!r} looks like a row of totals. Remove it or, if it is a key, move it up."
-        )
-    return [(line.number, line.cells[at]) for line in lines]
+            raise _Wrong(row.number, f"{why}. Complete the line, or remove it.")
+    if rows and (last := rows[-1].cells[at]).lower().rstrip(":") in _TOTALS:
+        raise _Wrong(rows[-1].number, f"{last!r} looks like a row of totals. Remove it or, if it is a key, move it up.")
+
+
+def _check_one_header_row(header: _Line, rows: list[_Line], key_at: int) -> None:
+    """Raise if the first row has a word, such as a unit, above a column of numbers. Its key would be a heading."""
+    for at, cell in enumerate(rows[0].cells if len(rows) > 1 else ()):
+        is_word = not _VALUE.fullmatch(cell)
+        if at != key_at and is_word and all(_has_number(row, at) for row in rows[1:]):
+            raise _Wrong(
+                rows[0].number,
+                f"{cell[:80]!r} stands above numbers, so this looks like a second row of the header on line "
+                f"{header.number}. Remove it or, if it holds a key, move it down.",
+            )
+
+
+def _has_number(row: _Line, at: int) -> bool:
+    return at < len(row.cells) and bool(_NUMBER.fullmatch(row.cells[at].replace(",", ".")))
 
 
 def _all_cells(lines: list[_Line]) -> list[tuple[int, str]]:

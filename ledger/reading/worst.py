@@ -28,8 +28,8 @@ from ledger.reading.wanted import Wanted
 T = TypeVar("T")
 
 TOP = 50
-_NO_KEY = "\0"
-"""With its index after it, this names a sample for which `key_of=` found nothing."""
+_NO_KEY = b"\xff"
+"""With its index after it, this names a sample for which `key_of=` found nothing. No UTF-8 text has that byte."""
 _RANKED_AT_ONCE = 1 << 15
 
 
@@ -97,7 +97,7 @@ def most_per_step(history: History) -> int:
 
 def _tally_for(history: History, steps: range) -> IndexTally | NameTally:
     if history.records_keys:
-        return NameTally(pa.large_string())
+        return NameTally(pa.large_binary())
     # A row by name takes about four times the memory of a row by index.
     is_dense = history.dataset_length <= 4 * len(steps) * most_per_step(history)
     return IndexTally(history.dataset_length) if is_dense else NameTally(pa.int64())
@@ -152,8 +152,8 @@ def _names(history: History, batches: pa.Table) -> tuple[Ints | pa.Array, Ints |
         return inside(indices[sample], history.dataset_length), sample
     keys, sample = keys_of_rows(history, batches)
     if keys.null_count and not history.is_stream:
-        numbers = pa.array(indices[sample], mask=indices[sample] < 0).cast(pa.string())
-        keys = pc.coalesce(keys, pc.binary_join_element_wise(_NO_KEY, numbers, ""))
+        numbers = pa.array(indices[sample], mask=indices[sample] < 0).cast(pa.string()).cast(pa.binary())
+        keys = pc.coalesce(keys.cast(pa.binary()), pc.binary_join_element_wise(_NO_KEY, numbers, b""))
     return keys.drop_null(), sample[np.asarray(keys.is_valid())]
 
 
@@ -190,11 +190,12 @@ def _index_and_key(history: History, names: pa.Array) -> dict[str, pa.Array]:
     if not history.records_keys:
         return {"index": names, "key": history.datasets.keys_of(names.to_numpy(), history.datasets.present)}
     texts = names.to_pylist()
-    keys = pa.array([None if text.startswith(_NO_KEY) else text for text in texts], pa.string())
+    keys = pa.array([None if text.startswith(_NO_KEY) else text.decode() for text in texts], pa.string())
     indices = {text: int(text[1:]) for text in texts if text.startswith(_NO_KEY)}
     if not history.is_stream:
         found = _deliveries(history, keys)
-        indices |= zip(found["key"].to_pylist(), _present_indices(history, found).to_pylist(), strict=True)
+        delivered = found["key"].cast(pa.binary()).to_pylist()
+        indices |= zip(delivered, _present_indices(history, found).to_pylist(), strict=True)
     return {"index": pa.array(map(indices.get, texts), pa.int64()), "key": keys}
 
 
