@@ -109,7 +109,8 @@ def will_step(trainer: Trainer) -> bool:
 def read_again(trainer: Trainer) -> None:
     """Drop the batch that Lightning reads ahead, before any hook, from a loader without a length."""
     if (fetcher := trainer.fit_loop._data_fetcher) is not None and fetcher.length is None:
-        with torch.random.fork_rng(devices=[]):  # the plain job makes no such iterator
+        default = torch.empty(0).device  # an iterator draws on the default device
+        with torch.random.fork_rng([default] if default.type == "cuda" else []):  # the plain job makes no such iterator
             iter(fetcher)
 
 

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, cast
 
-import torch
 from torch.utils.data import DataLoader
 
 from ledger.errors import LedgerError, warn
@@ -14,6 +13,7 @@ from ledger.loader.batch_queue import BatchQueue
 from ledger.loader.subclass_fetch import Relay
 from ledger.loader.users_loader import UsersLoader
 from ledger.order.batches import BatchInfo
+from ledger.order.devices import new_generator, start_loading
 from ledger.samples.dataset_epoch import DatasetEpoch
 from ledger.samples.key_of import KeyFinder
 from ledger.samples.loading import (
@@ -106,11 +106,10 @@ class Fetcher:
         inner, self._requests.current = self._inner[1], requests
         # With pin_memory alone, or with a worker that is a thread, this very object has loaded the pass before.
         cast(BatchDataset, inner.dataset).forget_generators()
-        if loader.generator is None and inner.generator is not None:
-            # Its own generator keeps `iter` from drawing on the global one. It gives the workers' seeds.
-            inner.generator.manual_seed(worker_seed)
+        # A generator of its own keeps `iter` from drawing on the global one. It gives the workers' seeds.
+        inner.generator = loader.generator or new_generator().manual_seed(worker_seed)
         try:
-            return iter(inner)
+            return start_loading(inner)
         finally:
             self._requests.current = ()  # torch has its iterator, and the pass need not outlive that
 
@@ -128,8 +127,8 @@ class Fetcher:
         """One batch, loaded in this process and apart from any pass."""
 
         def load(requests: Iterator[Request], beside_model: bool = False) -> Iterator[Loaded]:
-            options = {"collate_fn": as_it_is, "pin_memory": loader.pin_memory, "generator": torch.Generator()}
-            return iter(DataLoader(self._batches_of(loader, True), None, sampler=requests, **options))  # type: ignore[arg-type]
+            options = {"collate_fn": as_it_is, "pin_memory": loader.pin_memory, "generator": new_generator()}
+            return start_loading(DataLoader(self._batches_of(loader, True), None, sampler=requests, **options))  # type: ignore[arg-type]
 
         if not self.users.iterates_itself:
             return next(load(iter([request])))[0]
@@ -164,7 +163,6 @@ class Fetcher:
             collate_fn=as_it_is,
             pin_memory=loader.pin_memory,
             worker_init_fn=WorkerStart(loader.dataset, loader.worker_init_fn),
-            generator=loader.generator or torch.Generator(),
             **settings,
         )
 

@@ -5,15 +5,17 @@ import re
 from collections.abc import Sized
 from typing import Any
 
+import torch
 from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 
 from ledger.arrays import Ints
 from ledger.errors import LedgerError
 from ledger.order.adapters import PassKey, Resumed, SamplerAdapter, describe
 from ledger.order.batches import Order, Shard
+from ledger.order.devices import CPU, new_generator
 from ledger.order.large_randperm import randperm
 from ledger.order.memory import SavedSampler
-from ledger.order.permutations import Feistel, Identity, Permutation
+from ledger.order.permutations import Feistel, Identity, Permutation, Randperm
 from ledger.order.position import Position
 from ledger.order.rounds import RoundsOrder
 from ledger.order.sequential import SharedOrder
@@ -87,15 +89,20 @@ class BuiltinSampler(SamplerAdapter):
 
     def _permutation(self, key: PassKey) -> Permutation:
         shuffle = self._shuffle(key)
-        facts = shuffle, self.dataset_length
+        # Accelerate's seedable sampler shuffles on the default device.
+        is_seedable = key.ordering.shuffle_seed is not None and key.ordering.reshuffle_seed is None
+        device = new_generator().device if is_seedable and not self._distributed else CPU
+        facts = shuffle, self.dataset_length, device
         if self._made is None or self._made[0] != facts:
             self._made = self._strided = None  # one epoch's table at a time
-            self._made = facts, Identity(self.dataset_length) if shuffle is None else self._shuffled(*shuffle)
+            self._made = facts, Identity(self.dataset_length) if shuffle is None else self._shuffled(*shuffle, device)
         return self._made[1]
 
-    def _shuffled(self, seed: int, epoch: int) -> Permutation:
+    def _shuffled(self, seed: int, epoch: int, device: torch.device) -> Permutation:
         if isinstance(self.sampler, ShuffleSampler):
             return Feistel(self.dataset_length, seed, epoch)
+        if device != CPU:
+            return Randperm(self.dataset_length, seed + epoch, device)
         return randperm(self.dataset_length, seed + epoch)
 
     def length(self, key: PassKey) -> int:

@@ -1,4 +1,7 @@
-"""Seeding the global generators of torch, `random` and numpy for a while, and restoring them afterwards."""
+"""Seeding the global generators of torch, `random` and numpy for a while, and restoring them afterwards.
+
+While a GPU is torch's default device, `torch.rand` draws from that GPU's generator, so it counts among them.
+"""
 
 import base64
 import ctypes
@@ -12,9 +15,11 @@ import msgspec
 import numpy as np
 import torch
 
-Saved = tuple[torch.Tensor, Any, Any, Any]
+from ledger.order.devices import gpu_generator
 
-NAMES = "torch", "random", "numpy"
+Saved = tuple[torch.Tensor, Any, Any, Any, bytes]
+
+NAMES = "torch", "random", "numpy", "gpu"
 
 _MT_BYTES = 625 * 4
 _get_bit_generator: Any = np.random.get_bit_generator  # type: ignore[attr-defined]
@@ -24,6 +29,7 @@ _set_bit_generator: Any = np.random.set_bit_generator  # type: ignore[attr-defin
 def seed_all(seed: int) -> None:
     # Not torch.manual_seed, which is a hundred times slower and reseeds every GPU too.
     torch.default_generator.manual_seed(seed)
+    seed_one("gpu", seed)
     random.seed(seed)
     if type(_get_bit_generator()) is not np.random.MT19937:
         _set_bit_generator(np.random.MT19937(0))
@@ -56,11 +62,12 @@ def save_rng() -> Saved:
         if memory.tobytes() == numpy_state:
             words = np.frombuffer(numpy_state, np.uint32).tolist()
             numpy_state = ("MT19937", words[:-1], words[-1], 1, deviate)
-    return torch.default_generator.get_state(), random.getstate(), bit_generator, numpy_state
+    return torch.default_generator.get_state(), random.getstate(), bit_generator, numpy_state, bare_state("gpu")
 
 
 def restore_rng(saved: Saved) -> None:
-    torch_state, python_state, bit_generator, numpy_state = saved
+    torch_state, python_state, bit_generator, numpy_state, gpu_state = saved
+    _set_gpu_state(gpu_state)
     torch.default_generator.set_state(torch_state)
     random.setstate(python_state)
     _set_bit_generator(bit_generator)  # also forgets a deviate kept from the draws since
@@ -70,9 +77,21 @@ def restore_rng(saved: Saved) -> None:
         np.random.set_state(numpy_state)
 
 
+def _set_gpu_state(state: bytes) -> None:
+    if state and (generator := gpu_generator()) is not None:
+        generator.set_state(_as_tensor(state))
+
+
+def _as_tensor(state: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(state), dtype=torch.uint8)
+
+
 def seed_one(name: str, seed: int) -> None:
     if name == "torch":
         torch.default_generator.manual_seed(seed)
+    elif name == "gpu":
+        if (generator := gpu_generator()) is not None:
+            generator.manual_seed(seed)
     elif name == "random":
         random.seed(seed)
     else:
@@ -83,6 +102,8 @@ def has_moved(name: str, before: Saved, after: Saved) -> bool:
     """Whether that generator was drawn from or seeded between the two. It is quicker than `mark`."""
     if name == "torch":
         return not torch.equal(before[0], after[0])
+    if name == "gpu":
+        return before[4] != after[4]
     if name == "random":
         return bool(before[1] != after[1])
     return repr(before[3]) != repr(after[3]) if type(after[3]) is dict else bool(before[3] != after[3])
@@ -98,6 +119,8 @@ def bare_state(name: str) -> Any:
     """That generator's state, but for the normal deviate that numpy keeps after an odd number of draws."""
     if name == "torch":
         return torch.default_generator.get_state().numpy().tobytes()
+    if name == "gpu":
+        return b"" if (generator := gpu_generator()) is None else generator.get_state().numpy().tobytes()
     if name == "random":
         return random.getstate()
     memory = _memory(_get_bit_generator())
@@ -107,6 +130,8 @@ def bare_state(name: str) -> Any:
 def as_texts(names: Collection[str] = NAMES) -> dict[str, str]:
     """The generators' states by name, for a loader's state. Numpy's is there if it is of the usual kind."""
     states: dict[str, Any] = {name: bare_state(name) for name in ("torch", "random") if name in names}
+    if "gpu" in names and (state := bare_state("gpu")):
+        states["gpu"] = state
     if "numpy" in names and type(_get_bit_generator()) is np.random.MT19937:
         states["numpy"] = [part.tolist() if isinstance(part, np.ndarray) else part for part in np.random.get_state()]
     return {name: base64.b64encode(zlib.compress(msgspec.msgpack.encode(one))).decode() for name, one in states.items()}
@@ -116,7 +141,9 @@ def load_texts(texts: Mapping[str, str]) -> None:
     for name, text in texts.items():
         state = msgspec.msgpack.decode(zlib.decompress(base64.b64decode(text)))
         if name == "torch":
-            torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+            torch.set_rng_state(_as_tensor(state))
+        elif name == "gpu":
+            _set_gpu_state(state)
         elif name == "random":
             random.setstate((state[0], tuple(state[1]), state[2]))
         else:

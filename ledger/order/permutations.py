@@ -10,6 +10,7 @@ from xxhash import xxh3_64_intdigest
 
 from ledger.arrays import Ints
 from ledger.order import seeds
+from ledger.order.devices import CPU
 
 Table = npt.NDArray[np.integer]
 _PROBES = 1024
@@ -68,11 +69,16 @@ def offsets_in(table: Table, indices: Ints) -> Ints:
 
 
 class Randperm(Permutation):
-    """The order of torch's `DistributedSampler`, without its Python list of the whole epoch."""
+    """The order of torch's `DistributedSampler`, without its Python list of the whole epoch. Another device than the
+    CPU shuffles in another way."""
 
-    def __init__(self, size: int, seed: int) -> None:
+    def __init__(self, size: int, seed: int, device: torch.device = CPU) -> None:
         self.size = size
-        self._table = torch_table(size, seed)
+        if device == CPU:
+            self._table = torch_table(size, seed)
+        else:
+            generator = torch.Generator(device).manual_seed(seed % 2**64)
+            self._table = torch.randperm(size, generator=generator, device=device).numpy(force=True)
 
     def at(self, offsets: Ints) -> Ints:
         return self._table[offsets].astype(np.int64, copy=False)

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
-from torch.utils.data import RandomSampler
+from torch.utils.data import DistributedSampler, RandomSampler, SubsetRandomSampler
 from xxhash import xxh3_64
 
 from ledger.arrays import Ints
 from ledger.errors import LedgerError
-from ledger.order import generators, seeds
+from ledger.order import devices, generators, seeds
 from ledger.order.batches import Items
 from ledger.order.copies import CannotCopy, detached
 from ledger.order.dealing import Ordering
@@ -22,6 +22,7 @@ from ledger.order.wrapping import layers
 
 # Indices read at a time. Fingerprints in released states depend on this number.
 BLOCK = 4096
+_TORCHS_SHUFFLES = RandomSampler.__iter__, SubsetRandomSampler.__iter__, DistributedSampler.__iter__
 
 
 class Block(NamedTuple):
@@ -77,7 +78,7 @@ class SamplerReader:
         """A `trial` runs a copy, so that a sampler which counts its iterations does not count this one."""
         sampler = detached(self.sampler) if trial else self.sampler
         hasher, start = xxh3_64(), 0
-        for items in self._seeded(sampler):
+        for items in self._on_its_device(sampler):
             sizes = [len(item) for item in items] if self.gives_batches else []
             items = list(itertools.chain.from_iterable(items)) if sizes else items
             indices = self._checked(items if self.index_of is None else [self.index_of(item) for item in items])
@@ -85,6 +86,24 @@ class SamplerReader:
             kept = None if self.index_of is None else np.fromiter(items, object, len(items))
             yield Block(start, indices, sizes, hasher.intdigest() >> 1, kept)
             start += len(indices)
+
+    def _on_its_device(self, sampler: Any) -> Iterator[list[Any]]:
+        """A sampler also runs at start-up and in a load, where the default device need not be that of the loop."""
+        source, device = self._seeded(sampler), self._device_for(layers(sampler)[-1])
+        while True:
+            with devices.as_default(device):
+                items = next(source, None)
+            if items is None:
+                return
+            yield items
+
+    def _device_for(self, inner: Any) -> torch.device:
+        """Torch's own samplers work only if the default device is that of their generator."""
+        framework_draws = self.ordering.own_draws or self.ordering.shuffle_seed is not None
+        if getattr(type(inner), "__iter__", None) in _TORCHS_SHUFFLES and not framework_draws:
+            return next((one.device for one in own_generators(inner)), devices.CPU)
+        default = devices.default_device()
+        return devices.CPU if default.type == "meta" else default
 
     def _seeded(self, sampler: Any) -> Iterator[list[Any]]:
         own = [] if self.ordering.own_draws else own_generators(sampler)
@@ -115,15 +134,15 @@ class SamplerReader:
                 return
             yield items
 
-    def _generator(self, seed: int) -> torch.Generator:
-        return torch.Generator().manual_seed(seed + self.ordering.told(self.epoch))
+    def _for_epoch(self, generator: torch.Generator, seed: int) -> torch.Generator:
+        return generator.manual_seed(seed + self.ordering.told(self.epoch))
 
     def _shuffling_by_seed(self, sampler: Any) -> ExitStack:
         """A `RandomSampler` holds on to the generator that it has as it gives its first index."""
         inner, undo = layers(sampler)[-1], ExitStack()
         if self.ordering.shuffle_seed is not None and isinstance(inner, RandomSampler):
             undo.callback(setattr, inner, "generator", inner.generator)
-            inner.generator = self._generator(self.ordering.shuffle_seed)
+            inner.generator = self._for_epoch(devices.new_generator(), self.ordering.shuffle_seed)
         return undo
 
     def _iterate(self, sampler: Collection[Any]) -> Iterator[Any]:
@@ -133,7 +152,8 @@ class SamplerReader:
             return itertools.chain(sampler)
         # One more is asked for, since a sampler may start over only when it is run to its end.
         items = list(itertools.islice(sampler, len(sampler) + 1))[: len(sampler)]
-        places = torch.randperm(len(items), generator=self._generator(self.ordering.reshuffle_seed))
+        generator = self._for_epoch(torch.Generator(), self.ordering.reshuffle_seed)
+        places = torch.randperm(len(items), generator=generator, device="cpu")
         return map(items.__getitem__, places.tolist())
 
     def _take(self, source: Iterator[Any]) -> list[Any]:
@@ -153,7 +173,7 @@ class SamplerReader:
 
     def _checked(self, items: list[Any]) -> Ints:
         try:
-            indices = np.asarray(items)
+            indices = devices.to_numpy(items)
         except (ValueError, TypeError):
             indices = np.empty(0, object)
         if indices.ndim != 1 or indices.dtype.kind not in "iu":

@@ -16,6 +16,7 @@ from xxhash import xxh3_64
 from ledger.arrays import Ints
 from ledger.errors import LedgerError
 from ledger.order.batches import NO_INDICES
+from ledger.order.devices import to_numpy
 from ledger.reading.key_lookup import indices_by_key, root_of
 
 KeysArgument = Iterable[Any] | Callable[[int], Any] | Literal[False] | None
@@ -74,7 +75,7 @@ def _fitted(values: pa.Array, dataset: Any) -> pa.Array:
 
 
 def _taken(values: pa.Array, subset: Subset[Any]) -> pa.Array:
-    return values.take(np.asarray(subset.indices, np.int64) % max(1, len(values)))
+    return values.take(to_numpy(subset.indices, np.int64) % max(1, len(values)))
 
 
 def _path(sample: Any) -> Any:

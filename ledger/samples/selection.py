@@ -11,6 +11,8 @@ import pyarrow as pa
 from torch.utils.data import ConcatDataset, Subset
 from xxhash import xxh3_64
 
+from ledger.order.devices import to_numpy
+
 _ROWS_PROBED = 16
 _MOST_COLUMNS_TRIED = 12
 
@@ -40,7 +42,7 @@ def _subsets_of(dataset: Any) -> str | None:
 def _hash_of_picked(picked: Any, inner: str | None) -> str:
     if isinstance(picked, range) and len(picked) > 1 << 24:  # too long to write out
         picked = [picked.start, picked.stop, picked.step]
-    return xxh3_64(np.asarray(picked, np.int64).tobytes() + repr(inner).encode()).hexdigest()
+    return xxh3_64(to_numpy(picked, np.int64).tobytes() + repr(inner).encode()).hexdigest()
 
 
 def _arrow_datasets(dataset: Any) -> list[Any]:

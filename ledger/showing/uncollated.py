@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 from torch.utils.data import DataLoader, Dataset
 
+from ledger.order.devices import new_generator, start_loading
 from ledger.samples.dataset_epoch import DatasetEpoch
 from ledger.samples.digest import digest_of
 from ledger.samples.dropping import without
@@ -88,7 +88,7 @@ class SampleLoader:
                 persistent_workers=True,
                 worker_init_fn=WorkerStart(plain.dataset, plain.worker_init_fn),
                 multiprocessing_context=plain.multiprocessing_context,
-                generator=torch.Generator(),
+                generator=new_generator(),
             )
 
     def load(self, order: Order) -> Samples:
@@ -96,7 +96,7 @@ class SampleLoader:
             return self._answers[order]
         self._orders[:] = [order]
         try:
-            samples: Samples = list(self._worker)[0]  # noqa: RUF015 - the pass must end before the next begins
+            samples: Samples = list(start_loading(self._worker))[0]  # noqa: RUF015 - the pass must end before the next begins
         except Exception as error:  # `worker_init_fn` has failed, or the worker has died
             return Samples([], failure=described(error))
         return samples

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, default_collate
 from ledger.errors import LedgerError, warn
 from ledger.format.attempts import Attempt
 from ledger.format.bookmarks import Bookmark, Cut, Opening, Values
-from ledger.order import generators
+from ledger.order import devices, generators
 from ledger.order.batches import BatchInfo
 from ledger.order.dealing import OwnPart
 from ledger.samples.dataset_epoch import DatasetEpoch
@@ -145,13 +145,13 @@ class Stream:
         self.settle_generators()
         if self._is_first:
             self._launch, self._is_first = self._launch + _hashes(), False
-        generator = self.settings["generator"] or torch.default_generator
+        generator = self.settings["generator"] or devices.global_generator()
         if self._is_persistent and self._workers_seeder is not None:
             self._seeder = self._workers_seeder
             return
         self._seeder = as_text(generator.get_state())
         if not self._is_bare:
-            torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator)
+            torch.empty((), dtype=torch.int64, device=generator.device).random_(generator=generator)
 
     def settle_generators(self) -> None:
         """Leave the global generators as the unbroken job would have them here.
@@ -211,25 +211,23 @@ class Stream:
         if self._inner is not None and self._inner[0] == needed and is_usual:
             yield from self._inner[1]
             return
-        generator = torch.Generator()
-        generator.set_state(from_text(seeder))
         inner: DataLoader[Any] = DataLoader(
             batches,
             batch_size=None,
             collate_fn=as_it_is,
             pin_memory=settings["pin_memory"],
             worker_init_fn=WorkerStart(self.dataset, settings["worker_init_fn"]),
-            generator=generator,
+            generator=devices.generator_at(from_text(seeder)) if self.workers else devices.new_generator(),
             **{name: settings[name] for name in WORKER_SETTINGS if self.workers},
         )
         self._inner = (needed, inner) if self._is_persistent else None
-        yield from inner
+        yield from devices.start_loading(inner)
 
     def look(self) -> Iterator[BatchInfo]:
         """The batches of a pass that leaves no trace: it has its own workers, or puts the dataset back."""
         other = copy.copy(self)
         other.dispatcher, other.settings = None, self.settings | {"persistent_workers": False}
-        seeder = as_text((self.settings["generator"] or torch.default_generator).get_state())
+        seeder = as_text((self.settings["generator"] or devices.global_generator()).get_state())
         opening = Opening(self.workers, {}, seeder, [], 0)
         with nullcontext() if self.workers else self.left_as_found():
             reader = other.read(opening, Instructions([(0, self.excluded)]), None, is_trial=True)

@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
 import ledger
+from tests.helpers.default_device import DefaultDeviceTests
 from tests.helpers.loops import Noisy, as_rows, got, indices, oracle, plain, recorded, take
 from tests.helpers.ranks import run_ranks
 
@@ -168,3 +169,7 @@ def log_a_dtensor(rank, _, path):
 def test_log_does_not_wait_for_a_dtensor(run):
     assert run_ranks(1, log_a_dtensor, run, join=False, deadline=180) == [True]
     assert logged(run, "each") == oracle()
+
+
+class TestUnderTheDefaultDevice(DefaultDeviceTests):
+    pass
