@@ -10,7 +10,7 @@ from ledger.loader import default_seeds, witness
 from ledger.recording.options import OPTIONS
 from tests.helpers.crew import Crews
 from tests.helpers.launcher import Launcher
-from tests.helpers.s3 import QUICK, Server
+from tests.helpers.stores import QUICK, Server
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck)
@@ -48,21 +48,20 @@ def launch():
 
 
 @pytest.fixture(scope="session")
-def s3():
+def store():
     server = Server()
     yield server
     server.close()
 
 
 @pytest.fixture
-def url(s3, tmp_path, monkeypatch):
+def url(store, tmp_path, monkeypatch):
     """That of a run that does not exist yet, in a bucket of its own. This process is set up to reach it."""
-    for name, value in (s3.environment | {"LEDGER_SPOOL": str(tmp_path / "spool")}).items():
+    for name, value in (store.environment | {"LEDGER_SPOOL": str(tmp_path / "spool")}).items():
         monkeypatch.setenv(name, value)
-    monkeypatch.delenv("AWS_ENDPOINT_URL_S3", raising=False)
     for name, value in QUICK.items():
         monkeypatch.setattr(OPTIONS, name, value)
-    return f"{s3.new_bucket()}/runs/one"
+    return f"{store.new_bucket()}/runs/one"
 
 
 @pytest.fixture

@@ -1,1 +1,1 @@
-"""Reaching object storage: its URLs, a client, and a process for the client to live in. It knows nothing of runs."""
+"""Reaching object storage: its URLs, and a client with a part for each kind of store. It knows nothing of runs."""

@@ -1,121 +1,144 @@
-"""The objects under one URL, through `pyarrow.fs`.
+"""The objects under one URL, in whichever store that is."""
 
-A process that has such a client must not fork: its workers can hang for good. `remote.py` keeps it out of those.
-"""
-
+import importlib
+import io
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
-from typing import Any
-from urllib.parse import parse_qsl, quote, unquote
+import random
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
 
-import pyarrow as pa
-import pyarrow.fs
+from ledger.buckets.store import Listed, Store
+from ledger.buckets.urls import Url
+from ledger.errors import LedgerError
 
-from ledger.buckets.urls import LOCATING_OPTIONS, Url
+T = TypeVar("T")
 
-_CONNECT_SECONDS = 3.0
-_SILENCE_SECONDS = 10.0
-_TRIES = 2
-_abandoned: list[pa.NativeFile] = []
-"""The streams of puts that failed. pyarrow cannot abort one: closing it, or only freeing it, stores the parts that were
-sent as the whole object, even over a later put that succeeded. So they are never freed."""
+PATIENCE_SECONDS = 30.0
+SILENCE_SECONDS = 10.0
+# Each module is imported only when it is needed. The last two need the extra of their name.
+_STORES = {"s3": ("s3", "S3Store"), "gs": ("gcs", "GcsStore"), "abfs": ("azure", "AzureStore")}
+_PASSING = {408, 429, 500, 502, 503, 504}
+_NOT_FOUND, _PAST_THE_END = 404, 416
+
+
+class Unavailable(OSError):
+    """The store is down, busy or out of reach, which may well pass."""
+
+
+class _NotThere(OSError):
+    """The bucket, the object or the bytes that were asked for do not exist."""
+
+    status: int
 
 
 class Client:
-    """Lists, gets, puts and deletes objects by their names under a URL. Any failure is an `OSError` without secrets."""
+    """Lists, gets, puts and deletes objects by their names under a URL. Any failure is an `OSError` without secrets.
 
-    def __init__(self, url: Url) -> None:
+    While the store is unavailable, a call tries again for `patience_seconds`. Several threads may share a client.
+    """
+
+    def __init__(self, url: Url, patience_seconds: float | None = None, silence_seconds: float | None = None) -> None:
         self._url = url
-        with self._errors():
-            self._store, self._root = _s3(url) if url.scheme == "s3" else _other(url)
+        self._patience_seconds = PATIENCE_SECONDS if patience_seconds is None else patience_seconds
+        self._silence_seconds = silence_seconds or SILENCE_SECONDS
+        self._stores: dict[int, Store] = {}
+        """By process, since a forked worker must not use its parent's connections."""
+        self._lock = threading.Lock()
 
-    @contextmanager
-    def _errors(self) -> Iterator[None]:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Client, (self._url, self._patience_seconds, self._silence_seconds)
+
+    def _call(self, request: Callable[[Store], T]) -> T:
+        kind, began = _kind_of_store(self._url), time.monotonic()
+        while True:
+            try:
+                with self._lock:
+                    if (store := self._stores.get(os.getpid())) is None:
+                        store = self._stores[os.getpid()] = kind(self._url, self._silence_seconds)
+                return request(store)
+            except Exception as error:
+                status, cause = kind.status_of(error), self._url.scrubbed(" ".join(str(error).split()) or repr(error))
+            # These are raised outside the handler, so that no traceback shows the library's own words.
+            if status is not None and status in (_NOT_FOUND, _PAST_THE_END):
+                missing = _NotThere(cause)
+                missing.status = status
+                raise missing
+            if status not in _PASSING:
+                self._stores.clear()  # the next call looks for credentials again
+                raise OSError(cause)
+            if (waited := time.monotonic() - began) >= self._patience_seconds:
+                raise Unavailable(cause)
+            time.sleep(random.SystemRandom().uniform(0.5, 1) * min(0.1 + waited / 2, 3.0))
+
+    def _key(self, name: str) -> str:
+        return f"{self._url.prefix}/{name}".lstrip("/")
+
+    def list(self, folder: str, recursive: bool = False) -> dict[str, Listed]:
+        """The objects in a folder, by their names under the URL."""
+        prefix, start = self._key(f"{folder}/".lstrip("/")), len(self._key(""))
         try:
-            yield
-        except (OSError, ValueError, ImportError, pa.ArrowException) as error:
-            raise OSError(self._url.scrubbed(str(error))) from None
-
-    def _path(self, name: str) -> str:
-        return f"{self._root}/{name}".rstrip("/")
-
-    def list(self, folder: str, recursive: bool = False) -> dict[str, tuple[int, float]]:
-        """By name, the size of each object in the folder, and when it was written by the store's clock."""
-        with self._errors():
-            found = self._store.get_file_info(pa.fs.FileSelector(self._path(folder), True, recursive))
-        start = len(self._root) + 1
-        return {one.path[start:]: (one.size, one.mtime_ns / 1e9) for one in found if one.is_file}
-
-    def has_bucket(self) -> bool:
-        with self._errors():
-            return bool(self._store.get_file_info(self._root.partition("/")[0]).type != pa.fs.FileType.NotFound)
+            found = self._call(lambda store: [*store.list(prefix, recursive)])
+        except _NotThere:
+            raise OSError("there is no such bucket") from None
+        return {key[start:]: listed for key, listed in found if not key.endswith("/")}
 
     def get(self, name: str, start: int = 0, size: int | None = None) -> bytes | None:
-        """The object's bytes, or None if it is missing. That takes two requests: pyarrow first asks for the size."""
-        with self._errors():
-            try:
-                with self._store.open_input_file(self._path(name)) as file:
-                    file.seek(min(start, file.size()))
-                    return bytes(file.read(size))
-            except FileNotFoundError:
-                return None
+        """The object's bytes, or up to `size` of them from `start` on. None if it is missing."""
+        if size == 0:
+            return b""
+        try:
+            self._get(name, buffer := io.BytesIO(), start, size)
+        except _NotThere as error:
+            return b"" if error.status == _PAST_THE_END else None
+        return buffer.getvalue()
+
+    def download(self, name: str, path: Path) -> None:
+        with open(path, "wb") as file:
+            self._get(name, file, 0, None)
+
+    def _get(self, name: str, into: BinaryIO, start: int, size: int | None) -> None:
+        def request(store: Store) -> None:
+            into.truncate(into.seek(0))
+            store.get(self._key(name), into, start, size)
+
+        self._call(request)
 
     def put(self, name: str, data: bytes) -> None:
-        """The object appears whole or not at all."""
-        with self._errors():
-            stream = self._store.open_output_stream(self._path(name), compression=None)
-            try:
-                stream.write(data)
-                stream.close()
-            finally:
-                if not stream.closed:
-                    _abandoned.append(stream)
+        """The object appears whole or not at all. It can appear after the call has failed."""
+        self._put(name, io.BytesIO(data))
+
+    def upload(self, path: Path, name: str) -> None:
+        with open(path, "rb") as file:
+            self._put(name, file)
+
+    def _put(self, name: str, file: BinaryIO) -> None:
+        def request(store: Store) -> None:
+            size = file.seek(0, os.SEEK_END)
+            file.seek(0)
+            store.put(self._key(name), file, size)
+
+        self._call(request)
+
+    def abort_uploads(self, start_of_names: str) -> None:
+        """Discard what killed processes have sent of the large objects whose names begin so."""
+        self._call(lambda store: store.abort_uploads(self._key(start_of_names)))
 
     def delete(self, name: str) -> None:
-        with self._errors():
-            try:
-                self._store.delete_file(self._path(name))
-            except FileNotFoundError:
-                return
+        with suppress(_NotThere):
+            self._call(lambda store: store.delete(self._key(name)))
 
 
-def _s3(url: Url) -> tuple[Any, str]:
-    """The store and the URL's path in it. pyarrow's `from_uri` sets no deadlines, and takes three requests a put."""
-    options: dict[str, Any] = dict(parse_qsl(url.query))
-    if unknown := options.keys() - LOCATING_OPTIONS:
-        raise ValueError(f"it has {len(unknown)} option(s) other than region, scheme and endpoint_override")
-    if endpoint := os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL"):
-        options.setdefault("endpoint_override", endpoint)
-    if "region" not in options:
-        named = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
-        options["region"] = (named or "us-east-1") if "endpoint_override" in options else _region(url.host, named)
-    if url.user:
-        options |= {"access_key": unquote(url.user), "secret_key": unquote(url.password)}
-    if int(pa.__version__.partition(".")[0]) >= 21:  # older ones lack the option, and take three requests a put
-        options["allow_delayed_open"] = True
-    store = pa.fs.S3FileSystem(
-        **options,
-        background_writes=False,
-        connect_timeout=_CONNECT_SECONDS,
-        request_timeout=_SILENCE_SECONDS,
-        retry_strategy=pa.fs.AwsStandardS3RetryStrategy(_TRIES),
-    )
-    return store, f"{url.host}/{url.prefix}".rstrip("/")
-
-
-def _region(bucket: str, named: str | None) -> str:
-    """Ask AWS where the bucket is, since it need not be in the region that the job's environment has `named`."""
+def _kind_of_store(url: Url) -> type[Store]:
+    module, name = _STORES[url.scheme.replace("abfss", "abfs")]
     try:
-        return str(pa.fs.resolve_s3_region(bucket))
-    except OSError:
-        if named is None:
-            raise
-        return named
-
-
-def _other(url: Url) -> tuple[Any, str]:
-    # Our prefixes are taken letter for letter, while pyarrow refuses a space, decodes %41 and cuts at a #.
-    store, root = pa.fs.FileSystem.from_uri(replace(url, prefix=quote(url.prefix)).with_secrets)
-    return store, root.strip("/")
+        kind: type[Store] = getattr(importlib.import_module(f"ledger.buckets.{module}"), name)
+    except ImportError as error:
+        raise LedgerError(
+            f"A run at {url} needs a library that is missing: {error}. In your clone of index-ledger, run "
+            f"pip install '.[{module}]'."
+        ) from None
+    return kind

@@ -1,6 +1,6 @@
 """An object that lives in a process of its own, and whose methods are called through a pipe.
 
-That keeps a bucket's client out of a training process. The process ends when this one does, however that happens.
+That keeps uploads from taking a training process's time. The process ends when this one does, however that happens.
 """
 
 import importlib
@@ -14,41 +14,33 @@ import time
 from contextlib import suppress
 from typing import IO, Any
 
-from ledger.buckets.urls import Url
 from ledger.children import close_input, start_child
 from ledger.errors import LedgerError
 
 _CALL_SECONDS = 60.0
-_CLIENT_IDLE_SECONDS = 20.0
 _ending: "list[subprocess.Popen[bytes]]" = []
 """The processes that were told to end and have not yet. Each is reaped at a later `close`."""
 _STARTS_TRIED = 8
 
 
 class Remote:
-    """Stands for an object in a child process: `Remote("ledger.buckets.client:Client", url).call("get", name)`.
+    """Stands for an object in a child process: `Remote("ledger.buckets.client:Client", url).call("list", "")`.
 
     The first call starts the process, which makes the object from the class `kind` and the `arguments`. The process
-    ends after `idle_seconds` without a call, at `close`, or with this one, and calls the object's `leave` first if it
-    has one. A later call starts another. A forked or pickled copy starts its own.
+    ends at `close` or with this one, and calls the object's `leave` first if it has one. A later call starts another.
     """
 
-    def __init__(self, kind: str, *arguments: Any, idle_seconds: float | None = None) -> None:
+    def __init__(self, kind: str, *arguments: Any) -> None:
         self.arguments = arguments
         self.process: subprocess.Popen[bytes] | None = None
-        self._kind, self._idle_seconds = kind, idle_seconds
+        self._kind = kind
         self._lock, self._owner = threading.RLock(), os.getpid()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _remade, (self._kind, self.arguments, self._idle_seconds)
 
     def call(self, method: str, *arguments: Any, seconds: float = _CALL_SECONDS) -> Any:
         """Raises what the method raises if that is an `OSError` or ours, and an `OSError` if there is no answer."""
-        if self._owner != os.getpid():
-            self.process, self._lock, self._owner = None, threading.RLock(), os.getpid()
         with self._lock:
             for _ in range(_STARTS_TRIED):
-                # The process may have ended, as an idle one does. Whatever killed it may kill its successor too.
+                # The process may have been killed, and whatever killed it may kill its successor too.
                 with suppress(EOFError, BrokenPipeError):
                     is_sound, value = self._exchange((method, arguments), seconds)
                     break
@@ -62,7 +54,7 @@ class Remote:
         try:
             if (process := self.process) is None:
                 self.process = process = start_child(__name__)
-                _send(process.stdin, (self._kind, self.arguments, self._idle_seconds))
+                _send(process.stdin, (self._kind, self.arguments))
             _send(process.stdin, request)
             return _receive(process.stdout, seconds)  # type: ignore[no-any-return]
         except TimeoutError:
@@ -74,38 +66,17 @@ class Remote:
             self.close()
             raise
 
-    def close(self) -> None:
-        """Let the process end in its own time."""
+    def close(self, seconds: float = 0.0) -> None:
+        """Let the process end in its own time, and wait up to `seconds` for that."""
         process, self.process = self.process, None
         if process is not None and process.stdout is not None and self._owner == os.getpid():
             close_input(process)
             process.stdout.close()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(seconds)
             _ending[:] = [one for one in (*_ending, process) if one.poll() is None]
 
     __del__ = close
-
-
-def _remade(kind: str, arguments: tuple[Any, ...], idle_seconds: float | None) -> Remote:
-    return Remote(kind, *arguments, idle_seconds=idle_seconds)
-
-
-class Bucket:
-    """Calls a `Client`. Once torch is imported this process may fork workers, so the client is then in a child."""
-
-    def __init__(self, url: Url) -> None:
-        self.url = url
-        self._remote = Remote("ledger.buckets.client:Client", url, idle_seconds=_CLIENT_IDLE_SECONDS)
-        self._client: Any = None
-
-    def call(self, method: str, *arguments: Any, seconds: float = _CALL_SECONDS) -> Any:
-        if "torch" in sys.modules:
-            return self._remote.call(method, *arguments, seconds=seconds)
-        if self._client is None:
-            self._client = importlib.import_module("ledger.buckets.client").Client(self.url)
-        return getattr(self._client, method)(*arguments)
-
-    def close(self) -> None:
-        self._remote.close()
 
 
 def _send(pipe: IO[bytes] | None, value: Any) -> None:
@@ -138,15 +109,15 @@ def main() -> None:
     """The child's side of a `Remote`."""
     requests, answers = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
     served: Any = None
-    with suppress(EOFError, TimeoutError, BrokenPipeError):
-        kind, arguments, idle_seconds = _receive(requests, None)
+    with suppress(EOFError, BrokenPipeError):
+        kind, arguments = _receive(requests, None)
         module, _, name = kind.partition(":")
         make = getattr(importlib.import_module(module), name)
         # Whoever waits for the job's output to end must not wait for this process.
         for descriptor in 1, 2:
             os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
         while True:
-            method, given = _receive(requests, idle_seconds if served else None)
+            method, given = _receive(requests, None)
             try:
                 served = served or make(*arguments)
                 answer = True, getattr(served, method)(*given)

@@ -5,7 +5,7 @@ import re
 import shlex
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from urllib.parse import parse_qsl, unquote, urlencode
+from urllib.parse import parse_qsl, quote, unquote, urlencode
 
 from ledger.errors import LedgerError
 
@@ -14,8 +14,11 @@ _SCHEMES = "s3", "gs", "abfs", "abfss"
 _START = re.compile(rf"(?:({'|'.join(_SCHEMES)}):/+|([a-z][a-z0-9+.-]+):/{{2,}})", re.IGNORECASE)
 # A secret key often has a slash in it, and is pasted as it is.
 _REST = re.compile(r"(?:([^/:@?]*)(?::([^@]*))?@)?([^/?]*)([^?]*)(?:\?(.*))?", re.DOTALL)
-LOCATING_OPTIONS = frozenset({"region", "scheme", "endpoint_override"})
+_LOCATING_OPTIONS = frozenset({"region", "scheme", "endpoint_override"})
 """The options that say where a bucket is. Any other may be a secret."""
+# Libraries repeat a request's URL with its options in any order and encoding, so this goes by the option's name.
+_SIGNATURE = re.compile(r"(?:(?<=sig=)|(?<=sig%3D))[^&\s'\"<]+", re.IGNORECASE)
+_AZURE_FORM = "CONTAINER@ACCOUNT.dfs.core.windows.net"
 
 
 @dataclass(frozen=True, repr=False)
@@ -24,17 +27,14 @@ class Url:
 
     scheme: str
     host: str
-    """The bucket, or for Azure the account."""
+    """The bucket. On Azure it is `CONTAINER@ACCOUNT.dfs.core.windows.net`."""
     prefix: str
     user: str = field(default="", compare=False)
     password: str = field(default="", compare=False)
     query: str = field(default="", compare=False)
 
     def __str__(self) -> str:
-        # In abfs://container@account, what stands in the user's place is a part of the address.
-        names_container = self.scheme.startswith("abfs") and self.user and not self.password
-        container = f"{self.user}@" if names_container else ""
-        return f"{self.scheme}://{container}{self.host}/{self.prefix}".rstrip("/")
+        return f"{self.scheme}://{self.host}/{self.prefix}".rstrip("/")
 
     def __repr__(self) -> str:
         return repr(str(self))
@@ -47,6 +47,26 @@ class Url:
         return str(self).rpartition("/")[2]
 
     @property
+    def credentials(self) -> tuple[str, str]:
+        return unquote(self.user), unquote(self.password)
+
+    @property
+    def options(self) -> dict[str, str]:
+        """Those that say where the bucket is."""
+        return {name: value for name, value in parse_qsl(self.query) if name in _LOCATING_OPTIONS}
+
+    @property
+    def signature(self) -> str:
+        """The other options, as they were typed. They are Azure's SAS token."""
+        return "&".join(one for one in self.query.split("&") if one and one.partition("=")[0] not in _LOCATING_OPTIONS)
+
+    @property
+    def endpoint(self) -> str | None:
+        """The address of a server of the user's own, if the URL gives one."""
+        address = self.options.get("endpoint_override")
+        return address if not address or "://" in address else f"{self.options.get('scheme', 'https')}://{address}"
+
+    @property
     def with_secrets(self) -> str:
         credentials = f"{self.user}:{self.password}" if self.password else self.user
         authority = f"{credentials}@{self.host}" if credentials else self.host
@@ -55,16 +75,15 @@ class Url:
     @property
     def for_shell(self) -> str:
         """For a command in a message: with the options that say where the bucket is, and no others."""
-        options = urlencode([one for one in parse_qsl(self.query) if one[0] in LOCATING_OPTIONS], safe=":/")
+        options = urlencode(self.options, safe=":/")
         return shlex.quote(f"{self}?{options}" if options else str(self))
 
     def scrubbed(self, text: str) -> str:
-        """A library's message, without what is secret here."""
-        options = (value for name, value in parse_qsl(self.query) if name not in LOCATING_OPTIONS and len(value) > 7)
-        secrets = [self.query, self.password, unquote(self.password), self.user * bool(self.password), *options]
-        for secret in sorted(filter(None, secrets), key=len, reverse=True):
-            text = text.replace(secret, "***")
-        return text
+        """A library's message, without what is secret here, and without any SAS token's signature."""
+        for secret in self.password, self.user * bool(self.password):
+            for spelling in filter(None, (secret, unquote(secret), quote(unquote(secret), safe=""))):
+                text = text.replace(spelling, "***")
+        return _SIGNATURE.sub("***", text)
 
 
 class Masked(str):
@@ -101,8 +120,19 @@ def url_in(path: object) -> Url | None:
     assert rest is not None
     user, password, host, prefix, query = rest.groups("")
     parts = [part for part in prefix.split("/") if part not in ("", ".")]
-    if not re.fullmatch(r"[\w.-]+(:\d{1,5})?", host) or ".." in parts or "\0" in prefix:
+    scheme = start[1].lower()
+    if is_azure := scheme.startswith("abfs"):
+        # The container stands in the user's place, or else first in the path.
+        host, parts = (f"{user}@{host}", parts) if user else (f"{''.join(parts[:1])}@{host}", parts[1:])
+        user = ""
+    host_form = r"[\w$-]+@[\w-]+\.[\w.-]+" if is_azure else r"[\w.-]+"
+    if not re.fullmatch(host_form, host) or ".." in parts or "\0" in prefix or (is_azure and password):
+        form = f"{scheme}://{_AZURE_FORM if is_azure else 'BUCKET'}/RUN"
+        raise LedgerError(f"This {scheme}:// URL names no place in a bucket. It has the form {form}.")
+    url = Url(scheme, host, "/".join(parts), user, password, query)
+    if url.signature and not (is_azure and "sig" in dict(parse_qsl(query))):
+        token = ", and they are no SAS token" * is_azure
         raise LedgerError(
-            f"This {start[1]}:// URL names no place in a bucket. It has the form {start[1]}://BUCKET/RUN."
+            f"The URL {url} has options other than region, scheme and endpoint_override{token}. Remove them."
         )
-    return Url(start[1].lower(), host, "/".join(parts), user, password, query)
+    return url

@@ -5,7 +5,9 @@ delivered batches. The fields of these classes are the file's keys, so renaming 
 """
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 
 import msgspec
 
@@ -142,7 +144,12 @@ class Attempt:
     stream: Streamed | None = None
 
 
-def _file_name(number: int) -> str:
+@dataclass(frozen=True)
+class _Identity:
+    id: str
+
+
+def attempt_file(number: int) -> str:
     return f"attempts/{number:06d}.json"
 
 
@@ -150,8 +157,16 @@ def attempt_numbers(storage: Storage) -> list[int]:
     return sorted(int(name[:-5]) for name in storage.list("attempts") if re.fullmatch(r"\d{6,}\.json", name))
 
 
+@lru_cache(maxsize=8)
+def attempt_id_in(data: bytes) -> str | None:
+    """The id in the content of an attempt's file, or None if that is damaged."""
+    with suppress(LedgerError):
+        return documents.decode(data, _Identity, "", "").id
+    return None
+
+
 def read_attempt(directory: RunDirectory, number: int) -> Attempt:
-    name = _file_name(number)
+    name = attempt_file(number)
     location = directory.storage.locate(name)
     attempt = documents.decode(read_required(directory.storage, name), Attempt, location, RESTORE)
     parent = attempt.parent.attempt if attempt.parent else None
@@ -162,8 +177,8 @@ def read_attempt(directory: RunDirectory, number: int) -> Attempt:
 
 def write_attempt(directory: RunDirectory, attempt: Attempt) -> None:
     text = msgspec.json.format(documents.encode(attempt), indent=1)
-    directory.storage.put(_file_name(attempt.number), text + b"\n")
+    directory.storage.put(attempt_file(attempt.number), text + b"\n")
     if attempt.number >= _FEW and 0 < attempt.number * len(attempt.processes) < _MOST_COPIED and not directory.named:
-        texts = {name: directory.storage.read(name) for name in map(_file_name, range(attempt.number))}
+        texts = {name: directory.storage.read(name) for name in map(attempt_file, range(attempt.number))}
         copies = {name: text.decode(errors="replace") for name, text in texts.items() if text}
         directory.storage.put(EARLIER_ATTEMPTS, msgspec.json.encode(copies))

@@ -11,12 +11,12 @@ from ledger.buckets.urls import Url, url_in
 from ledger.errors import LedgerError
 from ledger.format import fixed_view
 from ledger.format.bucket_storage import BucketStorage
-from ledger.format.catalog import WRITERS
-from ledger.format.documents import check_version
+from ledger.format.documents import VERSION, check_version
 from ledger.format.paths import PathLike as PathLike
 from ledger.format.paths import expanded
 from ledger.format.storage import MARKER as MARKER
-from ledger.format.storage import LocalStorage, Storage, read_required
+from ledger.format.storage import LocalStorage, Storage
+from ledger.format.writers import WRITERS
 
 TRAINERS_FOLDER = "ledger"
 """Where a `LedgerTrainer` records, inside its `output_dir`."""
@@ -50,12 +50,16 @@ class RunDirectory:
         """Rank 0's copies of the other processes' journals."""
         return self.journal / "gathered"
 
+    def make_folder(self, folder: Path) -> None:
+        """Create `path` or a folder under it. Another program may have removed any of them."""
+        (self.storage if isinstance(self.storage, LocalStorage) else LocalStorage(self.path)).make_folder(folder)
+
     @classmethod
     def find(cls, where: Location) -> "RunDirectory | None":
         """The run that is there, or None. One from a bucket can only be read, and stays as it is now."""
         if isinstance(where, Url):
             view = fixed_view.in_bucket(BucketStorage(where))
-        elif not os.path.isdir(where / WRITERS) or (view := fixed_view.by_catalog(LocalStorage(where))) is None:
+        elif not os.path.isdir(where / WRITERS) or (view := fixed_view.by_log(LocalStorage(where))) is None:
             return cls.find_in(LocalStorage(where), where)
         return None if view is None else cls.find_in(view, view.scratch, where)
 
@@ -89,8 +93,6 @@ class RunDirectory:
         where = absolute(path)
         found = cls.find(where) or cls.find(absolute(where / TRAINERS_FOLDER))
         if found is None:
-            if isinstance(where, Url):
-                BucketStorage(where).require_bucket()
             exists = isinstance(where, Url) or LocalStorage(where).exists("")
             why = "it has no ledger.json" if exists else "there is no such directory"
             raise LedgerError(
@@ -100,19 +102,18 @@ class RunDirectory:
 
     @classmethod
     def create(cls, path: Path, run_id: str | None = None) -> "RunDirectory":
-        run_id = run_id or uuid.uuid4().hex
-        storage = LocalStorage(path)
-        storage.put(MARKER, marker_for(run_id, 1))
-        return cls(path, run_id, storage)
+        directory = cls(path, run_id or uuid.uuid4().hex, LocalStorage(path))
+        directory.mark()
+        return directory
 
-    def require_version(self, version: int) -> None:
-        """Call this before writing what an older reader would misread. It then refuses the run instead."""
-        if json.loads(read_required(self.storage, MARKER))["version"] < version:
-            self.storage.put(MARKER, marker_for(self.run_id, version))
+    def mark(self) -> None:
+        """Write `ledger.json` with the present format version, so that an older release refuses what it may misread."""
+        if self.storage.read(MARKER) != (marker := marker_for(self.run_id)):
+            self.storage.put(MARKER, marker)
 
 
-def marker_for(run_id: str, version: int) -> bytes:
-    return (json.dumps({"version": version, "run_id": run_id}) + "\n").encode()
+def marker_for(run_id: str) -> bytes:
+    return (json.dumps({"version": VERSION, "run_id": run_id}) + "\n").encode()
 
 
 def absolute(path: PathLike) -> Location:

@@ -10,8 +10,8 @@ import xxhash
 
 from ledger.errors import LedgerError
 
-VERSION = 2
-"""The newest that can be read. A run or a state carries the lowest version that it needs."""
+VERSION = 3
+"""That of a run which is written to now, and the newest that can be read."""
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Positive = Annotated[int, msgspec.Meta(ge=1, le=2**63 - 1)]

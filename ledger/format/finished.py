@@ -6,7 +6,8 @@ the files that it needs. The name ends in the checksum of all its bytes.
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,10 +20,9 @@ import xxhash
 from ledger.errors import LedgerError
 from ledger.format.directory import RunDirectory
 from ledger.format.journals import Spans
-from ledger.format.storage import RESTORE, Storage, read_required
-from ledger.format.tables import Table
+from ledger.format.storage import MANIFEST, RESTORE, Storage, read_required
+from ledger.format.tables import TABLES, Table
 
-MANIFEST = "manifest.txt"
 # A query for one step decompresses one record batch, of about this size.
 _RECORD_BATCH_BYTES = 1 << 20
 _NAME = re.compile(r"([0-9]{6,})-a([0-9]+)-e([0-9]+)-([0-9]+)-s([0-9]+)-([0-9]+)-[0-9a-f]{16}\.arrow")
@@ -57,6 +57,8 @@ class _Contents:
     """The first and last step of each record batch."""
     spans: dict[int, list[tuple[int, int]]]
     """What this file and the earlier ones of its table and attempt hold of the journals."""
+    follows: int | None = None
+    """The `fingerprint` of the run's files of all tables when this one was written. Its spans count on those."""
 
 
 class FinishedFile(NamedTuple):
@@ -75,9 +77,25 @@ class FinishedFile(NamedTuple):
         return f"{table.name}/{self.name}"
 
 
-def _parse_name(name: str) -> FinishedFile | None:
+def parse_name(name: str) -> FinishedFile | None:
     match = _NAME.fullmatch(name)
     return FinishedFile._make([*map(int, match.groups()), name]) if match else None
+
+
+def _describe(data: pa.Buffer, location: str) -> tuple[pa.Schema, _Contents]:
+    try:
+        schema = pa.ipc.open_file(data).schema
+        return schema, msgspec.json.decode((schema.metadata or {})[b"ledger"], type=_Contents)
+    except (pa.ArrowException, KeyError, msgspec.MsgspecError):
+        raise LedgerError(f"{location} is not a file that a ledger wrote. Move it out of the run.") from None
+
+
+def run_id_in(storage: Storage) -> str | None:
+    """The run that the first sound finished file belongs to."""
+    for name in (f"{table.name}/{file}" for table in TABLES for file in storage.list(table.name) if parse_name(file)):
+        with suppress(LedgerError):
+            return _describe(checked_bytes(storage, name), name)[1].run_id
+    return None
 
 
 class OpenFile:
@@ -87,18 +105,14 @@ class OpenFile:
         name = file.name_in(table)
         location = directory.storage.locate(name)
         self._data, self._table = checked_bytes(directory.storage, name), table
-        try:
-            schema = pa.ipc.open_file(self._data).schema
-            contents = msgspec.json.decode((schema.metadata or {})[b"ledger"], type=_Contents)
-        except (pa.ArrowException, KeyError, msgspec.MsgspecError):
-            raise LedgerError(f"{location} is not a file that a ledger wrote. Move it out of the run.") from None
+        schema, contents = _describe(self._data, location)
         if contents.run_id != directory.run_id:
             raise LedgerError(
                 f"{location} belongs to run {contents.run_id}, and this is run {directory.run_id}. "
                 "Move it out of the run."
             )
         self._steps, self._names = contents.steps, schema.names
-        self.spans = Spans(contents.spans)
+        self.spans, self.follows = Spans(contents.spans), contents.follows
 
     def read(self, first: int, last: int, columns: Sequence[str]) -> Iterator[pa.Table]:
         """The record batches that hold any step from `first` to `last`."""
@@ -112,17 +126,17 @@ class OpenFile:
                 yield rows if len(names) == len(fields) else self._table.with_columns(rows, names)
 
 
-def write_finished(directory: RunDirectory, table: Table, number: int, rows: pa.Table, spans: Spans) -> FinishedFile:
+def write_finished(
+    directory: RunDirectory, table: Table, number: int, rows: pa.Table, spans: Spans, follows: int
+) -> FinishedFile:
     """Write `rows`, which are of one attempt and sorted by step."""
     rows = table.without_empty_extras(rows)
-    if (version := table.version_for(rows)) > 1:
-        directory.require_version(version)
     (whole,) = rows.combine_chunks().to_batches()
     count = min(len(rows), -(-whole.nbytes // _RECORD_BATCH_BYTES))
     edges = list(itertools.pairwise(np.linspace(0, len(rows), count + 1).astype(int).tolist()))
     step = rows["step"].to_numpy()
     steps = [(int(step[start]), int(step[end - 1])) for start, end in edges]
-    contents = msgspec.json.encode(_Contents(directory.run_id, steps, spans.by_process))
+    contents = msgspec.json.encode(_Contents(directory.run_id, steps, spans.by_process, follows))
     data, checksum = to_bytes(
         [whole[start:end] for start, end in edges], rows.schema.with_metadata({"ledger": contents})
     )
@@ -150,11 +164,26 @@ def finished_files(directory: RunDirectory, table: Table, manifest: Sequence[str
     for _ in range(2):  # a listing that runs beside the writer can see a file and not the one before it
         present = set(directory.storage.list(table.name))
         by_number = {
-            file.number: file for name in (*sorted(names - present), *sorted(present)) if (file := _parse_name(name))
+            file.number: file for name in (*sorted(names - present), *sorted(present)) if (file := parse_name(name))
         }
         if len(by_number) == max(by_number, default=-1) + 1:
             break
     return sorted(by_number.values())
+
+
+def all_finished_files(directory: RunDirectory) -> dict[Table, list[FinishedFile]]:
+    """Batches are listed first. They are sealed last, so what qualifies a listed batch is listed too."""
+    manifest = read_manifest(directory)
+    return {table: finished_files(directory, table, manifest) for table in TABLES[::-1]}
+
+
+def names_of(files: Mapping[Table, Sequence[FinishedFile]]) -> list[str]:
+    return [file.name_in(table) for table, of_table in files.items() for file in of_table]
+
+
+def fingerprint(names: Iterable[str], of_others: int = 0) -> int:
+    """A hash of a set of files, whatever their order. `of_others` is that of the set's other files."""
+    return sum(map(xxhash.xxh3_64_intdigest, map(str.encode, names)), of_others) % 2**63
 
 
 def sealed_spans(directory: RunDirectory, table: Table, files: Sequence[FinishedFile], attempt: int) -> Spans:

@@ -2,9 +2,9 @@
 
 import os
 import re
+import shutil
 import tempfile
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
@@ -15,10 +15,13 @@ from typing import NoReturn
 import msgspec
 
 from ledger.errors import LedgerError, disk
-from ledger.format import catalog
-from ledger.format.bucket_storage import BucketStorage
-from ledger.format.catalog import WRITERS, Catalog, Chunk, Head
-from ledger.format.storage import MARKER, RESTORE, LocalStorage
+from ledger.format import entries, writers
+from ledger.format.bucket_storage import BucketStorage, for_each
+from ledger.format.entries import Entry
+from ledger.format.segments import Chunk
+from ledger.format.storage import MANIFEST, MARKER, RESTORE, LocalStorage
+from ledger.format.version_2 import Contents, named_by_head
+from ledger.format.writers import HEAD, WRITERS, WritersObject
 
 EARLIER_ATTEMPTS = "attempts/earlier.json"
 """In a folder, copies of the older attempts' files. They spare a reader a request for each, once it is in a bucket."""
@@ -26,14 +29,15 @@ _ATTEMPT = re.compile(r"(?:attempts/)?([0-9]{6,})\.json")
 _SMALL = re.compile(r"ledger\.json|manifest\.txt|attempts/[0-9]{6,}(\.reach)?\.json|peeks/[\w-]+\.arrow")
 _OWN_OBJECT = re.compile(r"(batches|metrics|skips|peeks|details|bookmarks|keys|excluded)/[\w-]+\.arrow")
 _SEGMENT = re.compile(r"journal/(?:gathered/)?([\w-]+\.journal)")
+_RUN_ID = re.compile(rb"[0-9a-f]{32}")
+COLUMN_FOLDERS = "keys", "excluded"
 _KEPT_BYTES = 64 << 20
-_TRIES = 5
 
 Source = BucketStorage | LocalStorage
 
 
 def is_small(name: str) -> bool:
-    """Whether a catalog holds the file itself."""
+    """Whether a writer's log holds the file itself."""
     return bool(_SMALL.fullmatch(name))
 
 
@@ -115,59 +119,74 @@ class FixedView:
         self.write_journals(run)
 
 
-def read_head(source: Source, writer: catalog.Writer) -> Head | None:
-    """Read a writer's head. It tries several times, since the head may be replaced between two requests."""
-    name = writer.object("head")
-    for _ in range(_TRIES - 1):
-        with suppress(LedgerError):
-            return None if (data := source.read(name)) is None else catalog.decode(data, Head, name)
-    return None if (data := source.read(name)) is None else catalog.decode(data, Head, source.locate(name))
+def read_entries(source: Source, wanted: Iterable[WritersObject]) -> dict[WritersObject, Entry]:
+    """Those of the entries that are still there."""
+    by_name = {found.name: found for found in wanted}
+    fetched = zip(by_name, for_each(source.read, by_name), strict=True)
+    return {by_name[name]: entries.decode(data, source.locate(name)) for name, data in fetched if data is not None}
 
 
-def by_catalog(source: Source) -> FixedView | None:
-    """The run that the newest head names. None if there is no head, or if the run has gone on in a folder since."""
-    for _ in range(_TRIES):
-        if (writer := catalog.newest_head(source.list(WRITERS))) is None:
+def by_log(source: Source) -> FixedView | None:
+    """The run as its newest writer has it. None if there is no writer, or if the run has gone on in a folder since."""
+    if (contents := _read_newest_log(source)) is None:
+        return None
+    sizes = dict.fromkeys(filter(is_own_object, contents.objects), 0)
+    view = FixedView(
+        source, sizes, {name: data for name, data in contents.small.items() if is_small(name)}, contents.chunks
+    )
+    return view if newest_attempt(view.list("attempts")) >= newest_attempt(source.list("attempts")) else None
+
+
+def _read_newest_log(source: Source) -> Contents | None:
+    """A live writer removes entries that a newer one replaces. So if one is missing, the log is listed again."""
+    fetched: dict[WritersObject, Entry] = {}
+    earlier = None
+    while (log := writers.newest_log(writers.objects_among(source.list(WRITERS)))) != earlier:
+        if not log:
             return None
-        with suppress(FileNotFoundError):  # its writer has moved on
-            view = _named_by(source, read_head(source, writer))
-            return view if _newest_attempt(view.list("attempts")) >= _newest_attempt(source.list("attempts")) else None
-        time.sleep(0.05)
+        with suppress(FileNotFoundError):
+            if log[0].kind == HEAD:
+                return named_by_head(log[0].name, source.read, source.locate)
+            fetched |= read_entries(source, (found for found in log if found not in fetched))
+            return _contents(log, fetched, source)
+        earlier = log
     raise LedgerError(
-        f"{source.locate(WRITERS)} lacks an object that its newest head names. If this is a copy, copy that folder "
+        f"{source.locate(WRITERS)} lacks an object that its newest one needs. If this is a copy, copy that folder "
         f"again, once the job has ended. Otherwise: {RESTORE}"
     )
 
 
-def _named_by(source: Source, head: Head | None) -> FixedView:
-    def fetch(part: str) -> tuple[bytes, str]:
-        if catalog.parse_object(part) is None or (data := source.read(part)) is None:
-            raise FileNotFoundError
-        return data, source.locate(part)
-
-    if head is None:
+def _contents(log: list[WritersObject], fetched: dict[WritersObject, Entry], source: Source) -> Contents:
+    """What the entries say together. It raises `FileNotFoundError` unless they are a whole log."""
+    if not fetched.keys() >= set(log):
         raise FileNotFoundError
-    data, location = fetch(head.catalog)
-    files, earlier = catalog.decode(data, Catalog, location), list[Chunk]()
-    if head.journals is not None:
-        data, location = fetch(head.journals)
-        earlier = catalog.decode(data, list[Chunk], location)
-    sizes = dict.fromkeys(filter(is_own_object, files.objects), 0)
-    small = {name: data for name, data in (files.small | head.small).items() if is_small(name)}
-    return FixedView(source, sizes, small, earlier + head.chunks)
+    numbers = {found.number for found in log}
+    needs = (fetched[found].needs for found in log if found.number == log[-1].number)
+    if not any(all(numbers.issuperset(range(first, last + 1)) for first, last in ranges) for ranges in needs):
+        raise FileNotFoundError
+    in_order = [fetched[found] for found in log]
+    objects = sorted({name for entry in in_order for name in entry.objects})
+    small = {name: data for entry in in_order for name, data in entry.small.items()}
+    small[MANIFEST] = "".join(f"\n{name}" for name in objects if not name.startswith(COLUMN_FOLDERS)).encode()
+    if (run_id := _RUN_ID.search(small.get(MARKER, b""))) is None:
+        raise writers.damaged(source.locate(WRITERS), ValueError(f"it has no {MARKER}"))
+    stretches = (stretch for entry in in_order for stretch in entry.stretches)
+    return Contents(objects, small, list(entries.as_segments(stretches, run_id[0].decode())))
 
 
-def _newest_attempt(names: list[str]) -> int:
+def newest_attempt(names: Iterable[str]) -> int:
     return max((int(match[1]) for match in map(_ATTEMPT.fullmatch, names) if match), default=-1)
 
 
 def in_bucket(source: BucketStorage) -> FixedView | None:
-    """The run in a bucket, or None. One that was copied there from a folder has no catalog, so it is listed."""
-    if (view := by_catalog(source)) is not None:
+    """The run in a bucket, or None. One that was copied there from a folder has no log, so it is listed."""
+    if (view := by_log(source)) is not None:
         return view
     if MARKER not in source.list(""):  # anything may be there, and much of it
         return None
-    sizes = {name: size for name, (size, _) in source.entries("", recursive=True).items()}
+    sizes = {name: listed.size for name, listed in source.listing("", recursive=True).items()}
+    if writers.newest_log(writers.objects_among(sizes)) and (view := by_log(source)) is not None:
+        return view  # a job has begun the run just now
     segments = {name: match[1] for name in sizes if (match := _SEGMENT.fullmatch(name))}
     chunks = [Chunk(segment, 0, source.read(name) or b"") for name, segment in segments.items()]
     return FixedView(source, sizes, {}, chunks)
@@ -176,13 +195,16 @@ def in_bucket(source: BucketStorage) -> FixedView | None:
 def settle_copy(run: Path) -> None:
     """Make a folder that was copied out of a bucket a run like any other, so that it can be written to."""
     local = LocalStorage(run)
-    if (view := by_catalog(local)) is not None:
+    if (view := by_log(local)) is not None:
         view.unpack(run)
         for folder in "batches", "metrics", "skips", "peeks", "details", "bookmarks":
             for name in {f"{folder}/{file}" for file in local.list(folder)} - view.sizes.keys():
                 if is_own_object(name):  # that of a job which had lost its lease
                     with disk("set aside", run / name):
                         os.replace(run / name, run / f"{name}.stray")
-    # The older heads go first, and the parts last.
-    for name in sorted(filter(catalog.parse_object, local.list(WRITERS)), key=lambda name: (".head" not in name, name)):
-        local.delete(f"{WRITERS}/{name}")
+    # A log that is partly gone cannot be read, so the whole folder is moved away first.
+    if local.exists(WRITERS):
+        with disk("remove", run / WRITERS):
+            shutil.rmtree(gone := run / f"{WRITERS}.gone", ignore_errors=True)
+            os.replace(run / WRITERS, gone)
+            shutil.rmtree(gone)

@@ -48,6 +48,10 @@ class Frame(NamedTuple):
     offset: int
     payload: bytes
 
+    @property
+    def end(self) -> int:
+        return self.offset + ENVELOPE_SIZE + len(self.payload)
+
 
 class Parsed(NamedTuple):
     """The frames that `parse` found, and why it stopped."""
@@ -78,6 +82,22 @@ def extras_start(payload: bytes) -> int:
     if not payload[1] & HAS_EXTRAS:
         return len(payload)
     return len(payload) - 8 - 8 * int.from_bytes(payload[-8:], "little")
+
+
+def split(payload: bytes) -> tuple[bytes, bytes, bytes]:
+    """A payload's fixed fields, its values that are numbers, and all of it that is text."""
+    kind, _, text, _ = _SHAPE.unpack_from(payload)
+    fixed = FIXED_SIZE[kind]
+    start = fixed + text
+    end = extras_start(payload) if kind in (BATCH, SKIP) else len(payload) if kind == METRIC else start
+    return payload[:fixed], payload[start:end], payload[fixed:start] + payload[end:]
+
+
+def join(fields: bytes, numbers: bytes, at: int, texts: bytes) -> tuple[bytes, int]:
+    """Undo `split`, with the numbers that begin at `at`. Returns the payload, and where its numbers end."""
+    _, _, text, count = _SHAPE.unpack_from(fields)
+    end = at + text + 8 * count - len(texts)
+    return fields + texts[:text] + numbers[at:end] + texts[text:], end
 
 
 def enclose(payload: bytes) -> bytes:

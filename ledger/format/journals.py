@@ -28,6 +28,17 @@ class Spans:
                 return end
         return offset
 
+    def covers(self, process: int, start: int, end: int) -> bool:
+        return self.reach(process, start) >= end
+
+    def joined(self, other: "Spans") -> "Spans":
+        """A copy that also holds the other's ranges."""
+        both = Spans(dict(self.by_process))
+        for process, spans in other.by_process.items():
+            for start, end in spans:
+                both.add(process, start, end)
+        return both
+
     def holds(self, processes: Ints, offsets: Ints) -> npt.NDArray[np.bool_]:
         """Which of the frames at those places are held. `processes` is sorted."""
         held = np.zeros(len(offsets), bool)

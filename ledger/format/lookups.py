@@ -57,7 +57,7 @@ class _Header:
 
 
 def home_of(directory: RunDirectory) -> Source:
-    """Where a run's lookups are. A bucket's catalog does not list them, since no job writes them."""
+    """Where a run's lookups are. A writer's log does not list them, since no job writes them."""
     storage = directory.storage
     if isinstance(storage, FixedView):
         return storage.source

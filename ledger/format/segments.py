@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ledger.format import frames
-from ledger.format.storage import list_folder, unless_gone
+from ledger.format.documents import Count
+from ledger.format.storage import list_folder, read_part, unless_gone
 
 _NAME = re.compile(r"a([0-9]{1,9})-p([0-9]{1,9})-([0-9]{15})\.journal")
 ID_DIGITS = 16
@@ -33,6 +34,14 @@ class Segment(NamedTuple):
         return frames.encode(frames.HEADER, 0, self, text=(run_id + attempt_id).encode())
 
 
+class Chunk(NamedTuple):
+    """Bytes of a segment, and where they stand in its file."""
+
+    segment: str
+    at: Count
+    data: bytes
+
+
 HEADER_SIZE = len(Segment(0, 0, 0).header("0" * 32, "0" * ID_DIGITS))
 
 
@@ -48,6 +57,12 @@ def read_segment(path: Path, start: int) -> tuple[bytes, bytes]:
         file.seek(start)
         return header, file.read()
     return b"", b""
+
+
+def run_id_in(path: Path) -> str | None:
+    """The run that a segment belongs to. None if its header is not sound."""
+    whole = frames.parse(read_part(path, 0, HEADER_SIZE) or b"").frames
+    return whole[0].payload[-32 - ID_DIGITS : -ID_DIGITS].decode() if whole and whole[0].end == HEADER_SIZE else None
 
 
 def set_aside_in(folder: Path) -> list[Path]:

@@ -15,6 +15,7 @@ from ledger.errors import LedgerError, disk, disk_error
 from ledger.format.atomic import atomic_file
 
 MARKER = "ledger.json"
+MANIFEST = "manifest.txt"
 RESTORE = "Restore it from a copy of the run."
 
 
@@ -59,6 +60,10 @@ class LocalStorage:
     def locate(self, name: str) -> str:
         return str(self._root / name)
 
+    def make_folder(self, folder: Path) -> None:
+        """Create the run's directory or a folder in it, with whatever is missing above."""
+        folder.mkdir(parents=True, exist_ok=True)
+
     def exists(self, name: str) -> bool:
         path = self._root / name
         with disk("read", path):
@@ -82,7 +87,7 @@ class LocalStorage:
     def put(self, name: str, data: bytes | memoryview) -> None:
         path = self._root / name
         with disk("write", path):
-            path.parent.mkdir(parents=True, exist_ok=True)
+            self.make_folder(path.parent)
             with atomic_file(path) as file:
                 file.write(data)
 

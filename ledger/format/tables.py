@@ -28,17 +28,11 @@ class Table:
     kind: int
     schema: pa.Schema
     order: tuple[str, ...]
-    version: int = 1
-    """The format version that a run needs to have it."""
 
     @cached_property
     def full_schema(self) -> pa.Schema:
         """With the columns that only some files have. They are read only if they are asked for by name."""
         return pa.schema([*self.schema, *extras.FIELDS]) if self.kind in (frames.BATCH, frames.SKIP) else self.schema
-
-    def version_for(self, rows: pa.Table) -> int:
-        """The format version that a run needs to have those rows."""
-        return 2 if rows.num_columns > len(self.schema) else self.version
 
     def with_columns(self, rows: pa.Table, names: Sequence[str]) -> pa.Table:
         """Those of the rows' columns, with nulls for the ones that they lack."""
@@ -77,8 +71,8 @@ BATCHES = Table("batches", frames.BATCH, pa.schema(_BATCH), ("step", "rank", "se
 METRICS = Table("metrics", frames.METRIC, pa.schema(_METRIC), ("step", "rank", "serial", "name"))
 SKIPS = Table("skips", frames.SKIP, pa.schema([*_BATCH, ("failed", _BOOL)]), ("step", "rank", "seq"))
 PEEKS = Table("peeks", frames.PEEK, pa.schema(_PEEK), ("step", "rank", "seq"))
-DETAILS = Table("details", frames.DETAILS, pa.schema(_DETAILS), ("step", "rank", "seq"), version=2)
-BOOKMARKS = Table("bookmarks", frames.BOOKMARK, pa.schema(_BOOKMARK), ("step", "rank", "serial"), version=2)
+DETAILS = Table("details", frames.DETAILS, pa.schema(_DETAILS), ("step", "rank", "seq"))
+BOOKMARKS = Table("bookmarks", frames.BOOKMARK, pa.schema(_BOOKMARK), ("step", "rank", "serial"))
 
 # The order of sealing. With batches last, a batch in a finished file has all that qualifies it in one too.
 TABLES = (BOOKMARKS, DETAILS, PEEKS, SKIPS, METRICS, BATCHES)

@@ -104,8 +104,6 @@ class Branching:
             warnings.append(_UNCHECKED)
         if resumption.excluded is not None:
             warnings += self._dropped_exclusions(resumption, resumption.excluded)
-        if resumption.change is not None:
-            recording.directory.require_version(2)
         start = resumption.position
         facts = {"first_step": start.step, "first_serial": start.serial, "seed": resumption.seed}
         notes = {"joined": resumption.joined, "change": resumption.change}

@@ -1,7 +1,9 @@
 """`resume="adapt"` for a stream: finding the keys that an epoch has had, and getting them to every node."""
 
+import os
 import uuid
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -68,7 +70,7 @@ def write_had(history: History | None, cut: Cut, passes: range, epochs: range, p
     if history is None:
         return Survey("only the record says which samples it has had, and the state is from another run")
     sections, hindrance, has_packs, first_step = [], None, False, cut.step
-    with disk("write", path), open(path, "x+b") as file:
+    with disk("write", path), open(path, "x+b", opener=partial(os.open, mode=shared_files.PRIVATE)) as file:
         for number, epoch in zip(passes, epochs, strict=True):
             keys = _Keys(history, cut, number, epoch)
             section, again = write_section(file, keys)

@@ -9,7 +9,7 @@ from ledger.format.columns import scan_column
 from ledger.format.lookups import Lookup, LookupGone, lookup_names
 from ledger.format.reach import read_reach
 from ledger.format.segments import set_aside_in
-from ledger.format.storage import RESTORE
+from ledger.format.storage import MANIFEST, RESTORE
 from ledger.format.tables import BATCHES, BOOKMARKS, SKIPS, TABLES
 from ledger.reading.history import History
 from ledger.reading.row_keys import key_columns, keys_of_rows
@@ -51,7 +51,7 @@ def damaged_finished_files(snapshot: Snapshot) -> Iterator[str]:
 def damaged_listing(snapshot: Snapshot) -> Iterator[str]:
     """Where the manifest and the folders disagree in a way that no crash explains."""
     directory, storage = snapshot.directory, snapshot.directory.storage
-    location = storage.locate(finished.MANIFEST)
+    location = storage.locate(MANIFEST)
     # A live job only adds, so whatever is looked at first must be among what is listed last.
     present = [f"{table.name}/{name}" for table in TABLES for name in storage.list(table.name)]
     manifest = finished.read_manifest(directory)

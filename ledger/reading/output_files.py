@@ -11,8 +11,8 @@ from ledger.errors import LedgerError
 from ledger.format import lookups
 from ledger.format.atomic import atomic_file
 from ledger.format.directory import MARKER
-from ledger.format.finished import MANIFEST
 from ledger.format.paths import expanded
+from ledger.format.storage import MANIFEST
 from ledger.format.tables import TABLES
 
 _OWN = {

@@ -14,7 +14,7 @@ from ledger.format.finished import FinishedFile, OpenFile
 from ledger.format.journals import JournalReader, Spans
 from ledger.format.reach import read_reach
 from ledger.format.segments import segments_in
-from ledger.format.tables import BATCHES, TABLES, Table
+from ledger.format.tables import BATCHES, Table
 from ledger.reading import unsealed
 
 Bounds = tuple[int, int]
@@ -75,8 +75,7 @@ class Snapshot:
             return 0
 
     def _list_files(self) -> None:
-        manifest = finished.read_manifest(self.directory)
-        self.files = {table: finished.finished_files(self.directory, table, manifest) for table in TABLES[::-1]}
+        self.files = finished.all_finished_files(self.directory)
 
     def _spans(self, table: Table, attempt: int) -> Spans:
         try:

@@ -50,12 +50,13 @@ class Collector:
         self._directory = directory = RunDirectory(path, run.run_id, storage, url)
         self._size, self._closed_list = size, closed_list(directory, token)
         self._lock = threading.Lock()
-        self._drift, self._schedule = Drift(), SealingSchedule(size, run.age)
+        self._drift, self._schedule = Drift(), SealingSchedule(size, url is not None, run.age)
         self._segments = {path: (segment, False) for segment, path in segments_of_rank_0(directory)}
         """Those that are not removed yet, and whether each is complete."""
         self._standings: dict[int, Standing] = {}
         self._heard: dict[int, float] = {}
         self._written = 0
+        self._caught_up_at = None if url is None else 0.0
         self._trouble: str | None = None
         self._problems: list[str] = []
         self._sealer: Sealer | None = None
@@ -73,7 +74,9 @@ class Collector:
             for part in report.parts:
                 segment, end = Segment(*part.segment), part.at + part.length
                 path = folder / segment.name
-                held.append(write_copy(path, part.at, body[: part.length], part.final) if process else end)
+                held.append(
+                    write_copy(self._directory, path, part.at, body[: part.length], part.final) if process else end
+                )
                 if held[-1] == end:
                     found[path] = segment, part.final
                 body = body[part.length :]
@@ -81,7 +84,7 @@ class Collector:
             closed = report.closed and len(found) == len(report.parts)
             if closed and process:
                 with disk("write", self._closed_list):
-                    self._closed_list.parent.mkdir(exist_ok=True)
+                    self._directory.make_folder(self._closed_list.parent)
                     with open(self._closed_list, "ab") as file:
                         file.write(b"\n" + msgspec.json.encode((process, status)))
         except LedgerError as error:
@@ -93,7 +96,8 @@ class Collector:
             self._heard[process] = now = time.monotonic()
             self._drift.update(process, report.status)
             if process:
-                return Receipt(held, drift=self._drift.finding)
+                upload = None if self._caught_up_at is None else (now, self._caught_up_at)
+                return Receipt(held, drift=self._drift.finding, upload=upload)
             others = self._standings.copy() if report.wants_all else {}
             problems = self._problems + self._drift.doubts
             return Receipt(held, self._trouble, self._drift.finding, problems, others, self._slowest(now))
@@ -105,6 +109,8 @@ class Collector:
 
     def run(self, stopped: threading.Event) -> None:
         while not stopped.wait(min(0.2, OPTIONS.send_seconds)):
+            if isinstance(storage := self._directory.storage, SpooledStorage):
+                self._caught_up_at = storage.caught_up_at()
             try:
                 self.seal_if_due()
                 self._trouble = None

@@ -3,8 +3,9 @@
 import os
 import shutil
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from ledger.errors import LedgerError, disk, disk_error
@@ -17,6 +18,8 @@ from ledger.recording.trouble import warn_from_thread
 
 # Without this flag, Windows changes line ends.
 _BINARY = getattr(os, "O_BINARY", 0)
+_MOST_OPEN = 16
+"""So many segments stay open while they wait for the gather."""
 
 
 @dataclass(eq=False)
@@ -24,13 +27,15 @@ class SegmentFile:
     """A segment on this process's disk, and how much of it is written.
 
     The training thread changes it while the gather's thread reads it. A reader takes `complete` first and `size`
-    second, so that the size of a complete segment is final.
+    second, so that the size of a complete segment is final. From then on it is the gather's alone.
     """
 
     segment: Segment
     path: Path
     size: int = 0
     complete: bool = False
+    descriptor: int | None = None
+    """While the file is open, its bytes outlive its removal, as by a purge of scratch space."""
 
     def read(self, at: int, length: int) -> bytes | None:
         """Those bytes, or None if the file is gone."""
@@ -38,6 +43,25 @@ class SegmentFile:
         if data is not None and len(data) != length:
             raise LedgerError(f"{self.path} was cut short by another program.")
         return data
+
+    def restore(self, directory: RunDirectory) -> None:
+        """Write it again if it is open and has been removed."""
+        if self.descriptor is not None and not os.path.exists(self.path):
+            directory.make_folder(self.path.parent)
+            os.lseek(self.descriptor, 0, os.SEEK_SET)
+            with open(self.descriptor, "rb", closefd=False) as old, atomic_file(self.path, sync=False) as new:
+                shutil.copyfileobj(old, new)
+            gone, self.descriptor = self.descriptor, os.open(self.path, os.O_RDWR | os.O_APPEND | _BINARY)
+            os.close(gone)
+            warn_from_thread(
+                f"{self.path} was removed by another program, and has been written again. If other files of the run "
+                "went with it, `ledger verify` names the gap."
+            )
+
+    def close(self) -> None:
+        descriptor, self.descriptor = self.descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)
 
 
 class Journal:
@@ -49,12 +73,13 @@ class Journal:
 
     def __init__(self, directory: RunDirectory, process: int, attempt: int, attempt_id: str) -> None:
         self.files: deque[SegmentFile] = deque()
-        """The segments that are not safe on rank 0 yet. The gather takes them out."""
+        """The segments that are not safe on rank 0 yet. The gather takes them out, and closes them."""
         self.written = 0
-        self._directory = directory
+        self.directory = directory
+        self.restore_run: Callable[[], None] = lambda: None
+        """Called before the journal makes a file, in case the run's other files have been removed."""
         self._next, self._attempt_id = Segment(attempt, process, 0), attempt_id
         self._file: SegmentFile | None = None
-        self._descriptor = -1
         self._may_be_gone = False
 
     def append(self, frames: bytes) -> None:
@@ -65,62 +90,58 @@ class Journal:
             if file is None or file.size >= OPTIONS.segment_bytes:
                 file = self._rotate()
             if not file.size:
-                frames = file.segment.header(self._directory.run_id, self._attempt_id) + frames
-            done = os.write(self._descriptor, frames)
+                frames = file.segment.header(self.directory.run_id, self._attempt_id) + frames
+            descriptor: int = file.descriptor  # type: ignore[assignment]
+            done = os.write(descriptor, frames)
             while done < len(frames):
-                done += os.write(self._descriptor, frames[done:])
+                done += os.write(descriptor, frames[done:])
             file.size += done
         except BaseException as error:
             self._truncate()
             if isinstance(error, OSError):
-                raise disk_error("write the journal in", self._directory.journal, error) from error
+                raise disk_error("write the journal in", self.directory.journal, error) from error
             raise
         self.written += done
 
     def _rotate(self) -> SegmentFile:
         self.close()
-        self._directory.journal.mkdir(parents=True, exist_ok=True)
-        path = self._directory.journal / self._next.name
-        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND | _BINARY, 0o666)
-        self._file = SegmentFile(self._next, path)
+        if not self.directory.journal.is_dir():
+            self.restore_run()
+            self.directory.make_folder(self.directory.journal)
+        path = self.directory.journal / self._next.name
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND | _BINARY, 0o666)
+        self._file = SegmentFile(self._next, path, descriptor=descriptor)
         self.files.append(self._file)
         return self._file
 
     def look_for_loss(self) -> None:
-        """From any thread: notice if the open segment has been removed, as by a purge of scratch space."""
+        """From any thread: notice if the open segment has been removed."""
         if (file := self._file) is not None and not os.path.exists(file.path):
             self._may_be_gone = True
 
     def _restore(self) -> None:
-        """Write the open segment again if it has been removed. Its bytes are still there while it is open."""
         if (file := self._file) is not None and not os.path.exists(file.path):
-            file.path.parent.mkdir(parents=True, exist_ok=True)
-            os.lseek(self._descriptor, 0, os.SEEK_SET)
-            with open(self._descriptor, "rb", closefd=False) as old, atomic_file(file.path, sync=False) as new:
-                shutil.copyfileobj(old, new)
-            gone, self._descriptor = self._descriptor, os.open(file.path, os.O_RDWR | os.O_APPEND | _BINARY)
-            os.close(gone)
-            warn_from_thread(
-                f"{file.path} was removed by another program, and has been written again. If other files of the run "
-                "went with it, `ledger verify` names the gap."
-            )
+            self.restore_run()
+            file.restore(self.directory)
         self._may_be_gone = False
 
     def _truncate(self) -> None:
         """Drop what a failed write left, so that the next frame does not follow half of one."""
-        if self._file is None:
+        if (file := self._file) is None or file.descriptor is None:
             return
         try:
-            os.ftruncate(self._descriptor, self._file.size)
+            os.ftruncate(file.descriptor, file.size)
         except OSError:
-            if not self._file.size:  # its name comes again, so the gather must not take it for complete
-                self.files.remove(self._file)
-                self._file = replace(self._file)
-            self.close()  # half a frame at a segment's end is harmless
+            if file.size:
+                self.close()  # half a frame at a segment's end is harmless
+            else:  # its name comes again, so the gather must not take it for complete
+                self.files.remove(file)
+                self._file = None
+                file.close()
 
     def adopt_leftovers(self) -> None:
         """Take on the segments that a dead job left in this directory, so that they are sent to rank 0 too."""
-        for segment, path in segments_in(self._directory.journal):
+        for segment, path in segments_in(self.directory.journal):
             self.files.append(SegmentFile(segment, path, path.stat().st_size, complete=True))
 
     def begin(self, attempt: int, attempt_id: str) -> None:
@@ -130,15 +151,16 @@ class Journal:
 
     def close(self) -> None:
         if (file := self._file) is not None:
-            with suppress(OSError):  # the gather then says that it is missing
+            with suppress(OSError, LedgerError):  # the gather then says that it is missing
                 self._restore()
             self._file = None
             self._next = file.segment._replace(start=file.segment.start + file.size)
+            if len(self.files) > _MOST_OPEN:
+                file.close()
             file.complete = True
-            os.close(self._descriptor)
 
 
-def write_copy(path: Path, at: int, data: memoryview, final: bool) -> int:
+def write_copy(directory: RunDirectory, path: Path, at: int, data: memoryview, final: bool) -> int:
     """Write received bytes at offset `at` of rank 0's copy of a segment. `final` says that they are its last.
 
     Returns where they end. If the copy has lost bytes before `at`, nothing is written, and it returns its size.
@@ -148,7 +170,7 @@ def write_copy(path: Path, at: int, data: memoryview, final: bool) -> int:
         try:
             descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | _BINARY, 0o666)
         except FileNotFoundError:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            directory.make_folder(path.parent)
             descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | _BINARY, 0o666)
         try:
             if (size := os.lseek(descriptor, 0, os.SEEK_END)) < at:

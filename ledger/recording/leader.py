@@ -34,7 +34,7 @@ class Leader(Sender):
     ) -> None:
         super().__init__(Endpoint("", 0, helper.token), 0, size, journal, progress)
         self._helper, self._directory = helper, directory
-        self._began, self._first_sealing = time.monotonic(), SealingSchedule(size)
+        self._began, self._first_sealing = time.monotonic(), SealingSchedule(size, directory.named is not None)
         self._others: dict[int, Standing] = {}
         self._problems: list[str] = []
         self._reached: deque[tuple[float, tuple[int, int]]] = deque()
@@ -69,7 +69,8 @@ class Leader(Sender):
                 self._write_reach(attempt, steps - 1)
 
     def _write_reach(self, attempt: int, steps: int) -> None:
-        if (attempt, steps) > self._noted and steps > 0:
+        # A folder that has been removed is not made again for this.
+        if (attempt, steps) > self._noted and steps > 0 and self._directory.storage.exists("attempts"):
             write_reach(self._directory, attempt, steps)
             self._noted = attempt, steps
 
@@ -105,7 +106,7 @@ class Leader(Sender):
     def _read(self, file: SegmentFile, at: int, length: int) -> bytes | None:
         return b"" if file.path.exists() else None
 
-    def _drop(self, file: SegmentFile) -> None:
+    def _drop(self, file: SegmentFile, confirmed_at: float) -> None:
         self._forget(file)  # the helper removes it, once it is sealed
 
     def flush(self, seconds: float) -> None:
@@ -153,6 +154,7 @@ class Leader(Sender):
         attempt, own = self._progress.reached
         reached = [own, *(one.status.steps for one in self._others.values() if one.status.attempt == attempt)]
         try:
+            self._journal.restore_run()
             with Sealer.locked(self._directory) as sealer:
                 segments = segments_of_rank_0(self._directory)
                 problems = sealer.seal(segments, {path for _, path in segments}).problems

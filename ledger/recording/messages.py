@@ -84,6 +84,8 @@ class Receipt(msgspec.Struct):
     """For rank 0, if it `wants_all`."""
     slowest: tuple[int, int] | None = None
     """For rank 0: the lowest attempt and steps among the processes that are heard from."""
+    upload: tuple[float, float] | None = None
+    """For a run in a bucket, by rank 0's clock: the time now, and the time up to which the bucket has all."""
 
 
 # Taking decisions together.

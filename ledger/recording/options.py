@@ -43,8 +43,8 @@ class RecordingOptions:
     upload_seconds: float = 1.5
     """The time between two uploads to a bucket. With `send_seconds`, it bounds what is lost with every disk."""
 
-    head_bytes: int = 256 << 10
-    """Up to this, all the journals' new bytes are uploaded each time."""
+    unsealed_seconds: float = 600.0
+    """A run in a bucket seals at least this often, since a reader fetches an object for each upload since then."""
 
     lease_seconds: float = 30.0
     """A job whose uploader has been silent for this long has lost its bucket to any other that asks."""

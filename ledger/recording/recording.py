@@ -15,14 +15,15 @@ import pyarrow as pa
 import torch
 
 from ledger.buckets.urls import Url
-from ledger.errors import LedgerError, warn
-from ledger.format.attempts import Attempt, Parent, Process, attempt_numbers, read_attempt, write_attempt
-from ledger.format.catalog import Writer
+from ledger.errors import LedgerError, disk, warn
+from ledger.format.attempts import Attempt, Parent, Process, attempt_numbers, read_attempt
+from ledger.format.bucket_storage import BucketStorage
 from ledger.format.columns import write_column
 from ledger.format.directory import Location, RunDirectory
 from ledger.format.fixed_view import settle_copy
-from ledger.format.segments import segments_in
+from ledger.format.spooled_storage import SpooledStorage
 from ledger.format.storage import LocalStorage
+from ledger.format.writers import Writer
 from ledger.order.adapters import Probe
 from ledger.order.batches import Shard
 from ledger.reading.history import History
@@ -33,7 +34,8 @@ from ledger.recording.drift import Progress
 from ledger.recording.journal import Journal
 from ledger.recording.leader import Leader
 from ledger.recording.lock import take_lock, try_lock
-from ledger.recording.recovery import take_earlier_spools
+from ledger.recording.recovery import run_id_in_remains, take_earlier_spools
+from ledger.recording.restoring import Restorer
 from ledger.recording.sealing import seal_leftovers
 from ledger.recording.sender import Sender
 from ledger.recording.trouble import warn_from_thread
@@ -79,6 +81,7 @@ class Recording:
         self._location = location
         self._upload: spool.Upload | None = None
         self._lock: Any = None
+        self._restorer: Restorer | None = None
         self._has_raised_drift = False
         self._gather: Sender | None = None
         try:
@@ -102,8 +105,9 @@ class Recording:
         return Holding(run_id, Writer(*writer)).spool_in(spool.spool_root(), url)
 
     def _directory_of(self, run_id: str) -> RunDirectory:
-        storage = self._upload.storage if self._upload else LocalStorage(self._path)
-        return RunDirectory(self._path, run_id, storage, self._location if isinstance(self._location, Url) else None)
+        if isinstance(url := self._location, Url):
+            return RunDirectory(self._path, run_id, SpooledStorage(self._path, BucketStorage(url)), url)
+        return RunDirectory(self._path, run_id, LocalStorage(self._path))
 
     def _compare_settings(self, make_info: Callable[[], StartupInfo], occasion: str) -> tuple[int, int]:
         """Take on this process's shard. Returns the seed, and the process that knows most of the run."""
@@ -180,10 +184,9 @@ class Recording:
         self._lock = take_lock(path)
         settle_copy(path)
         found = RunDirectory.find(path)
-        if found is None and (attempt_numbers(LocalStorage(path)) or segments_in(path / "journal")):
-            raise LedgerError(f"{path} holds a run whose ledger.json is missing. Restore it, or use a new path.")
-        run_id = self._upload.holding.run_id if self._upload else self._offers[best]["run_id"]
-        directory = self._directory_of((found or RunDirectory.create(path, run_id)).run_id)
+        known = self._upload.holding.run_id if self._upload else found.run_id if found else run_id_in_remains(path)
+        directory = self._directory_of(known or self._offers[best]["run_id"] or uuid.uuid4().hex)
+        directory.mark()
         nodes.keep_copies(directory, offers[best][1])
         sealed = seal_leftovers(directory)
         taken = take_earlier_spools(directory, sealed) if self._upload else []
@@ -207,7 +210,8 @@ class Recording:
         }
         number = max(snapshot.numbers, default=-1) + 1
         self.facts = Attempt(number=number, versions=_versions(), **_new_identity(), **facts)
-        write_attempt(directory, self.facts)
+        self._restorer = Restorer(directory, self._lock)
+        self._restorer.write(self.facts, info.columns)
         had_history = _has_history(snapshot)
         if self._upload is not None:
             self._upload.publish(self.coordinator.seconds)
@@ -226,13 +230,16 @@ class Recording:
     def _prepare_gather(self, copies: list[dict[str, Any]]) -> None:
         coordinator = self.coordinator
         if (helper := coordinator.helper) is not None:
+            assert self._restorer is not None
+            self.journal.restore_run = self._restorer.restore
             self._gather = Leader(helper, coordinator.size, self.directory, self.journal, self.progress)
             return
         # A free lock means that this is not rank 0's directory. Who gets it sends what a dead job left there.
+        with disk("write to", self._path):
+            self.directory.make_folder(self._path)
         self._lock = try_lock(self._path)
         if self._lock is not None:
-            if RunDirectory.find(self._path) is None:
-                RunDirectory.create(self._path, self.directory.run_id)
+            self.directory.mark()
             nodes.keep_copies(self.directory, copies)
             if self.directory.named is not None:
                 spool.take_journals(self.directory)
@@ -259,6 +266,7 @@ class Recording:
 
     def knows(self, run_id: str, attempt: int, attempt_id: str) -> bool:
         """On rank 0: whether that attempt is this run's, and not one of a copy that went its own way."""
+        self.journal.restore_run()
         if run_id != self.directory.run_id or attempt not in attempt_numbers(self.directory.storage):
             return False
         return read_attempt(self.directory, attempt).id == attempt_id
@@ -268,7 +276,8 @@ class Recording:
         attempt = replace(self.facts, parent=parent, **facts)
         if used:
             attempt = replace(attempt, number=attempt.number + 1, **_new_identity())
-        write_attempt(self.directory, attempt)
+        assert self._restorer is not None
+        self._restorer.write(attempt, self._info.columns)
         self.facts = attempt
         if self._upload is not None:
             # Only this file ties the coming steps to the earlier ones. A launch can wait for it; a rollback must not.
@@ -312,9 +321,9 @@ class Recording:
     def _release(self) -> None:
         self._gather = None
         self.coordinator.close()
-        if self._lock is not None:
-            self._lock.release()
-            self._lock = None
+        if (lock := self._restorer.lock if self._restorer else self._lock) is not None:
+            lock.release()
+        self._lock = self._restorer = None
 
 
 def refuse_together(error: LedgerError) -> None:

@@ -16,7 +16,7 @@ from ledger.format.finished import FinishedFile, OpenFile
 from ledger.format.fixed_view import settle_copy
 from ledger.format.journals import JournalReader
 from ledger.format.reach import read_reach, write_reach
-from ledger.format.segments import Segment, journal_folder, segments_in
+from ledger.format.segments import Segment, journal_folder, run_id_in, segments_in
 from ledger.format.spooled_storage import UPLOADED, SpooledStorage
 from ledger.format.storage import LocalStorage, read_required
 from ledger.format.tables import BATCHES, TABLES, Table
@@ -43,7 +43,7 @@ def recover(path: PathLike, journals: Iterable[PathLike] = ()) -> Sealed:
     lock = take_lock(where)
     try:
         settle_copy(where)
-        return _take_in(RunDirectory(where, directory.run_id, LocalStorage(where)), *found)
+        return _take_in(RunDirectory.create(where, directory.run_id), *found)
     finally:
         lock.release()
 
@@ -70,6 +70,14 @@ def _restore_marker(directory: RunDirectory, earlier: Path) -> None:
     """Write an earlier spool's `ledger.json` again, if a cleaner of temporary files has removed it."""
     if not (earlier / MARKER).exists() and spool.holds_batches(earlier):
         RunDirectory.create(earlier, directory.run_id)
+
+
+def run_id_in_remains(path: Path) -> str | None:
+    """The id of the run whose rows are in a directory that has lost its `ledger.json`, if there are any."""
+    for _, journal in segments_in(path / "journal") + segments_in(path / "journal" / "gathered"):
+        if run_id := run_id_in(journal):
+            return run_id
+    return finished.run_id_in(LocalStorage(path))
 
 
 def take_earlier_spools(directory: RunDirectory, sealed: Sealed) -> list[Path]:
@@ -198,11 +206,9 @@ def _join_file(
                 rows = rows.filter(pc.invert(pc.is_in(_names(rows, columns), _names(ours, columns).combine_chunks())))
     if not len(rows):
         return None
-    spans = finished.sealed_spans(directory, table, files, theirs.attempt)
-    for process, held in opened.spans.by_process.items():
-        for start, end in held:
-            spans.add(process, start, end)
-    file = finished.write_finished(directory, table, files[-1].number + 1 if files else 0, rows, spans)
+    spans = finished.sealed_spans(directory, table, files, theirs.attempt).joined(opened.spans)
+    follows = finished.fingerprint(finished.names_of(finished.all_finished_files(directory)))
+    file = finished.write_finished(directory, table, files[-1].number + 1 if files else 0, rows, spans, follows)
     finished.add_to_manifest(directory, [file.name_in(table)])
     return file, len(rows)
 

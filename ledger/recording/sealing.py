@@ -14,7 +14,7 @@ from typing import Self
 
 from filelock import FileLock
 
-from ledger.errors import LedgerError
+from ledger.errors import LedgerError, disk
 from ledger.format import finished, tables
 from ledger.format.atomic import DRAFT
 from ledger.format.directory import RunDirectory
@@ -47,11 +47,15 @@ class Sealer:
         self._directory, self._reader = directory, JournalReader(directory)
         self._spans: dict[int, dict[Table, Spans]] = {}
         self._next_number: dict[Table, int] = {}
+        self._fingerprint = 0
+        """That of the run's finished files, as this sealer knows them."""
         self._lock = lock
 
     @classmethod
     def locked(cls, directory: RunDirectory) -> Self:
         """The run's only sealer, until `release` or the end of its `with` block."""
+        with disk("write to", directory.path):
+            directory.make_folder(directory.path)
         sealer = cls(directory, take_lock(directory.path, SEALING_LOCK))
         try:
             _remove_drafts(directory.storage, [table.name for table in TABLES])
@@ -71,15 +75,16 @@ class Sealer:
 
     def _load_tables(self, attempt: int) -> dict[Table, Spans]:
         """Read each table's next file number and sealed spans, and add files that a crash left out of the manifest."""
-        directory, manifest = self._directory, finished.read_manifest(self._directory)
-        listed, spans = set(manifest), {}
-        for table in TABLES:
-            files = finished.finished_files(directory, table, manifest)
-            if unlisted := [entry for file in files if (entry := file.name_in(table)) not in listed]:
-                finished.add_to_manifest(directory, unlisted)
-            self._next_number[table] = files[-1].number + 1 if files else 0
-            spans[table] = finished.sealed_spans(directory, table, files, attempt)
-        return spans
+        directory, known = self._directory, self._spans.pop(attempt, None)  # out while it changes, in case that fails
+        files = finished.all_finished_files(directory)
+        names = finished.names_of(files)
+        if unlisted := sorted(set(names).difference(finished.read_manifest(directory))):
+            finished.add_to_manifest(directory, unlisted)
+        self._next_number = {table: found[-1].number + 1 if found else 0 for table, found in files.items()}
+        before, self._fingerprint = self._fingerprint, finished.fingerprint(names)
+        if known and self._fingerprint == before:  # otherwise another program has removed what was sealed
+            return known
+        return {table: finished.sealed_spans(directory, table, files[table], attempt) for table in TABLES}
 
     def seal(
         self, segments: Iterable[tuple[Segment, Path]], complete: Collection[Path], report: Sealed | None = None
@@ -88,10 +93,8 @@ class Sealer:
         report = report or Sealed()
         in_order = sorted(segments, key=lambda entry: (entry[0].attempt, entry[0].start, entry[0].process))
         for attempt, group in itertools.groupby(in_order, lambda entry: entry[0].attempt):
-            # Taken out while it changes: after a failure, the files say again what is sealed.
-            spans = self._spans.pop(attempt, None)
             try:
-                spans = spans or self._load_tables(attempt)
+                spans = self._load_tables(attempt)
             except LedgerError as error:
                 if error.__cause__ is not None:
                     raise
@@ -138,9 +141,11 @@ class Sealer:
         for table in TABLES:
             if found := payloads.pop(table.kind, None):
                 rows = tables.decode(table, attempt, found)
-                file = finished.write_finished(self._directory, table, self._next_number[table], rows, spans[table])
+                number = self._next_number[table]
+                file = finished.write_finished(self._directory, table, number, rows, spans[table], self._fingerprint)
                 self._next_number[table] += 1
                 report.files.append(file.name_in(table))
+                self._fingerprint = finished.fingerprint(report.files[-1:], self._fingerprint)
                 report.batches += len(rows) * (table is BATCHES)
                 finished.add_to_manifest(self._directory, report.files[-1:])
 

@@ -1,9 +1,12 @@
 """Each process's side of the gather: a thread that reports its journal to rank 0's helper."""
 
+import math
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 from ledger.errors import LedgerError
 from ledger.recording import messages
@@ -33,6 +36,9 @@ class Sender:
         self._journal, self._progress = journal, progress
         self._confirmed: dict[SegmentFile, int] = {}
         """How many bytes of each file are on rank 0's disk."""
+        self._spare: deque[tuple[float, Path]] = deque()
+        """Segments that rank 0 has, with the time since when. They stay until its bucket has them too: if rank 0's
+        disk is lost before, the later segments would follow a hole."""
         self._trouble = Trouble(
             f"Training goes on: the batches of rank {process} are in its journal, and the gather keeps trying.",
             f"The gather has caught up with rank {process}.",
@@ -58,6 +64,7 @@ class Sender:
             self._wake.clear()
             pause = self.run_once()
             self._wake.wait(0 if self._stopped else pause)
+        self._close_files()
 
     @property
     def _interval(self) -> float:
@@ -111,7 +118,8 @@ class Sender:
             self._confirmed[file] = held
             is_all &= held == part.at + part.length
             if part.final and held == part.at + part.length:
-                self._drop(file)
+                self._drop(file, receipt.upload[0] if receipt.upload else 0.0)
+        self._remove_spare(receipt.upload[1] if receipt.upload and not (closing and is_all) else math.inf)
         if receipt.trouble:
             self._failed(receipt.trouble)
         elif is_all:
@@ -139,6 +147,9 @@ class Sender:
             complete, at = file.complete, self._confirmed.get(file, 0)
             size = file.size
             length = min(size - at, room)
+            if complete:
+                with suppress(OSError):
+                    file.restore(self._journal.directory)
             if (data := self._read(file, at, length)) is None:
                 if complete:
                     warn_from_thread(f"{file.path} was removed by another program. `ledger verify` names any gap.")
@@ -154,12 +165,20 @@ class Sender:
     def _read(self, file: SegmentFile, at: int, length: int) -> bytes | None:
         return file.read(at, length) if length else b""
 
-    def _drop(self, file: SegmentFile) -> None:
-        remove_segment(file.path)
+    def _drop(self, file: SegmentFile, confirmed_at: float) -> None:
+        self._spare.append((confirmed_at, file.path))
         self._forget(file)
+
+    def _remove_spare(self, confirmed_before: float) -> None:
+        done = []
+        while self._spare and self._spare[0][0] < confirmed_before:
+            done.append(self._spare.popleft()[1])
+        for path in reversed(done):  # so that what a kill leaves of them follows what the bucket has
+            remove_segment(path)
 
     def _forget(self, file: SegmentFile) -> None:
         self._confirmed.pop(file, None)
+        file.close()
         with suppress(ValueError):
             self._journal.files.remove(file)
 
@@ -193,3 +212,10 @@ class Sender:
         self.wake()
         if self._thread.is_alive():
             self._thread.join(0.2)
+        if not self._thread.is_alive():
+            self._close_files()
+
+    def _close_files(self) -> None:
+        for file in self._journal.files.copy():
+            if file.complete:
+                file.close()

@@ -14,6 +14,9 @@ from ledger.recording.messages import SHARED_PREFIX, Download, Endpoint
 from ledger.recording.options import OPTIONS
 from ledger.recording.waiting import polls
 
+PRIVATE = 0o600
+"""The mode of these files, since the folder is every user's."""
+
 
 def path_of(run_id: str, name: str) -> Path:
     return Path(tempfile.gettempdir(), f"{SHARED_PREFIX}{run_id}-{name}")
@@ -39,6 +42,7 @@ def download(endpoint: Endpoint, path: Path, size: int, seconds: float) -> None:
     with disk("write", path), FileLock(f"{path}.lock"):
         if not path.exists():
             with atomic_file(path, draft_name=f"{path.name}.draft", sync=False) as file:
+                os.fchmod(file.fileno(), PRIVATE)
                 while file.tell() < size:
                     file.write(_part(endpoint, Download(path.name, file.tell()), seconds))
 

@@ -4,7 +4,6 @@ A job records to a local folder, its spool, just as it would to a run's director
 """
 
 import os
-import re
 import shlex
 import shutil
 import threading
@@ -13,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ledger.buckets.remote import Remote
-from ledger.buckets.spool_root import given_spool_root
+from ledger.buckets.spools import given_spool_root
 from ledger.buckets.urls import Url
 from ledger.errors import LedgerError, warn
 from ledger.format.attempts import attempt_numbers, read_attempt
@@ -31,12 +30,7 @@ from ledger.recording.uploader import Away, Holding, UploadStatus
 from ledger.recording.waiting import deadline_seconds
 
 _SLACK_SECONDS = 30.0
-_PASSING = re.compile(
-    "NETWORK_CONNECTION|SERVICE_UNAVAILABLE|INTERNAL_FAILURE|SLOW_DOWN|TIMEOUT|THROTTLING|HTTP status 5"
-)
-"""How pyarrow words the errors that pass. It has no other way to tell them from wrong credentials."""
-_reached: set[str] = set()
-"""The buckets that this process has recorded to."""
+_QUIET_SECONDS = 5.0
 _STARTING = "starting"
 """A file that is in rank 0's spool until the bucket has the job's attempt."""
 
@@ -52,16 +46,16 @@ class Upload:
         """Start the uploader, and take the lease."""
         self._url, root = url, spool_root()
         self.remote = Remote("ledger.recording.uploader:Uploader", url, root, OPTIONS, None)
-        # A loader that starts in mid-job, as one for validation may, waits out an outage as long as it can.
-        self._patience = 0.8 * deadline_seconds() if url.host in _reached else 0.0
+        # Start-up waits out an outage for as long as the other ranks wait for it.
+        self._patience = 0.8 * deadline_seconds()
         try:
             self.holding = self._attach(must_exist)
             self.spool = self.holding.spool_in(root, url)
-            LocalStorage(self.spool).put(_STARTING, b"")
+            self.storage = SpooledStorage(self.spool, BucketStorage(url))
+            self.storage.put(_STARTING, b"")
         except BaseException:
             self.remote.close()
             raise
-        self.storage = SpooledStorage(self.spool, BucketStorage(url))
         self._trouble = Trouble(
             f"Training goes on, and the record is kept in {self.spool} until the bucket takes it.",
             f"The upload to {url} has caught up.",
@@ -70,24 +64,26 @@ class Upload:
         self._watcher = threading.Thread(target=self._watch, name="ledger-upload", daemon=True)
 
     def _attach(self, must_exist: bool) -> Holding:
-        end, seconds = time.monotonic() + self._patience, 3 * OPTIONS.lease_seconds + _SLACK_SECONDS
+        began, has_warned = time.monotonic(), False
         while True:
             with bucket_errors("reach", self._url):
+                seconds = 3 * OPTIONS.lease_seconds + self._patience + _SLACK_SECONDS
                 found: Holding | Away = self.remote.call("attach", must_exist, seconds=seconds)
             if isinstance(found, Holding):
-                _reached.add(self._url.host)
                 return found
-            if time.monotonic() >= end or not _PASSING.search(found.message):
+            if (waited := time.monotonic() - began) >= self._patience:
                 raise LedgerError(found.message)
-            time.sleep(OPTIONS.upload_seconds)
+            if waited >= _QUIET_SECONDS and not has_warned:
+                warn_from_thread(f"{found.message} Start-up goes on trying for up to {self._patience:g} s.")
+                has_warned = True
 
     def publish(self, seconds: float) -> None:
         """Start-up has written its attempt. It is an error if the bucket does not take that."""
         url, root, *_ = self.remote.arguments
         self.remote.arguments = url, root, OPTIONS, self.holding
-        if trouble := self.flush(min(seconds, self._patience or seconds), is_patient=bool(self._patience)):
+        if trouble := self.flush(min(seconds, self._patience), is_patient=True):
             raise LedgerError(trouble)
-        LocalStorage(self.spool).delete(_STARTING)
+        (self.spool / _STARTING).unlink(missing_ok=True)
         self._watcher.start()
 
     def flush(self, seconds: float, is_last: bool = False, is_patient: bool = False) -> str | None:
@@ -122,8 +118,7 @@ class Upload:
         if is_published:
             self._watcher.join(_SLACK_SECONDS)
         trouble = self.flush(seconds, is_last=True, is_patient=True) if is_published else None
-        self.remote.close()
-        self.storage.bucket.close()
+        self.remote.close(0.0 if trouble else _QUIET_SECONDS)
         if trouble is not None:
             return (
                 f"{self._url} lacks the end of the record. {trouble} It is in {self.spool}. The next launch on this "
@@ -184,7 +179,7 @@ def take_journals(directory: RunDirectory) -> None:
         try:
             is_known = known.issuperset(read_attempt(other, number).id for number in attempt_numbers(other.storage))
             for path in _segments(earlier) if is_known else ():
-                directory.journal.mkdir(exist_ok=True)
+                directory.make_folder(directory.journal)
                 os.replace(path, directory.journal / path.name)
         except (OSError, LedgerError):
             is_known = False

@@ -116,7 +116,7 @@ def best_informed(offers: Offers) -> int:
     for process, offer in enumerate(offers):
         if offer["run_id"] not in (None, run_id):
             holds = f"run {offer['run_id']}, and another rank's holds run {run_id}"
-        elif offer["journaled"] > offers[best]["attempt"]:
+        elif offer["journaled"] > max(offers[best]["attempt"], offers[0]["journaled"]):
             holds = f"a journal of attempt {offer['journaled']}, which no rank's directory describes"
         else:
             continue

@@ -1,11 +1,15 @@
 """The process beside rank 0 that holds a URL's lease and uploads the spool. It imports no torch.
 
-If the job is killed, it uploads what is left and gives the lease back. In an outage it goes on trying for a while.
+If the job is killed, it uploads what is left, and only then gives the lease back. In an outage it goes on trying for a
+while.
 """
 
+import os
 import threading
 import time
 import uuid
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,15 +19,15 @@ from xxhash import xxh3_64_hexdigest
 from ledger.buckets.urls import Url
 from ledger.errors import LedgerError
 from ledger.format import fixed_view
-from ledger.format.bucket_storage import BucketStorage
-from ledger.format.catalog import Writer
+from ledger.format.bucket_storage import BucketStorage, may_pass
 from ledger.format.directory import RunDirectory
-from ledger.format.spooled_storage import UPLOADED
-from ledger.format.storage import LocalStorage
-from ledger.recording import lease
+from ledger.format.spooled_storage import UPLOADED, SpooledStorage
+from ledger.format.writers import Writer
 from ledger.recording.collector import trouble_of
+from ledger.recording.lease import RENEWALS, Lease
 from ledger.recording.mirror import Mirror
 from ledger.recording.options import OPTIONS, RecordingOptions, use_options
+from ledger.recording.uploaded_files import objects_of
 
 
 class Holding(NamedTuple):
@@ -38,7 +42,7 @@ class Holding(NamedTuple):
 
 
 class Away(NamedTuple):
-    """The bucket, or the spool's disk, has failed."""
+    """The run cannot be had just now, and it is worth asking again."""
 
     message: str
 
@@ -56,36 +60,39 @@ class Uploader:
     An uploader that takes the place of a dead one is given the `holding`.
     """
 
+    _lease: Lease
+    _mirror: Mirror
+
     def __init__(self, url: Url, root: Path, options: RecordingOptions, holding: Holding | None) -> None:
         use_options(options)
-        self._bucket, self._root = BucketStorage(url), root
-        self._holding, self._mirror = holding, None if holding is None else self._mirror_for(holding)
+        self._bucket, self._root = BucketStorage(url, OPTIONS.upload_seconds), root
+        self._id, self._job = uuid.uuid4().hex[:16], os.getppid()
         self._changed = threading.Condition()
         self._asked = self._done = self._tried = 0
         """Calls of `flush`: all, those whose data the bucket has, and those for which an upload has ended."""
         self._trouble: str | None = None
-        self._is_closing = self._is_over = self._is_taken_over = False
-        self._checked = 0.0
-        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._may_pass = self._is_holding = self._is_publishing = self._is_closing = False
+        self._over = threading.Event()
         if holding is not None:
-            self._thread.start()
-
-    def _mirror_for(self, holding: Holding) -> Mirror:
-        return Mirror(self._bucket, holding.spool_in(self._root, self._bucket.url), *holding)
+            self._hold(holding, Lease(self._bucket, holding.writer))
+            self._begin_publishing()
 
     def attach(self, must_exist: bool) -> Holding | Away:
         """Take the lease, and fill a new spool with what it takes to go on with the run."""
         try:
-            return self._attach(must_exist)
+            if must_exist:
+                RunDirectory.open(self._bucket.url)
+            lease = Lease.take(self._bucket, self._id)
+            with _Repeating(lease.renew, OPTIONS.lease_seconds / RENEWALS):
+                holding = self._fill_spool(lease)
         except LedgerError as error:
-            if not isinstance(error.__cause__, OSError):
+            if not may_pass(error):
                 raise
             return Away(str(error))
+        self._hold(holding, lease)
+        return holding
 
-    def _attach(self, must_exist: bool) -> Holding:
-        if must_exist:
-            RunDirectory.open(self._bucket.url)
-        writer = lease.take(self._bucket)
+    def _fill_spool(self, lease: Lease) -> Holding:
         try:
             view = fixed_view.in_bucket(self._bucket)
             found = None if view is None else RunDirectory.find_in(view, self._root)
@@ -93,79 +100,96 @@ class Uploader:
                 raise LedgerError(
                     f"{self._bucket.url} holds a run whose ledger.json is missing. Restore it, or use a new URL."
                 )
-            holding = Holding(found.run_id if found else uuid.uuid4().hex, writer)
-            objects = list(filter(fixed_view.is_own_object, view.sizes)) if view else []
+            holding = Holding(found.run_id if found else uuid.uuid4().hex, lease.writer)
             spool = holding.spool_in(self._root, self._bucket.url)
-            LocalStorage(spool).put(UPLOADED, msgspec.json.encode(objects))
+            SpooledStorage(spool, self._bucket).put(UPLOADED, msgspec.json.encode(objects_of(found) if found else []))
             if view is not None:
                 view.unpack(spool)
         except BaseException:
-            lease.withdraw(self._bucket, writer)
+            lease.release()
             raise
-        self._holding, self._checked = holding, time.monotonic()
-        self._thread.start()
         return holding
 
+    def _hold(self, holding: Holding, lease: Lease) -> None:
+        spool = holding.spool_in(self._root, self._bucket.url)
+        self._lease, self._mirror, self._is_holding = lease, Mirror(self._bucket, spool, holding.run_id, lease), True
+        _Repeating(self._renew, OPTIONS.lease_seconds / RENEWALS).start()
+
+    def _renew(self) -> None:
+        self._lease.renew(is_leaving=self._is_closing or os.getppid() != self._job)
+
+    def _begin_publishing(self) -> None:
+        """Until then, start-up is checking the job, and may yet refuse it."""
+        self._is_publishing = True
+        _Repeating(self._mirror.segments.look, OPTIONS.upload_seconds / 3).start()
+        threading.Thread(target=self._run, daemon=True).start()
+
     def standing(self) -> UploadStatus:
-        return UploadStatus(self._trouble, self._is_taken_over)
+        return UploadStatus(self._trouble, self._over.is_set() and self._lease.is_taken_over)
 
     def flush(self, seconds: float, is_last: bool = False, is_patient: bool = True) -> str | None:
         """Upload now. Returns what has kept it from finishing in time, if anything. The first call publishes the run,
         and the last gives the lease back."""
-        assert self._holding is not None
         with self._changed:
-            self._mirror = self._mirror or self._mirror_for(self._holding)
             self._asked = asked = self._asked + 1
             self._is_closing |= is_last
             self._changed.notify_all()
+            if not self._is_publishing:
+                self._begin_publishing()
 
             def is_answered() -> bool:
                 has_failed = self._tried >= asked and bool(self._trouble)
-                return self._done >= asked or self._is_over or (has_failed and not is_patient)
+                return (
+                    self._done >= asked or self._over.is_set() or (has_failed and not (is_patient and self._may_pass))
+                )
 
             self._changed.wait_for(is_answered, seconds)
             return None if self._done >= asked else self._trouble or f"It has not finished within {seconds:g} s."
 
     def leave(self) -> None:
         """The job has closed its loader, or has died."""
-        if self._holding is not None and self._mirror is None:
-            with self._changed:
-                self._is_over = True
-                self._changed.notify_all()
-            self._thread.join(OPTIONS.lease_seconds)
-            lease.withdraw(self._bucket, self._holding.writer)
-        elif self._holding is not None and not self._is_over:
+        if self._is_publishing and not self._over.is_set():
+            with suppress(LedgerError):
+                self._mirror.segments.look()  # at once, since whoever has ended the job may be removing its spool
             time.sleep(OPTIONS.send_seconds / 2)  # rank 0's helper is ending too
             self.flush(OPTIONS.linger_seconds, is_last=True)
+        if self._is_holding:
+            self._lease.release()
 
     def _run(self) -> None:
-        while not self._is_over:
-            began, asked, is_closing = time.monotonic(), self._asked, self._is_closing
+        while not self._over.is_set():
+            began, asked, is_closing, failure = time.monotonic(), self._asked, self._is_closing, None
             try:
-                is_all, trouble = self._upload(is_closing), None
+                self._mirror.publish(is_closing)
+                if is_closing:
+                    self._lease.release()
             except Exception as error:
-                is_all, trouble = False, trouble_of(error, "The upload")
+                failure = error
             with self._changed:
-                self._tried, self._done = asked, asked if is_all else self._done
-                self._trouble = trouble or (None if is_all else self._trouble)
-                self._is_over |= self._is_taken_over or (is_all and is_closing)
+                self._tried, self._done = asked, self._done if failure else asked
+                self._trouble = trouble_of(failure, "The upload") if failure else None
+                self._may_pass = failure is not None and may_pass(failure)
+                if self._lease.is_taken_over if failure else is_closing:
+                    self._over.set()
                 self._changed.notify_all()
-                if is_all or trouble or self._mirror is None:
-                    pause = OPTIONS.upload_seconds - (time.monotonic() - began)
-                    self._changed.wait_for(lambda: self._asked > self._tried or self._is_over, pause)
+                pause = OPTIONS.upload_seconds - (time.monotonic() - began)
+                self._changed.wait_for(lambda: self._asked > self._tried, pause)
 
-    def _upload(self, is_closing: bool) -> bool:
-        assert self._holding is not None
-        writer = self._holding.writer
-        if self._mirror is None:  # start-up is still checking the job
-            self._bucket.put(writer.object("claim"), b"")
-            return False
-        if time.monotonic() - self._checked > OPTIONS.lease_seconds / 3:
-            self._is_taken_over, self._checked = lease.is_taken_over(self._bucket, writer), time.monotonic()
-        if self._is_taken_over:
-            raise LedgerError(f"Another job has taken over {self._bucket.url}, since this one was silent for too long.")
-        is_all = self._mirror.publish(is_closing)
-        if is_closing and lease.is_taken_over(self._bucket, writer):  # then it has all been for nothing
-            self._checked = 0.0
-            return False
-        return is_all
+
+class _Repeating(threading.Thread):
+    """Calls a function at intervals, until its `with` block ends if it has one. The upload reports what fails."""
+
+    def __init__(self, call: Callable[[], object], seconds: float) -> None:
+        super().__init__(daemon=True)
+        self._call, self._seconds, self._ended = call, seconds, threading.Event()
+
+    def run(self) -> None:
+        while not self._ended.wait(self._seconds):
+            with suppress(LedgerError):
+                self._call()
+
+    def __enter__(self) -> None:
+        self.start()
+
+    def __exit__(self, *_: object) -> None:
+        self._ended.set()

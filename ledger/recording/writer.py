@@ -10,7 +10,6 @@ from ledger.errors import LedgerError, warn
 from ledger.format import details, extras, frames
 from ledger.format.details import Details
 from ledger.format.states import Origin
-from ledger.format.tables import BOOKMARKS, DETAILS
 from ledger.order import plain_data
 from ledger.order.batches import BatchInfo, BatchRow, StreamPart
 from ledger.recording.drift import Count, Mark, Progress
@@ -45,7 +44,6 @@ class RowWriter:
         self._progress = Progress()
         self._seq = 0
         self._writes_batches = False
-        self._version = self._needs_version = 1
         self._lone: tuple[int, RowId] | None = None
         """The serial and the row of the attempt's only batch so far, until `keep` has vouched for it."""
         self.waiting: deque[tuple[tuple[int, ...], Value]] = deque()
@@ -76,7 +74,6 @@ class RowWriter:
                 encoded = self._encode(frames.BATCH, batch, row, seq)
                 if batch.dropped or batch.items is not None or batch.dataset_epoch is not None:
                     encoded = _encode_details(batch, row, seq) + encoded
-                    self._needs_version = DETAILS.version
                 self._write(recording, encoded)
             self._progress.reached = recording.attempt, row.step + row.ends_step
         self._seq = seq + 1
@@ -89,15 +86,12 @@ class RowWriter:
     def _encode(self, kind: int, batch: BatchInfo, row: BatchRow, seq: int) -> bytes:
         if batch.keys is None and batch.stream is None:
             return _encode(kind, batch, row, seq)
-        self._needs_version, stream = BOOKMARKS.version, batch.stream
+        stream = batch.stream
         encoded = _encode(kind, batch, row, seq, extras.encode(batch.keys, stream.checks if stream else None))
         return _encode_bookmarks(stream, row) + encoded if stream and stream.bookmarks else encoded
 
     def _write(self, recording: Recording, encoded: bytes) -> None:
         try:
-            if self._version < self._needs_version:
-                recording.directory.require_version(self._needs_version)
-                self._version = self._needs_version
             recording.journal.append(encoded)
         except LedgerError as error:
             if self._trouble is None:

@@ -9,21 +9,16 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ledger import LedgerError
-from ledger.buckets.remote import Remote
+from ledger.buckets.client import Client
 from ledger.buckets.urls import Url
 
-_IDLE_SECONDS = 20.0
-
-
-def new_client(url: Url, idle_seconds: float | None = None) -> Remote:
-    """A `FileClient`. It is in a process of its own, since this one forks workers."""
-    return Remote("ledger.train.file_client:FileClient", url, idle_seconds=idle_seconds)
+_PATIENCE_SECONDS = 240.0
 
 
 @cache
-def client_for(url: Url) -> Remote:
-    """A client that all of start-up shares. Its process ends when it has been idle for a while."""
-    return new_client(url, _IDLE_SECONDS)
+def client_for(url: Url) -> Client:
+    """A client that all of start-up shares. It waits out an outage, as the ledger's own start-up does."""
+    return Client(url, _PATIENCE_SECONDS)
 
 
 @contextmanager
@@ -32,7 +27,7 @@ def reaching(action: str, place: Url) -> Iterator[None]:
         yield
     except OSError as error:
         raise LedgerError(
-            f"Cannot {action} {place}: {str(error).rstrip('.')}. Check the URL, the credentials and AWS_ENDPOINT_URL."
+            f"Cannot {action} {place}: {str(error).rstrip('.')}. Check the URL, the credentials and the server."
         ) from error
 
 
@@ -40,8 +35,7 @@ def read_file(run: str | Path | Url, name: str) -> bytes | None:
     """A small file of the run in that directory or at that URL, or None if there is no such file."""
     if isinstance(run, Url):
         with reaching("read", run / name):
-            data: bytes | None = client_for(run).call("get", name)
-        return data
+            return client_for(run).get(name)
     path = Path(os.path.expanduser(run), name)
     try:
         # Unlike pathlib, this leaves a bad path for `ledger.open` to explain.

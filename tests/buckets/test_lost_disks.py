@@ -62,7 +62,6 @@ def train(job, url, steps=None):
 
 
 def go_on(rank, job, url, environment, steps):
-    os.environ.pop("AWS_ENDPOINT_URL_S3", None)
     os.environ |= environment | {"LEDGER_SPOOL": str(job.directory(job.nodes[rank]))}
     return train(job, url, steps)
 
@@ -106,11 +105,11 @@ def train_and_lose_everything(job, url):
     return killed
 
 
-def test_a_job_that_loses_every_process_and_disk_resumes_on_a_new_shape(s3, url, run, tmp_path):
+def test_a_job_that_loses_every_process_and_disk_resumes_on_a_new_shape(store, url, run, tmp_path):
     first = Job(tmp_path, nodes=(0, 1))
     killed = train_and_lose_everything(first, url)
     second, end = first.next(nodes=(2, 3, 3)), len(first.notes(0)) + STEPS_AFTER
-    started = run_ranks(3, go_on, second, url, s3.environment, end)[0]
+    started = run_ranks(3, go_on, second, url, store.environment, end)[0]
 
     resumed_at = second.notes(0)[0]["step"]
     assert resumed_at >= len(first.notes(0)) - 1
@@ -141,7 +140,7 @@ def die_in_start_up(rank, job, url, environment):
     go_on(rank, job, url, environment, 1)
 
 
-def test_a_job_that_died_in_start_up_leaves_nothing_in_the_way(s3, url, tmp_path, monkeypatch):
+def test_a_job_that_died_in_start_up_leaves_nothing_in_the_way(store, url, tmp_path, monkeypatch):
     """A job on another node gives its attempt's number to another attempt."""
 
     def launch_on(node):
@@ -155,7 +154,7 @@ def test_a_job_that_died_in_start_up_leaves_nothing_in_the_way(s3, url, tmp_path
 
     job, states = Job(tmp_path, nodes=(0,)), []
     launch_on(0)
-    assert run_ranks(1, die_in_start_up, job, url, s3.environment, may_die=True) == [None]
+    assert run_ranks(1, die_in_start_up, job, url, store.environment, may_die=True) == [None]
     launch_on(1)
     (left,) = job.directory(0).glob("*/*")
     assert recover(url, [left]).problems == []

@@ -5,10 +5,10 @@ import json
 import os
 import shutil
 import signal
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 from torch.utils.data import DataLoader
@@ -17,14 +17,17 @@ import ledger
 from ledger.buckets.urls import url_in
 from ledger.cli import main
 from ledger.format.attempts import Parent, read_attempt, write_attempt
+from ledger.format.bucket_storage import BucketStorage
 from ledger.format.directory import RunDirectory
+from ledger.format.writers import Writer
 from ledger.loader.mixin import session_of
 from ledger.reading.step import describe_step
+from ledger.recording.mirror import Mirror
 from ledger.recording.options import OPTIONS
 from ledger.recording.spool import Upload
 from tests.helpers.loops import Noisy, told
 from tests.helpers.ranks import Ranks
-from tests.helpers.s3 import KEY, SECRET, hurry
+from tests.helpers.stores import KEY, KIND, SECRET, hurry, only_on
 from tests.helpers.streams import Buffered, Job
 from tests.helpers.trainer_jobs import wait_for
 from tests.helpers.troubles import helpers_of, is_running
@@ -65,12 +68,11 @@ def in_many_files(monkeypatch):
         "file_bytes": 3000,
         "sealed_bytes_per_process": 0,
         "segment_bytes": 1500,
-        "head_bytes": 500,
     }.items():
         monkeypatch.setattr(OPTIONS, name, value)
 
 
-def test_a_run_goes_from_a_bucket_to_a_folder_and_back(s3, url, run, tmp_path, monkeypatch, capsys):
+def test_a_run_goes_from_a_bucket_to_a_folder_and_back(store, url, run, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     whole = train(run, 70)[0]
     given = url.replace("s3://", f"s3://{KEY}:{SECRET}@") + "?region=us-east-1"
@@ -79,10 +81,10 @@ def test_a_run_goes_from_a_bucket_to_a_folder_and_back(s3, url, run, tmp_path, m
     second, state = train(given, 20, state)
     assert ledger.open(given).path == url
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", KEY)
-    copy = s3.download(url, tmp_path / "copy")
+    copy = store.download(url, tmp_path / "copy")
     assert answers(copy) == answers(url)
     third, state = train(copy, 20, state)
-    s3.upload(copy, url)  # over the earlier objects, as a sync would
+    store.upload(copy, url)  # over the earlier objects, as a sync would
     assert answers(url) == answers(copy)
     fourth, state = train(url, 20, state)
     assert first + second + third + fourth == whole
@@ -108,12 +110,12 @@ def test_a_run_goes_from_a_bucket_to_a_folder_and_back(s3, url, run, tmp_path, m
     assert not os.listdir(tmp_path / "spool")
     files = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
     assert not any(SECRET.encode() in text for text in [said.encode(), *files])
-    assert "ledger.buckets.client" not in sys.modules
 
 
-def test_the_command_uses_the_credentials_and_the_options_of_its_urls(s3, url, tmp_path, command, monkeypatch):
+@only_on("s3")
+def test_the_command_uses_the_credentials_and_the_options_of_its_urls(store, url, tmp_path, command, monkeypatch):
     train(url, 5)
-    given = url.replace("s3://", f"s3://{KEY}:{SECRET}@") + f"?endpoint_override={s3.endpoint}"
+    given = url.replace("s3://", f"s3://{KEY}:{SECRET}@") + f"?endpoint_override={store.endpoint}"
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "another")
     assert command("verify", given).out == f"No problems in {url}.\n"
     assert command("diff", given, given).out == "No difference.\n"
@@ -130,7 +132,7 @@ def test_a_stream_resumes_from_a_bucket(url):
 
 
 @pytest.mark.parametrize("kind", ["refuses", "hangs"])
-def test_an_outage_is_spooled_and_caught_up(s3, url, run, monkeypatch, kind):
+def test_an_outage_is_spooled_and_caught_up(store, url, run, monkeypatch, kind):
     in_many_files(monkeypatch)
     with told() as said, ledger.record(plain(), url, seed=1, keys=KEYS) as loader:
         batches = loader.forever()
@@ -141,7 +143,7 @@ def test_an_outage_is_spooled_and_caught_up(s3, url, run, monkeypatch, kind):
 
         steps(5)
         spool = upload_of(loader).spool
-        with s3.outage(kind):
+        with store.outage(kind):
             steps(60)
             wait_for(lambda: list(spool.glob("batches/*.arrow")), "a sealing")
             if kind == "refuses":
@@ -157,17 +159,18 @@ def test_an_outage_is_spooled_and_caught_up(s3, url, run, monkeypatch, kind):
         assert "has caught up" in said[-1]
     train(run, 75)
     assert answers(url) == answers(run)
-    assert len([name for name in s3.names(url) if name.startswith("writers/")]) == 2
+    assert {name.rpartition(".")[2] for name in store.names(f"{url}/writers")} == {"entry"}
+    assert len(store.names(f"{url}/writers")) <= 3
 
 
 @pytest.mark.parametrize("remedy", ["launch", "recover"])
-def test_an_outage_that_outlasts_the_job(s3, url, run, tmp_path, monkeypatch, remedy):
+def test_an_outage_that_outlasts_the_job(store, url, run, tmp_path, monkeypatch, remedy):
     monkeypatch.setattr("ledger.recording.recording._FAILING_SECONDS", 0.3)
     monkeypatch.setattr(OPTIONS, "lease_seconds", 1.0)
     loader = ledger.record(plain(), url, seed=1, keys=KEYS)
     take(loader, 24)
     upload, state = upload_of(loader), loader.state_dict()
-    with s3.outage(), told() as said:
+    with store.outage(), told() as said:
         loader.load_state_dict(state)  # an attempt that the bucket does not hear of
         take(loader, 10)
         state, uploader = loader.state_dict(), upload.remote.process.pid
@@ -193,19 +196,20 @@ def start_up(rank, path, environment):
     return str(refused.value)
 
 
-def test_start_up_fails_on_every_rank_with_the_cause(s3, url, tmp_path):
-    environment = s3.environment | {"LEDGER_SPOOL": str(tmp_path / "spool")}
+def test_start_up_fails_on_every_rank_with_the_cause(store, url, tmp_path):
+    environment = store.environment | {"LEDGER_SPOOL": str(tmp_path / "spool")}
     wrong = url.replace("s3://", "s3://somebody:hush-hush@")
-    cases = [(wrong, "InvalidAccessKeyId"), (url.replace("s3://", "s3://no-"), "bucket does not exist")]
-    for path, cause in cases[: 1 if "LEDGER_TEST_S3" in os.environ else 2]:  # SeaweedFS makes a missing bucket
+    for path, cause in [(url.replace("://", "://no-"), "no such bucket"), (wrong, "InvalidAccessKeyId")][
+        : 1 + (KIND == "s3")
+    ]:
         with Ranks(2, start_up, path, environment) as ranks:
             errors = ranks.results()
         assert all(cause in error and "hush" not in error for error in errors), errors
     with pytest.raises(ledger.LedgerError, match="no such bucket"):
-        ledger.open(url.replace("s3://", "s3://no-"))
+        ledger.open(url.replace("://", "://no-"))
     with pytest.raises(ledger.LedgerError, match="is not a run"):
         ledger.open(url)
-    assert not s3.names(url)
+    assert not store.names(url)
 
 
 def until_told(rank, init, url, environment, folder):
@@ -221,14 +225,15 @@ def until_told(rank, init, url, environment, folder):
     return said
 
 
-def test_one_writer_at_a_time(s3, url, run, tmp_path, monkeypatch):
+def test_one_writer_at_a_time(store, url, run, tmp_path, monkeypatch):
     """The first is refused a rival while it lives. Then it is paused, replaced, and comes back."""
-    with Ranks(1, until_told, url, s3.environment, tmp_path, join=False) as ranks:
+    with Ranks(1, until_told, url, store.environment, tmp_path, join=False) as ranks:
         ranks.wait_for(lambda: (tmp_path / "state").exists() and len(ledger.open(url).metrics()) == 24)
         with pytest.raises(ledger.LedgerError, match="in use by another job"):
             train(url, 1)
         (uploader,) = helpers_of(ranks.processes[0].pid, b"ledger.buckets.remote")
         os.kill(uploader, signal.SIGSTOP)
+        before_the_pause = store.download(url, tmp_path / "before")
         try:
             (tmp_path / "go on").touch()
             monkeypatch.setattr(OPTIONS, "lease_seconds", 2.0)
@@ -240,25 +245,20 @@ def test_one_writer_at_a_time(s3, url, run, tmp_path, monkeypatch):
     assert answers(url) == answers(run)
     # The worst case: it was paused just after it had looked at the lease, and uploads all that it has.
     (spool,) = tmp_path.glob("its spool/*/*")
-    program = f"""if True:
-        from ledger.recording.uploader import *
-        from ledger.buckets.urls import url_in
-        spool = Path({str(spool)!r})
-        writer = Writer(int(spool.name[:6]), spool.name[7:])
-        mirror = Mirror(BucketStorage(url_in({url!r})), spool, spool.parent.name[:32], writer)
-        assert any(mirror.publish() for _ in range(50))
-    """
-    subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
-    assert len([name for name in s3.names(url) if name.startswith("batches/")]) > 2
+    bucket, writer = BucketStorage(url_in(url)), Writer(int(spool.name[:6]), spool.name[7:])
+    lease = SimpleNamespace(writer=writer, require=lambda: None, check_among=lambda _: None)
+    store.upload(before_the_pause, url)
+    Mirror(bucket, spool, spool.parent.name[:32], lease).publish(is_last=True)
+    assert len([name for name in store.names(url) if name.startswith("batches/")]) > 2
     assert answers(url) == answers(run)
-    copy = s3.download(url, tmp_path / "copy")
+    copy = store.download(url, tmp_path / "copy")
     train(copy, 0)
     assert answers(copy) == answers(run)
 
 
-def test_a_killed_job_is_uploaded_and_gives_its_lease_back(s3, url, tmp_path, monkeypatch):
+def test_a_killed_job_is_uploaded_and_gives_its_lease_back(store, url, tmp_path, monkeypatch):
     monkeypatch.setattr(OPTIONS, "lease_seconds", 3000.0)
-    with Ranks(1, until_told, url, s3.environment, tmp_path, join=False) as ranks:
+    with Ranks(1, until_told, url, store.environment, tmp_path, join=False) as ranks:
         ranks.wait_for((tmp_path / "state").exists)
         (uploader,) = helpers_of(ranks.processes[0].pid, b"ledger.buckets.remote")
         ranks.kill()
@@ -284,14 +284,15 @@ def race(rank, init, url, environment):
     return [one if isinstance(one, str) else one.close(10) for one in found]
 
 
-def test_of_jobs_that_start_at_once_one_wins(s3, url, tmp_path):
-    with Ranks(1, race, url, s3.environment | {"LEDGER_SPOOL": str(tmp_path)}, join=False) as ranks:
+def test_of_jobs_that_start_at_once_one_wins(store, url, tmp_path):
+    with Ranks(1, race, url, store.environment | {"LEDGER_SPOOL": str(tmp_path)}, join=False) as ranks:
         found = ranks.results()[0]
     assert found.count(None) == 1
     assert sum("in use by another job" in str(one) for one in found) == 2
 
 
-def test_a_reader_fetches_only_what_it_needs(s3, url, run):
+@only_on("s3")
+def test_a_reader_fetches_only_what_it_needs(store, url, run):
     """The run has 100 attempts and 1,100 files, which take two pages of a listing. Most are stand-ins, never read."""
     state = train(run, 3)[1]
     directory = RunDirectory.open(run)
@@ -301,41 +302,41 @@ def test_a_reader_fetches_only_what_it_needs(s3, url, run):
         write_attempt(directory, replace(first, number=number, parent=parent, first_step=3, first_serial=3))
     train(run, 30, state)
     write_attempt(directory, replace(read_attempt(directory, 99), parent=Parent(directory.run_id, 98, 3, 3, 0)))
-    s3.upload(run, url)
+    store.upload(run, url)
     for number in range(10, int(os.environ.get("LEDGER_TEST_FILES", 1110))):
-        s3.request("PUT", f"{url}/metrics/{number:06d}-a0-e0-0-s0-0-{number:016x}.arrow", b"-")
-    for has_catalog in False, True:
-        with s3.requests() as to_open:
+        store.put(f"{url}/metrics/{number:06d}-a0-e0-0-s0-0-{number:016x}.arrow", b"-")
+    for has_log in False, True:
+        with store.requests() as to_open:
             opened = ledger.open(url)
             assert opened.steps == range(33)
-        with s3.requests() as for_a_step:
+        with store.requests() as for_a_step:
             assert len(opened.batches(step=1)) == 1
-        with s3.requests() as for_all_about_it:
+        with store.requests() as for_all_about_it:
             step = describe_step(opened._history, 20)
         assert step.batches[0].keys == [KEYS[index] for index in step.batches[0].indices]
         assert step.batches[0].sample_metrics
-        assert any("continuation-token" in line for line in to_open) is not has_catalog
-        assert len([line for line in to_open if "list-type" not in line]) <= 20, to_open
-        assert len(for_a_step) == (2 if has_catalog else 4), "a copy of a folder has the peeks as files of their own"
-        assert len(for_all_about_it) == 5, "two for the logged values, one to list the lookups, and two for the keys"
-        print(f"catalog: {has_catalog}; {len(to_open)} requests, {sum('list-type' in one for one in to_open)} lists")
-        if not has_catalog:
+        assert any("continuation-token" in line for line in to_open) is not has_log
+        assert len([line for line in to_open if "list-type" not in line]) <= 10, to_open
+        assert len(for_a_step) == (1 if has_log else 2), "a copy of a folder has the peeks as files of their own"
+        assert len(for_all_about_it) == 3, "the logged values, the list of lookups, and the keys"
+        print(f"log: {has_log}; {len(to_open)} requests, {sum('list-type' in one for one in to_open)} lists")
+        if not has_log:
             with pytest.raises(SystemExit):
                 main(["recover", url])
 
 
-def test_a_resume_waits_for_the_bucket_to_take_its_parent(s3, url):
+def test_a_resume_waits_for_the_bucket_to_take_its_parent(store, url):
     state = train(url, 5)[1]
     with told(), ledger.record(plain(), url, seed=1, keys=KEYS, local=True) as loader:
-        with ThreadPoolExecutor(1) as pool, s3.outage():
+        with ThreadPoolExecutor(1) as pool, store.outage():
             load = pool.submit(loader.load_state_dict, state)
             assert not wait([load], 2.5).done
         assert read_attempt(RunDirectory.open(url), 1).parent.step == 5
 
 
-def test_a_copy_leaves_the_spool_alone_and_a_cleaner_does_no_harm(s3, url, run, tmp_path):
+def test_a_copy_leaves_the_spool_alone_and_a_cleaner_does_no_harm(store, url, run, tmp_path):
     state = train(url, 5)[1]
-    s3.upload(s3.download(url, tmp_path / "copy"), f"{url}-copy")
+    store.upload(store.download(url, tmp_path / "copy"), f"{url}-copy")
     with ledger.record(plain(), url, seed=1, keys=KEYS) as loader:
         loader.load_state_dict(state)
         take(loader, 19)
@@ -353,9 +354,38 @@ def test_a_copy_leaves_the_spool_alone_and_a_cleaner_does_no_harm(s3, url, run, 
     assert answers(url) == answers(run)
 
 
-def test_a_loader_that_starts_in_mid_job_waits_out_an_outage(s3, url):
-    train(url, 1)
-    with ThreadPoolExecutor(1) as pool, s3.outage():
-        second = pool.submit(train, f"{url}-validation", 2, seeding="off")
-        assert not wait([second], 2.5).done
-    assert len(second.result()[0]) == 2
+@pytest.mark.parametrize("kind", ["refuses", "hangs"])
+def test_start_up_waits_out_an_outage(store, url, kind):
+    with ThreadPoolExecutor(1) as pool, store.outage(kind):
+        job = pool.submit(train, url, 2, seeding="off")
+        assert not wait([job], 2.5).done
+    assert len(job.result()[0]) == len(ledger.open(url).batches()) == 2
+
+
+@pytest.mark.parametrize("refused", [".claim", "writers", "attempts", ".entry", ".arrow", "ledger.json"])
+def test_start_up_survives_a_refusal_of_any_kind_of_request(store, url, run, refused):
+    state = train(url, 3)[1]
+    with store.refusing(refused, times=5), told():
+        train(url, 3, state)
+    train(run, 6)
+    assert answers(url) == answers(run)
+
+
+def test_start_up_gives_up_at_its_deadline(store, url, monkeypatch):
+    monkeypatch.setenv("LEDGER_TIMEOUT", "1")
+    with store.outage(), pytest.raises(ledger.LedgerError, match=r"Cannot list .*Unavailable"):
+        train(url, 1)
+
+
+def test_the_spool_is_private(url, tmp_path, monkeypatch, request):
+    monkeypatch.delenv("LEDGER_SPOOL")
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr("tempfile.tempdir", None)
+    request.addfinalizer(partial(os.umask, os.umask(0o022)))
+    (default := tmp_path / f"ledger-spool-{os.getuid()}").mkdir()  # as release 0.2.0 has left it
+    for root in default, tmp_path / "chosen":
+        with told(), ledger.record(plain(), url, keys=KEYS) as loader:
+            take(loader, 2)
+            assert [path.stat().st_mode & 0o777 for path in root.iterdir()] == [0o700]
+        monkeypatch.setenv("LEDGER_SPOOL", str(tmp_path / "chosen"))
+    assert default.stat().st_mode & 0o777 == 0o700

@@ -17,7 +17,7 @@ from ledger.buckets.urls import url_in
         ("s3://AKIA:hush/hush+1@bucket/one?region=eu-west-1", "s3://bucket/one"),
         ("gs://anonymous@bucket/one", "gs://bucket/one"),
         ("abfs://box@account.dfs.core.windows.net/one?sig=hush-hush", "abfs://box@account.dfs.core.windows.net/one"),
-        ("abfs://account:hush@127.0.0.1:9/box/one", "abfs://127.0.0.1:9/box/one"),
+        ("abfss://account.blob.core.windows.net/box/one", "abfss://box@account.blob.core.windows.net/one"),
     ],
 )
 def test_a_url_is_shown_without_its_secrets(given, shown):
@@ -40,3 +40,28 @@ def test_other_schemes_and_broken_urls_are_refused(given, tmp_path, monkeypatch)
             call(given)
         assert "hush" not in str(refused.value)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("given", ["abfs://box/run", "abfs://box:hush@account.dfs.core.windows.net/run", "abfs://a.b"])
+def test_an_azure_url_needs_its_account_and_its_container(given):
+    with pytest.raises(ledger.LedgerError, match=r"abfs://CONTAINER@ACCOUNT\.dfs\.core\.windows\.net/RUN") as refused:
+        url_in(given)
+    assert "hush" not in str(refused.value)
+
+
+def test_containers_are_different_places():
+    assert url_in("abfs://a@account.dfs.core.windows.net/run") != url_in("abfs://b@account.dfs.core.windows.net/run")
+
+
+@pytest.mark.parametrize("given", ["s3://bucket/run?hush=1", "gs://bucket/run?sig=hush", "abfs://a@b.c/run?key=hush"])
+def test_an_unknown_option_is_refused_and_not_shown(given):
+    with pytest.raises(ledger.LedgerError, match="options other than region") as refused:
+        url_in(given)
+    assert "hush" not in str(refused.value)
+
+
+@pytest.mark.parametrize(
+    "said", ["GET /x?sp=r&sig=hush%2Fhush%3D&se=1", "'SIG=hush/hush='", "url=x%3Fsig%3Dhush%252Fhush"]
+)
+def test_a_sas_token_is_scrubbed_in_any_order_and_encoding(said):
+    assert "hush" not in url_in("abfs://a@b.c/run?se=1&sig=hush/hush%3D&sp=r").scrubbed(said)

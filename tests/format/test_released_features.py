@@ -98,8 +98,8 @@ def test_an_indexed_run_finds_its_samples(which, tmp_path):
 
 
 @pytest.mark.parametrize("which", [which for which in FROZEN if which.endswith("/bucket")])
-def test_a_run_in_a_bucket_opens_there_and_is_written_to_again(which, tmp_path, s3, url):
+def test_a_run_in_a_bucket_opens_there_and_is_written_to_again(which, tmp_path, store, url):
     released = thaw(which, tmp_path)
-    assert_answers(s3.upload(released.path, url), released.answers)
+    assert_answers(store.upload(released.path, url), released.answers)
     assert recover(url).batches
     assert_answers(url, released.answers)

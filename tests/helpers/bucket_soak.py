@@ -24,7 +24,7 @@ from ledger.recording.options import OPTIONS
 from ledger.recording.recovery import recover
 from tests.helpers import soak
 from tests.helpers.fault_jobs import Job, journals_in, launch, wait_until
-from tests.helpers.s3 import Server
+from tests.helpers.stores import Server
 from tests.helpers.troubles import Troubles, freeze, helpers_of, is_running, signal_all
 
 NODES = range(3)
@@ -44,7 +44,6 @@ class BucketJob(Job):
         return self.url
 
     def record(self, rank, **options):
-        os.environ.pop("AWS_ENDPOINT_URL_S3", None)
         os.environ |= self.environment | {"LEDGER_SPOOL": str(self.directory(self.nodes[rank]))}
         options |= {"keys": self.keys, "resume": "adapt"} if self.keys else {}
         loader = ledger.record(self.plain(rank), self.url, accumulate=self.accumulate, **options)
@@ -233,7 +232,6 @@ def play(server, home, seed, kills):
 def rounds():
     """Starts the server, sets this process up to reach it, and gives the function that plays a round."""
     with closing(Server()) as server, pytest.MonkeyPatch.context() as patch:
-        patch.delenv("AWS_ENDPOINT_URL_S3", raising=False)
         for name, value in (server.environment | {"LEDGER_SPOOL": str(server.folder / "spool")}).items():
             patch.setenv(name, value)
         for name, value in _OPTIONS.items():

@@ -18,7 +18,7 @@ from ledger.train.__main__ import main
 from ledger.train.data import Synthetic
 from ledger.train.models import MLP
 from tests.helpers.ranks import FORKS, NO_DNS
-from tests.helpers.s3 import hurry
+from tests.helpers.stores import hurry
 
 ROOT = Path(__file__).resolve().parents[2]
 DEADLINE = 240

@@ -140,7 +140,7 @@ def rewritten(story, folder, change):
     entries = [entry for entry in finished.read_manifest(directory) if not entry.startswith("batches/")]
     for attempt in sorted({row["attempt"] for row in rows}):
         table = pa.Table.from_pylist([row for row in rows if row["attempt"] == attempt], BATCHES.schema)
-        entries.append(f"batches/{finished.write_finished(directory, BATCHES, attempt, table, Spans()).name}")
+        entries.append(f"batches/{finished.write_finished(directory, BATCHES, attempt, table, Spans(), 0).name}")
     (path / "manifest.txt").write_text("\n".join(entries))
     return ledger.open(path)
 

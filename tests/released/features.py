@@ -31,7 +31,7 @@ from ledger.reading.indexing import build_index
 from ledger.recording.recovery import recover
 from tests.helpers.loops import seat
 from tests.helpers.ranks import run_ranks
-from tests.helpers.s3 import Server
+from tests.helpers.stores import Server
 from tests.released.jobs import HERE, KEYS, Data
 
 BEFORE_SAVE, AFTER_SAVE = 6, 3

@@ -13,18 +13,18 @@ import ledger
 from ledger.buckets.urls import url_in
 from ledger.train import backlog
 from ledger.train.bucket_checkpoints import checkpoints_of
-from tests.helpers.s3 import KEY, SECRET
+from tests.helpers.stores import KEY, SECRET
 from tests.helpers.trainer_jobs import SMALL, Gate, Ranks, history, train, wait_for
 from tests.helpers.troubles import helpers_of
 
 SETTINGS = [*SMALL, "epochs=1", "data._target_=tests.helpers.trainer_jobs.Hurried"]
 
 
-def saved_in(s3, url):
-    return [name for name in s3.names(f"{url}/checkpoints") if name.endswith(".pt")]
+def saved_in(store, url):
+    return [name for name in store.names(f"{url}/checkpoints") if name.endswith(".pt")]
 
 
-def test_a_run_that_loses_every_disk_resumes_and_replays_with_the_same_bits(s3, url, tmp_path):
+def test_a_run_that_loses_every_disk_resumes_and_replays_with_the_same_bits(store, url, tmp_path):
     whole = train(tmp_path, "run_dir=whole", *SETTINGS)
     given = url.replace("s3://", f"s3://{KEY}:{SECRET}@") + "?region=us-east-1"
     arguments = [f"run_dir={given}", *SETTINGS, "checkpoint.keep=2", "hydra.output_subdir=.hydra"]
@@ -32,7 +32,7 @@ def test_a_run_that_loses_every_disk_resumes_and_replays_with_the_same_bits(s3, 
     with Ranks(tmp_path, [*arguments, "workers=1"], ranks=1) as job:
         pid = gate.pids(1, job.alive)[0]
         newest = [f"step-{step:08d}-attempt-000000.pt" for step in (5, 10)]
-        wait_for(lambda: saved_in(s3, url) == newest and ledger.open(url).steps.stop > 10, "the uploads")
+        wait_for(lambda: saved_in(store, url) == newest and ledger.open(url).steps.stop > 10, "the uploads")
         for one in pid, *helpers_of(pid, b"ledger."):
             with suppress(ProcessLookupError):
                 os.kill(one, signal.SIGKILL)
@@ -42,13 +42,13 @@ def test_a_run_that_loses_every_disk_resumes_and_replays_with_the_same_bits(s3, 
     resumed = train(tmp_path, *arguments)
     assert "resuming from step 10\n" in resumed.output
     assert resumed.weights == whole.weights
-    assert saved_in(s3, url) == [f"step-{step:08d}-attempt-000001.pt" for step in (20, 24)]
+    assert saved_in(store, url) == [f"step-{step:08d}-attempt-000001.pt" for step in (20, 24)]
     assert not any((tmp_path / "spool").iterdir())
     replayed = train(tmp_path, f"replay={given}", "start=21", "run_dir=again")
     assert f"replaying {url} from step 20\n" in replayed.output
     assert replayed.weights == whole.weights
 
-    copy = s3.download(url, tmp_path / "copy")
+    copy = store.download(url, tmp_path / "copy")
     assert history(copy) == history(tmp_path / "whole")
     assert train(tmp_path, "run_dir=copy", *SETTINGS, "start=22").weights == whole.weights
     assert (tmp_path / ".hydra/overrides.yaml").exists()
@@ -56,7 +56,7 @@ def test_a_run_that_loses_every_disk_resumes_and_replays_with_the_same_bits(s3, 
     assert not list(tmp_path.rglob("s3:*"))
 
 
-def test_checkpoints_outlast_an_outage_and_a_paused_job_cannot_change_them(s3, url, monkeypatch, capsys):
+def test_checkpoints_outlast_an_outage_and_a_paused_job_cannot_change_them(store, url, monkeypatch, capsys):
     monkeypatch.setenv("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "0.2")
     for name, value in {"MOST_FILES": 2, "MOST_BYTES": 0, "RETRY_SECONDS": 0.05, "END_SECONDS": 60}.items():
         monkeypatch.setattr(backlog, name, value)
@@ -72,7 +72,7 @@ def test_checkpoints_outlast_an_outage_and_a_paused_job_cannot_change_them(s3, u
         files.save({"step": step, "model": {}, "optimizer": {}, "data": {}, "settings": {}}, keep)
 
     first = launch(0, None)
-    with s3.outage():
+    with store.outage():
         save(first, 1)
         wait_for(lambda: "Cannot upload" in capsys.readouterr().err, "a warning")
         for step in 2, 3, 4, 5:
@@ -84,18 +84,18 @@ def test_checkpoints_outlast_an_outage_and_a_paused_job_cannot_change_them(s3, u
     assert len(left) == 2  # on this node, the spool's count too
 
     paused = launch(1, 5)
-    wait_for(lambda: len(saved_in(s3, url)) == 2, "what was left")
+    wait_for(lambda: len(saved_in(store, url)) == 2, "what was left")
     successor = launch(2, left[0])  # it goes back
     save(paused, 9, keep=1)
     assert "taken over" in paused.finish(lambda: False)
-    s3.request("PUT", f"{url}/checkpoints/step-00000008-attempt-000001.pt", b"one that was under way")
-    with s3.outage():
+    store.put(f"{url}/checkpoints/step-00000008-attempt-000001.pt", b"one that was under way")
+    with store.outage():
         save(successor, 6)
         wait_for(lambda: "Cannot upload" in capsys.readouterr().err, "a warning")
     assert successor.finish(lambda: False) is None
     assert "caught up" in capsys.readouterr().err
     assert reader.steps() == [left[0], 6]
     assert reader.load(6)["step"] == 6
-    assert "step-00000005-attempt-000000.pt" in saved_in(s3, url)
+    assert "step-00000005-attempt-000000.pt" in saved_in(store, url)
     with pytest.raises(ledger.LedgerError, match="Another job has recorded"):
         reader.begin(config, 6, 1)
