@@ -3,8 +3,10 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 TENSORFLOW_VENV = .venv-tensorflow
 ECOSYSTEM_VENV = .venv-ecosystem
+AZURITE = $(VENV)/azurite/node_modules/.bin/azurite-blob
+BUCKET_TESTS = tests/buckets tests/train/test_bucket.py
 
-.PHONY: help demo test chaos bench freeze test-tensorflow test-ecosystem
+.PHONY: help demo test chaos bench freeze test-stores test-tensorflow test-ecosystem
 .PRECIOUS: %/bin/python
 
 help:  ## list these targets
@@ -32,6 +34,10 @@ freeze: $(VENV)/.has-dev  ## write the runs and states that later releases must 
 	$(BIN)/python -m tests.released.features $(VERSION)
 	$(BIN)/python -m tests.released.frameworks tests/released/$(VERSION)/frameworks.json
 
+test-stores: $(VENV)/.has-dev $(VENV)/.has-stores $(AZURITE)  ## run the bucket tests against Azurite and a GCS emulator; needs npm
+	LEDGER_TEST_STORE=azure LEDGER_TEST_AZURITE=$(abspath $(AZURITE)) $(BIN)/pytest -n 2 $(BUCKET_TESTS) $(ARGS)
+	LEDGER_TEST_STORE=gcs $(BIN)/pytest -n 2 $(BUCKET_TESTS) $(ARGS)
+
 test-tensorflow: $(TENSORFLOW_VENV)/.ready  ## test Keras on TensorFlow, in a large environment of its own
 	KERAS_BACKEND=tensorflow $(TENSORFLOW_VENV)/bin/pytest tests/integrations/test_keras.py $(ARGS)
 
@@ -45,6 +51,10 @@ test-ecosystem: $(ECOSYSTEM_VENV)/.ready  ## test TRL, DeepSpeed, timm and other
 $(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install -c constraints.txt -e '.[$*]'
 	touch $@
+
+# Later versions need Node.js 22.
+$(AZURITE): | $(BIN)/python
+	npm install --prefix $(VENV)/azurite --ignore-scripts --no-audit --no-fund azurite@3.35.0
 
 $(TENSORFLOW_VENV)/.ready: pyproject.toml constraints.txt | $(TENSORFLOW_VENV)/bin/python
 	$(@D)/bin/python -m pip install -c constraints.txt -e '.[keras]' tensorflow pytest pytest-timeout hypothesis

@@ -22,6 +22,7 @@ from benchmarks import (
     stream_memory,
     stream_resume,
     training,
+    upload,
     witness,
     worst,
 )
@@ -38,6 +39,7 @@ BENCHMARKS: dict[str, Callable[[Workspace], Iterator[Figure]]] = {
     "adapt": adapt.figures,
     "shuffle": shuffle.figures,
     "disk": disk.figures,
+    "upload": upload.figures,
     "step": step.figures,
     "find": find.figures,
     "index": index.usual,

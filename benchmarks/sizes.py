@@ -24,6 +24,7 @@ class Sizes:
     label_settings: int
     stream_samples: int
     stream_rounds: int
+    upload_seconds: float
 
 
 FULL = Sizes(
@@ -45,6 +46,7 @@ FULL = Sizes(
     label_settings=5,
     stream_samples=16_000,
     stream_rounds=4,
+    upload_seconds=80,
 )
 TOY = Sizes(
     samples=10_000,
@@ -65,4 +67,5 @@ TOY = Sizes(
     label_settings=1,
     stream_samples=200,
     stream_rounds=1,
+    upload_seconds=0.5,
 )

@@ -25,6 +25,10 @@ class DataChanged(LedgerError):
     """A state does not fit the present dataset or order. `resume="adapt"` can go on all the same."""
 
 
+class Damaged(LedgerError):
+    """A file of a run, or a state, is missing or is not as it was written. Asking again does not help."""
+
+
 class CannotLog(LedgerError):
     """The record has no place for a value. An integration that logs it unasked goes on without it."""
 

@@ -11,7 +11,7 @@ from functools import lru_cache
 
 import msgspec
 
-from ledger.errors import LedgerError
+from ledger.errors import Damaged, LedgerError
 from ledger.format import documents
 from ledger.format.directory import RunDirectory
 from ledger.format.documents import Count, Positive
@@ -171,7 +171,7 @@ def read_attempt(directory: RunDirectory, number: int) -> Attempt:
     attempt = documents.decode(read_required(directory.storage, name), Attempt, location, RESTORE)
     parent = attempt.parent.attempt if attempt.parent else None
     if attempt.number != number or (parent is not None and parent >= number):
-        raise LedgerError(f"{location} is damaged: it describes attempt {attempt.number}. {RESTORE}")
+        raise Damaged(f"{location} is damaged: it describes attempt {attempt.number}. {RESTORE}")
     return attempt
 
 

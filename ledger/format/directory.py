@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ledger.buckets.urls import Url, url_in
-from ledger.errors import LedgerError
+from ledger.errors import Damaged, LedgerError
 from ledger.format import fixed_view
 from ledger.format.bucket_storage import BucketStorage
 from ledger.format.documents import VERSION, check_version
@@ -81,7 +81,7 @@ class RunDirectory:
             if not re.fullmatch("[0-9a-f]{32}", fields["run_id"]):
                 raise ValueError("the run id is not 32 hexadecimal digits")
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            raise LedgerError(
+            raise Damaged(
                 f"{marker} is damaged, or not a ledger's file ({error}). Restore it from a copy, "
                 "or use another directory."
             ) from None

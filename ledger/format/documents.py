@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 import xxhash
 
-from ledger.errors import LedgerError
+from ledger.errors import Damaged, LedgerError
 
 VERSION = 3
 """That of a run which is written to now, and the newest that can be read."""
@@ -39,7 +39,7 @@ def decode(data: bytes | str, kind: type[T], name: str, remedy: str) -> T:
             raise ValueError(f"it carries the checksum {saved!r:.40}, its content has {_checksum(fields)!r}")
         return msgspec.convert(fields, kind)
     except _MALFORMED as error:
-        raise LedgerError(f"{name} is damaged: {error}. {remedy}") from None
+        raise Damaged(f"{name} is damaged: {error}. {remedy}") from None
 
 
 def check_version(version: object, name: str) -> None:

@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from ledger.errors import LedgerError
+from ledger.errors import Damaged
 from ledger.format.directory import RunDirectory
 from ledger.format.journals import Spans
 from ledger.format.storage import MANIFEST, RESTORE, Storage, read_required
@@ -44,7 +44,7 @@ def checked_bytes(storage: Storage, name: str) -> pa.Buffer:
     data = read_required(storage, name)
     expected, found = name.removesuffix(".arrow")[-16:], xxhash.xxh3_64_hexdigest(data)
     if found != expected:
-        raise LedgerError(f"{storage.locate(name)} is damaged: its checksum is {found}, not {expected}. {RESTORE}")
+        raise Damaged(f"{storage.locate(name)} is damaged: its checksum is {found}, not {expected}. {RESTORE}")
     return pa.py_buffer(data)
 
 
@@ -87,13 +87,13 @@ def _describe(data: pa.Buffer, location: str) -> tuple[pa.Schema, _Contents]:
         schema = pa.ipc.open_file(data).schema
         return schema, msgspec.json.decode((schema.metadata or {})[b"ledger"], type=_Contents)
     except (pa.ArrowException, KeyError, msgspec.MsgspecError):
-        raise LedgerError(f"{location} is not a file that a ledger wrote. Move it out of the run.") from None
+        raise Damaged(f"{location} is not a file that a ledger wrote. Move it out of the run.") from None
 
 
 def run_id_in(storage: Storage) -> str | None:
     """The run that the first sound finished file belongs to."""
     for name in (f"{table.name}/{file}" for table in TABLES for file in storage.list(table.name) if parse_name(file)):
-        with suppress(LedgerError):
+        with suppress(Damaged):
             return _describe(checked_bytes(storage, name), name)[1].run_id
     return None
 
@@ -107,7 +107,7 @@ class OpenFile:
         self._data, self._table = checked_bytes(directory.storage, name), table
         schema, contents = _describe(self._data, location)
         if contents.run_id != directory.run_id:
-            raise LedgerError(
+            raise Damaged(
                 f"{location} belongs to run {contents.run_id}, and this is run {directory.run_id}. "
                 "Move it out of the run."
             )

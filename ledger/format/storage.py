@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
 
-from ledger.errors import LedgerError, disk, disk_error
+from ledger.errors import Damaged, disk, disk_error
 from ledger.format.atomic import atomic_file
 
 MARKER = "ledger.json"
@@ -106,7 +106,7 @@ def read_required(storage: Storage, name: str) -> bytes:
     """The content of a file that the run should have."""
     data = storage.read(name)
     if data is None:
-        raise LedgerError(f"{storage.locate(name)} is missing. {RESTORE}")
+        raise Damaged(f"{storage.locate(name)} is missing. {RESTORE}")
     return data
 
 

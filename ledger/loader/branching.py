@@ -1,6 +1,7 @@
 """The ranks' way from a state to a new attempt: the questions that they put to rank 0, and what it writes."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +10,8 @@ from msgspec import UNSET
 from xxhash import xxh3_64_hexdigest
 
 from ledger.arrays import Ints
-from ledger.format.attempts import Attempt, Parent
+from ledger.errors import Damaged
+from ledger.format.attempts import Attempt, Parent, read_attempt
 from ledger.format.states import State
 from ledger.format.tables import PEEKS
 from ledger.loader import checkpoint
@@ -76,7 +78,10 @@ class Branching:
         origin, recording = state.origin, self._recording
         if origin is None or not recording.knows(origin.run_id, origin.attempt, origin.attempt_id):
             return None
-        return History(Snapshot(recording.directory), origin.attempt)
+        with suppress(Damaged):
+            read_attempt(recording.directory, origin.attempt)
+            return History(Snapshot(recording.directory), origin.attempt)
+        return None
 
     def keeps_indices(self, history: History | None, seems_to_have_grown: bool) -> bool:
         """Whether each sample of that history's dataset has the same index in the present one. Keys decide that."""
@@ -89,33 +94,43 @@ class Branching:
         """Whether the job went on to take back the batch that the state was saved after."""
         if not state.if_peek or state.origin is None or history is None:
             return False
-        rows = history.snapshot.rows(PEEKS, state.origin.attempt).to_pylist()
+        rows = []
+        with suppress(Damaged):  # the state then holds as it was saved
+            rows = history.snapshot.rows(PEEKS, state.origin.attempt).to_pylist()
         named = [(row["rank"], row["seq"], row["kept"]) for row in rows if row["step"] == state.if_peek.step]
         return any(kept and (rank, seq, False) in named for rank, seq, kept in named)
 
     def write(self, resumption: Resumption, offers: Offers) -> tuple[dict[str, Any], list[str]]:
         """Write the attempt. Returns it, and the warnings that only the record can give."""
-        recording, state, warnings = self._recording, resumption.state, []
+        recording, state = self._recording, resumption.state
         saved, parent = checkpoint.position_of(state), None
         if (origin := state.origin) is not None:
             attempt = origin.attempt if recording.knows(origin.run_id, origin.attempt, origin.attempt_id) else None
             parent = Parent(origin.run_id, attempt, saved.step, saved.serial, saved.batches_skipped)
-        if offers[0]["recent"] and not compare_with_record(self.history_of(state), saved, offers):
-            warnings.append(_UNCHECKED)
-        if resumption.excluded is not None:
-            warnings += self._dropped_exclusions(resumption, resumption.excluded)
+        try:
+            warnings = self._compare(resumption, offers, self.history_of(state))
+        except Damaged:  # the record only checks a resume, so its loss does not stop one
+            warnings = self._compare(resumption, offers, None)
         start = resumption.position
         facts = {"first_step": start.step, "first_serial": start.serial, "seed": resumption.seed}
         notes = {"joined": resumption.joined, "change": resumption.change}
         return recording.write_branch(any(one["used"] for one in offers), parent, **facts, **notes), warnings
 
-    def _dropped_exclusions(self, resumption: Resumption, excluded: Ints) -> list[str]:
+    def _compare(self, resumption: Resumption, offers: Offers, history: History | None) -> list[str]:
+        """Hold the resumption against the record. Returns warnings."""
+        saved = checkpoint.position_of(resumption.state)
+        warnings = [_UNCHECKED] if offers[0]["recent"] and not compare_with_record(history, saved, offers) else []
+        if resumption.excluded is not None:
+            warnings += self._dropped_exclusions(resumption, resumption.excluded, history)
+        return warnings
+
+    def _dropped_exclusions(self, resumption: Resumption, excluded: Ints, history: History | None) -> list[str]:
         """Warn of samples that the state excluded and this loader does not.
 
         A state has only a hash of them, so they are read from the attempt that it is from.
         """
         remedy = "Unless that is meant, pass the earlier ones to exclude= too."
-        if (history := self.history_of(resumption.state)) is None:
+        if history is None:
             message = f"The state was saved with exclude=, and this loader excludes nothing. {remedy}"
             return [] if excluded.size else [message]
         earlier = history.excluded(history.ancestors[-1].attempt)

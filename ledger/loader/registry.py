@@ -1,4 +1,7 @@
-"""The loaders of this process that are open, so that each is closed: by its successor, or at exit."""
+"""The loaders of this process that are open, so that each is closed: by its successor, or at exit.
+
+Nothing here keeps a loader alive. One that the job lets go of closes by itself, in the background.
+"""
 
 import atexit
 import multiprocessing.util
@@ -18,13 +21,13 @@ FAILING_SECONDS = 3.0
 
 
 class Closable(Protocol):
-    """A loader's session."""
+    """A loader's session, or what is left of one."""
 
     def close(self, seconds: float, failing: bool = False, patient: bool = True) -> None: ...
 
 
 # By process too, since a forked child must leave its parent's loaders alone.
-_open: dict[tuple[int, Location], Closable] = {}
+_open: weakref.WeakValueDictionary[tuple[int, Location], Closable] = weakref.WeakValueDictionary()
 # Replays hold nothing open, and are closed only to say if passes were left.
 _replays: weakref.WeakKeyDictionary[Closable, int] = weakref.WeakKeyDictionary()
 _reserved: dict[tuple[int, Location], Closable] = {}
@@ -60,6 +63,11 @@ def claim(path: Location, session: Closable) -> None:
     _close_at_exit_of(os.getpid())
 
 
+def hand_over(path: Location, remains: Closable) -> None:
+    """The path's loader is gone, and its recording has yet to end."""
+    _open[os.getpid(), path] = remains
+
+
 def release(path: Location, session: Closable) -> None:
     unreserve(path, session)
     if _open.get((os.getpid(), path)) is session:
@@ -77,7 +85,7 @@ def _close_at_exit_of(process: int) -> None:
 def _close_all() -> None:
     # What was given to sys.exit cannot be seen from here.
     failing = hasattr(sys, "last_value") or isinstance(sys.exception(), Exception)
-    for session, process in [*((one, process) for (process, _), one in _open.items()), *_replays.items()]:
+    for session, process in [*((one, process) for (process, _), one in list(_open.items())), *_replays.items()]:
         if process == os.getpid():
             try:
                 session.close(FAILING_SECONDS if failing else CLOSE_SECONDS, failing, patient=False)

@@ -1,14 +1,16 @@
 """The life of one loader, from start-up to `close`. It joins the parts, and holds the one lock."""
 
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
-from ledger.errors import LedgerError, check_int, warn
+from ledger.errors import LedgerError, LedgerWarning, check_int, warn
 from ledger.format.states import Origin, State
 from ledger.loader import checkpoint, refusals, registry, resume, shards
+from ledger.loader.abandoned import Abandoned
 from ledger.loader.branching import Branching
 from ledger.loader.current import Current
 from ledger.loader.diagnostics import Diagnostics
@@ -25,6 +27,7 @@ from ledger.order.dealing import Dealing
 from ledger.order.epochs import SamplerEpochs
 from ledger.order.position import BatchOrder, Position
 from ledger.recording.recording import Recording
+from ledger.recording.trouble import warn_from_thread
 from ledger.recording.writer import RowWriter
 
 T = TypeVar("T")
@@ -44,6 +47,8 @@ class Session:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
+        self._process: int | None = None
+        """The one that has started up."""
         self.writer = RowWriter(plan.raises_on_write_error)
         self.any_thread = False
         """Lets seeded loading run on another thread, for a model that draws from no global generator."""
@@ -142,6 +147,7 @@ class Session:
         if plan.path is not None and self.writer.recording is None:
             registry.claim(plan.path, self)
             recording = Recording(plan.path, plan.alone, plan.startup_info)
+            self._process = os.getpid()
             self.writer.start(recording)
             plan.join(recording)
         return self.writer.recording
@@ -166,6 +172,23 @@ class Session:
                 self._diagnostics.closed(self.tracker.position)
         finally:
             self._diagnostics.stop()
+
+    def __del__(self) -> None:
+        """The job has let go of the loader. This can interrupt any code, so it leaves the user's objects alone."""
+        recording, path = self._process and self.writer.recording, self.plan.path
+        if not recording or path is None or self._process != os.getpid() or self._closed:
+            return
+        self._closed, remains = True, Abandoned(self.writer, recording)
+        try:
+            self.plan.close()
+            if self.apply(self.tracker.close):
+                raise refusals.never_counted()
+            self._diagnostics.closed(self.tracker.position)
+        except (LedgerError, LedgerWarning) as error:
+            warn_from_thread(str(error))
+        finally:
+            registry.hand_over(path, remains)
+            remains.start()
 
     # A pass, as an iterator drives it.
 

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ledger.errors import LedgerError
-from ledger.format.directory import RunDirectory
 from ledger.loader import registry, shards
 from ledger.loader.replay_plan import ReplayPlan
 from ledger.loader.sampler_plan import SamplerPlan
@@ -13,6 +12,7 @@ from ledger.loader.session import Session
 from ledger.loader.stream_plan import StreamPlan
 from ledger.recording.lock import check_free
 from ledger.recording.recording import refuse_together
+from ledger.recording.restoring import find_run
 
 
 @contextmanager
@@ -38,10 +38,10 @@ def start_recording(plan: SamplerPlan | StreamPlan, local: bool) -> Session:
             session.start()
         elif isinstance(plan.path, Path):
             # A process group may still come, so only what this process can see is checked now.
-            RunDirectory.find(plan.path)
+            find_run(plan.path)
             check_free(plan.path)
     except BaseException:
-        session.close(0.0)
+        session.close(0.0, failing=True)
         raise
     return session
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ledger.arrays import Bools
 from ledger.errors import disk
 from ledger.format.bookmarks import Cut
 from ledger.format.tables import BATCHES, SKIPS
@@ -43,18 +44,26 @@ class _Keys:
         self._history, self._cut, self._number, self._epoch = history, cut, number, epoch
         self.has_packs = self.lacks_keys = False
         self.first_step = cut.step
+        self.first_batches: dict[int, int] = {}
+        """By rank, the lowest batch number that the record has."""
 
     def __iter__(self) -> Iterator[pa.Array]:
         cut = self._cut
         for table in BATCHES, SKIPS:
-            columns = ["pass", "indices", "keys", "key_counts"]
+            columns = ["pass", "rank", "batch", "indices", "keys", "key_counts"]
             for task in self._history.tasks(table, epoch=self._epoch, step=range(cut.step + 1), columns=columns):
                 for rows in task.read():
                     keep = is_before(table, rows, cut.serial, cut.skips) & (rows["pass"].to_numpy() == self._number)
+                    self._note_start(rows, keep)
                     if table is SKIPS:
                         keep &= ~rows["failed"].to_numpy()
                     if keep.any():
                         yield self._of(rows if keep.all() else rows.filter(keep))
+
+    def _note_start(self, rows: pa.Table, keep: Bools) -> None:
+        lowest = rows.select(["rank", "batch"]).filter(keep).group_by("rank").aggregate([("batch", "min")])
+        for rank, batch in zip(lowest["rank"].to_pylist(), lowest["batch_min"].to_pylist(), strict=True):
+            self.first_batches[rank] = min(batch, self.first_batches.get(rank, batch))
 
     def _of(self, rows: pa.Table) -> pa.Array:
         keys = pc.list_flatten(rows["keys"]).combine_chunks()
@@ -65,10 +74,11 @@ class _Keys:
         return keys.drop_null()
 
 
-def write_had(history: History | None, cut: Cut, passes: range, epochs: range, path: Path) -> Survey:
-    """Write the keys that those passes had before the cut to a file, with a section for each pass."""
+def write_had(history: History | None, since: Position, passes: range, epochs: range, path: Path) -> Survey:
+    """Write the keys that those passes had before `since` to a file, with a section for each pass."""
     if history is None:
         return Survey("only the record says which samples it has had, and the state is from another run")
+    cut, lost = Cut(since.step, since.serial, since.batches_skipped), []
     sections, hindrance, has_packs, first_step = [], None, False, cut.step
     with disk("write", path), open(path, "x+b", opener=partial(os.open, mode=shared_files.PRIVATE)) as file:
         for number, epoch in zip(passes, epochs, strict=True):
@@ -76,12 +86,16 @@ def write_had(history: History | None, cut: Cut, passes: range, epochs: range, p
             section, again = write_section(file, keys)
             sections.append(section)
             has_packs, first_step = has_packs or keys.has_packs, min(first_step, keys.first_step)
+            late = {rank: batch for rank, batch in keys.first_batches.items() if batch}
+            lost += [f"rank {rank} has no record of its first {batch:,} batches" for rank, batch in late.items()]
             if keys.lacks_keys:
                 hindrance = "its samples have no keys, which key_of= would give them"
             elif again and not keys.has_packs:
                 hindrance = f"{again:,} of its keys came more than once"
-    gaps = find_gaps(history, range(first_step, cut.step)) if first_step < cut.step else []
-    doubts = [f"The record has a gap, so some samples come again in this epoch: {gap}." for gap in gaps[:1]]
+    # From the last step that the record has, if it has lost all of these passes.
+    steps = range(max(0, min(first_step, history.steps.stop - 1, cut.step - 1)), cut.step + bool(since.microbatch))
+    lost += map(str, find_gaps(history, steps, cut.serial) if steps else ())
+    doubts = [f"The record has a gap, so some samples come again in this epoch: {gap}." for gap in lost[:1]]
     return Survey(hindrance, has_packs, tuple(doubts), tuple(sections))
 
 
@@ -92,8 +106,8 @@ def share_had(
     coordinator, run_id = recording.coordinator, recording.directory.run_id
 
     def write(_: Any) -> tuple[str, Survey]:
-        name, cut = uuid.uuid4().hex, Cut(since.step, since.serial, since.batches_skipped)
-        return name, write_had(history, cut, passes, epochs, shared_files.path_of(run_id, name))
+        name = uuid.uuid4().hex
+        return name, write_had(history, since, passes, epochs, shared_files.path_of(run_id, name))
 
     name, found = coordinator.gather_and_decide("load_state_dict", lambda: None, write)
     path, survey = shared_files.path_of(run_id, name), Survey(*found)

@@ -17,7 +17,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from ledger.errors import DataChanged
+from ledger.errors import Damaged, DataChanged
 from ledger.format.attempts import Change
 from ledger.format.states import State
 from ledger.loader import checkpoint, compatibility, stream_restart
@@ -107,6 +107,13 @@ class StreamLoading:
         """On rank 0: read from the record where each rank's stream stood, and make each process its `_Brief`."""
         require_same("state", [one["state"] for one in offers])
         self._history = self._branching.history_of(self._read())
+        try:
+            return self._briefs(offers)
+        except Damaged:  # the streams are then read again, as for a state from another run
+            self._history = None
+            return self._briefs(offers)
+
+    def _briefs(self, offers: Offers) -> list[Any]:
         was_peek = self._branching.was_peek(self._read(), self._history)
         saved = checkpoint.settle_peek(self._read(), was_peek)
         assert saved.stream

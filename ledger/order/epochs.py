@@ -112,14 +112,17 @@ class SamplerEpochs:
     """Passes the user's calls on a sampler, or on the one inside a batch sampler, on to a loader."""
 
     def __init__(self, sampler: Any, loader: Listener) -> None:
-        self._sampler, self._loader = sampler, loader
+        self._sampler, self._loader = sampler, weakref.ref(loader)  # the loader holds this
         self.chosen: int | None = next(filter(None, map(_epoch_of, _with_epochs(sampler))), None)
         """The epoch that the user set last, also before the loader was made."""
         self._listening = False
         self.start()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_loader": self._loader()}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, _loader=weakref.ref(state["_loader"]))
         if self._listening:
             self.start()
 
@@ -129,8 +132,8 @@ class SamplerEpochs:
             listen(one, self)
 
     def set_epoch(self, epoch: int) -> None:
-        if not _quiet.on:
-            self._loader.set_epoch(epoch)
+        if not _quiet.on and (loader := self._loader()) is not None:
+            loader.set_epoch(epoch)
             self.chosen = epoch
 
     def stop(self) -> None:

@@ -41,8 +41,8 @@ class Gap:
         return f"rank {self.rank} has no record of {steps}"
 
 
-def find_gaps(history: History, steps: range | None = None) -> list[Gap]:
-    """The gaps in those steps, or in all.
+def find_gaps(history: History, steps: range | None = None, serials: int = 0) -> list[Gap]:
+    """The gaps in those steps, or in all. A state can prove that each rank has had `serials` batches by their end.
 
     Each rank numbers its batches with a serial that counts up by one through a history. So every serial should be
     there once for each rank, and one that is absent is a lost batch.
@@ -102,7 +102,9 @@ def find_gaps(history: History, steps: range | None = None) -> list[Gap]:
         expected, last_step, has_ended = int(serial[-1]) + 1, int(step[-1]), bool(ends_step[-1])
     reach = _reach(history, newest)
     last_wanted = min(steps.stop, max(newest.first_step, history.steps.stop, reach)) - 1
-    if last_step < last_wanted and played is None:
+    if (expected or 0) < serials:
+        lack_all(last_step + has_ended, steps.stop - 1)
+    elif last_step < last_wanted and played is None:
         lack_all(last_step + 1, last_wanted)
     for gap in growing.values():
         gap.at_end = gap.first_step >= newest.first_step and gap.last_step >= history.steps.stop - 1

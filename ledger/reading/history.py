@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ledger.arrays import Bools, Ints
-from ledger.errors import LedgerError, check_int, warn
+from ledger.errors import Damaged, LedgerError, check_int, warn
 from ledger.format.attempts import Attempt, KeyOf, Parent
 from ledger.format.columns import read_column
 from ledger.format.directory import Location, PathLike, RunDirectory
@@ -89,7 +89,13 @@ class History:
         found: list[Ancestor] = []
         number, cut = self.attempt, None
         while number is not None:
-            found.append(Ancestor(self.snapshot.attempt(number), cut))
+            try:
+                found.append(Ancestor(self.snapshot.attempt(number), cut))
+            except Damaged as error:
+                if cut is None:
+                    raise
+                warn(f"This answer is from an incomplete record, which lacks the steps before {cut.step}: {error}")
+                break
             cut = found[-1].attempt.parent
             number = cut.attempt if cut else None
         return found[::-1]

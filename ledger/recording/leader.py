@@ -1,5 +1,6 @@
 """Rank 0's side of the gather: it keeps the helper running, notes how far the record should reach, and seals last."""
 
+import threading
 import time
 from collections import deque
 from contextlib import suppress
@@ -42,6 +43,7 @@ class Leader(Sender):
         self._noted = 0, 0
         self._slowest: tuple[int, int] | None = None
         self._silences = 0
+        self._is_waiting = False
 
     @property
     def _interval(self) -> float:
@@ -78,7 +80,7 @@ class Leader(Sender):
         directory, age = self._directory, time.monotonic() - self._began
         url = directory.named.with_secrets if isinstance(directory.named, Url) else None
         report.run = RunAddress(str(directory.path), directory.run_id, age, url)
-        report.wants_all = self._closing
+        report.wants_all = self._closing or self._is_waiting
         with suppress(ConnectionError):  # it has just died, and the next call starts another
             return self._ask(report)
         time.sleep(0.05)
@@ -115,6 +117,11 @@ class Leader(Sender):
     def _open_ranks(self) -> list[int]:
         others = self._others
         return [one for one in range(1, self._size) if one not in others or not others[one].closed]
+
+    def wait_for_others(self, cancelled: threading.Event) -> None:
+        self._is_waiting = True
+        while self._open_ranks() and not cancelled.wait(self._interval / 2):
+            pass
 
     def finish(self, seconds: float, patient: bool) -> str | None:
         """Wait for the other ranks to close, and seal the rest. Returns what was left undone, if anything.

@@ -1,6 +1,7 @@
 """Starting and ending a recording. This is the loader's way into the package."""
 
 import platform
+import threading
 import time
 import uuid
 from collections.abc import Callable
@@ -16,7 +17,7 @@ import torch
 
 from ledger.buckets.urls import Url
 from ledger.errors import LedgerError, disk, warn
-from ledger.format.attempts import Attempt, Parent, Process, attempt_numbers, read_attempt
+from ledger.format.attempts import Attempt, Parent, Process, attempt_file, attempt_id_in, attempt_numbers
 from ledger.format.bucket_storage import BucketStorage
 from ledger.format.columns import write_column
 from ledger.format.directory import Location, RunDirectory
@@ -34,8 +35,8 @@ from ledger.recording.drift import Progress
 from ledger.recording.journal import Journal
 from ledger.recording.leader import Leader
 from ledger.recording.lock import take_lock, try_lock
-from ledger.recording.recovery import run_id_in_remains, take_earlier_spools
-from ledger.recording.restoring import Restorer
+from ledger.recording.recovery import take_earlier_spools
+from ledger.recording.restoring import Restorer, find_run
 from ledger.recording.sealing import seal_leftovers
 from ledger.recording.sender import Sender
 from ledger.recording.trouble import warn_from_thread
@@ -131,7 +132,7 @@ class Recording:
 
     def _start(self, make_info: Callable[[], StartupInfo]) -> None:
         def probe() -> tuple[Probe, list[dict[str, Any]]]:
-            directory = RunDirectory.find(self._path) if process == best != 0 else None
+            directory = find_run(self._path) if process == best != 0 else None
             return self._info.probe(self.seed), nodes.copies_after(directory, -1) if directory else []
 
         gather_and_decide, process = self.coordinator.gather_and_decide, self.coordinator.process
@@ -183,9 +184,8 @@ class Recording:
         doubts, shape = self._compare_probes([probe for probe, _ in offers])
         self._lock = take_lock(path)
         settle_copy(path)
-        found = RunDirectory.find(path)
-        known = self._upload.holding.run_id if self._upload else found.run_id if found else run_id_in_remains(path)
-        directory = self._directory_of(known or self._offers[best]["run_id"] or uuid.uuid4().hex)
+        found = self._upload.holding if self._upload else find_run(path)
+        directory = self._directory_of(found.run_id if found else self._offers[best]["run_id"] or uuid.uuid4().hex)
         directory.mark()
         nodes.keep_copies(directory, offers[best][1])
         sealed = seal_leftovers(directory)
@@ -265,11 +265,14 @@ class Recording:
             self._gather.wake()
 
     def knows(self, run_id: str, attempt: int, attempt_id: str) -> bool:
-        """On rank 0: whether that attempt is this run's, and not one of a copy that went its own way."""
+        """On rank 0: whether that attempt is this run's, and not one of a copy that went its own way.
+
+        A damaged file does not say, and is taken to be. The history is then whole again once the file is restored.
+        """
         self.journal.restore_run()
         if run_id != self.directory.run_id or attempt not in attempt_numbers(self.directory.storage):
             return False
-        return read_attempt(self.directory, attempt).id == attempt_id
+        return attempt_id_in(self.directory.storage.read(attempt_file(attempt)) or b"") in (attempt_id, None)
 
     def write_branch(self, used: bool, parent: Parent | None, **facts: Any) -> dict[str, Any]:
         """On rank 0: a state was loaded. An attempt that has delivered nothing yet just takes on that parent."""
@@ -294,6 +297,15 @@ class Recording:
         if attempt != self.attempt:
             self.journal.begin(attempt, attempt_id)
         self.attempt, self.attempt_id = attempt, attempt_id
+
+    def forget_loader(self) -> None:
+        """Let go of all that leads to the user's objects."""
+        vars(self).pop("_info", None)
+
+    def wait_for_other_ranks(self, cancelled: threading.Event) -> None:
+        """Until they have closed, since rank 0's helper takes their journals."""
+        if isinstance(leader := self._gather, Leader):
+            leader.wait_for_others(cancelled)
 
     def close(self, seconds: float, quietly: bool = False, patient: bool = True) -> None:
         """Finish the gather and any upload. Without `patient`, the job may be failing, and the other ranks stuck."""
@@ -320,6 +332,7 @@ class Recording:
 
     def _release(self) -> None:
         self._gather = None
+        self.forget_loader()
         self.coordinator.close()
         if (lock := self._restorer.lock if self._restorer else self._lock) is not None:
             lock.release()

@@ -16,9 +16,9 @@ from ledger.format.finished import FinishedFile, OpenFile
 from ledger.format.fixed_view import settle_copy
 from ledger.format.journals import JournalReader
 from ledger.format.reach import read_reach, write_reach
-from ledger.format.segments import Segment, journal_folder, run_id_in, segments_in
+from ledger.format.segments import Segment, journal_folder, segments_in
 from ledger.format.spooled_storage import UPLOADED, SpooledStorage
-from ledger.format.storage import LocalStorage, read_required
+from ledger.format.storage import read_required
 from ledger.format.tables import BATCHES, TABLES, Table
 from ledger.recording import spool
 from ledger.recording.lock import take_lock
@@ -70,14 +70,6 @@ def _restore_marker(directory: RunDirectory, earlier: Path) -> None:
     """Write an earlier spool's `ledger.json` again, if a cleaner of temporary files has removed it."""
     if not (earlier / MARKER).exists() and spool.holds_batches(earlier):
         RunDirectory.create(earlier, directory.run_id)
-
-
-def run_id_in_remains(path: Path) -> str | None:
-    """The id of the run whose rows are in a directory that has lost its `ledger.json`, if there are any."""
-    for _, journal in segments_in(path / "journal") + segments_in(path / "journal" / "gathered"):
-        if run_id := run_id_in(journal):
-            return run_id
-    return finished.run_id_in(LocalStorage(path))
 
 
 def take_earlier_spools(directory: RunDirectory, sealed: Sealed) -> list[Path]:

@@ -1,16 +1,37 @@
-"""Writing a run's small files again, when another program has removed them while the job goes on."""
+"""Going on with a run whose files another program has removed or cut short: at start-up, and while the job runs."""
 
 from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 
 import pyarrow as pa
 from filelock import FileLock
 
-from ledger.errors import disk
+from ledger.errors import Damaged, disk
+from ledger.format import finished
 from ledger.format.attempts import Attempt, attempt_file, write_attempt
 from ledger.format.columns import write_column
 from ledger.format.directory import RunDirectory
+from ledger.format.segments import run_id_in, segments_in
+from ledger.format.storage import LocalStorage
 from ledger.recording import nodes
 from ledger.recording.lock import LOCK, try_lock
+
+
+def find_run(path: Path) -> RunDirectory | None:
+    """The run that a job would go on with. If `ledger.json` is lost, the rows still say which run they are of."""
+    try:
+        found = RunDirectory.find(path)
+    except Damaged:
+        if (found := _by_its_rows(path)) is None:  # it may be a file of the user's own
+            raise
+    return found or _by_its_rows(path)
+
+
+def _by_its_rows(path: Path) -> RunDirectory | None:
+    storage, journals = LocalStorage(path), segments_in(path / "journal") + segments_in(path / "journal" / "gathered")
+    run_id = next(filter(None, (run_id_in(file) for _, file in journals)), None) or finished.run_id_in(storage)
+    return None if run_id is None else RunDirectory(path, run_id, storage)
 
 
 class Restorer:
@@ -40,8 +61,9 @@ class Restorer:
             if (lock := try_lock(directory.path)) is None:
                 return  # another job has begun a run there
             self.lock = lock
-        if (found := RunDirectory.find_in(storage, directory.path)) is not None and found.run_id != directory.run_id:
-            return
+        with suppress(Damaged):
+            if (found := RunDirectory.find_in(storage, directory.path)) and found.run_id != directory.run_id:
+                return
         directory.mark()
         lost = [attempt for number, attempt in self._own.items() if not storage.exists(attempt_file(number))]
         for name, values in self._columns.items() if lost else ():

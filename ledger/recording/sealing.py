@@ -14,7 +14,7 @@ from typing import Self
 
 from filelock import FileLock
 
-from ledger.errors import LedgerError, disk
+from ledger.errors import Damaged, disk
 from ledger.format import finished, tables
 from ledger.format.atomic import DRAFT
 from ledger.format.directory import RunDirectory
@@ -95,9 +95,7 @@ class Sealer:
         for attempt, group in itertools.groupby(in_order, lambda entry: entry[0].attempt):
             try:
                 spans = self._load_tables(attempt)
-            except LedgerError as error:
-                if error.__cause__ is not None:
-                    raise
+            except Damaged as error:
                 report.problems.append(f"The journals of attempt {attempt} stay as they are: {error}")
                 continue
             self._seal_attempt(attempt, list(group), complete, spans, report)

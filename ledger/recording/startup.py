@@ -13,10 +13,10 @@ import torch
 
 from ledger.errors import LedgerError
 from ledger.format.attempts import attempt_numbers
-from ledger.format.directory import RunDirectory
 from ledger.format.segments import segments_in
 from ledger.order.adapters import Probe
 from ledger.order.batches import Shard
+from ledger.recording.restoring import find_run
 from ledger.recording.waiting import name_ranks
 
 Offers = Sequence[dict[str, Any]]
@@ -36,7 +36,7 @@ _WHY = {
 
 
 def describe_process(path: Path, shard: Shard, settings: dict[str, Any]) -> dict[str, Any]:
-    directory = RunDirectory.find(path)
+    directory = find_run(path)
     journaled = [segment.attempt for segment, _ in segments_in(directory.journal)] if directory else []
     device = f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_initialized() else "cpu"  # type: ignore[no-untyped-call]
     return {

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from ledger.errors import LedgerError
+from ledger.errors import Damaged
 from ledger.format import finished
 from ledger.format.bucket_storage import BucketStorage
 from ledger.format.directory import RunDirectory
@@ -58,10 +58,8 @@ class UploadedFiles:
         for table, file in parsed(waiting):
             try:
                 opened = OpenFile(self._spool, table, file)
-            except LedgerError as error:
-                if error.__cause__ is not None:
-                    raise
-                continue  # it is gone or damaged, and the journals have its rows
+            except Damaged:
+                continue  # the journals have its rows
             by_predecessors[opened.follows], self._spans[file] = (table, file), opened.spans
         fingerprint = self._fingerprint
         while (found := by_predecessors.pop(fingerprint, None)) is not None:
@@ -75,8 +73,6 @@ class UploadedFiles:
             in_bucket = replace(self._spool, storage=FixedView(self._bucket, {file.name_in(table): 0}, {}, ()))
             try:
                 self._spans[file] = OpenFile(in_bucket, table, file).spans
-            except LedgerError as error:
-                if error.__cause__ is not None:
-                    raise
-                self._spans[file] = Spans()  # it is damaged, so no frame may be given up for it
+            except Damaged:
+                self._spans[file] = Spans()  # so no frame may be given up for it
         return self._spans[file]

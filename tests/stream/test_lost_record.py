@@ -1,0 +1,48 @@
+"""A resume on another shape reads from the record which keys the epoch has had. It says so if the record lacks some."""
+
+import itertools
+import shutil
+
+import pytest
+
+import ledger
+from ledger.format import frames
+from tests.helpers.fault_jobs import journals_in
+from tests.helpers.loops import told
+from tests.helpers.streams import Job
+
+JOB, SAVED = Job(noisy=False, epochs=1), 8
+
+
+def crashed(path, copy, accumulate, kept):
+    """Copy a live run with only the first `kept` batches of its journal. Returns the state after `SAVED`."""
+    with ledger.record(JOB.loader(), path, accumulate=accumulate) as loader:
+        assert len(list(itertools.islice(loader, SAVED))) == SAVED
+        state = loader.state_dict()
+        shutil.copytree(path, copy)
+    (journal,) = journals_in(copy)
+    found = frames.parse(journal.read_bytes()).frames
+    ends = [found[0].end, *(frame.end for frame in found if frame.payload[0] == frames.BATCH)]
+    journal.write_bytes(journal.read_bytes()[: ends[kept]])
+    return state
+
+
+@pytest.mark.parametrize("accumulate", [1, 3])
+@pytest.mark.parametrize("kept", [0, 1, 5, 6, 7, SAVED])
+def test_a_lost_tail_is_named(run, tmp_path, accumulate, kept):
+    state = crashed(tmp_path / "live", run, accumulate, kept)
+    with told() as said:
+        JOB.but(batch_size=4).run(run, state, resume="adapt", accumulate=accumulate)
+    first, last = kept // accumulate, (SAVED - 1) // accumulate
+    steps = f"step {first}" if first == last else f"steps {first} to {last}"
+    expected = f"The record has a gap, so some samples come again in this epoch: rank 0 has no record of {steps}."
+    assert [message for message in said if "gap" in message] == [expected] * (kept < SAVED)
+
+
+def test_a_lost_start_is_named(run):
+    state = JOB.run(run, JOB.run(run, stop=3)[1][-1], stop=3)[1][-1]
+    for path in [*run.glob("*/*-a0-*"), run / "manifest.txt"]:
+        path.unlink()
+    with told() as said:
+        JOB.but(batch_size=4).run(run, state, resume="adapt")
+    assert any("come again in this epoch: rank 0 has no record of its first 3 batches" in message for message in said)
