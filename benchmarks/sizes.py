@@ -46,7 +46,7 @@ FULL = Sizes(
     label_settings=5,
     stream_samples=16_000,
     stream_rounds=4,
-    upload_seconds=80,
+    upload_seconds=900,
 )
 TOY = Sizes(
     samples=10_000,
@@ -67,5 +67,5 @@ TOY = Sizes(
     label_settings=1,
     stream_samples=200,
     stream_rounds=1,
-    upload_seconds=0.5,
+    upload_seconds=5,
 )

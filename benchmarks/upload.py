@@ -1,4 +1,7 @@
-"""The bytes that a job sends to a bucket, beside those that the run keeps there. The store is moto, on loopback."""
+"""The bytes that a job sends to a bucket, beside those that the run keeps there. The store is moto, on loopback.
+
+The job and all of the ledger's intervals run `_HASTE` times faster than usual, which leaves each upload as it would be.
+"""
 
 import os
 import time
@@ -14,9 +17,10 @@ from benchmarks.answers import expect
 from benchmarks.figures import TIMES, Figure, count, times
 from benchmarks.processes import alone
 from benchmarks.workspace import Workspace
+from ledger.recording.options import OPTIONS
 from tests.helpers.stores import Server, bytes_sent, is_write
 
-_LIMIT = 2.0
+_LIMIT, _HASTE = 2.0, 20
 
 
 class _Job(NamedTuple):
@@ -42,11 +46,12 @@ class _Documents(IterableDataset):
 
 def figures(workspace: Workspace) -> Iterator[Figure]:
     seconds = workspace.sizes.upload_seconds
-    for job in _JOBS if seconds > 10 else _JOBS[:1]:
+    for job in _JOBS if seconds > 100 else _JOBS[:1]:
         sent, kept, idle = alone(_measure, job, seconds, workspace.folder())
         kind = "a stream with keys" if job.is_stream else "indices"
+        pace = f"{job.steps_a_second:g} {TIMES} {job.batch_size} samples a second"
         yield Figure(
-            f"bytes uploaded: {kind}, {job.steps_a_second:g} {TIMES} {job.batch_size} samples a second, logging {job.logs}",
+            f"bytes uploaded: {kind}, {pace}, logging {job.logs}",
             f"{times(sent / kept)} those kept; {idle} while idle",
             f"{count(kept)} kept after {seconds:g} s",
             f"≤ {times(_LIMIT)}; 0",
@@ -58,6 +63,8 @@ def _measure(job: _Job, seconds: float, spool: os.PathLike) -> tuple[int, int, i
     """The bytes sent, the bytes kept, and those sent during a pause of the job."""
     with closing(Server()) as server:
         os.environ |= server.environment | {"LEDGER_SPOOL": str(spool)}
+        for name in "upload", "send", "last_moments", "tiny_epoch", "unsealed":
+            setattr(OPTIONS, f"{name}_seconds", getattr(OPTIONS, f"{name}_seconds") / _HASTE)
         url, steps = f"{server.new_bucket()}/run", round(seconds * job.steps_a_second)
         data, options = (_Documents(), {"key_of": str}) if job.is_stream else (range(10**6), {})
         plain = DataLoader(data, job.batch_size, shuffle=not job.is_stream, collate_fn=len)
@@ -66,9 +73,9 @@ def _measure(job: _Job, seconds: float, spool: os.PathLike) -> tuple[int, int, i
             for step, size in zip(range(steps), loader.forever(), strict=False):
                 if job.logs != "nothing":
                     loader.log(loss=torch.rand(size if job.logs == "each sample's loss" else ()))
-                time.sleep(max(0.0, began + (step + 1) / job.steps_a_second - time.monotonic()))
-            time.sleep(seconds / 5)  # the job notes for some seconds more how far it has got
+                time.sleep(max(0.0, began + (step + 1) / job.steps_a_second / _HASTE - time.monotonic()))
+            time.sleep(seconds / 10 / _HASTE)  # the job notes for some seconds more how far it has got
             with server.requests() as while_idle:
-                time.sleep(seconds / 10)
+                time.sleep(seconds / 10 / _HASTE)
         expect("the steps in the bucket", len(ledger.open(url).batches()), steps)
         return bytes_sent(in_all), sum(server.sizes(url).values()), bytes_sent(filter(is_write, while_idle))

@@ -18,6 +18,7 @@ from ledger.recording.trouble import warn_from_thread
 
 # Without this flag, Windows changes line ends.
 _BINARY = getattr(os, "O_BINARY", 0)
+_TRIES = 8
 _MOST_OPEN = 16
 """So many segments stay open while they wait for the gather."""
 
@@ -85,10 +86,8 @@ class Journal:
     def append(self, frames: bytes) -> None:
         file = self._file
         try:
-            if self._may_be_gone:
-                self._restore()
-            if file is None or file.size >= OPTIONS.segment_bytes:
-                file = self._rotate()
+            if file is None or file.size >= OPTIONS.segment_bytes or self._may_be_gone:
+                file = self._make_ready()
             if not file.size:
                 frames = file.segment.header(self.directory.run_id, self._attempt_id) + frames
             descriptor: int = file.descriptor  # type: ignore[assignment]
@@ -102,6 +101,18 @@ class Journal:
                 raise disk_error("write the journal in", self.directory.journal, error) from error
             raise
         self.written += done
+
+    def _make_ready(self) -> SegmentFile:
+        """The segment to write to. A program that is removing the run can take a folder that was made just now."""
+        tries = 0
+        while True:
+            try:
+                self._restore()
+                file = self._file
+                return file if file is not None and file.size < OPTIONS.segment_bytes else self._rotate()
+            except (OSError, LedgerError) as error:
+                if (tries := tries + 1) == _TRIES or not isinstance(error.__cause__ or error, FileNotFoundError):
+                    raise
 
     def _rotate(self) -> SegmentFile:
         self.close()

@@ -305,7 +305,7 @@ def _soak(options, play_round):
         shutil.rmtree(home)
         print(f"seed {seed}: sound; {totals['kills']} of {options.kills} kills", flush=True)
     for name, value in sorted(totals.items()):
-        print(f"{name:<32}{value:>9,}")
+        print(f"{name:<40}{value:>9,}")
     but = " outside the gaps that verify names" * options.bucket
     print(f"Nothing was lost or repeated{but}, in {time.monotonic() - began:.0f} s.")
 

@@ -19,6 +19,7 @@ from werkzeug.serving import make_server
 from werkzeug.wrappers import Request
 
 KIND = os.environ.get("LEDGER_TEST_STORE", "s3")
+_OWN_HEADERS = "transfer-encoding", "date", "connection", "keep-alive"
 
 
 def forward(port, turn, environ, start):
@@ -27,7 +28,7 @@ def forward(port, turn, environ, start):
     with turn:
         connection.request(request.method, environ["RAW_URI"], request.get_data(), headers)
         with connection.getresponse() as answer:
-            kept = [header for header in answer.getheaders() if header[0] not in ("Transfer-Encoding", "Date")]
+            kept = [header for header in answer.getheaders() if header[0].lower() not in _OWN_HEADERS]
             start(f"{answer.status} {answer.reason}", kept)
             return [answer.read()]
 

@@ -62,6 +62,10 @@ class OwnSampler:
         yield from torch.randperm(SIZE).tolist()
 
 
+def own_batches(data):
+    return torch_data.BatchSampler(OwnSampler(data), 4, False)
+
+
 class Subclass(DataLoader):
     def __iter__(self):
         yield from super().__iter__()
@@ -73,7 +77,7 @@ LOADERS = {
     "distributed": (Data, lambda data: DataLoader(data, 4, sampler=DistributedSampler(data, 1, 0)), {"keys": str}),
     "workers": (Data, lambda data: DataLoader(data, 4, **WORKERS), {"digest": True}),
     "own sampler": (Data, lambda data: DataLoader(data, 4, sampler=OwnSampler(data)), {"resume": "adapt"}),
-    "own batches": (Data, lambda data: DataLoader(data, batch_sampler=torch_data.BatchSampler(OwnSampler(data), 4, False)), {}),
+    "own batches": (Data, lambda data: DataLoader(data, batch_sampler=own_batches(data)), {}),
     "subclass": (Data, lambda data: Subclass(data, 4), {"exclude": [3]}),
     "stream": (Stream, lambda data: DataLoader(data, 4), {"key_of": str}),
     "stream with workers": (Stream, lambda data: DataLoader(data, 4, **WORKERS), {}),
