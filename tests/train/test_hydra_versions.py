@@ -2,8 +2,10 @@
 
 import sys
 
+import hydra
 import pytest
 import torch
+from packaging.version import Version
 
 import ledger
 from ledger.train.config import build
@@ -34,3 +36,13 @@ def test_nested_and_partial_targets_are_built():
 def test_what_a_target_raises_is_named():
     with pytest.raises(ledger.LedgerError, match=r"Cannot make the data from data._target_=\S+fail: the reason$"):
         build("data", {"_target_": f"{__name__}.fail"})
+
+
+@pytest.mark.skipif(Version(hydra.__version__) < Version("1.3.8"), reason="it may refuse no target")
+@pytest.mark.parametrize("target", ["os.remove", "builtins.eval"])
+def test_hydra_still_refuses_dangerous_targets(tmp_path, target):
+    (path := tmp_path / "kept").touch()
+    argument = str(path) if target == "os.remove" else f"__import__('os').remove({str(path)!r})"
+    with pytest.raises(ledger.LedgerError, match="Cannot make the data"):
+        build("data", {"_target_": target, "_args_": [argument]})
+    assert path.exists()
