@@ -173,11 +173,13 @@ class Session:
         finally:
             self._diagnostics.stop()
 
-    def __del__(self) -> None:
+    def __del__(self, getpid: Callable[[], int] = os.getpid) -> None:  # modules may be empty by then
         """The job has let go of the loader. This can interrupt any code, so it leaves the user's objects alone."""
-        recording, path = self._process and self.writer.recording, self.plan.path
-        if not recording or path is None or self._process != os.getpid() or self._closed:
+        if self._process != getpid() or self._closed:
             return
+        recording, path = self.writer.recording, self.plan.path
+        assert recording is not None
+        assert path is not None
         self._closed, remains = True, Abandoned(self.writer, recording)
         try:
             self.plan.close()

@@ -42,7 +42,6 @@ class BucketLog:
         self.small: dict[str, bytes] = {}
         self.journaled: dict[int, Spans] = defaultdict(Spans)
         """By attempt: what the entries hold of its journals, or have held until a finished file did."""
-        self.bytes_sent = 0
         self._bucket, self._lease = bucket, lease
         self._entries: dict[WritersObject, _Summary] = {}
         self._set_by: dict[str, WritersObject] = {}
@@ -86,7 +85,7 @@ class BucketLog:
             found, data, entry, replaced = self._unsure
             self._lease.require()
             self._bucket.put(found.name, data)
-            self._unsure, self.bytes_sent = None, self.bytes_sent + len(data)
+            self._unsure = None
             self._note(found, entry)
             for old in replaced:
                 del self._entries[old]

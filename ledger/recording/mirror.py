@@ -59,9 +59,9 @@ class Mirror:
         """How many uploaded files the job has been told of."""
         self._looked_at = -math.inf
 
-    def publish(self, is_last: bool = False) -> int:
-        """Returns the bytes that it has added to the log, once the bucket has all that the spool had at the call."""
-        log, began, sent_before = self._log, time.monotonic(), self._log.bytes_sent
+    def publish(self, is_last: bool = False) -> None:
+        """Returns once the bucket has all that the spool had at the call."""
+        log, began = self._log, time.monotonic()
         log.settle()
         if log.is_empty or is_last or began - self._looked_at > OPTIONS.lease_seconds / 3:
             newest_log, self._looked_at = log.look(), began
@@ -79,7 +79,6 @@ class Mirror:
             self._bucket.put(MARKER, marker_for(self._spool.run_id))
             self._sent.add(MARKER)
         log.remove_superfluous()
-        return log.bytes_sent - sent_before
 
     def _inherit(self) -> Entry:
         """All that the run has so far. A job's first entry repeats it, so that its log depends on no other."""

@@ -41,7 +41,7 @@ class RecordingOptions:
     """An epoch under both of these shares a file with the next, so that short epochs do not make a file each."""
 
     upload_seconds: float = 1.5
-    """The least time between two uploads to a bucket. Twice this, with `send_seconds`, bounds what is lost with every disk."""
+    """The time between two uploads to a bucket. With `send_seconds`, it bounds what is lost with every disk."""
 
     unsealed_seconds: float = 600.0
     """A run in a bucket seals at least this often, since a reader fetches an object for each upload since then."""

@@ -29,9 +29,6 @@ from ledger.recording.mirror import Mirror
 from ledger.recording.options import OPTIONS, RecordingOptions, use_options
 from ledger.recording.uploaded_files import objects_of
 
-_SMALL_ENTRY_BYTES = 1024
-"""An entry below this size is largely overhead, so a job that records so little uploads half as often."""
-
 
 class Holding(NamedTuple):
     """The run that a job records to, and its lease."""
@@ -162,10 +159,8 @@ class Uploader:
     def _run(self) -> None:
         while not self._over.is_set():
             began, asked, is_closing, failure = time.monotonic(), self._asked, self._is_closing, None
-            interval = OPTIONS.upload_seconds
             try:
-                if self._mirror.publish(is_closing) < _SMALL_ENTRY_BYTES:
-                    interval *= 2
+                self._mirror.publish(is_closing)
                 if is_closing:
                     self._lease.release()
             except Exception as error:
@@ -177,7 +172,7 @@ class Uploader:
                 if self._lease.is_taken_over if failure else is_closing:
                     self._over.set()
                 self._changed.notify_all()
-                pause = interval - (time.monotonic() - began)
+                pause = OPTIONS.upload_seconds - (time.monotonic() - began)
                 self._changed.wait_for(lambda: self._asked > self._tried, pause)
 
 

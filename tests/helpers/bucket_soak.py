@@ -78,7 +78,8 @@ def train(rank, job):
     warnings.filterwarnings("ignore", ".* holds batches that .* lacks")  # the round ends with that `recover`
     warnings.filterwarnings("ignore", "(?s).* Start-up goes on trying")
     warnings.filterwarnings("ignore", ".* was removed by another program")
-    soak.train(rank, job, pause=0 if job.is_last else 0.015)
+    epoch_seconds = 0 if job.is_last else 2.0  # so that no job ends while its kill waits for a put
+    soak.train(rank, job, pause=epoch_seconds * job.batch_size * len(job.nodes) / max(job.size, 100))
 
 
 class BucketTroubles(Troubles):
@@ -229,9 +230,9 @@ class Round:
 def play(server, home, seed, kills):
     """Returns the launches, what stands behind the last, those that had something on a lost disk, and figures."""
     rng, one = random.Random(f"data {seed}"), Round(server, seed)
-    url, size = f"{server.new_bucket()}/run", rng.randint(100, 400)
+    url, size = f"{server.new_bucket()}/run", rng.randint(100, 300)
     keys = tuple(f"first-{number}" for number in range(size)) if seed % 3 == 2 else None
-    job = one.placed(BucketJob(home, size=size, epochs=5, keys=keys, url=url, environment=server.environment))
+    job = one.placed(BucketJob(home, size=size, epochs=7, keys=keys, url=url, environment=server.environment))
     launches = []
     with ExitStack() as stack:
         stack.callback(server.download, url, home / "bucket")  # for whoever looks into a round that fails
