@@ -74,11 +74,13 @@ class _Keys:
         return keys.drop_null()
 
 
-def write_had(history: History | None, since: Position, passes: range, epochs: range, path: Path) -> Survey:
-    """Write the keys that those passes had before `since` to a file, with a section for each pass."""
+def write_had(
+    history: History | None, cut: Cut, passes: range, epochs: range, path: Path, is_within_step: bool = False
+) -> Survey:
+    """Write the keys that those passes had before the cut to a file, with a section for each pass."""
     if history is None:
         return Survey("only the record says which samples it has had, and the state is from another run")
-    cut, lost = Cut(since.step, since.serial, since.batches_skipped), []
+    lost: list[str] = []
     sections, hindrance, has_packs, first_step = [], None, False, cut.step
     with disk("write", path), open(path, "x+b", opener=partial(os.open, mode=shared_files.PRIVATE)) as file:
         for number, epoch in zip(passes, epochs, strict=True):
@@ -93,7 +95,7 @@ def write_had(history: History | None, since: Position, passes: range, epochs: r
             elif again and not keys.has_packs:
                 hindrance = f"{again:,} of its keys came more than once"
     # From the last step that the record has, if it has lost all of these passes.
-    steps = range(max(0, min(first_step, history.steps.stop - 1, cut.step - 1)), cut.step + bool(since.microbatch))
+    steps = range(max(0, min(first_step, history.steps.stop - 1, cut.step - 1)), cut.step + is_within_step)
     lost += map(str, find_gaps(history, steps, cut.serial) if steps else ())
     doubts = [f"The record has a gap, so some samples come again in this epoch: {gap}." for gap in lost[:1]]
     return Survey(hindrance, has_packs, tuple(doubts), tuple(sections))
@@ -106,8 +108,8 @@ def share_had(
     coordinator, run_id = recording.coordinator, recording.directory.run_id
 
     def write(_: Any) -> tuple[str, Survey]:
-        name = uuid.uuid4().hex
-        return name, write_had(history, since, passes, epochs, shared_files.path_of(run_id, name))
+        name, cut = uuid.uuid4().hex, Cut(since.step, since.serial, since.batches_skipped)
+        return name, write_had(history, cut, passes, epochs, shared_files.path_of(run_id, name), bool(since.microbatch))
 
     name, found = coordinator.gather_and_decide("load_state_dict", lambda: None, write)
     path, survey = shared_files.path_of(run_id, name), Survey(*found)

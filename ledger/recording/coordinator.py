@@ -22,7 +22,7 @@ from ledger.recording import messages
 from ledger.recording.helper import Helper
 from ledger.recording.messages import Announce, Collect, Endpoint, Offer
 from ledger.recording.options import OPTIONS
-from ledger.recording.server import LOOPBACK
+from ledger.recording.ports import LOOPBACK
 from ledger.recording.waiting import deadline_seconds, name_ranks, polls, setting
 
 T = TypeVar("T")

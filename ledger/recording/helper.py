@@ -15,22 +15,20 @@ from ledger.errors import LedgerError
 from ledger.recording import messages
 from ledger.recording.messages import Announce, Endpoint, Message
 from ledger.recording.options import OPTIONS
-from ledger.recording.server import LOOPBACK, Settings
+from ledger.recording.ports import LOOPBACK, ports_from
+from ledger.recording.server import Settings
 
 T = TypeVar("T")
 
 _START_SECONDS = 30.0
 _STARTS_TRIED = 8
-_PORTS_TRIED = 16
 
 
 class Helper:
     """Rank 0's handle on its helper. The process starts at the first call, and anew whenever it has died."""
 
     def __init__(self, size: int, loopback_only: bool, first_port: int = 0) -> None:
-        # Each recorded loader has a helper, so a job with several takes the ports that follow.
-        ports = list(range(first_port, min(first_port + _PORTS_TRIED, 65536))) if first_port else [0]
-        self._settings = Settings(uuid.uuid4().hex, size, ports, loopback_only, OPTIONS)
+        self._settings = Settings(uuid.uuid4().hex, size, ports_from(first_port), loopback_only, OPTIONS)
         self.token = self._settings.token
         self.process: subprocess.Popen[bytes] | None = None
         self._lock, self._stopped = threading.RLock(), False

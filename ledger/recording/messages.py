@@ -147,17 +147,17 @@ def send(connection: socket.socket, token: str, message: object, body: bytes = b
 
 
 def receive(connection: socket.socket, token: str, kind: type[T]) -> tuple[T, memoryview]:
-    theirs, head, body = _HEADER.unpack(_read(connection, _HEADER.size))
+    theirs, head, body = _HEADER.unpack(read_exactly(connection, _HEADER.size))
     if theirs != token.encode() or head + body > _LONGEST:
         raise ConnectionError("another program, or another job, is at that port")
-    data = _read(connection, head + body)
+    data = read_exactly(connection, head + body)
     try:
         return msgspec.json.decode(data[:head], type=kind), data[head:]
     except msgspec.MsgspecError as error:
         raise ConnectionError(f"a message cannot be read: {error}") from None
 
 
-def _read(connection: socket.socket, size: int) -> memoryview:
+def read_exactly(connection: socket.socket, size: int) -> memoryview:
     data, done = memoryview(bytearray(size)), 0
     while done < size:
         if not (count := connection.recv_into(data[done:])):

@@ -4,7 +4,6 @@ It imports no torch. It ends when its standard input closes, which happens howev
 starts another, and the processes send again what has no receipt.
 """
 
-import errno
 import os
 import socket
 import sys
@@ -21,8 +20,8 @@ from ledger.recording import messages, shared_files
 from ledger.recording.collector import Collector, trouble_of
 from ledger.recording.messages import Announce, Collect, Download, Message, Offer, Receipt, Report
 from ledger.recording.options import RecordingOptions, use_options
+from ledger.recording.ports import listen
 
-LOOPBACK = "127.0.0.1"
 _SILENCE_SECONDS = 5.0
 _MOST_THREADS = 32
 
@@ -44,7 +43,7 @@ class Server:
     """Answers messages, each on one of a few threads."""
 
     def __init__(self, settings: Settings) -> None:
-        self._settings, self._listener = settings, _listen(settings)
+        self._settings, self._listener = settings, listen(settings.ports, settings.loopback_only)
         self.port: int = self._listener.getsockname()[1]
         self._lock, self._stopped = threading.Lock(), threading.Event()
         self._collector: Collector | None = None
@@ -122,18 +121,6 @@ class Server:
             sealing.join(seconds)
             if not sealing.is_alive():
                 collector.close()
-
-
-def _listen(settings: Settings) -> socket.socket:
-    both = not settings.loopback_only and socket.has_dualstack_ipv6()
-    family, host = socket.AF_INET6 if both else socket.AF_INET, LOOPBACK if settings.loopback_only else ""
-    for port in settings.ports:
-        try:
-            return socket.create_server((host, port), family=family, dualstack_ipv6=both, backlog=4096)
-        except OSError as error:
-            if error.errno not in (errno.EADDRINUSE, errno.EACCES):
-                raise LedgerError(f"Rank 0 cannot listen on a port: {error.strerror}.") from error
-    raise LedgerError(f"Rank 0 found no free port from {settings.ports[0]} on. Set LEDGER_PORT to another.")
 
 
 def _tell_rank_0(line: str) -> None:

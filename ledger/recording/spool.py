@@ -160,9 +160,10 @@ def never_started(spool: Path) -> bool:
 
 def earlier_spools(spool: Path) -> list[Path]:
     """The spools that ended jobs of the same run have left on this node. Those that never started are removed."""
-    found = []
+    found, generation = [], spool.name.partition("-")[0]  # it comes again if a job has published nothing
     for name in list_folder(spool.parent):
-        if name < spool.name and (lock := try_lock(spool.parent / name)) is not None:
+        is_earlier = name != spool.name and name.partition("-")[0] <= generation
+        if is_earlier and (lock := try_lock(spool.parent / name)) is not None:
             lock.release()
             if never_started(spool.parent / name):
                 remove(spool.parent / name)

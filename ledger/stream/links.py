@@ -4,7 +4,6 @@ They go to the address at which the ranks reach rank 0's helper. A gloo group wo
 maps to loopback, and ending one waits for the collectives that other ranks have yet to join.
 """
 
-import errno
 import os
 import socket
 import struct
@@ -17,13 +16,12 @@ from ledger.errors import LedgerError
 from ledger.recording import messages
 from ledger.recording.coordinator import Coordinator
 from ledger.recording.messages import Endpoint
-from ledger.recording.server import LOOPBACK
+from ledger.recording.ports import LOOPBACK, listen, ports_from
 from ledger.recording.waiting import name_ranks, setting
 
 _LENGTH = struct.Struct("<Q")
 _WORTH_A_COPY = 1 << 16
 """Up to this size, joining a message to its length is quicker than sending the two apart."""
-_PORTS_TRIED = 16
 _GREETING_SECONDS, _POLL_SECONDS = 5.0, 0.05
 _REMEDY = (
     "On rank 0, set LEDGER_PORT to the first of 16 ports that the firewall admits, and allow an open file for each "
@@ -58,16 +56,8 @@ class Link:
 
     def receive(self) -> memoryview:
         with self._whole_or_closed():
-            (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
-            return self._read(length)
-
-    def _read(self, size: int) -> memoryview:
-        data, done = memoryview(bytearray(size)), 0
-        while done < size:
-            if not (count := self._connection.recv_into(data[done:])):
-                raise ConnectionError("a rank has ended, closed its loader or given up waiting")
-            done += count
-        return data
+            (length,) = _LENGTH.unpack(messages.read_exactly(self._connection, _LENGTH.size))
+            return messages.read_exactly(self._connection, length)
 
     @contextmanager
     def _whole_or_closed(self) -> Iterator[None]:
@@ -112,7 +102,7 @@ def link_ranks(coordinator: Coordinator) -> list[Link]:
         on_failure.callback(links.clear)
         listeners: list[_Listener] = []
 
-        def listen(hosts: list[str]) -> int:
+        def open_port(hosts: list[str]) -> int:
             listeners.append(_Listener(token, coordinator.size, set(hosts) == {LOOPBACK}, links))
             stack.callback(listeners[0].close)
             return listeners[0].port
@@ -125,7 +115,7 @@ def link_ranks(coordinator: Coordinator) -> list[Link]:
                 return f"port {port} at {host}: {error.strerror or error}"
             return None
 
-        port = coordinator.gather_and_decide("start-up", lambda: host, listen)
+        port = coordinator.gather_and_decide("start-up", lambda: host, open_port)
         coordinator.gather_and_decide("start-up", connect, lambda failures: listeners[0].confirm(failures))
         on_failure.pop_all()
     for link in links.values():
@@ -147,7 +137,7 @@ class _Listener:
 
     def __init__(self, token: str, size: int, loopback_only: bool, links: dict[int, Link]) -> None:
         self._token, self._size, self._links = token, size, links
-        self._socket = _listen(loopback_only)
+        self._socket = listen(ports_from(int(setting("LEDGER_PORT", 0, 65535))), loopback_only)
         self._socket.settimeout(_POLL_SECONDS)
         self.port: int = self._socket.getsockname()[1]
         self._is_wanted = True
@@ -186,17 +176,3 @@ class _Listener:
     def close(self) -> None:
         self._is_wanted = False
         self._thread.shutdown()
-
-
-def _listen(loopback_only: bool) -> socket.socket:
-    """Where the helper would: a firewall that is set up for that admits this too."""
-    first = int(setting("LEDGER_PORT", 0, 65535))
-    both = not loopback_only and socket.has_dualstack_ipv6()
-    family, host = socket.AF_INET6 if both else socket.AF_INET, LOOPBACK if loopback_only else ""
-    for port in range(first, min(first + _PORTS_TRIED, 65536)) if first else [0]:
-        try:
-            return socket.create_server((host, port), family=family, dualstack_ipv6=both, backlog=4096)
-        except OSError as error:
-            if error.errno not in (errno.EADDRINUSE, errno.EACCES):
-                raise LedgerError(f"Rank 0 cannot listen on a port: {error.strerror}. {_REMEDY}") from error
-    raise LedgerError(f"Rank 0 found no free port from {first} on. Set LEDGER_PORT to another.")

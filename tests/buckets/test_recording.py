@@ -377,6 +377,16 @@ def test_start_up_gives_up_at_its_deadline(store, url, monkeypatch):
         train(url, 1)
 
 
+def test_the_spool_of_a_job_that_published_nothing_is_removed_whatever_its_id(url, tmp_path):
+    with ledger.record(plain(), url, local=True) as loader:
+        spool = upload_of(loader).spool
+    for own_id in "0" * 16, "f" * 16:  # each has the generation that the next job gets
+        (left := spool.with_name(f"000001-{own_id}")).mkdir(parents=True)
+        (left / "starting").touch()
+    train(url, 1)
+    assert not os.listdir(tmp_path / "spool")
+
+
 def test_the_spool_is_private(url, tmp_path, monkeypatch, request):
     monkeypatch.delenv("LEDGER_SPOOL")
     monkeypatch.setenv("TMPDIR", str(tmp_path))

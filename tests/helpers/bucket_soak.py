@@ -120,6 +120,8 @@ class BucketTroubles(Troubles):
         return self._outage("hangs")
 
     def _kill_uploader(self):
+        if soak.mark(self._job, "close").exists() and self.made["uploaders killed"]:
+            return "uploaders spared"  # `close` gives up, with a warning, if each is killed as it starts
         os.kill(helpers_of(self._pids[0], UPLOADER)[0], signal.SIGKILL)
         return "uploaders killed"
 

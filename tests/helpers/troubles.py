@@ -74,8 +74,8 @@ class Proxy:
                     one.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
                 left = self.cut()
                 for source, sink in (near, far), (far, near):
-                    header = messages._read(source, messages._HEADER.size)
-                    data = bytes(header) + messages._read(source, sum(messages._HEADER.unpack(header)[1:]))
+                    header = messages.read_exactly(source, messages._HEADER.size)
+                    data = bytes(header) + messages.read_exactly(source, sum(messages._HEADER.unpack(header)[1:]))
                     sink.sendall(data[:left])
                     if left is not None and (left := left - len(data)) < 0:
                         self.resets += 1

@@ -13,7 +13,7 @@ import ledger
 from ledger.buckets.urls import url_in
 from ledger.train import backlog
 from ledger.train.bucket_checkpoints import checkpoints_of
-from tests.helpers.stores import KEY, SECRET
+from tests.helpers.stores import KEY, SECRET, only_on
 from tests.helpers.trainer_jobs import SMALL, Gate, Ranks, history, train, wait_for
 from tests.helpers.troubles import helpers_of
 
@@ -54,6 +54,22 @@ def test_a_run_that_loses_every_disk_resumes_and_replays_with_the_same_bits(stor
     assert (tmp_path / ".hydra/overrides.yaml").exists()
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()]
     assert not list(tmp_path.rglob("s3:*"))
+
+
+@only_on("s3")
+def test_a_launch_discards_the_parts_that_a_killed_job_has_sent(store, url, tmp_path):
+    s3, place = store.s3, url_in(url)
+    for name in "checkpoints/step-00000005-attempt-000000.pt", "the user's own":
+        s3.create_multipart_upload(Bucket=place.host, Key=f"{place.prefix}/{name}")
+    ledger.record(DataLoader(range(4)), url, local=True).close()
+    files = checkpoints_of(place)
+    files.begin(SimpleNamespace(checkpoint=SimpleNamespace(keep=None), to_yaml=str), None, 0)
+    with store.outage():
+        files.save({"step": 1, "model": {}, "optimizer": {}, "data": {}, "settings": {}}, None)
+        assert [path.stat().st_mode & 0o777 for path in (tmp_path / "spool").iterdir()] == [0o700]
+    assert files.finish(lambda: False) is None
+    still_open = s3.list_multipart_uploads(Bucket=place.host)["Uploads"]
+    assert [upload["Key"] for upload in still_open] == [f"{place.prefix}/the user's own"]
 
 
 def test_checkpoints_outlast_an_outage_and_a_paused_job_cannot_change_them(store, url, monkeypatch, capsys):
