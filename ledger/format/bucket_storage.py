@@ -34,7 +34,11 @@ def may_pass(error: Exception) -> bool:
 def for_each(request: Callable[[str], T], names: Iterable[str]) -> list[T]:
     """Make a request for each name, several at a time. The first that fails ends it."""
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE, "ledger-request") as pool:
-        return list(pool.map(request, names))
+        try:
+            answers = pool.map(request, wanted := list(names))
+        except RuntimeError:  # Python starts no pool's threads once the main thread has ended
+            answers = map(request, wanted)
+        return list(answers)
 
 
 class BucketStorage:

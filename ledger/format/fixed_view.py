@@ -126,9 +126,12 @@ def read_entries(source: Source, wanted: Iterable[WritersObject]) -> dict[Writer
     return {by_name[name]: entries.decode(data, source.locate(name)) for name, data in fetched if data is not None}
 
 
-def by_log(source: Source) -> FixedView | None:
-    """The run as its newest writer has it. None if there is no writer, or if the run has gone on in a folder since."""
-    if (contents := _read_newest_log(source)) is None:
+def by_log(source: Source, must_be_whole: bool = True) -> FixedView | None:
+    """The run as its newest writer has it. None if there is no writer, or if the run has gone on in a folder since.
+
+    Without `must_be_whole`, it is what is left of a log from which entries were removed. A job goes on from that.
+    """
+    if (contents := _read_newest_log(source, must_be_whole)) is None:
         return None
     sizes = dict.fromkeys(filter(is_own_object, contents.objects), 0)
     view = FixedView(
@@ -137,7 +140,7 @@ def by_log(source: Source) -> FixedView | None:
     return view if newest_attempt(view.list("attempts")) >= newest_attempt(source.list("attempts")) else None
 
 
-def _read_newest_log(source: Source) -> Contents | None:
+def _read_newest_log(source: Source, must_be_whole: bool) -> Contents | None:
     """A live writer removes entries that a newer one replaces. So if one is missing, the log is listed again."""
     fetched: dict[WritersObject, Entry] = {}
     earlier = None
@@ -148,29 +151,33 @@ def _read_newest_log(source: Source) -> Contents | None:
             if log[0].kind == HEAD:
                 return named_by_head(log[0].name, source.read, source.locate)
             fetched |= read_entries(source, (found for found in log if found not in fetched))
-            return _contents(log, fetched, source)
+            if _is_whole(log, fetched):
+                return _contents([fetched[found] for found in log])
         earlier = log
+    if not must_be_whole and log[0].kind != HEAD:
+        return _contents([fetched[found] for found in log if found in fetched])
     raise LedgerError(
         f"{source.locate(WRITERS)} lacks an object that its newest one needs. If this is a copy, copy that folder "
         f"again, once the job has ended. Otherwise: {RESTORE}"
     )
 
 
-def _contents(log: list[WritersObject], fetched: dict[WritersObject, Entry], source: Source) -> Contents:
-    """What the entries say together. It raises `FileNotFoundError` unless they are a whole log."""
+def _is_whole(log: list[WritersObject], fetched: dict[WritersObject, Entry]) -> bool:
     if not fetched.keys() >= set(log):
-        raise FileNotFoundError
+        return False
     numbers = {found.number for found in log}
     needs = (fetched[found].needs for found in log if found.number == log[-1].number)
-    if not any(all(numbers.issuperset(range(first, last + 1)) for first, last in ranges) for ranges in needs):
-        raise FileNotFoundError
-    in_order = [fetched[found] for found in log]
-    objects = sorted({name for entry in in_order for name in entry.objects})
-    small = {name: data for entry in in_order for name, data in entry.small.items()}
+    return any(all(numbers.issuperset(range(first, last + 1)) for first, last in ranges) for ranges in needs)
+
+
+def _contents(log: list[Entry]) -> Contents | None:
+    """What the entries say together, or None if they name no run."""
+    objects = sorted({name for entry in log for name in entry.objects})
+    small = {name: data for entry in log for name, data in entry.small.items()}
     small[MANIFEST] = "".join(f"\n{name}" for name in objects if not name.startswith(COLUMN_FOLDERS)).encode()
     if (run_id := _RUN_ID.search(small.get(MARKER, b""))) is None:
-        raise writers.damaged(source.locate(WRITERS), ValueError(f"it has no {MARKER}"))
-    stretches = (stretch for entry in in_order for stretch in entry.stretches)
+        return None
+    stretches = (stretch for entry in log for stretch in entry.stretches)
     return Contents(objects, small, list(entries.as_segments(stretches, run_id[0].decode())))
 
 
@@ -178,14 +185,14 @@ def newest_attempt(names: Iterable[str]) -> int:
     return max((int(match[1]) for match in map(_ATTEMPT.fullmatch, names) if match), default=-1)
 
 
-def in_bucket(source: BucketStorage) -> FixedView | None:
+def in_bucket(source: BucketStorage, must_be_whole: bool = True) -> FixedView | None:
     """The run in a bucket, or None. One that was copied there from a folder has no log, so it is listed."""
-    if (view := by_log(source)) is not None:
+    if (view := by_log(source, must_be_whole)) is not None:
         return view
     if MARKER not in source.list(""):  # anything may be there, and much of it
         return None
     sizes = {name: listed.size for name, listed in source.listing("", recursive=True).items()}
-    if writers.newest_log(writers.objects_among(sizes)) and (view := by_log(source)) is not None:
+    if writers.newest_log(writers.objects_among(sizes)) and (view := by_log(source, must_be_whole)) is not None:
         return view  # a job has begun the run just now
     segments = {name: match[1] for name in sizes if (match := _SEGMENT.fullmatch(name))}
     chunks = [Chunk(segment, 0, source.read(name) or b"") for name, segment in segments.items()]

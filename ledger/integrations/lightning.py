@@ -280,13 +280,21 @@ class LedgerCallback(Callback):
             driver.end_epoch()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._intake.stop()
+        self._stop()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._stop()
+        for driver in self._drivers() if progress.ends_process(trainer) else ():
+            driver.loader.close()
+
+    def _drivers(self) -> list[FrameworkDriver]:
+        return [*(self._training.drivers if self._training else {}).values(), *self._validation.values()]
+
+    def _stop(self) -> None:
+        """Lightning ends a plain loader's workers here. A trainer is freed only by the garbage collector."""
         self._intake.stop()
-        if progress.ends_process(trainer):
-            for driver in *(self._training.drivers if self._training else {}).values(), *self._validation.values():
-                driver.loader.close()
+        for driver in self._drivers():
+            driver.stop_workers()
 
 
 def _batch_loss(trainer: Trainer, returned: Any) -> Any:

@@ -12,12 +12,13 @@ from ledger.format.attempts import KeyOf
 from ledger.format.directory import PathLike, RunDirectory
 from ledger.loader import checkpoint, plain_draws, registry
 from ledger.loader.api import record, record_with, stream_of
-from ledger.loader.loader import LedgerLoader, users_of
+from ledger.loader.loader import LedgerLoader, fetcher_of, users_of
 from ledger.loader.mixin import session_of
 from ledger.loader.passes import Mode
 from ledger.loader.plan import Start
 from ledger.loader.session import Standing
 from ledger.loader.shards import grouped
+from ledger.loader.stream_plan import StreamPlan
 from ledger.order.batches import Shard
 from ledger.order.dealing import Dealing, Ordering
 from ledger.order.position import Phase, Position
@@ -97,6 +98,25 @@ class Upcoming(NamedTuple):
     ends_epoch: bool
 
 
+class _PlainDraws:
+    """Takes from the global generators what the plain loader would. A session holds this, so it holds no loader."""
+
+    def __init__(self) -> None:
+        self._has_drawn = False
+
+    def for_whole_pass(self, loader: LedgerLoader[Any]) -> None:
+        session = session_of(loader)
+        if session.plan.draws_as_plain(start := session.coming_start()):
+            self.for_pass(loader, start.epoch)
+
+    def for_pass(self, loader: LedgerLoader[Any], epoch: int) -> bool:
+        plain_draws.draw_for_workers(loader, not (self._has_drawn or epoch))
+        orderings, self._has_drawn = session_of(loader).plan.orderings, True
+        if orderings.coming.own_draws:
+            orderings.amend(generators=plain_draws.draw_for_sampler(users_of(loader).sampler, epoch))
+        return bool(orderings.coming.generators)
+
+
 class FrameworkDriver:
     """Drives a loader for a framework, which reads ahead and has counters of its own.
 
@@ -121,7 +141,7 @@ class FrameworkDriver:
         self.loader: LedgerLoader[Any] = loader
         self._session = session = session_of(loader)
         self._tracker, self._plan = session.tracker, session.plan
-        self._has_drawn = False
+        self._draws = _PlainDraws()
 
     def attach(self, any_thread: bool = False) -> None:
         """Take the loader over, so that its batches count only at `commit`.
@@ -150,6 +170,12 @@ class FrameworkDriver:
         if self._plan.path is not None:
             registry.unreserve(self._plan.path, self._session)
 
+    def stop_workers(self) -> None:
+        """End the persistent workers, where the framework would end the plain loader's."""
+        fetcher_of(self.loader).drop_workers()
+        if isinstance(self._plan, StreamPlan):
+            self._plan.stream.drop_workers()
+
     def lend(self, is_lent: bool) -> None:
         """While the framework has its iterator, another one gives a hook an unrecorded look and disturbs nothing."""
         self._session.is_lent = is_lent
@@ -173,19 +199,11 @@ class FrameworkDriver:
 
     def draw_as_plain(self) -> None:
         """From now on, an iterator over a whole epoch takes from the global generators what the plain one would."""
-        self._session.on_iter = self._draw_for_whole_pass
-
-    def _draw_for_whole_pass(self) -> None:
-        if self._plan.draws_as_plain(start := self._session.coming_start()):
-            self.draw(start.epoch)
+        self._session.on_iter = self._draws.for_whole_pass
 
     def draw(self, epoch: int) -> bool:
         """Draw for a pass of that epoch now. Returns whether its order depends on the global generators."""
-        plain_draws.draw_for_workers(self.loader, not (self._has_drawn or epoch))
-        orderings, self._has_drawn = self._plan.orderings, True
-        if orderings.coming.own_draws:
-            orderings.amend(generators=plain_draws.draw_for_sampler(users_of(self.loader).sampler, epoch))
-        return bool(orderings.coming.generators)
+        return self._draws.for_pass(self.loader, epoch)
 
     def agree_on_draws(self, from_rank_0: Callable[[dict[str, str]], dict[str, str]]) -> None:
         """Let all ranks shuffle from rank 0's generators, since their own can differ and their order must not.

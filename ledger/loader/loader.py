@@ -77,7 +77,7 @@ class LedgerLoader(LoaderMixin, DataLoader[T]):
 
     def _new_iterator(self, after: Pass | None, is_forever: bool = False) -> LoaderIterator:
         if self._session.on_iter is not None:
-            self._session.on_iter()
+            self._session.on_iter(self)
         warn_of_wrapper(self._session)
         return LoaderIterator(self, self._session, self._fetcher, self._thread, after)
 
@@ -156,10 +156,14 @@ def attach(
     session.on_new_dataset.append(fetcher.drop_workers)  # each has a copy of the earlier one
 
 
+def fetcher_of(loader: LedgerLoader[Any]) -> Fetcher:
+    return loader._fetcher  # noqa: SLF001
+
+
 def key_finder_of(loader: LedgerLoader[Any]) -> KeyFinder | None:
-    return loader._fetcher.key_finder  # noqa: SLF001
+    return fetcher_of(loader).key_finder
 
 
 def users_of(loader: LedgerLoader[T]) -> UsersLoader:
     """The user's own loader, which `loader` was made from."""
-    return loader._fetcher.users  # noqa: SLF001
+    return fetcher_of(loader).users

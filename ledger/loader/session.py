@@ -64,7 +64,7 @@ class Session:
         self._made_under = next((rule for rule in registry.stand_by_rules if rule()), None)
         self.is_lent = False
         """Whether a framework has its iterator for the epoch, so that any other is a look at the data."""
-        self.on_iter: Callable[[], None] | None = None
+        self.on_iter: Callable[[Any], None] | None = None
         self._diagnostics = Diagnostics(plan, self.writer)
         requests = EpochRequests(None)
         if plan.sampler is not None:

@@ -52,7 +52,7 @@ class History:
     """
 
     def __init__(self, snapshot: Snapshot, attempt: int | None = None) -> None:
-        self.snapshot = snapshot
+        self.snapshot, self._warns = snapshot, True
         self._asked = None if attempt is None else check_int("attempt", attempt)
         self.index = Index(snapshot.directory)
         self._peeks: dict[int, pa.Table] = {}
@@ -65,6 +65,12 @@ class History:
                 f"{self.path} has no attempt {attempt}; its attempts are {known}. "
                 "Leave the attempt out to get the newest."
             )
+
+    def without_warnings(self) -> "History":
+        """The same history, for a caller that names a damaged attempt by itself."""
+        quiet = History(self.snapshot, self._asked)
+        quiet._warns = False
+        return quiet
 
     @property
     def path(self) -> Location:
@@ -94,7 +100,8 @@ class History:
             except Damaged as error:
                 if cut is None:
                     raise
-                warn(f"This answer is from an incomplete record, which lacks the steps before {cut.step}: {error}")
+                if self._warns:
+                    warn(f"This answer is from an incomplete record, which lacks the steps before {cut.step}: {error}")
                 break
             cut = found[-1].attempt.parent
             number = cut.attempt if cut else None

@@ -9,7 +9,7 @@ from ledger.reading.history import History
 
 
 def verify(history: History) -> list[str]:
-    snapshot = history.snapshot
+    snapshot, history = history.snapshot, history.without_warnings()
     checks = (
         damage.damaged_attempts(snapshot),
         damage.damaged_finished_files(snapshot),

@@ -11,6 +11,7 @@ from ledger.format.entries import Entry, Stretch
 from ledger.format.fixed_view import read_entries
 from ledger.format.journals import Spans
 from ledger.format.segments import HEADER_SIZE
+from ledger.format.storage import MARKER
 from ledger.format.writers import ENTRY, WRITERS, WritersObject
 from ledger.recording.lease import Lease
 
@@ -55,7 +56,7 @@ class BucketLog:
         return not self._entries
 
     def look(self) -> list[WritersObject]:
-        """Take in the entries that an earlier uploader of this job has sent. Returns the newest log in the bucket."""
+        """Take in the entries that an earlier uploader of this job has sent. Returns all writers' objects."""
         self.settle()
         objects, own = writers.objects_among(self._bucket.list(WRITERS)), self._lease.writer
         self._lease.check_among(objects)
@@ -65,9 +66,12 @@ class BucketLog:
         ]
         for found, entry in read_entries(self._bucket, unknown).items():
             self._note(found, entry)
+        if lost := sorted(self._entries.keys() - objects):  # another program has removed them
+            self._replace(lost)
+            self._bucket.put(MARKER, self.small[MARKER])
         if self._entries:  # the first has all that the earlier writers had
             self._superfluous |= {found.name for found in objects if found.writer < own}
-        return writers.newest_log(objects)
+        return objects
 
     def append(
         self, objects: list[str], small: dict[str, bytes], stretches: list[Stretch], replaced: list[WritersObject]
@@ -121,6 +125,11 @@ class BucketLog:
             if sizes[found] <= 2 * self._size_of(files) + _TINY_BYTES:
                 replaced.append(found)
                 files |= summaries[found].files
+        self._replace(replaced)
+
+    def _replace(self, replaced: list[WritersObject]) -> None:
+        """Append an entry with all that those have but their frames."""
+        files = {name for found in replaced for name in self._entries[found].files}
         small = {name: self.small[name] for name in sorted(files & self.small.keys())}
         self.append(sorted(files & self.objects), small, [], replaced)
 
@@ -130,7 +139,7 @@ class BucketLog:
     def remove_superfluous(self) -> None:
         def remove(name: str) -> None:
             self._bucket.delete(name)
-            self._superfluous.remove(name)
+            self._superfluous.discard(name)
 
         for_each(remove, sorted(self._superfluous))
 

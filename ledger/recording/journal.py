@@ -155,6 +155,13 @@ class Journal:
         for segment, path in segments_in(self.directory.journal):
             self.files.append(SegmentFile(segment, path, path.stat().st_size, complete=True))
 
+    def discard(self) -> None:
+        """Forget the open segment, so that it is not written again."""
+        file, self._file = self._file, None
+        if file is not None:
+            self.files.remove(file)
+            file.close()
+
     def begin(self, attempt: int, attempt_id: str) -> None:
         """Start the stream of another attempt."""
         self.close()

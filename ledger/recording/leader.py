@@ -44,6 +44,7 @@ class Leader(Sender):
         self._slowest: tuple[int, int] | None = None
         self._silences = 0
         self._is_waiting = False
+        self.seals_at_end = True
 
     @property
     def _interval(self) -> float:
@@ -141,7 +142,8 @@ class Leader(Sender):
         self._stopped = True
         self._helper.stop()
         self._stop()
-        self._seal_the_rest(is_whole=patient or not self._open_ranks())
+        if self.seals_at_end:
+            self._seal_the_rest(is_whole=patient or not self._open_ranks())
         if (late := self._open_ranks()) and not is_stuck:
             return (
                 f"Rank 0 has sealed what it was sent, and {name_ranks(late)} did not close the loader "

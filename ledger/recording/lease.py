@@ -5,6 +5,7 @@ then renews that claim until the bucket has all of its record, and removes it. T
 the nodes' clocks need not agree.
 """
 
+import itertools
 import math
 import random
 import threading
@@ -30,7 +31,7 @@ class _Survey:
 
     def __init__(self, bucket: BucketStorage, writer: Writer) -> None:
         listing = bucket.listing(WRITERS)
-        self.others = [found for found in writers.objects_among(listing) if found.writer.id != writer.id]
+        self.others = [found for found in writers.objects_among(listing) if found.writer.id[:-4] != writer.id[:-4]]
         own = listing.get(writer.object(CLAIM))
         self.has_claim, now = own is not None, own.modified if own else -math.inf
         # A job of release 0.2.0 renews its head instead.
@@ -53,20 +54,26 @@ class Lease:
     @classmethod
     def take(cls, bucket: BucketStorage, own_id: str) -> "Lease":
         """This waits for a dead job's lease to run out, and for an ended job's uploader to send what it has left. If
-        the holder is still training, it refuses within seconds."""
+        the holder is still training, it refuses within seconds.
+
+        The last four digits of `own_id` count the tries. So no rival takes those for a holder's renewals, and GCS does
+        not refuse them as too many changes of one object.
+        """
         began, renewals = time.monotonic(), defaultdict[Writer, set[float]](set)
+        tries = itertools.count()
         while True:
             generations = [found.writer.generation for found in writers.objects_among(bucket.list(WRITERS))]
-            lease, tried_at = cls(bucket, Writer(max(generations, default=-1) + 1, own_id)), time.monotonic()
+            writer = Writer(max(generations, default=-1) + 1, f"{own_id[:-4]}{next(tries) % 0x10000:04x}")
+            lease, tried_at = cls(bucket, writer), time.monotonic()
             try:
-                bucket.put(lease.writer.object(CLAIM), b"")
-                survey = _Survey(bucket, lease.writer)
+                bucket.put(writer.object(CLAIM), b"")
+                survey = _Survey(bucket, writer)
             except BaseException:
                 lease.release()
                 raise
             # After an outage, a claim that has run out may be that of an uploader which is about to come back.
             may_come_back = survey.has_stale_claim and tried_at - began < OPTIONS.lease_seconds / 3
-            is_newest = all(found.writer.generation < lease.writer.generation for found in survey.others)
+            is_newest = all(found.writer.generation < writer.generation for found in survey.others)
             if survey.has_claim and is_newest and not survey.fresh and not may_come_back:
                 lease._held_at = lease._surveyed_at = tried_at
                 return lease

@@ -29,7 +29,7 @@ from ledger.format.segments import HEADER_SIZE, ID_DIGITS, read_segment, segment
 from ledger.format.spooled_storage import UPLOADED, SpooledStorage
 from ledger.format.storage import MARKER, LocalStorage
 from ledger.format.tables import BATCHES, PEEKS, TABLES
-from ledger.format.writers import WritersObject
+from ledger.format.writers import ENTRY, WritersObject, newest_log
 from ledger.recording.bucket_log import BucketLog, FrameRange
 from ledger.recording.lease import Lease
 from ledger.recording.open_segments import OpenSegment, OpenSegments
@@ -55,6 +55,8 @@ class Mirror:
         """The objects that this process has put, whether or not an entry names them yet."""
         self._left_over: set[str] = set()
         """The finished files that the last round could not publish."""
+        self._earlier_log: list[WritersObject] | None = None
+        """That of the job before, until this job's own has taken its place."""
         self._noted = -1
         """How many uploaded files the job has been told of."""
         self._looked_at = -math.inf
@@ -64,12 +66,13 @@ class Mirror:
         log, began = self._log, time.monotonic()
         log.settle()
         if log.is_empty or is_last or began - self._looked_at > OPTIONS.lease_seconds / 3:
-            newest_log, self._looked_at = log.look(), began
-        if not log.is_empty:
-            read = self._add(Entry([], {}, [], []))
-        else:
-            read = self._add(self._inherit(), newest_log)
-            log.look()
+            objects, self._looked_at = log.look(), began
+        if log.is_empty:
+            self._earlier_log = newest_log(objects)
+        read = self._add(self._inherit() if log.is_empty else Entry([], {}, [], []))
+        if self._earlier_log is not None:
+            self._add_late_frames(self._earlier_log)
+            self._earlier_log = None
         for found in read:  # a write that was under way at its removal has ended by now
             found.is_read_to_end = began - found.removed_at > OPTIONS.upload_seconds
         if not is_last:  # the spool of a job that has ended may be removed for good
@@ -82,7 +85,7 @@ class Mirror:
 
     def _inherit(self) -> Entry:
         """All that the run has so far. A job's first entry repeats it, so that its log depends on no other."""
-        small, view = {MARKER: marker_for(self._spool.run_id)}, fixed_view.in_bucket(self._bucket)
+        small, view = {MARKER: marker_for(self._spool.run_id)}, fixed_view.in_bucket(self._bucket, must_be_whole=False)
         if view is None or (run := RunDirectory.find_in(view, view.scratch)) is None:
             return Entry([], small, [], [])
         objects, stretches, reader = objects_of(run), [], JournalReader(run)
@@ -97,8 +100,8 @@ class Mirror:
                 stretches.append(Stretch(segment.attempt, attempt_id, segment.process, found))
         return Entry(objects, small, stretches, [])
 
-    def _add(self, inherited: Entry, earlier_log: list[WritersObject] | None = None) -> list[OpenSegment]:
-        """Publish what is new, and what is `inherited` from `earlier_log`. Returns the segments that it has read."""
+    def _add(self, inherited: Entry) -> list[OpenSegment]:
+        """Publish what is new, together with what is `inherited`. Returns the segments that it has read."""
         log = self._log
         small = log.small | inherited.small
         self._files.become(log.objects | set(inherited.objects))
@@ -108,16 +111,30 @@ class Mirror:
         small |= self._read_attempts(small)
         small |= self._upload_finished_files(waiting, newest_attempt(small))
         stretches, read = self._new_frames(inherited.stretches, small)
-        small |= self._read_attempts(small)
+        small |= self._read_attempts(small)  # a load gives an attempt its parent just before its first frames
         columns = set(files_in(self._spool, COLUMN_FOLDERS)) - self._files.names
         self._files.become(self._files.names | {name for name in columns if self._upload(name) is not None})
         objects = sorted(self._files.names - log.objects)
         changed = {name: data for name, data in small.items() if log.small.get(name) != data}
-        if log.is_empty and log.look() != earlier_log:
+        if log.is_empty and newest_log(log.look()) != self._earlier_log:
             raise LedgerError(f"An earlier job is still writing to {self._bucket.url}.") from Unavailable()
         if objects or changed or stretches:
             log.append(objects, changed, stretches, [])
         return read
+
+    def _add_late_frames(self, earlier_log: list[WritersObject]) -> None:
+        """Take over the frames of a put by the job before that has arrived just ahead of this job's first entry."""
+        earlier_writers, small = {found.writer for found in earlier_log}, self._log.small
+        late = [found for found in self._log.look() if found.writer in earlier_writers and found.kind == ENTRY]
+        entries = fixed_view.read_entries(self._bucket, set(late) - set(earlier_log)).values()
+        stretches = [
+            stretch
+            for entry in entries
+            for stretch in entry.stretches
+            if stretch.attempt_id == attempt_id_in(small.get(attempt_file(stretch.attempt), b""))
+        ]
+        if stretches:
+            self._log.append([], {}, stretches, [])
 
     def _read_small(self, pattern: re.Pattern[str]) -> dict[str, bytes]:
         """Those files of the spool's `attempts/`. One that was read before its removal still counts."""

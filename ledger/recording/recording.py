@@ -313,6 +313,9 @@ class Recording:
             return
         gather, end = self._gather, time.monotonic() + seconds
         try:
+            if self._is_given_up() and isinstance(gather, Leader):
+                self.journal.discard()
+                gather.seals_at_end = False
             self.journal.close()
             undone = gather.finish(seconds, patient and not quietly)
         finally:
@@ -329,6 +332,11 @@ class Recording:
             if not quietly:
                 raise LedgerError(str(gather.drift))
             warn_from_thread(str(gather.drift))
+
+    def _is_given_up(self) -> bool:
+        with suppress(LedgerError):  # sealing then says what is wrong with the disk
+            return self._restorer is not None and self._restorer.is_given_up()
+        return False
 
     def _release(self) -> None:
         self._gather = None

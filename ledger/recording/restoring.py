@@ -52,19 +52,27 @@ class Restorer:
         write_attempt(self._directory, attempt)
         self._own[attempt.number], self._columns = attempt, columns
 
+    def is_given_up(self) -> bool:
+        """Whether the user has removed the run's directory, or has begun another run in its place."""
+        return self._is_replaced() or not (self._directory.named or self._directory.storage.exists(""))
+
+    def _is_replaced(self) -> bool:
+        with suppress(Damaged):
+            found = RunDirectory.find_in(self._directory.storage, self._directory.path)
+            return found is not None and found.run_id != self._directory.run_id
+        return False
+
     def restore(self) -> None:
         directory, storage = self._directory, self._directory.storage
+        if self._is_replaced():
+            return
         if not storage.exists(LOCK):
             with disk("write to", directory.path):
                 directory.make_folder(directory.path)
             self.lock.release()
             if (lock := try_lock(directory.path)) is None:
-                return  # another job has begun a run there
+                return  # another job is starting there
             self.lock = lock
-        with suppress(Damaged):
-            if (found := RunDirectory.find_in(storage, directory.path)) and found.run_id != directory.run_id:
-                return
-        directory.mark()
         lost = [attempt for number, attempt in self._own.items() if not storage.exists(attempt_file(number))]
         for name, values in self._columns.items() if lost else ():
             write_column(directory, name, values)
@@ -73,3 +81,4 @@ class Restorer:
             write_attempt(directory, attempt)
         if lost and not directory.named:
             nodes.take_over(directory)
+        directory.mark()

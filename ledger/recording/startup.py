@@ -14,6 +14,7 @@ import torch
 from ledger.errors import LedgerError
 from ledger.format.attempts import attempt_numbers
 from ledger.format.segments import segments_in
+from ledger.format.storage import MARKER
 from ledger.order.adapters import Probe
 from ledger.order.batches import Shard
 from ledger.recording.restoring import find_run
@@ -37,7 +38,9 @@ _WHY = {
 
 def describe_process(path: Path, shard: Shard, settings: dict[str, Any]) -> dict[str, Any]:
     directory = find_run(path)
-    journaled = [segment.attempt for segment, _ in segments_in(directory.journal)] if directory else []
+    # A directory that has lost its ledger.json, or that has rank 0's own journal, is what is left of the run itself.
+    segments = [segment for segment, _ in segments_in(path / "journal")] if (path / MARKER).exists() else []
+    journaled = {one.attempt for one in segments} - {one.attempt for one in segments if not one.process}
     device = f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_initialized() else "cpu"  # type: ignore[no-untyped-call]
     return {
         "settings": {**settings, "world size": shard.world_size},
@@ -116,7 +119,7 @@ def best_informed(offers: Offers) -> int:
     for process, offer in enumerate(offers):
         if offer["run_id"] not in (None, run_id):
             holds = f"run {offer['run_id']}, and another rank's holds run {run_id}"
-        elif offer["journaled"] > max(offers[best]["attempt"], offers[0]["journaled"]):
+        elif offer["journaled"] > offers[best]["attempt"]:
             holds = f"a journal of attempt {offer['journaled']}, which no rank's directory describes"
         else:
             continue

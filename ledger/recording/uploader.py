@@ -94,7 +94,7 @@ class Uploader:
 
     def _fill_spool(self, lease: Lease) -> Holding:
         try:
-            view = fixed_view.in_bucket(self._bucket)
+            view = fixed_view.in_bucket(self._bucket, must_be_whole=False)
             found = None if view is None else RunDirectory.find_in(view, self._root)
             if found is None and self._bucket.list("attempts"):
                 raise LedgerError(

@@ -7,9 +7,9 @@ maps to loopback, and ending one waits for the collectives that other ranks have
 import os
 import socket
 import struct
+import threading
 import weakref
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 
 from ledger.errors import LedgerError
@@ -141,8 +141,9 @@ class _Listener:
         self._socket.settimeout(_POLL_SECONDS)
         self.port: int = self._socket.getsockname()[1]
         self._is_wanted = True
-        self._thread = ThreadPoolExecutor(1, "ledger-listener")
-        self._admitting = self._thread.submit(self._admit_all)
+        self._failure: OSError | None = None
+        self._thread = threading.Thread(target=self._admit_all, name="ledger-listener", daemon=True)
+        self._thread.start()
 
     def _admit_all(self) -> None:
         with self._socket:
@@ -150,9 +151,9 @@ class _Listener:
                 while self._is_wanted and len(self._links) < self._size - 1:
                     with suppress(TimeoutError, ConnectionError):  # nobody has come yet, or it was no rank of this job
                         self._admit(self._socket.accept()[0])
-            except OSError:
+            except OSError as error:
                 self._links.clear()  # rank 0 may be out of descriptors, and needs one to tell the others
-                raise
+                self._failure = error.with_traceback(None)
 
     def _admit(self, connection: socket.socket) -> None:
         link = Link(connection)
@@ -165,7 +166,7 @@ class _Listener:
     def confirm(self, failures: list[str | None]) -> None:
         """Raise unless all have connected. `failures` has each rank's word on that."""
         self.close()
-        if isinstance(error := self._admitting.exception(), OSError):
+        if (error := self._failure) is not None:
             raise LedgerError(f"Rank 0 cannot take the connections for this stream: {error.strerror}. {_REMEDY}")
         if failed := [rank for rank, failure in enumerate(failures) if failure]:
             raise LedgerError(
@@ -175,4 +176,4 @@ class _Listener:
 
     def close(self) -> None:
         self._is_wanted = False
-        self._thread.shutdown()
+        self._thread.join()

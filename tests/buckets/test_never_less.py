@@ -21,7 +21,7 @@ from tests.helpers.fault_jobs import wait_until
 from tests.helpers.loops import told
 from tests.helpers.ranks import Ranks
 from tests.helpers.stores import hurry
-from tests.helpers.troubles import helpers_of, is_running
+from tests.helpers.troubles import freeze, helpers_of, is_running, signal_all
 from tests.helpers.watching import Watcher
 
 UPLOADER = b"ledger.buckets.remote"
@@ -196,3 +196,46 @@ def test_a_copy_that_lacks_an_entry_is_refused(store, url, tmp_path):
     sorted(copy.glob("writers/*.entry"))[1].unlink()
     with pytest.raises(ledger.LedgerError, match="lacks an object"):
         ledger.open(copy)
+
+
+@pytest.mark.parametrize("notices", [False, True], ids=["killed first", "the uploader notices"])
+def test_a_run_that_is_deleted_from_the_bucket_in_mid_job_does_not_block_the_next_launch(
+    store, url, run, tmp_path, monkeypatch, notices
+):
+    def entries():
+        return [name for name in store.names(url) if name.endswith(".entry")]
+
+    with Job(store, url, tmp_path, lease_seconds=1.0 if notices else 1000.0) as job:
+        job.train(5)
+        wait_until(lambda: len(ledger.open(url).metrics()) == 5)
+        for name in store.names(url):
+            store.delete(f"{url}/{name}")
+        state = job.train(5)
+        wait_until(lambda: "ledger.json" in store.names(url) if notices else entries())
+        signal_all(freeze(job.processes[0].pid), signal.SIGKILL)
+    monkeypatch.setattr(OPTIONS, "lease_seconds", 1.0)
+    with told():
+        assert train(url, 5, state)[0] == train(run, 15)[0][10:]
+        assert ledger.open(url).batches()["step"].to_pylist()[-5:] == list(range(10, 15))
+    assert len(ledger.open(url).attempts) == 1 + notices
+
+
+def test_a_put_of_the_job_before_that_arrives_with_the_first_entry_is_kept(store, url, run, tmp_path, monkeypatch):
+    with Job(store, url, tmp_path, lease_seconds=1000.0) as job:
+        for steps in 5, 6:
+            state = job.train(5 if steps == 5 else 1)
+            wait_until(lambda: len(ledger.open(url).metrics()) == steps)  # noqa: B023
+            if steps == 5:
+                earlier = store.names(url)
+        signal_all(freeze(job.processes[0].pid), signal.SIGKILL)
+    late = store.download(url, tmp_path / "late")
+    for name in store.names(url):
+        (late / name).unlink() if name in earlier else store.delete(f"{url}/{name}")
+    monkeypatch.setattr(OPTIONS, "lease_seconds", 1.0)
+    with ThreadPoolExecutor(1) as pool, store.holding(".entry") as is_held:
+        relaunch = pool.submit(train, url, 4, state)
+        wait_until(is_held)
+        store.upload(late, url)
+        assert len(ledger.open(url).metrics()) == 6
+    relaunch.result()
+    assert answers(url) == unbroken(run, 10)

@@ -5,6 +5,8 @@ import json
 import os
 import shutil
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from functools import partial
@@ -399,3 +401,10 @@ def test_the_spool_is_private(url, tmp_path, monkeypatch, request):
             assert [path.stat().st_mode & 0o777 for path in root.iterdir()] == [0o700]
         monkeypatch.setenv("LEDGER_SPOOL", str(tmp_path / "chosen"))
     assert default.stat().st_mode & 0o777 == 0o700
+
+
+def test_a_run_opens_after_the_main_thread_has_ended(url):
+    train(url, 3)
+    program = f"import atexit, ledger; ledger.open({url!r}); atexit.register(lambda: print(ledger.open({url!r}).steps))"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60)
+    assert (done.stdout, done.stderr) == ("range(0, 3)\n", "")

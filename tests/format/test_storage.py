@@ -91,6 +91,7 @@ def test_a_run_in_memory_reads_like_the_one_on_disk(on_disk, in_memory):
 def test_sealing_in_memory_writes_the_same_files_and_removes_drafts(on_disk, in_memory):
     for folder in "", "batches/":
         in_memory.storage.put(f"{folder}.ledger-{'0' * 32}.tmp", b"half a file")
+    in_memory.mark()
     sealed = seal_leftovers(in_memory)
     assert sealed.batches
     assert sealed == recover(on_disk)

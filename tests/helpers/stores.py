@@ -6,6 +6,7 @@ it is the server at that address on loopback, which must know `KEY` and `SECRET`
 
 import base64
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -65,7 +66,7 @@ class Server:
         (self.folder / "to refuse").touch()
         command = [sys.executable, "-m", "tests.helpers.store_front", self._folder.name]
         self._process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=Path(__file__).parents[2]
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=Path(__file__).parents[2], process_group=0
         )
         ports = map(int, self._process.stdout.readline().split())
         self.endpoint, self._back_door = (f"http://127.0.0.1:{port}" for port in ports)
@@ -73,7 +74,8 @@ class Server:
         self._client = cache(self._new_client)
 
     def close(self):
-        self._process.communicate(timeout=30)
+        os.killpg(self._process.pid, signal.SIGKILL)  # with Azurite
+        self._process.communicate()
         self._folder.cleanup()
 
     def _new_client(self, bucket):

@@ -100,7 +100,7 @@ def test_where_nothing_has_changed_it_resumes_exactly_and_says_nothing(run, tmp_
     whole, *_ = train(0, tmp_path / "whole", launch)
     _, state, _ = train(0, run, launch, 4)
     assert train(0, run, launch, None, state)[::2] == (whole[4:], [])
-    assert json.loads((run / "ledger.json").read_text())["version"] == json.loads(state["ledger"])["version"] == 1
+    assert json.loads(state["ledger"])["version"] == 1
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ NEEDED_BY = {
     "metrics": lambda run: run.spikes(),
     "skips": lambda run: run.coverage(),
     "keys": lambda run: run.samples(),
-    "attempts": lambda run: run.batches(),
+    "attempts": lambda run: list(run.attempts),
 }
 
 

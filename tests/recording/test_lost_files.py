@@ -10,10 +10,12 @@ import pytest
 from torch.utils.data import DataLoader
 
 import ledger
+from ledger.format.documents import VERSION
 from ledger.recording.options import OPTIONS
 from tests.helpers import fault_jobs, streams
 from tests.helpers.fault_jobs import Job, crash, die, finish, recorded, steps, together
 from tests.helpers.loops import told
+from tests.released import jobs
 
 KEYS = [f"{index}.png" for index in range(100)]
 
@@ -110,9 +112,21 @@ def test_a_run_that_is_removed_in_mid_job(tmp_path, nodes, dies_at):
         assert recorded(third.run, step=range(since, 99)) == [row for row in third.expected() if row["step"] >= since]
 
 
-def test_a_run_that_is_removed_after_the_last_batch_stays_away_while_the_loader_is_idle(run):
-    with told(), ledger.record(DataLoader(range(8), 4), run, local=True) as loader:
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_a_run_that_is_removed_after_the_last_batch_stays_away(run, is_replaced):
+    with ledger.record(DataLoader(range(8), 4), run, local=True) as loader:
         list(loader)
         shutil.rmtree(run)
-        time.sleep(1.2)
-        assert not run.exists()
+        time.sleep(0.7)
+        if is_replaced:
+            crash(other := Job(run.parent, nodes=(0,)), 3)
+            other.run.rename(run)
+        files = fault_jobs.files_in(run)
+    assert (run.exists(), fault_jobs.files_in(run)) == (is_replaced, files)
+
+
+def test_a_launch_marks_an_older_run_with_the_present_version(run):
+    shutil.copytree(jobs.HERE / "0.1.0" / "run", run)
+    before = json.loads((run / "ledger.json").read_text())
+    ledger.record(DataLoader(range(8), 4), run, local=True).close()
+    assert (before["version"], json.loads((run / "ledger.json").read_text())) == (1, before | {"version": VERSION})

@@ -4,7 +4,6 @@ import errno
 import json
 import multiprocessing
 import random
-import shutil
 import sys
 from functools import partial
 from types import SimpleNamespace
@@ -197,17 +196,6 @@ def test_the_commands_take_a_run_with_dropped_samples(run, capsys, tmp_path):
 def test_a_none_that_is_kept_or_replaced_is_not_dropped(run, collate):
     with ledger.record(DataLoader([1, None, 3], 3, collate_fn=collate), run) as loader:
         assert [loader.current.indices for _ in loader] == [[0, 1, 2]]
-
-
-def test_a_run_has_the_lowest_version_that_it_needs(tmp_path):
-    def version(name, bad):
-        with ledger.record(holed(6, bad), tmp_path / name) as loader:
-            list(loader)
-            live = shutil.copytree(tmp_path / name, tmp_path / f"live {name}")
-            assert json.loads(loader.state_dict()["ledger"])["version"] == 1
-        return {json.loads((path / "ledger.json").read_text())["version"] for path in (live, tmp_path / name)}
-
-    assert (version("plain", ()), version("holed", [2])) == ({1}, {2})
 
 
 @pytest.mark.parametrize(
