@@ -27,10 +27,11 @@ EARLIER_ATTEMPTS = "attempts/earlier.json"
 """In a folder, copies of the older attempts' files. They spare a reader a request for each, once it is in a bucket."""
 _ATTEMPT = re.compile(r"(?:attempts/)?([0-9]{6,})\.json")
 _SMALL = re.compile(r"ledger\.json|manifest\.txt|attempts/[0-9]{6,}(\.reach)?\.json|peeks/[\w-]+\.arrow")
-_OWN_OBJECT = re.compile(r"(batches|metrics|skips|peeks|details|bookmarks|keys|excluded)/[\w-]+\.arrow")
+# The tables are named here again, since the helper imports this module and must start without pyarrow.
+_TABLE_FOLDERS, COLUMN_FOLDERS = ("batches", "metrics", "skips", "peeks", "details", "bookmarks"), ("keys", "excluded")
+_OWN_OBJECT = re.compile(rf"({'|'.join(_TABLE_FOLDERS + COLUMN_FOLDERS)})/[\w-]+\.arrow")
 _SEGMENT = re.compile(r"journal/(?:gathered/)?([\w-]+\.journal)")
 _RUN_ID = re.compile(rb"[0-9a-f]{32}")
-COLUMN_FOLDERS = "keys", "excluded"
 _KEPT_BYTES = 64 << 20
 
 Source = BucketStorage | LocalStorage
@@ -204,7 +205,7 @@ def settle_copy(run: Path) -> None:
     local = LocalStorage(run)
     if (view := by_log(local)) is not None:
         view.unpack(run)
-        for folder in "batches", "metrics", "skips", "peeks", "details", "bookmarks":
+        for folder in _TABLE_FOLDERS:
             for name in {f"{folder}/{file}" for file in local.list(folder)} - view.sizes.keys():
                 if is_own_object(name):  # that of a job which had lost its lease
                     with disk("set aside", run / name):

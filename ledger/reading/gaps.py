@@ -4,12 +4,13 @@
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
-from ledger.errors import LedgerError, warn
+from ledger.errors import Damaged, LedgerError, warn
 from ledger.format.attempts import Attempt
 from ledger.format.tables import BATCHES, SKIPS
 from ledger.reading.flat import group_starts
@@ -120,7 +121,12 @@ def _starts_step(history: History, serial: int, batch: int) -> bool:
 
 def _reach(history: History, attempt: Attempt) -> int:
     """The step before which no batch may be missing, even while the job is running."""
-    noted = history.snapshot.reach(attempt.number)
+    snapshot = history.snapshot
+    noted = snapshot.reach(attempt.number)
+    for later in (number for number in snapshot.numbers if number > attempt.number):
+        with suppress(Damaged):  # a state that was resumed from proves its steps, even if nothing was trained after it
+            if (parent := snapshot.attempt(later).parent) is not None and parent.attempt == attempt.number:
+                noted = max(noted, parent.step)
     return noted if attempt.notes_loading else max(noted, history.steps.stop - _LAST_STEPS)
 
 

@@ -39,6 +39,15 @@ def test_a_lost_tail_is_named(run, tmp_path, accumulate, kept):
     assert [message for message in said if "gap" in message] == [expected] * (kept < SAVED)
 
 
+def test_verify_names_a_lost_tail_once_a_state_has_proven_it(run, tmp_path):
+    state = crashed(tmp_path / "live", run, 1, 6)
+    assert ledger.open(run).verify() == []
+    with told():
+        JOB.run(run, state, stop=0)
+    (problem,) = ledger.open(run).verify()
+    assert problem.startswith("There is a gap: rank 0 has no record of steps 6 to 7.")
+
+
 def test_a_lost_start_is_named(run):
     state = JOB.run(run, JOB.run(run, stop=3)[1][-1], stop=3)[1][-1]
     for path in [*run.glob("*/*-a0-*"), run / "manifest.txt"]:
