@@ -11,7 +11,7 @@ from ledger.buckets.urls import Url
 from ledger.errors import LedgerError
 from ledger.format import finished
 from ledger.format.attempts import attempt_numbers, read_attempt, write_attempt
-from ledger.format.directory import MARKER, Location, PathLike, RunDirectory, absolute
+from ledger.format.directory import Location, PathLike, RunDirectory, absolute
 from ledger.format.finished import FinishedFile, OpenFile
 from ledger.format.fixed_view import settle_copy
 from ledger.format.journals import JournalReader
@@ -23,6 +23,7 @@ from ledger.format.tables import BATCHES, TABLES, Table
 from ledger.recording import spool
 from ledger.recording.lock import take_lock
 from ledger.recording.nodes import is_copy
+from ledger.recording.restoring import find_run
 from ledger.recording.sealing import Sealed, Sealer, seal_leftovers
 from ledger.recording.waiting import deadline_seconds
 
@@ -52,8 +53,6 @@ def _recover_in_bucket(url: Url, others: list[Location]) -> Sealed:
     upload = spool.Upload(url, must_exist=True)
     try:
         directory = RunDirectory(upload.spool, upload.holding.run_id, upload.storage, url)
-        for earlier in spool.earlier_spools(upload.spool):
-            _restore_marker(directory, earlier)
         sealed = _take_in(directory, *_find_others(directory, others))
         taken = take_earlier_spools(directory, sealed)
         upload.publish(deadline_seconds())
@@ -66,19 +65,12 @@ def _recover_in_bucket(url: Url, others: list[Location]) -> Sealed:
     return sealed
 
 
-def _restore_marker(directory: RunDirectory, earlier: Path) -> None:
-    """Write an earlier spool's `ledger.json` again, if a cleaner of temporary files has removed it."""
-    if not (earlier / MARKER).exists() and spool.holds_batches(earlier):
-        RunDirectory.create(earlier, directory.run_id)
-
-
 def take_earlier_spools(directory: RunDirectory, sealed: Sealed) -> list[Path]:
     """Add what earlier jobs on this node could not upload. Returns the spools that can go, once that is uploaded."""
     taken = []
     for earlier in spool.earlier_spools(directory.path):
         try:
-            _restore_marker(directory, earlier)
-            if (earlier / MARKER).exists():
+            if find_run(earlier) is not None:
                 _take_in(directory, *_find_others(directory, [earlier]), sealed)
             taken.append(earlier)
         except LedgerError as error:
@@ -95,7 +87,7 @@ def _find_others(
     for given in others:
         if isinstance(given, Path) and directory.named is not None and spool.never_started(given):
             continue
-        other = RunDirectory.open(given) if isinstance(given, Url) else RunDirectory.find(given)
+        other = RunDirectory.open(given) if isinstance(given, Url) else find_run(given)
         if other and isinstance(directory.storage, SpooledStorage) and other.storage.exists(UPLOADED):
             other = replace(other, storage=SpooledStorage(other.path, directory.storage.bucket))
         if (folder := journal_folder(other.path if other else Path(str(given)))) is None:

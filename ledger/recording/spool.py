@@ -134,10 +134,6 @@ def _recover_command(run: Location, spool: Path) -> str:
     return f"`ledger recover {run.for_shell if isinstance(run, Url) else run} {shlex.quote(str(spool))}`"
 
 
-def holds_batches(spool: Path) -> bool:
-    return bool(_segments(spool) or _unsent_files(spool))
-
-
 def _segments(spool: Path) -> list[Path]:
     return [path for folder in ("journal", "journal/gathered") for _, path in segments_in(spool / folder)]
 

@@ -181,6 +181,7 @@ def test_an_outage_that_outlasts_the_job(store, url, run, tmp_path, monkeypatch,
     assert f"`ledger recover {url} {upload.spool}`" in said[-1]
     if remedy == "recover":
         moved = shutil.move(upload.spool, tmp_path / "from the node")
+        (moved / "ledger.json").unlink()  # a cleaner of temporary files takes the oldest first
         with pytest.raises(SystemExit) as ended:
             main(["recover", url, str(moved)])
         assert not ended.value.code

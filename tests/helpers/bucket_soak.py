@@ -224,7 +224,7 @@ class Round:
         """Returns whether those nodes had anything left."""
         self.wait_for_survivors()
         spools = [path.parent for node in nodes for path in job.directory(node).glob("*/*/*")]
-        spools = [spool for spool in sorted(set(spools)) if journals_in(spool) or any(spool.rglob("*.arrow"))]
+        spools = [spool for spool in sorted(set(spools)) if journals_in(spool) or any(spool.glob("*/*-a*.arrow"))]
         assert not spools or not job.attempts() or recover(job.url, spools).problems == []
         return bool(spools)
 
