@@ -28,6 +28,10 @@ class Spans:
                 return end
         return offset
 
+    def after(self, process: int, offset: int) -> list[tuple[int, int]]:
+        """The ranges that reach past `offset`."""
+        return [span for span in self.by_process.get(process, ()) if span[1] > offset]
+
     def covers(self, process: int, start: int, end: int) -> bool:
         return self.reach(process, start) >= end
 

@@ -117,10 +117,12 @@ class Sealer:
             process = segment.process
             start = spans[BATCHES].reach(process, segment.start)
             content = self._reader.read(segment, path, start)
-            # Past `start`, a table can be ahead only if a crash came between two files of one sealing.
-            sealed_to = {table.kind: spans[table].reach(process, start) for table in TABLES}
+            # A table can hold frames past `start`: if a crash came between two files of one sealing, or if a later
+            # part of this segment has come by way of a bucket's log.
+            ahead = {table.kind: spans[table].after(process, start) for table in TABLES}
             for offset, payload in content.frames:
-                if offset >= sealed_to.get(payload[0], content.end):
+                held = ahead.get(payload[0])
+                if held is not None and not (held and any(first <= offset < end for first, end in held)):
                     payloads[payload[0]].append(payload)
             for table in TABLES:
                 spans[table].add(process, segment.start, content.end)

@@ -1,13 +1,17 @@
 """The entries of a bucket's log give back the very frames that went in."""
 
+import shutil
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.data import DataLoader
 
 import ledger
 from ledger.format import entries, frames
 from ledger.format.entries import Entry, Stretch
-from ledger.format.segments import HEADER_SIZE
+from ledger.format.segments import HEADER_SIZE, segments_in
+from ledger.recording.recovery import recover
 
 RUN_ID, ATTEMPT_ID = "a" * 32, "b" * 16
 WORDS = st.lists(st.binary(min_size=8, max_size=8), min_size=1, max_size=5).map(b"".join)
@@ -43,3 +47,20 @@ def test_a_damaged_entry_is_named(data):
     for damaged in sound[:at], sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :]:
         with pytest.raises(ledger.LedgerError, match="here is damaged"):
             entries.decode(damaged, "here")
+
+
+@pytest.mark.parametrize("first", [1, 2, 5])
+def test_frames_that_came_by_a_log_are_not_sealed_again_from_their_own_segment(run, tmp_path, first):
+    with ledger.record(DataLoader(range(40), 4), tmp_path / "live") as loader:
+        assert len(list(loader)) == 10
+        shutil.copytree(tmp_path / "live", run)
+    node = shutil.move(run / "journal", tmp_path / "journal")
+    ((_, journal),), opened = segments_in(node), ledger.open(run)
+    later = frames.parse(journal.read_bytes()).frames[1 + first : -2]
+    (chunk,) = entries.as_segments(
+        [Stretch(0, opened._history.snapshot.attempt(0).id, 0, later)], opened._history.snapshot.directory.run_id
+    )
+    (run / "journal").mkdir()
+    (run / "journal" / chunk.segment).write_bytes(chunk.data)
+    assert recover(run, [node]).batches == 10
+    assert (ledger.open(run).batches()["step"].to_pylist(), ledger.open(run).verify()) == (list(range(10)), [])

@@ -238,7 +238,7 @@ def play(server, home, seed, kills):
     launches = []
     with ExitStack() as stack:
         stack.callback(server.download, url, home / "bucket")  # for whoever looks into a round that fails
-        reader = stack.enter_context(Watcher(server, url, pause=0.1))
+        reader = stack.enter_context(Watcher(server, url, pause=0.2))
         for _ in range(kills):
             one.kill(job)
             launches.append((job, job.attempts()))

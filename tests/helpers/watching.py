@@ -8,8 +8,11 @@ from ledger.format.tables import BATCHES, METRICS
 from ledger.reading.history import open_history
 
 
-def rows_by_rank(url):
-    """For each table, attempt and rank, the serial and the content of every row. None if there is no run yet."""
+def rows_by_rank(url, read_before):
+    """For each table, attempt and rank, the serial and the content of every row. None if there is no run yet.
+
+    `read_before` keeps the rows of finished files, whose names have their checksums.
+    """
     try:
         snapshot = open_history(url).snapshot
     except ledger.LedgerError as error:
@@ -21,8 +24,11 @@ def rows_by_rank(url):
     for attempt in snapshot.numbers:
         first = snapshot.attempt(attempt).first_serial
         for table, content in (BATCHES, "indices"), (METRICS, "value"):
-            for row in snapshot.rows(table, attempt).select(["rank", "serial", content]).to_pylist():
-                found[table.name, attempt, row["rank"]].append((row["serial"] - first, row[content]))
+            for task in snapshot.tasks(table, attempt, columns=["rank", "serial", content]):
+                if task.file is None or task.file not in read_before:
+                    read_before[task.file] = [row for piece in task.read() for row in piece.to_pylist()]
+                for row in read_before[task.file]:
+                    found[table.name, attempt, row["rank"]].append((row["serial"] - first, row[content]))
     return {place: sorted(rows) for place, rows in found.items()}
 
 
@@ -34,7 +40,7 @@ class Watcher(threading.Thread):
 
     def __init__(self, store, url, pause=0.02):
         super().__init__()
-        self.url, self._pause = store.past_outages(url), pause
+        self.url, self._pause, self._read = store.past_outages(url), pause, {}
         self.views, self.last, self._failure, self._over = 0, None, None, threading.Event()
 
     def __enter__(self):
@@ -57,7 +63,7 @@ class Watcher(threading.Thread):
             self._failure = error
 
     def look(self):
-        view, earlier = rows_by_rank(self.url), self.last
+        view, earlier = rows_by_rank(self.url, self._read), self.last
         assert view is not None or earlier is None, "the run is gone"
         for place, rows in (view or {}).items():
             serials = [serial for serial, _ in rows]
