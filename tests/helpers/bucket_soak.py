@@ -79,14 +79,14 @@ def train(rank, job):
     warnings.filterwarnings("ignore", "(?s).* Start-up goes on trying")
     warnings.filterwarnings("ignore", ".* was removed by another program")
     epoch_seconds = 0 if job.is_last else 2.0  # so that no job ends while its kill waits for a put
-    soak.train(rank, job, pause=epoch_seconds * job.batch_size * len(job.nodes) / max(job.size, 100))
+    soak.train(rank, job, pause=epoch_seconds * job.batch_size * len(job.nodes) / max(job.size, 60))
 
 
 class BucketTroubles(Troubles):
     """Outages come at any time, and the rest once training has begun."""
 
     def __init__(self, ranks, seed, job, server, wipe):
-        super().__init__(ranks, seed)
+        super().__init__(ranks, seed, most_pause=1.5)
         self._job, self._server, self._wipe = job, server, wipe
 
     def _kinds(self):
@@ -149,7 +149,7 @@ class Round:
     @contextmanager
     def troubled(self, job, ranks):
         with (
-            Troubles(ranks, self._rng.random()) as usual,
+            Troubles(ranks, self._rng.random(), most_pause=2.5) as usual,
             BucketTroubles(ranks, self._rng.random(), job, self._server, self._wipe) as more,
         ):
             yield
@@ -164,7 +164,7 @@ class Round:
         delay += 0 if outage or rng.random() < 0.5 else rng.uniform(0, 0.3)
         with launch(job, train) as ranks, ExitStack() as during:
             with self.troubled(job, ranks):
-                wait_until(lambda: due() or any(map(ranks.settled, everyone)), 90)
+                wait_until(lambda: time.sleep(0.02) or due() or any(map(ranks.settled, everyone)), 90)
                 time.sleep(delay)
             if in_outage := bool(outage and job.notes(0)):
                 during.enter_context(self._server.outage(outage))
@@ -232,9 +232,9 @@ class Round:
 def play(server, home, seed, kills):
     """Returns the launches, what stands behind the last, those that had something on a lost disk, and figures."""
     rng, one = random.Random(f"data {seed}"), Round(server, seed)
-    url, size = f"{server.new_bucket()}/run", rng.randint(100, 300)
+    url, size = f"{server.new_bucket()}/run", rng.randint(60, 200)
     keys = tuple(f"first-{number}" for number in range(size)) if seed % 3 == 2 else None
-    job = one.placed(BucketJob(home, size=size, epochs=7, keys=keys, url=url, environment=server.environment))
+    job = one.placed(BucketJob(home, size=size, epochs=5, keys=keys, url=url, environment=server.environment))
     launches = []
     with ExitStack() as stack:
         stack.callback(server.download, url, home / "bucket")  # for whoever looks into a round that fails

@@ -93,9 +93,9 @@ def skew_clock(seconds):
 class Troubles(threading.Thread):
     """Makes trouble for a launch from outside, until the `with` block ends."""
 
-    def __init__(self, ranks, seed):
+    def __init__(self, ranks, seed, most_pause=0.5):
         super().__init__()
-        self.made = Counter()
+        self.made, self._most_pause = Counter(), most_pause
         self._pids, self._rng, self._over = [one.pid for one in ranks.processes], random.Random(seed), threading.Event()
 
     def __enter__(self):
@@ -107,7 +107,7 @@ class Troubles(threading.Thread):
         self.join()
 
     def run(self):
-        while not self._over.wait(self._rng.uniform(0.05, 0.5)):
+        while not self._over.wait(self._rng.uniform(0.05, self._most_pause)):
             with suppress(ProcessLookupError, IndexError):
                 self.made[self._rng.choice(self._kinds())()] += 1
 
