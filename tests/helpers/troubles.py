@@ -1,5 +1,6 @@
 """What befalls a healthy job: connections that are reset, ranks that pause, a helper that cannot write or is killed."""
 
+import glob
 import os
 import random
 import resource
@@ -18,7 +19,7 @@ from ledger.recording import messages
 def helpers_of(pid, module=b"ledger.recording.server"):
     """The helper processes that this one has started."""
     found = []
-    for children in Path(f"/proc/{pid}/task").glob("*/children"):
+    for children in map(Path, glob.glob(f"/proc/{pid}/task/*/children")):  # unlike Path.glob, it outlives the process
         with suppress(OSError):
             pids = map(int, children.read_text().split())
             found += [one for one in pids if module in Path(f"/proc/{one}/cmdline").read_bytes()]
