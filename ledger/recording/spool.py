@@ -138,6 +138,13 @@ def _segments(spool: Path) -> list[Path]:
     return [path for folder in ("journal", "journal/gathered") for _, path in segments_in(spool / folder)]
 
 
+def _sendable_segments(spool: Path) -> list[Path]:
+    """Those that follow what the bucket has. Rank 0's own, and its copies, may follow files that it never sent."""
+    if not _unsent_files(spool):
+        return _segments(spool)
+    return [path for segment, path in segments_in(spool / "journal") if segment.process]
+
+
 def _unsent_files(spool: Path) -> set[str]:
     names = {f"{table.name}/{name}" for table in TABLES for name in list_folder(spool / table.name)}
     return {name for name in names if name.endswith(".arrow")} - read_uploaded(spool)
@@ -175,7 +182,7 @@ def take_journals(directory: RunDirectory) -> None:
         other = RunDirectory(earlier, directory.run_id, LocalStorage(earlier))
         try:
             is_known = known.issuperset(read_attempt(other, number).id for number in attempt_numbers(other.storage))
-            for path in _segments(earlier) if is_known else ():
+            for path in _sendable_segments(earlier) if is_known else ():
                 directory.make_folder(directory.journal)
                 os.replace(path, directory.journal / path.name)
         except (OSError, LedgerError):

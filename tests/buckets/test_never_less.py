@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import nullcontext
 
 import pytest
+from torch.utils.data import DataLoader, DistributedSampler
 
 import ledger
 from ledger.buckets.urls import url_in
@@ -16,10 +17,11 @@ from ledger.format.bucket_storage import BucketStorage
 from ledger.format.writers import Writer
 from ledger.recording.lease import Lease
 from ledger.recording.options import OPTIONS
+from ledger.recording.recovery import recover
 from tests.buckets.test_recording import KEYS, answers, in_many_files, plain, take, train, upload_of
 from tests.helpers.fault_jobs import wait_until
-from tests.helpers.loops import told
-from tests.helpers.ranks import Ranks
+from tests.helpers.loops import Noisy, told
+from tests.helpers.ranks import Ranks, run_ranks
 from tests.helpers.stores import hurry
 from tests.helpers.troubles import freeze, helpers_of, is_running, signal_all
 from tests.helpers.watching import Watcher
@@ -169,6 +171,35 @@ def test_a_spool_that_is_removed_under_a_live_job_loses_nothing(store, url, run,
         loader.load_state_dict(loader.state_dict())
         take(loader, 5)
     assert answers(url) == unbroken(run, 90)
+
+
+def on_two_nodes(rank, url, environment, spools):
+    os.environ |= environment | {"LEDGER_SPOOL": str(spools[rank])}
+    hurry(lease_seconds=1.0)
+    with (
+        told() as said,
+        ledger.record(DataLoader(Noisy(), 4, sampler=DistributedSampler(Noisy())), url, seed=1) as loader,
+    ):
+        take(loader, 2)
+    return said
+
+
+def test_a_node_that_was_rank_0_sends_no_journal_that_follows_its_unsent_files(store, url, tmp_path, monkeypatch):
+    with Watcher(store, url) as reader:
+        with Job(store, url, tmp_path, **SMALL_FILES) as job:
+            job.train(3)
+            wait_until(lambda: reader.count("metrics") == 3)
+            os.kill(job.uploader(), signal.SIGSTOP)
+            job.train(40)
+            wait_until(lambda: not list(job.spools.glob("*/*/journal/a0-p0-00000000000[0-4]???.journal")))
+            job.train(2)
+            signal_all(freeze(job.processes[0].pid), signal.SIGKILL)
+        said = run_ranks(2, on_two_nodes, url, store.environment, [tmp_path / "new node", job.spools])
+        assert any("ledger recover" in message for message in said[1])
+        views = reader.views
+        wait_until(lambda: reader.count() and reader.views > views + 1)
+        recover(url, list(job.spools.glob("*/000000-*")))
+    assert len(ledger.open(url, attempt=0).batches()) == 45
 
 
 def test_a_lease_that_ran_out_gives_way_to_a_job_that_is_starting(url, monkeypatch):
