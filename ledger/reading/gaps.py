@@ -106,7 +106,7 @@ def find_gaps(history: History, steps: range | None = None, serials: int = 0) ->
     if (expected or 0) < serials:
         lack_all(last_step + has_ended, steps.stop - 1)
     elif last_step < last_wanted and played is None:
-        lack_all(last_step + 1, last_wanted)
+        lack_all(last_step + has_ended, last_wanted)
     for gap in growing.values():
         gap.at_end = gap.first_step >= newest.first_step and gap.last_step >= history.steps.stop - 1
         gap.is_recent = gap.at_end and gap.first_step >= reach

@@ -39,13 +39,14 @@ def test_a_lost_tail_is_named(run, tmp_path, accumulate, kept):
     assert [message for message in said if "gap" in message] == [expected] * (kept < SAVED)
 
 
-def test_verify_names_a_lost_tail_once_a_state_has_proven_it(run, tmp_path):
-    state = crashed(tmp_path / "live", run, 1, 6)
+@pytest.mark.parametrize(("accumulate", "kept", "steps"), [(1, 6, "6 to 7"), (2, 3, "1 to 3")])
+def test_verify_names_a_lost_tail_once_a_state_has_proven_it(run, tmp_path, accumulate, kept, steps):
+    state = crashed(tmp_path / "live", run, accumulate, kept)
     assert ledger.open(run).verify() == []
     with told():
-        JOB.run(run, state, stop=0)
+        JOB.run(run, state, stop=0, accumulate=accumulate)
     (problem,) = ledger.open(run).verify()
-    assert problem.startswith("There is a gap: rank 0 has no record of steps 6 to 7.")
+    assert problem.startswith(f"There is a gap: rank 0 has no record of steps {steps}.")
 
 
 def test_a_lost_start_is_named(run):
