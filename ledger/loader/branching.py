@@ -107,8 +107,9 @@ class Branching:
         if (origin := state.origin) is not None:
             attempt = origin.attempt if recording.knows(origin.run_id, origin.attempt, origin.attempt_id) else None
             parent = Parent(origin.run_id, attempt, saved.step, saved.serial, saved.batches_skipped)
+        needs_record = offers[0]["recent"] or resumption.excluded is not None  # opening it lists every file
         try:
-            warnings = self._compare(resumption, offers, self.history_of(state))
+            warnings = self._compare(resumption, offers, self.history_of(state) if needs_record else None)
         except Damaged:  # the record only checks a resume, so its loss does not stop one
             warnings = self._compare(resumption, offers, None)
         start = resumption.position
