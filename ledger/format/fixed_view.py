@@ -14,7 +14,7 @@ from typing import NoReturn
 
 import msgspec
 
-from ledger.errors import LedgerError, disk
+from ledger.errors import Damaged, LedgerError, disk
 from ledger.format import entries, writers
 from ledger.format.bucket_storage import BucketStorage, for_each
 from ledger.format.entries import Entry
@@ -121,16 +121,18 @@ class FixedView:
 
 
 def read_entries(source: Source, wanted: Iterable[WritersObject]) -> dict[WritersObject, Entry]:
-    """Those of the entries that are still there."""
-    by_name = {found.name: found for found in wanted}
-    fetched = zip(by_name, for_each(source.read, by_name), strict=True)
-    return {by_name[name]: entries.decode(data, source.locate(name)) for name, data in fetched if data is not None}
+    """Those of the entries that are still there, and sound."""
+    by_name, sound = {found.name: found for found in wanted}, {}
+    for name, data in zip(by_name, for_each(source.read, by_name), strict=True):
+        with suppress(Damaged):
+            sound[by_name[name]] = entries.decode(data or b"", name)
+    return sound
 
 
 def by_log(source: Source, must_be_whole: bool = True) -> FixedView | None:
     """The run as its newest writer has it. None if there is no writer, or if the run has gone on in a folder since.
 
-    Without `must_be_whole`, it is what is left of a log from which entries were removed. A job goes on from that.
+    Without `must_be_whole`, it is what is left of a log with lost or damaged entries. A job goes on from that.
     """
     if (contents := _read_newest_log(source, must_be_whole)) is None:
         return None
@@ -157,10 +159,11 @@ def _read_newest_log(source: Source, must_be_whole: bool) -> Contents | None:
         earlier = log
     if not must_be_whole and log[0].kind != HEAD:
         return _contents([fetched[found] for found in log if found in fetched])
-    raise LedgerError(
-        f"{source.locate(WRITERS)} lacks an object that its newest one needs. If this is a copy, copy that folder "
-        f"again, once the job has ended. Otherwise: {RESTORE}"
+    unread = [source.locate(found.name) for found in log if found.kind != HEAD and found not in fetched]
+    fault = (
+        f"{unread[0]} is damaged" if unread else f"{source.locate(WRITERS)} lacks an object that its newest one needs"
     )
+    raise Damaged(f"{fault}. If this is a copy, copy that folder again, once the job has ended. Otherwise: {RESTORE}")
 
 
 def _is_whole(log: list[WritersObject], fetched: dict[WritersObject, Entry]) -> bool:

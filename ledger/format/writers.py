@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeVar
 import msgspec
 import xxhash
 
-from ledger.errors import LedgerError
+from ledger.errors import Damaged
 
 T = TypeVar("T")
 
@@ -81,5 +81,5 @@ def decode(data: bytes, kind: type[T], location: str) -> T:
         raise damaged(location, error) from None
 
 
-def damaged(location: str, cause: Exception) -> LedgerError:
-    return LedgerError(f"{location} is damaged: {cause}. Restore it from a copy of the run.")
+def damaged(location: str, cause: Exception) -> Damaged:
+    return Damaged(f"{location} is damaged: {cause}. Restore it from a copy of the run.")

@@ -229,6 +229,17 @@ def test_a_copy_that_lacks_an_entry_is_refused(store, url, tmp_path):
         ledger.open(copy)
 
 
+def test_a_damaged_entry_is_named_to_a_reader_and_does_not_block_the_next_launch(store, url, run):
+    state = train(url, 5)[1]
+    *_, entry = sorted(name for name in store.names(url) if name.endswith(".entry"))
+    BucketStorage(url_in(url)).put(entry, b"cut short")
+    with pytest.raises(ledger.LedgerError, match=f"{entry} is damaged"):
+        ledger.open(url)
+    with told():
+        assert train(url, 5, state)[0] == train(run, 10)[0][5:]
+        assert ledger.open(url).batches()["step"].to_pylist()[-5:] == list(range(5, 10))
+
+
 @pytest.mark.parametrize("notices", [False, True], ids=["killed first", "the uploader notices"])
 def test_a_run_that_is_deleted_from_the_bucket_in_mid_job_does_not_block_the_next_launch(
     store, url, run, tmp_path, monkeypatch, notices
