@@ -11,9 +11,11 @@ if TYPE_CHECKING:
     from ledger.loader.loader import LedgerLoader
     from ledger.loader.sampler import LedgerSampler
     from ledger.loader.zipping import zip as zip
+    from ledger.order.mixture_sampler import MixtureSampler
     from ledger.order.shuffle import ShuffleSampler
     from ledger.reading.run import Run, open
     from ledger.reading.text.index_files import read_indices
+    from ledger.samples.noting import note
     from ledger.showing.api import show
     from ledger.stream.iterating.leaving_out import unseen
     from ledger.watching.api import watch
@@ -24,9 +26,11 @@ __all__ = [
     "LedgerLoader",
     "LedgerSampler",
     "LedgerWarning",
+    "MixtureSampler",
     "Run",
     "ShuffleSampler",
     "check",
+    "note",
     "open",
     "read_indices",
     "record",
@@ -40,9 +44,11 @@ __all__ = [
 _HOMES = {
     "LedgerLoader": "ledger.loader.loader",
     "LedgerSampler": "ledger.loader.sampler",
+    "MixtureSampler": "ledger.order.mixture_sampler",
     "Run": "ledger.reading.run",
     "ShuffleSampler": "ledger.order.shuffle",
     "check": "ledger.checking",
+    "note": "ledger.samples.noting",
     "open": "ledger.reading.run",
     "read_indices": "ledger.reading.text.index_files",
     "record": "ledger.loader.api",

@@ -90,7 +90,7 @@ class KeyOf:
     """Says that the rows hold the keys of the loaded samples, and how those were found."""
 
     field: str | None
-    """None for a function."""
+    """None for a function, or for `ledger.note`."""
 
 
 @dataclass(frozen=True)
@@ -153,6 +153,12 @@ class Attempt:
     """How many torch had in rank 0's own process. It rounds some transforms by their number."""
     watched: Watched | None = None
     sampling: Sampling = Sampling()  # noqa: RUF009 - it is frozen
+    source_of: KeyOf | None = None
+    """Says that the batches' details hold their samples' sources."""
+    excluded_keys_file: str | None = None
+    """In a dataset with indices: the keys of `exclude=` that were looked for in each sample as it was drawn."""
+    numbers_are_keys: bool = False
+    """Whether a framework has packed or renumbered the user's rows. A number then names a row, which is a key."""
 
     @property
     def loader(self) -> str:
@@ -162,7 +168,8 @@ class Attempt:
     @property
     def column_files(self) -> list[str]:
         root = self.watched.root if self.watched else None
-        return list(filter(None, (self.keys_file, self.excluded_file, root.picks_file if root else None)))
+        files = self.keys_file, self.excluded_file, self.excluded_keys_file
+        return list(filter(None, (*files, root.picks_file if root else None)))
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,10 @@ class Details(msgspec.Struct, frozen=True, omit_defaults=True):
     """In the first batch of a pass over a watched stream: how many there were, and what torch seeded them from."""
     prints: tuple[Count, ...] = ()
     """In the first batches of a launch's first passes: a hash of each sample of the row, as `as_print` packs it."""
+    sources: tuple[str | None, ...] = ()
+    """With `source_of=`: that of each sample of the row."""
+    left_out: tuple[Count, ...] = ()
+    """The indices that were drawn for this batch and have an excluded key. Padding has taken their places."""
 
 
 CONTENT_SHIFT, LABEL_BITS, IS_LARGE = 17, 0x1FFFE, 1

@@ -15,6 +15,9 @@ from ledger.format.documents import Count
 SampleKeys = Sequence[str | list[str] | None]
 """For each sample of a batch its key, its keys if it is a packed sequence, or None."""
 
+BY_KEY = "\0keys"
+"""Ends the name of a row of `metrics` whose `values` are for the keys of its batch's packs, and not for the packs."""
+
 FIELDS = [
     ("keys", pa.list_(pa.string())),
     ("key_counts", pa.list_(pa.int64())),

@@ -61,6 +61,8 @@ class JournalFacts:
     needs_same_weights: bool = False
     """Whether a checkpoint counts only if it has those `weights`. It may have been loaded for an earlier model."""
     accumulate: Positive = 1
+    has_keys: bool = False
+    """Whether its first batch has keys, which may be from `ledger.note`."""
     key_field: str | None = None
     keys_file: str | None = None
     sampling: Sampling = field(default_factory=Sampling)

@@ -19,5 +19,9 @@ class Sampling:
     workers: Count = 0
     sources: tuple[tuple[str, Count], ...] = ()
     """The class and the length of each part of a `ConcatDataset`."""
+    names: tuple[str, ...] = ()
+    """Under a `MixtureSampler`, those of the parts."""
+    weights: tuple[tuple[Count, tuple[float, ...]], ...] = ()
+    """And their weights, each set with the sample from which it holds."""
     is_one_of_several: bool = False
     """Whether a watched job had built a loader on another dataset too."""

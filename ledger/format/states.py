@@ -1,7 +1,7 @@
 """The JSON document in a loader's `state_dict`. The names and the order of these fields are released."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import UNSET, UnsetType
 
@@ -150,6 +150,33 @@ class SavedStream:
     """Whether a pass has changed anything that the next one finds, on the rank that has saved the state."""
 
 
+class SavedSource(NamedTuple):
+    """One source of a mixture, as a stage begins. `ledger.order.mixture.Stage` explains the fields."""
+
+    name: str
+    length: Positive
+    weight: float
+    given: Count
+    wait: Count
+
+
+@dataclass(frozen=True)
+class SavedMixture:
+    """Where a `MixtureSampler` stands. Its positions count in the endless order that the epochs are cut from."""
+
+    settings: str
+    """A hash of the sampler's arguments."""
+    seed: int
+    epoch: Count
+    epoch_start: int
+    epoch_size: Positive
+    stage_start: Count
+    position: Count
+    sources: tuple[SavedSource, ...]
+    gone: tuple[SavedSource, ...]
+    """Those that the mixture had earlier. They go on from here if they come back."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class State:
     """A position, and enough about the loader to tell whether another one can go on from there."""
@@ -181,6 +208,7 @@ class State:
     has_changed: bool | UnsetType = UNSET
     """Whether the job has changed its dataset or its batching in place, so that a later launch starts otherwise."""
     sampler_run: SavedRun | UnsetType = UNSET
+    mixture: SavedMixture | UnsetType = UNSET
     if_peek: SavedCursor | UnsetType = UNSET
     """The place before the last passes, which holds instead if the record says that the job took them back."""
     rhythm: tuple[Count, Positive, Positive, bool, bool] | UnsetType = UNSET

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from ledger.errors import LedgerError
 from ledger.format.attempts import Attempt, Change
-from ledger.format.states import SavedRest, State
+from ledger.format.states import SavedMixture, SavedRest, State
 from ledger.indexed.restoring import DESCRIPTION_LENGTH, SamplerRestorer
 from ledger.indexed.samples_so_far import BETWEEN_EPOCHS, count_had, samples_had
 from ledger.indexed.setup import IndexedSetup
@@ -30,6 +30,7 @@ from ledger.resume import compatibility
 from ledger.resume.load_request import LoadRequest
 from ledger.resume.resumer import Resumption
 from ledger.samplers.adapter import PassKey
+from ledger.samplers.mixture import MixtureAdapter
 from ledger.samples.fingerprint import begins_as
 from ledger.samples.keys import keys_of
 
@@ -78,6 +79,8 @@ def adapt(load: LoadRequest, restorer: SamplerRestorer, has_other_samples: bool)
             "The data or its order has changed, so the batch numbers of the state's set_order would name other "
             "samples. Finish that pass on the earlier data."
         )
+    if saved.mixture and isinstance(setup.adapter, MixtureAdapter):
+        return _mixed_anew(load, restorer, setup.adapter, saved.mixture)
     is_within = cursor.phase == "under way"
     is_new_dataset = has_other_samples or compatibility.is_other_dataset(saved, present)
     adapter, keys = setup.adapter, list[PassKey]()
@@ -117,6 +120,7 @@ def adapt(load: LoadRequest, restorer: SamplerRestorer, has_other_samples: bool)
         compatibility.on_shape(cursor, saved.shape, present.shape),
         sampler=adapter.describe(key.epoch)[:DESCRIPTION_LENGTH],
         sampler_run=UNSET,
+        mixture=adapter.saved_mixture(key, cursor) or UNSET,
         ordering=saved.ordering,
         rest=rest if rest is not None and cursor.phase == "under way" else UNSET,
     )
@@ -129,6 +133,27 @@ def adapt(load: LoadRequest, restorer: SamplerRestorer, has_other_samples: bool)
     )
     warnings = [" ".join([change.what, *compatibility.other_step_count(saved, present)]), *resumption.warnings]
     return resumption._replace(warnings=warnings, change=change)
+
+
+def _mixed_anew(
+    load: LoadRequest, restorer: SamplerRestorer, adapter: MixtureAdapter, earlier: SavedMixture
+) -> Resumption:
+    """The state says where each source stands, so the record is not needed."""
+    saved, present, is_within = load.saved, load.present, load.cursor.phase == "under way"
+    if saved.dataset_length == present.dataset_length and adapter.has_sources_of(earlier):
+        compatibility.check(saved, present)  # no weight is at fault for a source with other samples
+    mixture, cursor, sentence = adapter.adapted(earlier, load.cursor)
+    cursor = compatibility.on_shape(cursor, saved.shape, present.shape)
+    resumption, _ = restorer.resumption(load.adapted_state(cursor, mixture=mixture, ordering=saved.ordering), present)
+    before, after = ([(source.name, source.length) for source in each.sources] for each in (earlier, mixture))
+    change = Change(
+        sentence,
+        keeps_indices=after[: len(before)] == before,
+        within_pass=cursor.passes if is_within else None,
+        ends_pass=is_within and cursor.phase == "done",
+    )
+    warning = " ".join([sentence, *compatibility.other_step_count(saved, present)])
+    return resumption._replace(warnings=[warning, *resumption.warnings], change=change)
 
 
 def _without_sampler_state(saved: State) -> State:

@@ -55,9 +55,14 @@ class IndexedFetcher(Fetcher):
         """The inner loader and the settings that it was made with. It is kept for its persistent workers."""
         self._warned_of_thread = False
         self.passes_to_print = 0
+        self.source_finder: KeyFinder | None = None
+        self.excluded: frozenset[str] = frozenset()
+        """The keys to look for in the loaded samples."""
 
     def for_a_look(self) -> Fetcher:
-        return IndexedFetcher(self.users, self.lookup, None, None)
+        look = IndexedFetcher(self.users, self.lookup, None, self.key_finder if self.excluded else None)
+        look.excluded = self.excluded
+        return look
 
     def open(
         self, loader: DataLoader[Any], batches: Iterator[BatchInfo], worker_seed: WorkerSeed, beside_model: bool = False
@@ -138,7 +143,8 @@ class IndexedFetcher(Fetcher):
             self._epoch.stop()
 
     def _batches_of(self, loader: DataLoader[Any], seeds_globals: bool) -> BatchDataset:
-        return BatchDataset(loader.dataset, loader.collate_fn, self.lookup, self._epoch, seeds_globals, self.key_finder)
+        naming = self.key_finder, self.source_finder, self.excluded
+        return BatchDataset(loader.dataset, loader.collate_fn, self.lookup, self._epoch, seeds_globals, *naming)
 
     def _inner_loader(self, loader: DataLoader[Any], seeds_globals: bool) -> DataLoader[Any]:
         settings = {name: getattr(loader, name) for name in WORKER_SETTINGS if loader.num_workers}

@@ -11,15 +11,17 @@ from xxhash import xxh3_64_hexdigest
 from ledger.arrays import Ints
 from ledger.errors import LedgerError, check_int, warn
 from ledger.format.paths import PathLike
+from ledger.indexed.drawn_keys import DrawnKeys
 from ledger.order.batches import Shard
+from ledger.order.mixture_sampler import MixtureSampler
 from ledger.plans.options import CommonOptions, check_common
 from ledger.plans.shards import grouped, launched_size, locate
 from ledger.samplers.adapter import SamplerAdapter
 from ledger.samplers.builtin import is_builtin
 from ledger.samplers.choosing import adapt_sampler, is_torch_batch_sampler
-from ledger.samplers.wrapping import named_shard
+from ledger.samplers.wrapping import layers, named_shard
 from ledger.samples.fingerprint import rows_of, subset_of
-from ledger.samples.keys import Keys, KeysArgument, keys_of, to_indices, unknown_keys
+from ledger.samples.keys import Keys, KeysArgument, is_drawn, keys_of, only_keys, to_indices, unknown_keys
 
 
 class Naming(NamedTuple):
@@ -27,6 +29,11 @@ class Naming(NamedTuple):
 
     keys: KeysArgument
     exclude: Iterable[Any]
+    is_drawn: bool
+    """Whether `keys` is a function that is called for each sample as it is drawn."""
+    finds_keys: bool
+    """Whether the loader has `key_of=`."""
+    does_loading: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +47,7 @@ class Options(CommonOptions):
     keys: Keys | None
     subset: str | None
     rows: tuple[str, str] | None
+    drawn_keys: DrawnKeys
     excluded_hash: str | None
     unknown_keys: list[str]
     """Those of `exclude=` that no sample has, where that may be."""
@@ -88,6 +96,7 @@ def make_options(
     batch_size: int | None,
     drop_last: bool,
     own_batch_sampler: Any = None,
+    does_loading: bool = True,
     **arguments: Any,
 ) -> Options:
     """Check the arguments of `record`. `own_batch_sampler` is the one that a `DataLoader` made around `sampler`."""
@@ -100,7 +109,10 @@ def make_options(
         raise LedgerError(f"index_of must be a function, such as lambda item: item[0], not {index_of!r:.60}.")
     if batch_size is not None:
         batch_size = check_int("batch_size", batch_size, 1)
-    naming = Naming(_lasting(keys), () if exclude is None else _lasting(exclude))
+    # To follow samples through a change of the data takes all their keys. A mixture goes by its sources' names.
+    needs_table = resume == "adapt" and not any(isinstance(layer, MixtureSampler) for layer in layers(sampler))
+    exclude, finds_keys = () if exclude is None else _lasting(exclude), common["key_finder"] is not None
+    naming = Naming(_lasting(keys), exclude, is_drawn(dataset, keys, needs_table), finds_keys, does_loading)
     is_part = shard is False and not local and launched_size() > 1  # another rank may have the sample
     excluded, facts = _read_dataset(dataset, naming, may_lack=resume == "adapt" or is_part)
     if not is_part and (gone := facts["unknown_keys"]):
@@ -125,19 +137,25 @@ def _lasting(given: Any) -> Any:
 
 def _read_dataset(dataset: Any, naming: Naming, may_lack: bool) -> tuple[Ints, dict[str, Any]]:
     """The excluded indices, and the fields of `Options` that depend on the dataset."""
-    length, keys = len(dataset), keys_of(dataset, naming.keys)
-    gone = set(unknown_keys(naming.exclude, keys)) if may_lack else set()
+    length, keys = len(dataset), None if naming.is_drawn else keys_of(dataset, naming.keys)
+    # Without any other keys, those of `exclude=` can still come from `ledger.note`.
+    checks_loaded = naming.finds_keys or (naming.does_loading and keys is None and not naming.is_drawn)
+    sought = only_keys(naming.exclude) if checks_loaded or naming.is_drawn else frozenset()
+    gone = set(unknown_keys(naming.exclude, keys)) if may_lack or sought else set()
     named = [sample for sample in naming.exclude if sample not in gone] if gone else naming.exclude
+    named = () if sought and keys is None else named
     excluded = np.unique(to_indices("exclude", named, length, keys))
     if length and excluded.size == length:
         raise LedgerError(f"exclude leaves out all {length} samples. Leave some in.")
-    excluded_hash = xxh3_64_hexdigest(excluded.tobytes()) if excluded.size else None
+    listed = excluded.tobytes() + (ascii(sorted(sought)).encode() if sought and (gone or keys is None) else b"")
+    function = naming.keys if naming.is_drawn and callable(naming.keys) else None
     return excluded, {
         "keys": keys,
         "subset": subset_of(dataset),
         "rows": rows_of(dataset),
-        "excluded_hash": excluded_hash,
-        "unknown_keys": sorted(map(str, gone)),
+        "drawn_keys": DrawnKeys(function, sought, checks_loaded and bool(sought)),
+        "excluded_hash": xxh3_64_hexdigest(listed) if listed else None,
+        "unknown_keys": [] if sought else sorted(map(str, gone)),
     }
 
 

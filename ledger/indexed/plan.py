@@ -40,7 +40,7 @@ class IndexedPlan(Plan):
             fingerprint = start.fingerprint if start.phase == "under way" else None
             pacing = Pacing(start.batch, start.microbatch, setup.accumulate)
             numbered = enumerate(order.batches(start.position, fingerprint, pacing), start.batch)
-        batches = self._seeded(numbered, start)
+        batches = setup.options.drawn_keys.batches(self._seeded(numbered, start), order, start.position)
         return batches if setup.parts is None else self._of_own_part(batches, key, setup.parts)
 
     def _of_own_part(self, batches: Iterator[BatchInfo], key: PassKey, parts: RankParts) -> Iterator[BatchInfo]:
@@ -81,7 +81,8 @@ class IndexedPlan(Plan):
     def preview(self, cursor: Cursor) -> Iterator[BatchInfo]:
         self._setup.check_unchanged()
         adapter = self._setup.coming_adapter()  # its order needs it for as long as it is read
-        yield from self._seeded(enumerate(adapter.preview(self._setup.epoch_key(cursor)).batches()), cursor)
+        order = adapter.preview(self._setup.epoch_key(cursor))
+        yield from self._setup.options.drawn_keys.batches(self._seeded(enumerate(order.batches()), cursor), order, 0)
 
     def length(self, cursor: Cursor, with_exclusions: bool = True) -> int | None:
         setup = self._setup

@@ -47,7 +47,8 @@ class SamplerRestorer:
         if is_released(saved):
             fingerprint, has_worked = released.resume(saved, adapter, cursor, key)
         else:
-            has_worked = adapter.resume(SavedSampler(saved.sampler, self._run_of(saved)), cursor, key)
+            sampler = SavedSampler(saved.sampler, self._run_of(saved), mixture=saved.mixture or None)
+            has_worked = adapter.resume(sampler, cursor, key)
         if has_worked:
             return fingerprint, []
         message = (

@@ -55,6 +55,7 @@ class IndexedResumer(Resumer):
             has_changed=setup.is_changed_in_place or UNSET,
             seed=setup.seed_to_save,
             sampler_run=adapter.save(key, cursor) or UNSET,
+            mixture=adapter.saved_mixture(key, cursor) or UNSET,
             sampler=adapter.describe(key.epoch)[:DESCRIPTION_LENGTH],
             rows=options.common_rows(shard) or UNSET,
             ordering=UNSET if shuffling == Shuffling() else SavedShuffling(**dataclasses.asdict(shuffling)),
@@ -69,6 +70,10 @@ class IndexedResumer(Resumer):
             return cursor
         is_longest = setup.adapter.batch_size is not None and cursor.position == parts.most_batches
         return cursor if is_longest or not self._plan.is_at_end(cursor) else replace(cursor, phase="under way")
+
+    def check(self, saved: State, present: State) -> None:
+        self._setup.adapter.check_mixture(saved.mixture or None)
+        super().check(saved, present)
 
     def state_load(self, load: LoadRequest) -> StateLoad:
         return IndexedStateLoad(load, self._setup, self._plan, self._sample_check)

@@ -22,7 +22,7 @@ def startup_info(
     options: Options, shard: Shard, shuffling: Shuffling, default_seed: int, accumulate: int, parts: RankParts | None
 ) -> StartupInfo:
     """Where each rank has an order of its own, it is made again once their `parts` are known."""
-    adapter = options.adapter
+    adapter, drawn = options.adapter, options.drawn_keys
     splits_itself, names_shard = adapter.splits_itself(shard), named_shard(adapter.sampler) is not None
     batches = adapter.declared_length(PassKey(0, shard, default_seed, 0, shuffling))
     facts: dict[str, Any] = {
@@ -48,7 +48,9 @@ def startup_info(
         "each_once": adapter.each_once and not splits_itself,
         "keys_given": bool(options.keys and options.keys.given),
         "excluded": 0 if parts and parts.exclusions_differ else adapter.excluded.size,
-        "key_of": options.key_finder and options.key_finder.described,
+        "key_of": options.key_finder.described if options.key_finder else KeyOf(None) if drawn.function else None,
+        "source_of": options.source_finder and options.source_finder.described,
+        "numbers_are_keys": options.numbers_are_keys,
         "sampling": sampling_of(layers(adapter.sampler), options.dataset, 0),
         "parts": parts.lengths if parts else (),
     }
@@ -59,6 +61,9 @@ def startup_info(
         columns = {}
     if facts["excluded"]:
         columns["index"] = pa.array(adapter.excluded)
+    if drawn.excluded:
+        columns["excluded_key"] = pa.array(sorted(drawn.excluded), pa.string())
+        facts["excluded"] = max(facts["excluded"], len(drawn.excluded))
     return StartupInfo(
         shard=shard,
         settings=settings,

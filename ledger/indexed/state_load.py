@@ -58,6 +58,7 @@ class IndexedStateLoad:
 
         def offer() -> tuple[int, Recent]:
             with refusing_changes(setup, is_expected):
+                setup.adapter.check_mixture(saved.mixture or None)
                 compatibility.check(saved, load.present)
             with refusing_changes(setup, self._may_not_repeat):
                 resumption, recent = self._restorer.resumption(saved, load.present, had_at_change)
@@ -96,9 +97,9 @@ class IndexedStateLoad:
         """Add what an exact and an adapted resume both need."""
         warnings = list(resumption.warnings)
         if self._saved.shape.excluded and has_other_exclusions:
-            excluded = self._setup.adapter.excluded
+            excluded = self._setup.adapter.excluded, self._setup.options.drawn_keys.excluded
             warnings += self._load.ask(
-                lambda: None, lambda _: _dropped_exclusions(self._load, excluded, resumption.change)
+                lambda: None, lambda _: _dropped_exclusions(self._load, *excluded, resumption.change)
             )
 
         def adopt() -> None:
@@ -181,7 +182,7 @@ def _require_same_samples(check: SampleCheck, marked: list[Marked], setup: Index
         )
 
 
-def _dropped_exclusions(load: LoadRequest, excluded: Ints, change: Change | None) -> list[str]:
+def _dropped_exclusions(load: LoadRequest, excluded: Ints, keys: frozenset[str], change: Change | None) -> list[str]:
     """On rank 0: warn of samples that the state excluded and this loader does not. A state has only their hash."""
     remedy = "Unless that is meant, pass the earlier ones to exclude= too."
     with suppress(Damaged):  # the record only checks a resume, so its loss does not stop one
@@ -189,7 +190,12 @@ def _dropped_exclusions(load: LoadRequest, excluded: Ints, change: Change | None
             earlier, datasets = history.excluded(history.ancestors[-1].attempt), history.datasets
             if change is not None and not change.keeps_indices:
                 earlier = datasets.translate(earlier, datasets.present, adapting.numbering_of(load.attempt))
-            back = np.setdiff1d(earlier[earlier >= 0], excluded)
-            found = f"{back.size} sample(s) that were excluded are trained on again, such as {back[:8].tolist()}."
-            return [f"{found} {remedy}"] if back.size else []
-    return [] if excluded.size else [f"The state was saved with exclude=, and this loader excludes nothing. {remedy}"]
+            back = np.setdiff1d(earlier[earlier >= 0], excluded).tolist()
+            back = sorted(set(history.excluded_keys(history.ancestors[-1].attempt)) - keys) or back
+            found = f"{len(back)} sample(s) that were excluded are trained on again, such as {back[:8]}."
+            return [f"{found} {remedy}"] if back else []
+    return (
+        []
+        if excluded.size or keys
+        else [f"The state was saved with exclude=, and this loader excludes nothing. {remedy}"]
+    )

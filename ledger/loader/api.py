@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 def record(
-    loader: DataLoader[T] | Iterable[Any],
+    loader: DataLoader[T] | Iterable[Any] | Callable[[], Any],
     path: PathLike,
     *,
     accumulate: int | None = None,
@@ -34,6 +34,7 @@ def record(
     resume: Literal["exact", "adapt"] = "exact",
     key_of: KeyOfArgument = None,
     uneven: Literal["warn", "raise", "stop"] = "warn",
+    source_of: KeyOfArgument = None,
 ) -> LedgerLoader[T]:
     """Wrap `loader`, so that each batch that the loop receives is recorded under `path`. Every rank calls this.
 
@@ -46,7 +47,8 @@ def record(
                 loader.log(loss=train_step(batch))
 
     Args:
-        loader: a `DataLoader`, a subclass of it, or a wrapper that holds one, such as a prefetcher.
+        loader: a `DataLoader`, a subclass of it, or a wrapper that holds one, such as a prefetcher. Or any
+            iterable of batches, or a function that makes the next one, which is recorded as a stream.
         accumulate: batches to an optimizer step. Without it, a step ends where the optimizer steps.
         seed: the run's seed; by default that of the sampler's generator, or else `torch.initial_seed()`, on
             rank 0. A second loader of the job gets another. A loaded state brings its own.
@@ -56,7 +58,8 @@ def record(
             to deal out whole batches, False to leave each rank all that its loader gives.
         group: the data-parallel process group, where that is not the whole job.
         local: record as a world of one, for a loader that a single rank uses.
-        keys: a lasting name for each sample, as a sequence or a function of the index. False for none.
+        keys: a lasting name for each sample, as a sequence or a function of the index. A function may give a list,
+            such as the documents under a window of tokens. False for none.
         digest: hash all of each batch for a replay to check, and not only a bounded part of it.
         exclude: indices or keys to leave out.
         index_of: gives the index inside what the sampler yields, if that is more than an index.
@@ -67,16 +70,17 @@ def record(
             packed sequence. A stream's default is `__key__`.
         uneven: with "stop", a pass over a stream ends on all ranks as soon as one runs dry. Otherwise ranks
             that run dry at different steps get a warning, or with "raise" an error.
+        source_of: a field of each loaded sample, or a function of it, that names its source. The default is its part
+            of a `ConcatDataset`.
     """
     options = {"accumulate": accumulate, "seed": seed, "seeding": seeding, "shard": shard, "group": group}
     options |= {"local": local, "keys": keys, "digest": digest, "exclude": exclude, "index_of": index_of}
-    return record_with(
-        loader, path, options | {"on_error": on_error, "resume": resume, "key_of": key_of, "uneven": uneven}
-    )
+    options |= {"on_error": on_error, "resume": resume, "key_of": key_of, "uneven": uneven, "source_of": source_of}
+    return record_with(loader, path, options)
 
 
 def replay(
-    loader: DataLoader[T] | Iterable[Any],
+    loader: DataLoader[T] | Iterable[Any] | Callable[[], Any],
     path: PathLike,
     *,
     start: int = 0,

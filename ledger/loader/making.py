@@ -81,6 +81,7 @@ def _indexed_recorder(users: UsersLoader, path: PathLike, arguments: dict[str, A
     def wrap_session(session: Session) -> LedgerLoader[Any]:
         hashing: Hashing = "whole" if options.digest else "small"
         fetcher = IndexedFetcher(users, lookup, hashing, options.key_finder, marks=options.keys is None)
+        fetcher.source_finder, fetcher.excluded = options.source_finder, options.drawn_keys.excluded
         fetcher.passes_to_print = PRINTED_PASSES * options.adapter.splits_itself(setup.shard)
         draws = IndexedDraws(setup, users)
         draws.is_on = not setup.seeds_loading

@@ -53,6 +53,7 @@ class LedgerSampler(LoaderMixin, Sampler[list[int]]):
                 sampler,
                 batch_size,
                 drop_last,
+                does_loading=False,
                 accumulate=accumulate,
                 seed=seed,
                 seeding="off",

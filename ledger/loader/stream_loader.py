@@ -1,6 +1,7 @@
 """The `LedgerLoader` for a stream."""
 
-from collections.abc import Iterable, Mapping
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NoReturn, TypeVar
 
 from torch.utils.data import DataLoader
@@ -9,6 +10,7 @@ from ledger.errors import LedgerError
 from ledger.loader.loader import LedgerLoader, attach
 from ledger.loader.mixin import session_of
 from ledger.loading.fetcher import SETTINGS
+from ledger.loading.iterables import Batches
 from ledger.loading.users_loader import UsersLoader
 from ledger.session.session import Session
 from ledger.stream.fetcher import StreamFetcher
@@ -44,6 +46,33 @@ class StreamLoader(LedgerLoader[T]):
         raise _no_indices("explain")
 
 
+class IteratorLoader(StreamLoader[T]):
+    """The loader for an iterator or a function. `next(loader)` gives its batches too."""
+
+    _batches: tuple[int, Iterator[Any]] | None = None
+    """The pass that `next` reads, and how many states had been loaded when it began."""
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        if self._stream.dataset.is_one_pass and not (self._standby.acts_as_plain or self._standby.has_iterator):
+            return self
+        self._batches = None
+        return super().__iter__()
+
+    def __next__(self) -> Any:
+        if self._batches is None or self._batches[0] != self._states.loads:
+            # Through a proxy, so that a loader which the job lets go of is freed at once.
+            self._batches = self._states.loads, LedgerLoader._new_iterator(weakref.proxy(self), None)  # noqa: SLF001
+        try:
+            return next(self._batches[1])
+        except StopIteration:
+            if not self._stream.dataset.is_one_pass:
+                self._batches = None
+            raise
+
+    def forever(self) -> Iterator[Any]:
+        return self if self._stream.dataset.is_one_pass else super().forever()
+
+
 def _no_indices(caller: str) -> LedgerError:
     return LedgerError(
         f"A stream cannot be asked for a sample, so it has no {caller}. To get a step's batch again, use "
@@ -52,11 +81,16 @@ def _no_indices(caller: str) -> LedgerError:
 
 
 def wrap_stream(session: Session, draws: StreamDraws, stream: Stream, users: UsersLoader) -> LedgerLoader[Any]:
-    loader: StreamLoader[Any] = StreamLoader.__new__(StreamLoader)
     plain = users.plain
+    is_iterator = isinstance(plain.dataset, Batches) and (
+        plain.dataset.is_one_pass or isinstance(users.outer, Iterator)
+    )
+    kind = IteratorLoader if is_iterator else StreamLoader
+    loader: StreamLoader[Any] = kind.__new__(kind)
     settings = {name: getattr(plain, name) for name in (*SETTINGS, "batch_size", "drop_last")}
     DataLoader.__init__(loader, plain.dataset, **settings)
-    vars(loader).update(_stream=stream)
+    dataset = getattr(users.outer, "dataset", plain.dataset) if isinstance(plain.dataset, Batches) else plain.dataset
+    vars(loader).update(_stream=stream, dataset=dataset)
     attach(loader, session, StreamFetcher(users, stream), draws)
     return loader
 

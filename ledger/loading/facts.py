@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from ledger.errors import LedgerError
 from ledger.format.extras import decode_keys, flattened, keys_in
 from ledger.order.batches import BatchInfo, LoadFacts, Recorded
+from ledger.order.refilling import refilled
 from ledger.samples.collating.dropping import without
 from ledger.samples.key_of import encoded
 
@@ -13,6 +14,8 @@ def with_facts(batch: BatchInfo, facts: LoadFacts) -> BatchInfo:
     """The batch with what loading has shown. In a replay, that is held against the record."""
     if batch.recorded is not None:
         _compare(batch, batch.recorded, facts)
+    if facts.unwanted:
+        batch = refilled(batch, facts.unwanted)
     if batch.facts.keys and not facts.keys:
         facts = replace(facts, keys=_planned_keys_left(batch, facts))
     return replace(batch, facts=facts)

@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, SequentialSampler
 
 from ledger.errors import LedgerError
+from ledger.loading.iterables import Batches, StatefulBatches, as_dataset, keeps_its_streams_state
 from ledger.loading.worker import Indexing, as_it_is
 from ledger.randomness import generators
 from ledger.samplers.choosing import is_torch_batch_sampler
@@ -32,8 +33,8 @@ class UsersLoader:
 
     @property
     def is_bare(self) -> bool:
-        """Whether the job loops over an `IterableDataset` itself. `plain` is then ours, and only passes it on."""
-        return self.outer is self.plain.dataset
+        """Whether the job loops over an iterable of batches itself. `plain` is then ours, and only passes it on."""
+        return self.outer is self.plain.dataset or isinstance(self.plain.dataset, Batches)
 
     @property
     def _index_sampler(self) -> Any:
@@ -102,7 +103,9 @@ def examine(given: Any) -> UsersLoader:
         stages = getattr(given, "pipeline", None)
         if isinstance(stages, list) and len(stages) == 1 and type(stages[0]) is DataLoader and given.repetitions == 1:  # type: ignore[attr-defined]
             return UsersLoader(given, stages[0])
-        return UsersLoader(given, DataLoader(given, batch_size=None, collate_fn=as_it_is))
+        return _bare(given, given)
+    if isinstance(given, DataLoader) and keeps_its_streams_state(given):
+        return _bare(given, StatefulBatches(given))
     inside = [name for name, value in getattr(given, "__dict__", {}).items() if isinstance(value, DataLoader)]
     if issubclass(type(given), DataLoader):
         if not (inside and UsersLoader(given, given).subclass_iterates):
@@ -116,7 +119,13 @@ def examine(given: Any) -> UsersLoader:
         )
     if len(inside) == 1 and hasattr(type(given), "__iter__"):
         return UsersLoader(given, getattr(given, inside[0]), inside[0])
-    raise LedgerError(
-        f"A torch DataLoader, or a wrapper around one, is needed here, not a {type(given).__name__}. "
-        "Wrap the dataset in a DataLoader."
-    )
+    if (batches := as_dataset(given)) is None:
+        raise LedgerError(
+            f"A torch DataLoader, or an iterable of batches, is needed here, not a {type(given).__name__}. "
+            "Wrap the dataset in a DataLoader."
+        )
+    return _bare(given, batches)
+
+
+def _bare(given: Any, batches: IterableDataset[Any]) -> UsersLoader:
+    return UsersLoader(given, DataLoader(batches, batch_size=None, collate_fn=as_it_is))

@@ -7,24 +7,27 @@ from typing import Any, Literal
 
 import msgspec
 import torch
+from msgspec.structs import replace
 from torch.utils.data import Dataset, default_collate, get_worker_info
 
 from ledger.errors import LedgerError, warn
 from ledger.format.attempts import SMALL_DIGESTS
 from ledger.format.details import Mark
-from ledger.format.extras import SampleKeys
+from ledger.format.extras import SampleKeys, keys_in
 from ledger.loading.dataset_epoch import DatasetEpoch
 from ledger.order import seeds
 from ledger.order.batches import BatchInfo, LoadFacts
+from ledger.order.refilling import places_without
 from ledger.randomness import generators
 from ledger.samples.collating.dropping import without
 from ledger.samples.collating.following import followed
 from ledger.samples.collating.matching import RowMatcher
 from ledger.samples.digest import digest_of
 from ledger.samples.held_generators import GeneratorFinder, HeldGenerators
-from ledger.samples.key_of import KeyFinder, encoded
+from ledger.samples.key_of import KeyFinder, encoded, noted_keys, sources_of, unwanted_among
 from ledger.samples.marks import generator_states, mark_of
 from ledger.samples.noted_generators import States, set_to
+from ledger.samples.noting import Notes
 from ledger.samples.prints import prints_of
 from ledger.samples.small_digest import small_digest_of
 
@@ -54,25 +57,38 @@ class Request(msgspec.Struct, frozen=True, gc=False):
     generators: States | None = None
     """In the replay of a watched job: what the generators are set to, in place of a seed."""
     prints: bool = False
+    spares: tuple[int, list[Any]] | None = None
+    """If a sample may show an excluded key: how many of the items are padding, and others to take their place."""
+    wanted: frozenset[str] | None = None
+    """In a replay: the keys that the batch had, which are all that `ledger.unseen` is true for."""
 
 
 def request_for(hashing: Hashing, batch: BatchInfo) -> Request:
-    items = (batch.indices if batch.items is None else batch.items).tolist()
+    items = _items_of(batch)
     positions = batch.positions.tolist() if batch.per_sample else None
     if (recorded := batch.recorded) is None:
-        return Request(items, batch.load_seed, positions, hashing)
+        spares = None if batch.spares is None else (batch.padding, _items_of(batch.spares))
+        return Request(items, batch.load_seed, positions, hashing, spares=spares)
     facts, digest = batch.facts, None
     if facts.digest is not None:
         hashing, digest = "small" if facts.digest < SMALL_DIGESTS else "whole", (facts.digest, recorded.threads)
     repeats = (facts.dataset_epoch, facts.were_none, facts.is_none) if recorded.repeats_loading else None
-    return Request(
-        items, batch.load_seed, positions, hashing, recorded.seeds_held, repeats, digest, 0, recorded.generators
-    )
+    request = Request(items, batch.load_seed, positions, hashing, recorded.seeds_held, repeats, digest)
+    wanted = frozenset(keys_in(facts.keys)) if recorded.excludes_keys else None
+    return replace(request, generators=recorded.generators, wanted=wanted)
+
+
+def _items_of(batch: BatchInfo) -> list[Any]:
+    return (batch.indices if batch.items is None else batch.items).tolist()  # type: ignore[no-any-return]
 
 
 Loaded = tuple[Any, LoadFacts | None]
 """A collated batch, and its facts. A stream's has none."""
 _Made = tuple[Any, LoadFacts]
+
+
+class _Unwanted(Exception):
+    """Its argument has the places of the samples that have shown an excluded key."""
 
 
 @dataclass
@@ -86,6 +102,11 @@ class BatchDataset(Dataset[Loaded]):
     seeds_globals: bool = True
     """False where the model draws from the global generators on another thread."""
     key_finder: KeyFinder | None = None
+    source_finder: KeyFinder | None = None
+    excluded: frozenset[str] = frozenset()
+    """The keys to look for in the loaded samples."""
+    _notes: Notes = field(default_factory=lambda: Notes([]))
+    _has_had_keys: bool = False
     _finder: GeneratorFinder | None = None
     _threads: int | None = None
     """In a replay: the number of threads on which batches have come out as recorded, if it is not this process's."""
@@ -95,6 +116,8 @@ class BatchDataset(Dataset[Loaded]):
     _matcher: RowMatcher = field(default_factory=RowMatcher)
 
     def __getitem__(self, request: Request) -> Loaded:
+        if request.spares is not None:
+            return self._load_wanted(request, *request.spares)
         if request.recorded is None or get_worker_info() is not None:
             return self._load(request)
         # Torch rounds some transforms by its number of threads. The job had one if it loaded in workers.
@@ -107,7 +130,33 @@ class BatchDataset(Dataset[Loaded]):
                 break
         return batch, facts
 
-    def _load(self, request: Request) -> Loaded:
+    def _load_wanted(self, request: Request, padding: int, spares: list[Any]) -> Loaded:
+        """If samples show an excluded key, the batch is loaded anew without them, just as a replay will load it."""
+        items, unwanted = [*request.items, *spares], set[int]()
+        while found := places_without(unwanted, len(request.items), padding, len(spares)):
+            try:
+                batch, facts = self._load(replace(request, items=[items[place] for place in found[0]]))
+            except _Unwanted as shown:
+                unwanted.update(found[0][at] for at in shown.args[0])
+            else:
+                return batch, replace(facts, unwanted=tuple(unwanted))
+        raise LedgerError(
+            f"All samples of the batch have an excluded key, and so have the {len(spares)} that could replace them. "
+            "Give keys= as a function of the index, so that the ledger can look further without loading."
+        )
+
+    def _load(self, request: Request) -> _Made:
+        wants = self._is_wanted if self.excluded else None if request.wanted is None else request.wanted.__contains__
+        try:
+            with Notes([], wants) as self._notes:
+                return self._load_noted(request)
+        finally:
+            self._notes.samples = []
+
+    def _is_wanted(self, key: str) -> bool:
+        return key not in self.excluded
+
+    def _load_noted(self, request: Request) -> _Made:
         if request.repeats is not None and self.epoch is not None:
             self.epoch.put_in(request.repeats[0])
         epoch = None if self.epoch is None else self.epoch.now()
@@ -147,12 +196,17 @@ class BatchDataset(Dataset[Loaded]):
         return samples
 
     def _look_up(self, items: list[Any]) -> Any:
-        dataset = self.dataset
-        if self.lookup != "each":
-            return dataset[items[0] if self.lookup == "one" else items]
-        if together := getattr(dataset, "__getitems__", None):
-            return together(items)
-        return [dataset[item] for item in items]
+        dataset, loaded = self.dataset, self._notes.samples
+        if self.lookup == "list":
+            return dataset[items]
+        if self.lookup == "each" and (together := getattr(dataset, "__getitems__", None)):
+            samples = together(items)
+            loaded += [samples] * (len(items) == 1)  # of several, nothing shows which a note is for
+            return samples
+        first = len(loaded)
+        for item in items:
+            loaded.append(dataset[item])
+        return loaded[first] if self.lookup == "one" else loaded[first:]
 
     def _collated(self, samples: Any, request: Request) -> _Made:
         count = len(request.items)
@@ -160,7 +214,11 @@ class BatchDataset(Dataset[Loaded]):
         if is_list and request.repeats is not None:
             for at in request.repeats[1]:  # also if it can be read now
                 samples[at] = None
-        keys = None if self.key_finder is None else self._keys(self.key_finder, samples, count, is_list)
+        keys, each = self._keys(samples, count, is_list), [samples] if self.lookup == "one" else samples
+        if request.spares is not None:
+            self._require_wanted(keys)
+        is_each = is_list or self.lookup == "one"
+        sources = () if self.source_finder is None else sources_of(self.source_finder, each, count, is_each)
         marks = _marks(samples, keys, request.marks, is_list) if request.marks else ()
         prints = prints_of(samples, request.items) if request.prints and is_list else ()
         if is_list and self.collate is not default_collate:
@@ -169,11 +227,31 @@ class BatchDataset(Dataset[Loaded]):
             batch, facts = self.collate(samples), LoadFacts()
             facts.dropped = tuple(range(count)) if batch is None else ()
         facts.keys, facts.prints = None if keys is None else encoded(without(keys, facts.dropped)), prints
+        facts.sources = sources
         if any(marks):
             facts.marks, facts.marked, facts.drew = marks, len(marks) if is_list else count, self._drew
         return batch, facts
 
-    def _keys(self, finder: KeyFinder, samples: Any, count: int, is_list: bool) -> SampleKeys:
+    def _require_wanted(self, keys: SampleKeys | None) -> None:
+        if keys is None and not self._has_had_keys:
+            raise LedgerError(
+                f"exclude has the key {min(self.excluded)!r}, and the dataset has no keys. Pass keys= or key_of=, or "
+                "call ledger.note for each sample."
+            )
+        self._has_had_keys = True
+        if unwanted := unwanted_among(keys or (), self.excluded):
+            raise _Unwanted(unwanted)
+
+    def _keys(self, samples: Any, count: int, is_list: bool) -> SampleKeys | None:
+        if self._notes.calls:
+            if len(keys := noted_keys(self._notes, count)) != count:
+                raise LedgerError(
+                    f"The dataset loads a batch's {count} samples in one call, and ledger.note has named {len(keys)}. "
+                    "Call it once for each sample, or once with a list that has an entry for each."
+                )
+            return keys
+        if (finder := self.key_finder) is None:
+            return None
         if is_list or self.lookup == "one":
             return finder.of_samples(samples if is_list else [samples])
         if len(keys := finder.of_batch(samples)) != count:

@@ -102,6 +102,10 @@ class LoadFacts(msgspec.Struct, gc=False):
     workers: tuple[int, int] | None = None
     prints: tuple[int, ...] = ()
     """As in `Details`, but for the samples as they were asked for."""
+    sources: tuple[str | None, ...] = ()
+    """With `source_of`, those of the samples as they were asked for."""
+    unwanted: tuple[int, ...] = ()
+    """The places, among the batch's samples and then its spares, of those that have shown an excluded key."""
 
     @property
     def were_none(self) -> tuple[int, ...]:
@@ -121,6 +125,8 @@ class Recorded(msgspec.Struct, frozen=True, gc=False):
     """How many torch had in the job's own process."""
     generators: tuple[tuple[int, Any], ...] | None = None
     """If the job was watched: the path and the state of each generator that loading drew from."""
+    excludes_keys: bool = False
+    """Whether `ledger.unseen` may have been false for some key."""
 
 
 class BatchInfo(msgspec.Struct, frozen=True, eq=False, gc=False):
@@ -154,6 +160,10 @@ class BatchInfo(msgspec.Struct, frozen=True, eq=False, gc=False):
     """In the first batch of a sampler that splits itself: the job's generators that it drew from, as they stood."""
     recorded: Recorded | None = None
     """In a replay."""
+    spares: "BatchInfo | None" = None
+    """If loading may show that all its samples are excluded: some others to take their place."""
+    left_out: tuple[int, ...] = ()
+    """The indices that it had until their keys were found to be excluded."""
 
     def with_late_end(self) -> "BatchInfo":
         """The batch as its pass's last, for a pass that has run out after it. A sampler or a stream that is not read
@@ -228,6 +238,10 @@ class Order(ABC):
     @abstractmethod
     def pick(self, numbers: Collection[int]) -> dict[int, BatchInfo]:
         """The epoch's batches with those numbers, as far as they exist."""
+
+    def distant_batches(self, position: int) -> Iterator[BatchInfo]:
+        """Once round the epoch, from half an epoch after that position. None, if that would run a sampler ahead."""
+        return iter(())
 
 
 def order_changed(saved: int, present: int | None) -> DataChanged:

@@ -2,6 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -19,6 +21,8 @@ class Permutation(ABC):
     """All indices of a dataset, each once, in some order."""
 
     size: int
+    span = 2**62
+    """A lookup's cost goes by how far its positions lie apart, and not by their number, if this is small."""
 
     @abstractmethod
     def at(self, positions: Ints) -> Ints: ...
@@ -89,7 +93,7 @@ _HALF = np.uint64(32)
 _ODD = np.uint64(0xD1342543DE82EF95), np.uint64(0xAF251AF3B0F025B5)
 
 
-def _mix(values: Words, key: np.uint64) -> Words:
+def _mix(values: Words, key: np.uint64 | Words) -> Words:
     """A keyed hash whose upper 32 bits are good."""
     mixed = values + key
     mixed *= _ODD[0]
@@ -108,8 +112,7 @@ class Feistel(Permutation):
     def __init__(self, size: int, seed: int, epoch: int) -> None:
         self.size = size
         self._keys = [np.uint64(seeds.derive(seed, seeds.SHUFFLE, epoch, turn)) for turn in range(_ROUNDS)]
-        side = math.isqrt(max(size - 1, 0)) + 1
-        self._sides = np.uint64(side), np.uint64(-(-size // side))
+        self._sides = list(map(np.uint64, _grid(size)))
         # A small grid has too few shifts to mix well, and a table for it costs nothing.
         self._table = None
         if size <= _SMALL:
@@ -123,23 +126,53 @@ class Feistel(Permutation):
         return np.sort(self._walk(indices, False) if self._table is None else np.argsort(self._table)[indices])
 
     def _walk(self, values: Ints, forward: bool) -> Ints:
-        result = self._rounds(values.astype(np.uint64), forward).view(np.int64)
+        result = _rounds(values, self._sides, self._keys, forward)
         while (outside := np.flatnonzero(result >= self.size)).size:
-            result[outside] = self._rounds(result[outside].view(np.uint64), forward).view(np.int64)
+            result[outside] = _rounds(result[outside], self._sides, self._keys, forward)
         return result
 
-    def _rounds(self, values: Words, forward: bool) -> Words:
-        row = values // self._sides[1]
-        cell: list[Words] = [row, values - row * self._sides[1]]
-        for turn in range(_ROUNDS) if forward else reversed(range(_ROUNDS)):
-            axis = turn & 1
-            side = self._sides[axis]
-            shift = _mix(cell[1 - axis], self._keys[turn])
-            shift >>= _HALF
-            shift *= side
-            shift >>= _HALF
-            moved = cell[axis] + (shift if forward else side - shift)
-            cell[axis] = np.minimum(moved, moved - side)  # modulo: below `side`, the difference wraps around
-        cell[0] *= self._sides[1]
-        cell[0] += cell[1]
-        return cell[0]
+
+class ManyShuffles:
+    """A bijection like `Feistel` for each of some datasets and each round through it. One call looks up in all."""
+
+    def __init__(self, sizes: Sequence[int], keys: Sequence[int]) -> None:
+        self._sizes, self._keys = np.array(sizes, np.int64), np.array(keys, np.uint64)
+        self._sides = np.array(list(map(_grid, sizes)), np.uint64).T.copy()
+
+    def at(self, datasets: Ints, rounds: Ints, positions: Ints) -> Ints:
+        return self._walk(datasets, rounds, positions, forward=True)
+
+    def places_of(self, datasets: Ints, rounds: Ints, indices: Ints) -> Ints:
+        return self._walk(datasets, rounds, indices, forward=False)
+
+    def _walk(self, datasets: Ints, rounds: Ints, values: Ints, forward: bool) -> Ints:
+        key = _mix(_mix(rounds.view(np.uint64), self._keys[datasets]), _ODD[0])
+        keys = [key + np.uint64(turn * int(_ODD[1]) % 2**64) for turn in range(_ROUNDS)]
+        result = _rounds(values, [side[datasets] for side in self._sides], keys, forward)
+        if (outside := np.flatnonzero(result >= self._sizes[datasets])).size:
+            result[outside] = self._walk(datasets[outside], rounds[outside], result[outside], forward)
+        return result
+
+
+def _grid(size: int) -> tuple[int, int]:
+    side = math.isqrt(max(size - 1, 0)) + 1
+    return side, -(-size // side)
+
+
+def _rounds(values: Ints, sides: Sequence[Any], keys: Sequence[Any], forward: bool) -> Ints:
+    """Each side and each key is one number for all the values, or an array with one for each."""
+    words = values.astype(np.uint64)
+    row = words // sides[1]
+    cell: list[Words] = [row, words - row * sides[1]]
+    for turn in range(_ROUNDS) if forward else reversed(range(_ROUNDS)):
+        axis = turn & 1
+        side = sides[axis]
+        shift = _mix(cell[1 - axis], keys[turn])
+        shift >>= _HALF
+        shift *= side
+        shift >>= _HALF
+        moved = cell[axis] + (shift if forward else side - shift)
+        cell[axis] = np.minimum(moved, moved - side)  # modulo: below `side`, the difference wraps around
+    cell[0] *= sides[1]
+    cell[0] += cell[1]
+    return cell[0].view(np.int64)

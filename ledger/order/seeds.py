@@ -6,7 +6,7 @@ from xxhash import xxh3_64_intdigest
 
 # What a seed is for. Released runs depend on these numbers.
 BATCH, EPOCH, SAMPLE, COLLATE, MODEL, SAMPLER, WORKERS, SHUFFLE, FETCH, HELD, HANDOVER, LOADER = range(12)
-REPEAT, RANK = range(12, 14)
+REPEAT, RANK, SOURCE = range(12, 15)
 
 _TUPLE = struct.Struct("<QQqq")
 _WORD = 2**64 - 1

@@ -1,5 +1,6 @@
 """A permutation split among ranks as `DistributedSampler` splits it, from any position on."""
 
+import itertools
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
@@ -89,7 +90,7 @@ class StridedOrder(Order):
         # On many ranks a chunk reaches far into the order, where a lookup may have to wait. So the first are shorter.
         batch, samples = 0, max(1, _FIRST_SPAN // self._split.shard.world_size)
         while batch < count:
-            samples = min(samples, _CHUNK)
+            samples = min(samples, _CHUNK, self._permutation.span // self._split.shard.world_size)
             stop = min(count, batch + max(1, samples // self._split.batch_size))
             yield from self._chunk(first, batch, stop)
             batch, samples = stop, 2 * samples
@@ -103,6 +104,11 @@ class StridedOrder(Order):
     def pick(self, numbers: Collection[int]) -> dict[int, BatchInfo]:
         count = self._split.batches(self._slots)
         return {number: self._chunk(0, number, number + 1)[0] for number in numbers if number < count}
+
+    def distant_batches(self, position: int) -> Iterator[BatchInfo]:
+        each, rounds = self._split.batch_size * self._split.shard.world_size, self._split.batches(self._slots)
+        start = (position // each + rounds // 2) % max(1, rounds) * each
+        return itertools.islice(itertools.chain(self.batches(start), self.batches()), rounds)
 
     def _positions(self, slots: Ints) -> Ints:
         if not self._holes.size:

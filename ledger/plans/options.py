@@ -35,6 +35,9 @@ class CommonOptions:
     on_error: str
     adapts: bool
     key_finder: KeyFinder | None
+    source_finder: KeyFinder | None
+    numbers_are_keys: bool
+    """Whether an integration has made the user's row numbers the keys."""
     trial: bool
     """Whether this process records its shard alone, as `ledger.check` does."""
     dealing: Dealing | None
@@ -61,5 +64,7 @@ def check_common(path: PathLike, arguments: Mapping[str, Any]) -> dict[str, Any]
         "trial": arguments.get("trial", False),
         "dealing": arguments.get("dealing"),
         "key_finder": KeyFinder.of(arguments.get("key_of")),
+        "source_finder": KeyFinder.of(arguments.get("source_of"), "source_of"),
+        "numbers_are_keys": arguments.get("numbers_are_keys", False),
         **{name: arguments[name] for name in ("seeding", "group", "on_error")},
     }

@@ -56,7 +56,7 @@ def take_over(directory: RunDirectory) -> list[str]:
             continue
         if is_copy(attempt):
             led_elsewhere.append(number)
-            files = {name: getattr(attempt, name) for name in ("keys_file", "excluded_file")}
+            files = {name: getattr(attempt, name) for name in ("keys_file", "excluded_file", "excluded_keys_file")}
             if lost := {name: None for name, file in files.items() if file and not directory.storage.exists(file)}:
                 write_attempt(directory, attempt := replace(attempt, **lost))  # type: ignore[arg-type]
             if attempt.watched and not all(map(directory.storage.exists, attempt.column_files)):

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from ledger.buckets.urls import Url
 from ledger.errors import LedgerError, disk, warn
-from ledger.format.attempts import Attempt, Parent, Process, attempt_file, attempt_id_in, attempt_numbers
+from ledger.format.attempts import Attempt, KeyOf, Parent, Process, attempt_file, attempt_id_in, attempt_numbers
 from ledger.format.bucket_storage import BucketStorage
 from ledger.format.columns import write_column
 from ledger.format.directory import Location, RunDirectory
@@ -166,7 +166,12 @@ class Recording:
 
     def _write_columns(self, directory: RunDirectory) -> dict[str, Any]:
         files = {name: write_column(directory, name, values) for name, values in self._info.columns.items()}
-        return {"keys_file": files.get("key"), "excluded_file": files.get("index", files.get("excluded_key"))}
+        excluded = files.pop("excluded_key" if self._info.facts.get("stream") else "index", None)
+        return {
+            "keys_file": files.get("key"),
+            "excluded_file": excluded,
+            "excluded_keys_file": files.get("excluded_key"),
+        }
 
     def _shape(self, lengths: list[int | None]) -> dict[str, Any]:
         """On rank 0: returns the attempt's fields for its shape."""
@@ -297,6 +302,13 @@ class Recording:
             seconds = min(_FAILING_SECONDS if used else _RESUME_SECONDS, self.coordinator.seconds / 2)
             self._upload.flush(seconds, is_patient=not used)
         return nodes.copy_of(attempt)
+
+    def note_keys(self) -> None:
+        """A batch has keys. If those are from `ledger.note`, the attempt does not say so yet."""
+        if self._restorer is not None and self.facts.key_of is None:
+            self.facts = replace(self.facts, key_of=KeyOf(None))
+            with suppress(LedgerError):  # a full disk must not stop the job
+                self._restorer.write(self.facts, self._info.columns)
 
     def enter(self, described: dict[str, Any]) -> None:
         """On every process: record to the attempt that `write_branch` returned on rank 0."""

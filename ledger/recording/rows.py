@@ -1,17 +1,19 @@
 """The frames that stand for one batch, and the values that are logged for it."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 from msgspec.structs import replace
 
 from ledger import plain_data
-from ledger.errors import warn
+from ledger.errors import CannotLog, warn
 from ledger.format import details, extras, frames
 from ledger.format.details import Details
 from ledger.order.batches import BatchInfo, BatchRow, StreamPart, as_asked, in_order
 from ledger.recording.values import Value, capture
+
+T = TypeVar("T")
 
 
 def encode_batch(batch: BatchInfo, row: BatchRow, seq: int) -> bytes:
@@ -19,8 +21,8 @@ def encode_batch(batch: BatchInfo, row: BatchRow, seq: int) -> bytes:
     facts = batch.facts
     is_as_asked = not (facts.dropped or facts.order) and batch.items is None
     has_draws = batch.draws or facts.places or facts.workers is not None
-    has_hashes = facts.marks or facts.prints
-    if not is_as_asked or has_hashes or has_draws or facts.dataset_epoch is not None or not row.is_trained:
+    has_names = facts.marks or facts.prints or facts.sources or batch.left_out
+    if not is_as_asked or has_names or has_draws or facts.dataset_epoch is not None or not row.is_trained:
         return _encode_details(batch, row, seq) + encoded
     return encoded
 
@@ -32,7 +34,13 @@ def encode_skip(batch: BatchInfo, row: BatchRow, seq: int) -> bytes:
 def values_for(batch: BatchInfo, values: Mapping[str, Any]) -> list[Value]:
     facts = batch.facts
     if not facts.unmatched_rows:
-        return [capture(name, value, len(batch.indices), facts.dropped) for name, value in values.items()]
+        captured: list[Value] = []
+        for name, value in values.items():
+            try:
+                captured.append(capture(name, value, len(batch.indices), facts.dropped))
+            except CannotLog as error:
+                captured += _by_key(batch, name, value, error)
+        return captured
     captured = [capture(name, value, facts.unmatched_rows) for name, value in values.items()]
     if any(value.per_sample for value in captured):
         warn(
@@ -40,6 +48,20 @@ def values_for(batch: BatchInfo, values: Mapping[str, Any]) -> list[Value]:
             "of a value for each row is recorded. Give each sample its index, and let collate_fn pass that on."
         )
     return captured
+
+
+def _by_key(batch: BatchInfo, name: str, value: Any, error: CannotLog) -> list[Value]:
+    """From one value for each key of the batch's packs: those, and each pack's mean. Raises `error` for all else."""
+    keys = in_order(extras.decode_keys(batch.facts.keys or b"[]"), batch.facts.order)
+    counts = np.array([len(key) if isinstance(key, list) else 1 for key in keys], np.int64)
+    if not (len(counts) and counts.all()) or (batch.facts.order and batch.padding):
+        raise error
+    try:
+        each = capture(name, value, int(counts.sum()))
+    except CannotLog:
+        raise error from None
+    means = each._replace(convert=lambda numbers: np.add.reduceat(numbers, np.cumsum(counts) - counts) / counts)
+    return [means, each._replace(name=each.name + extras.BY_KEY.encode())]
 
 
 def as_recorded(batch: BatchInfo, value: Value) -> Value:
@@ -89,9 +111,9 @@ def _details_of(batch: BatchInfo, untrained: bool) -> Details:
         found = replace(found, places=facts.places, tables=facts.tables, workers=facts.workers)
     if facts.marks:
         found = replace(found, marked=tuple(batch.indices[: facts.marked].tolist()), marks=facts.marks, drew=facts.drew)
-    if facts.prints:
-        received = [one for place, one in enumerate(facts.prints) if place not in facts.dropped]
-        found = replace(found, prints=tuple(in_order(received, batch.recorded_order())))
+    if facts.prints or facts.sources or batch.left_out:
+        prints, sources = _as_in_row(batch, facts.prints), _as_in_row(batch, facts.sources)
+        found = replace(found, prints=prints, sources=sources, left_out=batch.left_out)
     if not facts.dropped:
         return found
     asked = {
@@ -100,6 +122,11 @@ def _details_of(batch: BatchInfo, untrained: bool) -> Details:
         "padding": batch.padding,
     }
     return replace(found, dropped=facts.dropped, filtered=facts.filtered, is_none=facts.is_none, **asked)
+
+
+def _as_in_row(batch: BatchInfo, asked: Sequence[T]) -> tuple[T, ...]:
+    received = [one for place, one in enumerate(asked) if place not in batch.facts.dropped]
+    return tuple(in_order(received, batch.recorded_order())) if asked else ()
 
 
 def _encode(kind: int, batch: BatchInfo, row: BatchRow, seq: int, more: bytes = b"") -> bytes:

@@ -81,6 +81,8 @@ class RowWriter:
         seq = self.seq
         row_id = row.epoch, row.step, row.rank, seq
         if (recording := self.recording) is not None:
+            if batch.facts.keys is not None:
+                recording.note_keys()
             if self._writes_batches:
                 encoded = self.pacer.before(row) + rows.encode_batch(batch, row, seq)
                 self._write(encoded if replaces is None else frames.encode(frames.PEEK, 0, replaces) + encoded)

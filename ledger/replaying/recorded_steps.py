@@ -185,7 +185,8 @@ class RecordedSteps:
             if not (self.is_exact or attempt.stream):  # a stream's replay compares it itself
                 facts.digest = None
             generators = self._generators.states_at(row, more) if attempt.watched else None
-            yield batch, Recorded(row, attempt.seeds_held, attempt.notes_loading, attempt.threads, generators)
+            loading = attempt.seeds_held, attempt.notes_loading, attempt.threads
+            yield batch, Recorded(row, *loading, generators, attempt.excluded_keys_file is not None)
 
     def skips(self, shard: Shard) -> Iterator[Skip]:
         """The batches that this process's ranks skipped, or failed to load."""

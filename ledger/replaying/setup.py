@@ -8,6 +8,7 @@ import pyarrow as pa
 from ledger.errors import LedgerError
 from ledger.format.attempts import Attempt, Replayed
 from ledger.format.directory import Location
+from ledger.format.sampling import Sampling
 from ledger.order.batches import Shard
 from ledger.order.cursor import Cursor
 from ledger.order.dealing import Dealing
@@ -23,6 +24,7 @@ from ledger.samples.keys import Keys
 _COPIED_FACTS = (
     *("world_size", "batch_size", "drop_last", "accumulate", "batches_per_epoch", "sampler", "each_once"),
     *("seed", "seeding", "digest", "excluded", "seeds_held", "notes_loading", "key_of", "stream", "threads"),
+    "numbers_are_keys",
     *("parts", "sampling"),
 )
 _DATASET_FACTS = "dataset_length", "keys_fingerprint", "keys_given", "subset", "rows"
@@ -101,10 +103,13 @@ class ReplaySetup(Setup):
         facts = {name: getattr(first, name) for name in _COPIED_FACTS}
         facts |= {name: getattr(self.given, name) for name in _DATASET_FACTS}
         facts |= {"first_step": recorded.steps.start, "first_serial": recorded.first_serial}
+        facts["sampling"] = Sampling(sources=first.sampling.sources, names=first.sampling.names)
         datasets = recorded.history.datasets
         keys = datasets.keys(datasets.of(first.number))
         columns = {} if keys is None else {"key": keys[: self.given.dataset_length]}
-        if first.excluded and first.stream is None:
+        if first.excluded_keys_file is not None:
+            columns["excluded_key"] = recorded.history.column(first.excluded_keys_file).combine_chunks()
+        if first.excluded_file is not None and first.stream is None:
             columns["index"] = pa.array(recorded.history.excluded(first))
         return StartupInfo(
             shard=self.shard,

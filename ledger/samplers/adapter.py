@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import torch
 
 from ledger.arrays import Ints
-from ledger.format.states import SavedRun
+from ledger.format.states import SavedMixture, SavedRun
 from ledger.order.batches import NO_INDICES, Order, Shard
 from ledger.order.blocks import Blocks
 from ledger.order.cursor import Cursor
@@ -45,6 +45,7 @@ class SavedSampler(NamedTuple):
     description: str
     run: SavedRun | None = None
     counts: DrawCounts = DrawCounts()
+    mixture: SavedMixture | None = None
 
 
 @dataclass(eq=False)
@@ -138,6 +139,13 @@ class SamplerAdapter(ABC):
     @abstractmethod
     def save(self, key: PassKey, cursor: Cursor) -> SavedRun | None:
         """What a state needs besides its cursor."""
+
+    def saved_mixture(self, key: PassKey, cursor: Cursor) -> SavedMixture | None:
+        return None
+
+    def check_mixture(self, saved: SavedMixture | None) -> None:
+        """Raise `DataChanged` if the state is of another mixture."""
+        return
 
     def note_told(self, epoch: int) -> None:
         """The job has called the sampler's own `set_epoch`."""

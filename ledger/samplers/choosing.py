@@ -11,6 +11,7 @@ from ledger.order.batches import NO_INDICES
 from ledger.samplers.adapter import SamplerAdapter, ShardArgument
 from ledger.samplers.builtin import BuiltinSampler, is_builtin
 from ledger.samplers.custom import CustomSampler
+from ledger.samplers.mixture import MixtureAdapter, is_mixture
 from ledger.samplers.wrapping import named_shard, torch_twin
 
 
@@ -41,6 +42,8 @@ def adapt_sampler(
     dataset_length = len(dataset)
     if batch_size is not None and index_of is None and is_builtin(sampler, dataset_length):
         return BuiltinSampler(sampler, dataset, dataset_length, batch_size, drop_last, split, excluded)
+    if batch_size is not None and index_of is None and is_mixture(sampler, dataset_length):
+        return MixtureAdapter(sampler, dataset, dataset_length, batch_size, drop_last, split, excluded)
     is_used_up = hasattr(sampler, "__next__") and type(sampler).__module__ in ("builtins", "itertools")
     if is_used_up or not isinstance(sampler, Iterable):
         raise LedgerError(

@@ -16,6 +16,7 @@ from torch.utils.data import (
 
 from ledger.errors import if_possible
 from ledger.format.sampling import Sampling
+from ledger.order.mixture_sampler import MixtureSampler
 from ledger.samplers.wrapping import torch_twin
 
 _MOST_SOURCES = 1024
@@ -26,13 +27,22 @@ def sampling_of(layers: Sequence[Any], dataset: Any, workers: int) -> Sampling:
     settings = [getattr(layer, "__dict__", {}) for layer in layers]
     sizes = (some.get("num_replicas") for some in settings)
     replicas = next((size for size in sizes if type(size) is int and size > 0), None)
-    shuffles, each_once, chooses, sources = None, None, False, ()
+    if isinstance(sampler := layers[-1], MixtureSampler):
+        mixture = sampler.mixture
+        return Sampling(
+            True, False, True, replicas, workers, _sources(sampler.dataset), mixture.names, mixture.schedule
+        )
+    shuffles, each_once, chooses, sources = None, None, False, tuple[tuple[str, int], ...]()
     with if_possible():
         shuffles, each_once, chooses = _promises(layers[-1], settings[-1], dataset)
         if isinstance(dataset, ConcatDataset) and len(dataset.datasets) <= _MOST_SOURCES:
-            lengths = np.diff([0, *dataset.cumulative_sizes]).tolist()
-            sources = tuple(zip((type(part).__name__ for part in dataset.datasets), lengths, strict=True))  # type: ignore[assignment]
+            sources = _sources(dataset)
     return Sampling(shuffles, each_once, chooses, replicas, workers, sources)
+
+
+def _sources(dataset: Any) -> tuple[tuple[str, int], ...]:
+    lengths = np.diff([0, *dataset.cumulative_sizes]).tolist()
+    return tuple(zip((type(part).__name__ for part in dataset.datasets), lengths, strict=True))
 
 
 def _promises(sampler: Any, settings: dict[str, Any], dataset: Any) -> tuple[bool | None, bool | None, bool]:

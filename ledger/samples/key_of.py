@@ -12,6 +12,7 @@ from ledger.format.attempts import KeyOf
 from ledger.format.extras import SampleKeys
 from ledger.reading.text.index_files import KeyedIndex
 from ledger.samples.fields import fields_of
+from ledger.samples.noting import Notes
 
 KeyOfArgument = str | Callable[[Any], Any] | None
 DEFAULT_FIELD = "__key__"
@@ -19,31 +20,32 @@ DEFAULT_FIELD = "__key__"
 
 @dataclass(frozen=True)
 class KeyFinder:
-    """Applies `key_of=`. A key is text, and a number stands for its digits."""
+    """Applies `key_of=` or `source_of=`. A key is text, and a number stands for its digits."""
 
     given: str | Callable[[Any], Any]
+    argument: str = "key_of"
 
     @classmethod
-    def of(cls, given: KeyOfArgument) -> "KeyFinder | None":
+    def of(cls, given: KeyOfArgument, argument: str = "key_of") -> "KeyFinder | None":
         if given is not None and not (isinstance(given, str) or callable(given)):
-            raise LedgerError(f"key_of must be the name of a field, or a function of a sample, not {given!r:.60}.")
-        return None if given is None else cls(given)
+            raise LedgerError(f"{argument} must be the name of a field, or a function of a sample, not {given!r:.60}.")
+        return None if given is None else cls(given, argument)
 
     @property
     def described(self) -> KeyOf:
         return KeyOf(self.given if isinstance(self.given, str) else None)
 
     def of_sample(self, sample: Any) -> str | list[str] | None:
-        return _named(self._find(sample))
+        return named(self._find(sample))
 
     def of_samples(self, samples: Sequence[Any]) -> SampleKeys:
         found = list(map(self._find, samples))
-        return found if set(map(type, found)) == {str} else list(map(_named, found))
+        return found if set(map(type, found)) == {str} else list(map(named, found))
 
     def of_batch(self, batch: Any) -> SampleKeys:
         """For what a dataset has batched itself. A list then has one entry for each sample."""
         found = _plain(self._find(batch))
-        return list(map(_named, found)) if isinstance(found, list | tuple) and found else [_named(found)]
+        return list(map(named, found)) if isinstance(found, list | tuple) and found else [named(found)]
 
     def _find(self, sample: Any) -> Any:
         given = self.given
@@ -59,17 +61,39 @@ class KeyFinder:
         if given == DEFAULT_FIELD:
             return None
         raise LedgerError(
-            f"key_of names the field {given!r}, and a sample is a {type(sample).__name__} with the fields "
-            f"{list(fields_of(sample) or ())!r:.200}. Keep that field in the samples, or give key_of a function."
+            f"{self.argument} names the field {given!r}, and a sample is a {type(sample).__name__} with the fields "
+            f"{list(fields_of(sample) or ())!r:.200}. Keep that field in the samples, or give {self.argument} a "
+            "function."
         )
+
+
+def sources_of(finder: KeyFinder, samples: Any, count: int, is_list: bool) -> tuple[str | None, ...]:
+    """`samples` is a list of them, or else a batch that the dataset has put together. That may be of one source."""
+    found = finder.of_samples(samples) if is_list else finder.of_batch(samples)
+    if len(found) not in (1, count) or any(isinstance(source, list) for source in found):
+        raise LedgerError(f"source_of must give one name for each of the {count} sample(s), not {found!r:.80}.")
+    return tuple(None if source is None else storable(str(source)) for source in found) * (count // len(found))
+
+
+def noted_keys(notes: Notes, count: int | None) -> SampleKeys:
+    """From the calls of `ledger.note`, for that many samples if it is known."""
+    if count is not None and len(notes.samples) == count:
+        return [named(notes.of_sample(place)) for place in range(count)]
+    return list(map(named, notes.of_batch(count)))
+
+
+def unwanted_among(keys: SampleKeys, excluded: frozenset[str]) -> list[int]:
+    """The places of the samples that have an excluded key."""
+    each = ([key] if isinstance(key, str) else key or () for key in (keys if excluded else ()))
+    return [place for place, some in enumerate(each) if not excluded.isdisjoint(map(storable, some))]
 
 
 def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _named(found: Any) -> str | list[str] | None:
-    if isinstance(found := _plain(found), list):
+def named(found: Any) -> str | list[str] | None:
+    if isinstance(found := _plain(found), list | range):
         return [key_text(key) for key in found]
     return None if found is None else key_text(found)
 

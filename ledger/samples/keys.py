@@ -22,6 +22,7 @@ from ledger.reading.scan.key_lookup import indices_by_key, root_of
 KeysArgument = Iterable[Any] | Callable[[int], Any] | Literal[False] | None
 _FILE_NAME = re.compile(r"[^\s@]{1,1024}\.\w{1,8}")
 _SPOT_CHECKS = 16
+MOST_LISTED = 1 << 20
 _TEXT = pa.large_string()
 
 
@@ -40,6 +41,13 @@ class Keys:
         return any(_path(dataset.samples[at]) != path for dataset, at, path in self.spot_checks)
 
 
+def is_drawn(dataset: Any, given: KeysArgument, needs_table: bool) -> bool:
+    """Whether `keys=` is a function to call for each sample as it is drawn, instead of for all of them at once."""
+    if not callable(given) or not (length := len(dataset)):
+        return False
+    return isinstance(given(0), list | range | np.ndarray) or (length > MOST_LISTED and not needs_table)
+
+
 def keys_of(dataset: Any, given: KeysArgument) -> Keys | None:
     if given is False:
         return None
@@ -49,6 +57,8 @@ def keys_of(dataset: Any, given: KeysArgument) -> Keys | None:
         return found and Keys(found[0], False, _fingerprint(found[1]), spot_checks)
     if callable(given):
         given = [given(index) for index in range(len(dataset))]
+        if at := next((at for at, key in enumerate(given) if isinstance(key, list)), 0):
+            raise LedgerError(f"keys gives a list for index {at}, and none for index 0. Give a list for every index.")
     if isinstance(given, str | bytes | set | frozenset | dict) or not isinstance(given, Iterable):
         raise LedgerError(f"keys must be a sequence with a name for each sample, or a function, not {given!r:.60}.")
     values = _fitted(_text(given), dataset)
@@ -152,6 +162,14 @@ def to_indices(name: str, samples: Iterable[Any], length: int, keys: Keys | None
                 "Give indices only, or keys only."
             )
     return np.array([int(item) for item in items], np.int64)
+
+
+def only_keys(samples: Any) -> frozenset[str]:
+    """The keys in a list that has nothing else. Any other is left for `to_indices` to judge."""
+    is_list = isinstance(samples, Iterable) and not isinstance(samples, str | bytes) and getattr(samples, "ndim", 1) > 0
+    items = samples.to_pylist() if isinstance(samples, pa.Array | pa.ChunkedArray) else samples
+    are_keys = is_list and all(isinstance(item, str | os.PathLike) for item in items)
+    return frozenset(_text(list(items)).to_pylist() if are_keys else ())
 
 
 def unknown_keys(samples: Any, keys: Keys | None) -> list[Any]:

@@ -44,8 +44,7 @@ class _Uncollated(BatchDataset):
             found = Samples([leaves_of(sample) for sample in (samples if is_list else [samples])])
         else:
             found = Samples(rows_of(samples, count))
-        if self.key_finder is not None:
-            found.keys = self._keys(self.key_finder, samples, count, is_list)
+        found.keys = self._keys(samples, count, is_list) or ()
         if request.recorded is not None:
             found.digest = super()._digest(super()._collated(samples, request)[0], request.hashing)
         return found, LoadFacts()

@@ -42,6 +42,7 @@ class StreamSetup(RecordingSetup):
         super().__init__(options, None, options.users.plain.generator or torch.default_generator)
         self.options, self.stream = options, make_stream(options.users, options.key_finder, options.digest)
         self.stream.excluded, self.stream.keeps_draws_apart = options.excluded, self.seeds_loading
+        self.stream.source_finder = options.source_finder
         self._excluded = sorted(options.excluded)
         self.excluded_hash = xxh3_64_hexdigest(repr(self._excluded).encode()) if self._excluded else None
         self.period = ShapePeriod()
@@ -77,6 +78,7 @@ class StreamSetup(RecordingSetup):
 
     def startup_info(self) -> StartupInfo:
         options, stream = self.options, self.stream
+        source = options.users.outer if options.users.is_bare else stream.dataset
         facts: dict[str, Any] = {
             "batch_size": stream.batch_size,
             "drop_last": stream.drop_last,
@@ -89,11 +91,12 @@ class StreamSetup(RecordingSetup):
         facts |= dict.fromkeys(("keys_fingerprint", "subset")) | dict.fromkeys(("each_once", "keys_given"), False)
         facts |= {
             "dataset_length": 0,
-            "sampler": f"a stream from {type(stream.dataset).__name__}",
+            "sampler": f"a stream from {type(source).__name__}",
             "notes_loading": True,
             "sampling": sampling_of_stream(stream.dataset, stream.workers),
             "excluded": len(self._excluded),
             "key_of": stream.key_finder.described,
+            "source_of": options.source_finder and options.source_finder.described,
             "stream": Streamed(bool(self.scatter), bool(self.scatter and self.scatter.rounds.splits_batches)),
         }
         columns = {"excluded_key": pa.array(self._excluded, pa.string())} if self._excluded else {}

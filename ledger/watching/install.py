@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ledger import hooks
+from ledger.samples import noting
 from ledger.watching import settings
 from ledger.watching.boot.sitecustomize import after_import
 from ledger.watching.process import harmless, this
@@ -28,11 +29,12 @@ def _start() -> None:
 
 @functools.cache
 def _hook() -> None:
-    from ledger.watching import checkpoints, iterators, values  # they rely on torch being as expected
+    from ledger.watching import checkpoints, iterators, noted, values  # they rely on torch being as expected
 
     atexit.register(this.stop)  # early, so that it comes after the job's own
     iterators.hook()
     values.hook()
+    noting.outside_loaders.append(noted.hear)
     hooks.hook_process_group(_init_process_group)
     hooks.hook_torch_files(checkpoints.torch_save, checkpoints.torch_load)
     after_import("torch.distributed.checkpoint", _hook_distributed_checkpoints)

@@ -72,7 +72,8 @@ class Roster:
             )
         )
         self.all[-1].length, self.all[-1].column = retired.length, retired.column
-        self.all[-1].facts = replace(self.all[-1].facts, facts=retired.facts.facts, key_field=retired.facts.key_field)
+        kept = {name: getattr(retired.facts, name) for name in ("facts", "key_field", "has_keys")}
+        self.all[-1].facts = replace(self.all[-1].facts, **kept)
         return self.all[-1]
 
     def _free_name(self, stem: str, of: WatchedLoader | None = None) -> str:

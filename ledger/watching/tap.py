@@ -23,6 +23,7 @@ from ledger.samples.collating.following import followed
 from ledger.samples.collating.matching import RowMatcher
 from ledger.samples.held_generators import GeneratorFinder
 from ledger.samples.noted_generators import GeneratorNotes, States, set_to
+from ledger.samples.noting import Notes
 from ledger.samples.parts import parts_of
 from ledger.samples.small_digest import small_digest_of
 from ledger.watching.process import this
@@ -107,7 +108,9 @@ def _fetch(plain: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
             with tap.as_recorded(index):
                 return fetch(fetcher, index.index)
         tap.before(index)
-        return tap.after(plain(fetcher, index))
+        with tap.notes:
+            batch = plain(fetcher, index)
+        return tap.after(batch)
 
     return fetch
 
@@ -126,6 +129,7 @@ class _Tap:
         self._failure: str | None = None
         self._prints: tuple[int, ...] = ()
         self._keys: Any = None
+        self.notes = Notes([])
         self._with_epoch: Any = None
         self._has_drawn = False
         """Whether a stream's `__iter__` has. The first batch then counts from before that call."""
@@ -151,6 +155,7 @@ class _Tap:
             self._has_drawn = self._generators is not None and self._generators.have_moved()
 
     def before(self, index: Any) -> None:
+        self.notes.calls.clear()  # those of a batch that has failed
         try:
             notes = self._generators or self._prepare()
             if self._loads != this.loads:
@@ -223,6 +228,8 @@ class _Tap:
             if self._generators is not None:
                 facts.places, facts.tables = self._generators.after()
             facts.digest = small_digest_of(batch)
+            if self.notes.calls:
+                self._take_noted(batch)
             if self._prints:
                 facts.prints, self._prints = self._prints * (len(self._prints) == note.count), ()
             if batch is None:
@@ -234,6 +241,18 @@ class _Tap:
             return Parcel(batch, self._failure or note)
         self._tapped.note = self._failure or note
         return batch
+
+    def _take_noted(self, batch: Any) -> None:
+        """Only their number shows which calls of `ledger.note` are for which sample."""
+        from ledger.samples import key_of, rows
+
+        note, notes, self.notes = self._note, self.notes, Notes([])
+        is_whole = self._is_stream and not self._is_batched
+        with if_possible():
+            keys = key_of.noted_keys(notes, rows.row_count(batch) if is_whole else note.count)
+            note.count = len(keys) or 1 if is_whole else note.count
+            if len(keys) == note.count:
+                note.facts.keys = key_of.encoded(without(keys, note.facts.dropped))
 
     def as_recorded(self, replayed: Replayed) -> ExitStack:
         """Inside the block, the generators stand where they stood for the recorded batch."""

@@ -85,6 +85,7 @@ class WatchedLoader:
             self.facts,
             facts=replace(self.facts.facts, length=self.length),
             key_field=field if note.facts.keys or self.length is None else None,
+            has_keys=note.facts.keys is not None,
             keys_file=self.folder.keep_column("key", self.keys.values) if self.keys and self.length else None,
         )
 

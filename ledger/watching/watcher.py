@@ -84,6 +84,9 @@ class Watcher:
                 pass_.script = self._replay.script_for(pass_, iterator)
             return pass_
 
+    def has_loader_besides(self, dataset: str) -> bool:
+        return any(watched.data.facts.dataset != dataset for watched in self._roster.all)
+
     def give(self, pass_: Pass, note: Note, payload: Any, waited: float) -> None:
         if gradient_events.hidden.has_stepped:
             gradient_events.catch_up()

@@ -206,7 +206,7 @@ def _settings(process: ProcessFacts, journal: JournalFacts) -> dict[str, Any]:
         "threads": process.threads,
         "sampling": journal.sampling,
         "stream": Streamed(is_dispatched=False) if facts.length is None else None,
-        "key_of": KeyOf(journal.key_field) if journal.key_field or facts.length is None else None,
+        "key_of": KeyOf(journal.key_field) if journal.key_field or journal.has_keys or facts.length is None else None,
     }
 
 

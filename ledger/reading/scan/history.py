@@ -209,15 +209,14 @@ class History:
         return Datasets([attempt for attempt, _ in self.ancestors], self.snapshot.attempt, self.column, key_list)
 
     def excluded(self, attempt: Attempt) -> Ints:
-        """The indices that the attempt left out, sorted. A stream has `excluded_keys` instead."""
+        """The indices that the attempt left out, sorted. Samples that no table names are in `excluded_keys`."""
         if attempt.excluded_file is None or attempt.stream is not None:
             return np.empty(0, np.int64)
         return np.asarray(self.column(attempt.excluded_file))
 
     def excluded_keys(self, attempt: Attempt) -> list[str]:
-        if attempt.excluded_file is None or attempt.stream is None:
-            return []
-        return list(self.column(attempt.excluded_file).to_pylist())
+        file = attempt.excluded_keys_file if attempt.stream is None else attempt.excluded_file
+        return [] if file is None else list(self.column(file).to_pylist())
 
     def is_lone_peek(self, attempt: int) -> bool:
         """Whether the attempt only looked at its loader: each rank took one batch, and neither logged nor saved."""

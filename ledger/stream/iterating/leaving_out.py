@@ -9,7 +9,9 @@ from typing import Any
 
 from ledger.errors import LedgerError
 from ledger.format.bookmarks import Note
-from ledger.samples.key_of import KeyFinder, key_text, storable
+from ledger.format.extras import SampleKeys
+from ledger.samples.key_of import KeyFinder, key_text, storable, unwanted_among
+from ledger.samples.noting import heard
 from ledger.stream.iterating.key_hashes import HadKeys
 
 Exclusions = Sequence[tuple[int, frozenset[str]]]
@@ -31,11 +33,13 @@ _latest: "weakref.ref[Sieve] | None" = None
 
 
 def unseen(key: Any) -> bool:
-    """For use inside a stream's dataset, ahead of decoding and packing: whether the sample with this key is wanted.
+    """For use inside a dataset, ahead of decoding and packing: whether the sample with this key is wanted.
 
     It is false for what `exclude=` names, and for what an epoch has had when `resume="adapt"` reads it anew. Outside
     a recorded loader it is always true.
     """
+    if (notes := heard.notes) is not None and notes.wants is not None:  # in a dataset with indices
+        return notes.wants(storable(key_text(key)))
     sieve = _asked.sieve if _asked.has_read or _latest is None else _latest()
     return sieve is None or sieve.ask(key_text(key))
 
@@ -103,6 +107,10 @@ class Sieve:
 
     def keeps_sample(self, key: str | None) -> bool:
         return key is None or self._is_wanted(key, counts=not self.asks)
+
+    def rows_to_replace(self, keys: SampleKeys) -> list[int]:
+        """In a batch that the dataset has made without asking `unseen`: the rows that have an excluded key."""
+        return [] if self.asks else unwanted_among(keys, self._excluded)
 
     def keeps_pack(self, keys: Sequence[str | None], is_inside: bool) -> bool:
         """A pack cannot be taken apart. `is_inside` says that the dataset runs in this process, so that its calls of

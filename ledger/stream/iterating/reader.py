@@ -147,7 +147,8 @@ class StreamReader:
             self._protector.protect(loaded)
         ordinals = np.arange(self._samples, self._samples + piece.size, dtype=np.int64)
         self._samples, self.count = self._samples + piece.size, self.count + 1
-        is_none = len(piece.dropped) == piece.size
+        facts = LoadFacts(piece.dropped, piece.keys, digest=piece.digest, prints=piece.prints, sources=piece.sources)
+        facts.is_none = len(piece.dropped) == piece.size
         return BatchInfo(
             indices=ordinals,
             positions=ordinals,
@@ -155,7 +156,7 @@ class StreamReader:
             end=self.count,
             fingerprint=self._check,
             number=self.count - 1,
-            facts=LoadFacts(piece.dropped, piece.keys, digest=piece.digest, is_none=is_none, prints=piece.prints),
+            facts=facts,
             stream=StreamPart(loaded, (piece.turn, self._check, piece.content), self._take_due()),
         )
 

@@ -16,6 +16,7 @@ from ledger.errors import LedgerError, warn
 from ledger.format.attempts import Attempt
 from ledger.format.bookmarks import Bookmark, Cut, Opening, Saved, Values
 from ledger.loading.dataset_epoch import DatasetEpoch
+from ledger.loading.iterables import USED_UP, Batches, StatefulBatches
 from ledger.loading.worker import WORKER_SETTINGS, WorkerStart, as_it_is
 from ledger.order.batches import BatchInfo
 from ledger.order.dealing import OwnPart
@@ -67,10 +68,12 @@ class Stream:
         self.keeps_draws_apart = True
         self.passes_to_print = 0
         self.dispatcher: Dispatcher | None = None
+        self.source_finder: KeyFinder | None = None
         self.instead_of_batch: Callable[[Any, int], list[Any]] | None = None
         self.key_finder, self._hashes_all, self._is_bare = key_finder, hashes_all, is_bare
         self.epoch = DatasetEpoch.of(self.dataset)
         self._memory = Memory.of(self._roots())
+        self._memory.has_read = isinstance(self.dataset, StatefulBatches)  # only its state leads back to its start
         self._generators, self._has_warned = JobsGenerators(), False
         self._seeder: str | None = None
         """For the pass whose iterator was made last."""
@@ -109,8 +112,21 @@ class Stream:
         return bool(self.workers and self.settings["persistent_workers"])
 
     def set_epoch(self, epoch: int) -> None:
-        if callable(set_epoch := getattr(self.dataset, "set_epoch", None)):
+        source = self.dataset.source if isinstance(self.dataset, Batches) else self.dataset
+        if callable(set_epoch := getattr(source, "set_epoch", None)):
             set_epoch(epoch)
+
+    @property
+    def can_start_again(self) -> bool:
+        return not isinstance(self.dataset, Batches) or self.dataset.can_start_again
+
+    @property
+    def can_be_looked_at(self) -> bool:
+        return not isinstance(self.dataset, Batches) or self.dataset.can_be_looked_at
+
+    def require_unused(self) -> None:
+        if isinstance(self.dataset, Batches) and self.dataset.is_used:
+            raise LedgerError(USED_UP)
 
     @property
     def carries(self) -> bool:
@@ -339,6 +355,7 @@ class Stream:
             is_inside=not self._is_bare,
             lasts=self.lasts,
             instead_of_batch=self.instead_of_batch,
+            source_finder=self.source_finder,
         )
         is_seeded_by_torch = settings["worker_init_fn"] is None
         batches = StreamBatches(
@@ -367,6 +384,10 @@ class Stream:
 
     def look(self) -> Generator[BatchInfo, None, None]:
         """The batches of a pass that leaves no trace: it has its own workers, or puts the dataset back."""
+        if not self.can_be_looked_at:
+            raise LedgerError(
+                "A pass beside training would take this iterable's batches away from training. Make a second one."
+            )
         other = copy.copy(self)
         other.dispatcher, other.settings = None, self.settings | {"persistent_workers": False}
         seeder = as_text((self.settings["generator"] or devices.global_generator()).get_state())

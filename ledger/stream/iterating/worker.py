@@ -16,11 +16,15 @@ from torch.utils.data import IterableDataset, get_worker_info
 from ledger.errors import LedgerError
 from ledger.format.bookmarks import Note, Values
 from ledger.format.extras import SampleKeys, flattened
+from ledger.loading.iterables import Batches
+from ledger.order.refilling import places_without
 from ledger.randomness import generators
 from ledger.samples import prints
 from ledger.samples.collating.dropping import collated, without
 from ledger.samples.digest import digest_of
-from ledger.samples.key_of import KeyFinder, encoded
+from ledger.samples.key_of import KeyFinder, encoded, named, noted_keys, sources_of
+from ledger.samples.noting import Notes
+from ledger.samples.rows import row_count, with_rows
 from ledger.samples.small_digest import small_digest_of
 from ledger.stream.dataset_state import snapshots
 from ledger.stream.dataset_state.attributes import (
@@ -55,6 +59,7 @@ class Piece(msgspec.Struct, gc=False, array_like=True):
     error: Exception | None = None
     digest: int | None = None
     prints: tuple[int, ...] = ()
+    sources: tuple[str | None, ...] = ()
     keeps_place: bool = False
     """As in a `Note`."""
     undo: Callable[[], bool] | None = None
@@ -65,7 +70,7 @@ class Piece(msgspec.Struct, gc=False, array_like=True):
     payload: Any = None
     """These two are filled in by the training process."""
     padding: int = 0
-    """How many of its last samples a dispatcher has repeated to fill up the round."""
+    """How many of its last samples are repeats, which fill up a dispatcher's round or stand for excluded ones."""
 
 
 class Maker(NamedTuple):
@@ -97,6 +102,7 @@ class Collation(NamedTuple):
     """Whether one copy of the dataset makes pass after pass."""
     instead_of_batch: Callable[[Any, int], list[Any]] | None = None
     """For `show`: what to deliver for each sample, given what `collate` is about to get and the samples' number."""
+    source_finder: KeyFinder | None = None
 
 
 @dataclass(frozen=True)
@@ -218,7 +224,8 @@ class _WorkersPass:
         return self._source.in_worker and has_pointer(self._variables.changes())
 
     def _has_lasting_iterator(self, attributes: Attributes) -> bool:
-        return (self._samples is self._dataset and not has_state(self._dataset)) or attributes.hold_iterator
+        is_own_iterator = self._samples is self._dataset and not has_state(self._dataset)
+        return is_own_iterator or attributes.hold_iterator or isinstance(self._dataset, Batches)
 
     def _undo(self, attributes: Attributes, before: SavedAttributes, after: SavedAttributes) -> bool:
         """Returns False if the next pass will not have that batch's samples."""
@@ -293,45 +300,77 @@ class _WorkersPass:
         """As with torch, a batch that fails is lost, and the next turn asks the same iterator again."""
         samples: list[Any] = []
         try:
-            with self._sieve.take_turn(count * self._workers + self._worker):
+            with self._sieve.take_turn(count * self._workers + self._worker), Notes(samples) as notes:
                 if self._samples is None and not self._has_run_out:
                     self._has_run_out = True
                     self._samples = self._start() if state is None else self._start_at(state)
                     self._has_run_out = False
-                return None if self._has_run_out else self._batch(count, samples)
+                return None if self._has_run_out else self._batch(count, notes)
         except StopIteration:
             return None
         except Exception as error:
             sent = _for_sending(error, self._worker) if self._source.in_worker else error
             return None, Piece(self._worker, count, min(len(samples) + 1, self._batching.batch_size or 1), error=sent)
 
-    def _batch(self, count: int, samples: list[Any]) -> tuple[Any, Piece] | None:
+    def _batch(self, count: int, notes: Notes) -> tuple[Any, Piece] | None:
         assert self._samples is not None
-        size, drop_last, collate, key_finder, hashes_all, *_ = self._batching
+        samples, (size, drop_last, collate, _, hashes_all, *_) = notes.samples, self._batching
         # Only `next` may be called, as torch does: a dataset that is its own iterator starts over at each `iter`.
         coming: Iterator[Any] = map(next, itertools.repeat(self._samples))
         if self._first:
             coming = itertools.chain([self._first.pop()], coming)
-        wanted = coming if self._sieve.is_idle else filter(self._is_wanted, coming)
+        wanted = coming if self._sieve.is_idle else filter(partial(self._is_wanted, notes), coming)
         samples.extend(itertools.islice(wanted, size or 1))
         self._has_run_out = len(samples) < (size or 1)
         if not samples or (drop_last and self._has_run_out):
             return None
-        keys: SampleKeys = key_finder.of_samples(samples) if size else key_finder.of_batch(samples[0])
+        keys = self._keys_of_samples(samples, notes) if size else self._keys_of_batch(samples[0], notes)
+        padding = 0
+        if not (size or self._sieve.is_idle) and (unwanted := self._sieve.rows_to_replace(keys)):
+            places, padding = places_without(unwanted, len(keys), 0, 0) or ([], 0)
+            samples[0], keys = with_rows(samples[0], len(keys), places), [keys[place] for place in places]
         given, instead = samples if size else samples[0], self._batching.instead_of_batch
+        finder = self._batching.source_finder
+        sources = () if finder is None else sources_of(finder, given, len(keys), bool(size))
         each = instead(given, len(keys)) if instead else None
         printed = prints.prints_of(samples) if self._to_print > 0 and len(samples) == len(keys) else ()
         self._to_print -= len(keys)
         batch, dropped = collated(collate, given, len(keys), bool(size))
-        named = encoded(without(keys, dropped))
-        is_hashed = hashes_all or named is None or not count % min(self._spacing or _CONTENT_SPACING, _CONTENT_SPACING)
-        piece = Piece(self._worker, count, len(keys), named, self._hash(batch) if is_hashed else None, dropped)
+        text = encoded(without(keys, dropped))
+        is_hashed = hashes_all or text is None or not count % min(self._spacing or _CONTENT_SPACING, _CONTENT_SPACING)
+        piece = Piece(self._worker, count, len(keys), text, self._hash(batch) if is_hashed else None, dropped)
         piece.digest, piece.prints = piece.content if hashes_all else small_digest_of(batch), printed
+        piece.sources, piece.padding = sources, padding
         return batch if each is None else without(each, dropped), piece
 
-    def _is_wanted(self, sample: Any) -> bool:
+    def _keys_of_samples(self, samples: list[Any], notes: Notes) -> SampleKeys:
+        return noted_keys(notes, len(samples)) if notes.calls else self._batching.key_finder.of_samples(samples)
+
+    def _keys_of_batch(self, batch: Any, notes: Notes) -> SampleKeys:
+        """Without keys, what a dataset gives is one sample, and what any other iterable gives has one in each row."""
+        if notes.calls:
+            return list(map(named, notes.of_batch(row_count(batch)))) or [None]
+        keys = self._batching.key_finder.of_batch(batch)
+        return [None] * (row_count(batch) or 1) if keys == [None] and isinstance(self._dataset, Batches) else keys
+
+    def _is_wanted(self, notes: Notes, sample: Any) -> bool:
+        place, batching = len(notes.samples), self._batching
+        if not batching.batch_size:
+            keys = self._keys_of_batch(sample, notes)
+        else:
+            keys = [named(notes.of_sample(place)) if notes.calls else batching.key_finder.of_sample(sample)]
+        if not (is_wanted := self._are_wanted(sample, keys)):
+            notes.forget(place)
+        return is_wanted
+
+    def _are_wanted(self, sample: Any, keys: SampleKeys) -> bool:
         batching = self._batching
-        keys = [batching.key_finder.of_sample(sample)] if batching.batch_size else batching.key_finder.of_batch(sample)
+        if not batching.batch_size and self._instructions.had is None and any(keys):
+            unwanted = self._sieve.rows_to_replace(keys)
+            if len(unwanted) == len(keys) > 1:
+                return False
+            if not self._sieve.asks and len(keys) > 1 and with_rows(sample, len(keys), []) is not None:
+                return True  # `_batch` replaces those rows
         if len(keys) == 1 and not isinstance(keys[0], list):
             if keys[0] is None and sample is not None and not self._sieve.asks and batching.is_inside:
                 raise LedgerError(

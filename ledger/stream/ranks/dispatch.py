@@ -87,6 +87,7 @@ class Dispatch(NamedTuple):
             batch = _mapped(torch.cat, [piece.payload for piece in some + first])
         except (RuntimeError, TypeError, LookupError) as error:
             raise LedgerError(f"The batches of one round cannot be joined and cut: {error}. {_REMEDY}") from error
+        sources = tuple(source for piece in some + first for source in piece.sources)
         is_hashed, shares = any(piece.content is not None for piece in some), []
         for start in (rank * size for rank in range(self.world_size)):
             named = keys[start : start + size]
@@ -94,6 +95,7 @@ class Dispatch(NamedTuple):
             content = digest_of(rows) if is_hashed else None
             share = Piece(some[-1].worker, some[-1].round, len(named), encoded(named), content, turn=some[-1].turn)
             share.digest = content if is_hashed and some[0].digest == some[0].content else small_digest_of(rows)
+            share.sources = sources[start : start + len(named)]
             shares.append(replace(share, payload=rows, padding=len(named) - len(keys[start:own][:size])))
         return shares
 

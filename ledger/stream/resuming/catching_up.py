@@ -79,6 +79,7 @@ class CatchUp:
         self._with_states = True
 
     def __enter__(self) -> "CatchUp":
+        self._stream.require_unused()
         self._stream.make_way()
         self._restore = self._stream.variables().keep()
         self._attributes = Attributes(self._stream.dataset)
@@ -159,10 +160,11 @@ class CatchUp:
                     outcome = _Outcome.OTHER_SAMPLES
         if outcome is _Outcome.OTHER_SAMPLES:
             outcome = yield from self._try(None)
-        if self.differs and not is_dispatched and self._has_states:  # loading one may not lead to a pass's start
+        may_try_again = not is_dispatched and self._stream.can_start_again
+        if self.differs and may_try_again and self._has_states:  # loading one may not lead to a pass's start
             self.differs = self._with_states = False
             outcome = yield from self._try(None)
-        if self.differs and not is_dispatched and not self._keeps_settings:
+        if self.differs and may_try_again and not self._keeps_settings:
             yield from self._read_again()
         self.has_other_content = outcome is _Outcome.OTHER_CONTENT
         if (

@@ -82,6 +82,7 @@ class StreamStateLoad:
 
     def _offer(self) -> dict[str, Any]:
         compatibility.check(self._saved, self._load.present)
+        self._stream.require_unused()
         self._load.flush()
         return {"rank": self._setup.shard.rank, "workers": self._stream.workers, "lasts": self._stream.lasts}
 
@@ -122,10 +123,10 @@ class StreamStateLoad:
         """A rank that has no data has no record either, and needs none."""
 
         def offer() -> str | None:
+            if not refusal or self._load.present.shape.world_size == 1 or not self._stream.can_be_looked_at:
+                return refusal
             with closing(self._stream.look()) as batches:
-                return (
-                    refusal if refusal and (self._load.present.shape.world_size == 1 or next(batches, None)) else None
-                )
+                return refusal if next(batches, None) else None
 
         if first := self._load.ask(offer, lambda refusals: next(filter(None, refusals), None)):
             raise (DataChanged if self._setup.adapts and place.target.batches else LedgerError)(first)
