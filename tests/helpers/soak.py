@@ -4,6 +4,7 @@ Meanwhile connections are reset, processes pause, clocks differ, and the helper 
 that may stop a launch. In every other round, samples are also added, removed and reordered between launches.
 In two rounds of four, the loop has real gradients, and reads ahead and accumulates without saying so.
 With --streams the data is a stream, which keeps its shape in one round and changes it in the next.
+With --mixtures the data is a mixture, and each launch has other weights, sources and ranks.
 With --bucket the run is in an S3 server on loopback, which has outages, and kills can take the nodes' disks along.
 With --watched the job does not know of the ledger, and resumes from checkpoints of its own.
 
@@ -32,7 +33,7 @@ import ledger
 from ledger.format.attempts import attempt_numbers
 from ledger.format.storage import LocalStorage
 from ledger.recording.recovery import recover
-from tests.helpers import clock_soak, lost_batches, stream_soak
+from tests.helpers import clock_soak, lost_batches, mixture_soak, stream_soak
 from tests.helpers.audited_jobs import findings
 from tests.helpers.clock_soak import ClockJob
 from tests.helpers.fault_jobs import (
@@ -46,11 +47,13 @@ from tests.helpers.fault_jobs import (
     steps,
     wait_until,
 )
+from tests.helpers.mixture_soak import MixtureJob
 from tests.helpers.stream_soak import StreamJob
 from tests.helpers.trained_loops import READERS
 from tests.helpers.troubles import Proxy, Troubles, skew_clock
 
 KILLS_A_ROUND = 4
+_LOOPS = {StreamJob: stream_soak.steps, ClockJob: clock_soak.steps, MixtureJob: mixture_soak.steps}
 
 
 def train(rank, job, pause=0.002):
@@ -64,7 +67,7 @@ def train(rank, job, pause=0.002):
     if rank == 0:
         mark(job, "start-up").touch()
     with job.record(rank) as loader:
-        for _ in {StreamJob: stream_soak.steps, ClockJob: clock_soak.steps}.get(type(job), steps)(rank, job, loader):
+        for _ in _LOOPS.get(type(job), steps)(rank, job, loader):
             time.sleep(pause)
         if rank == 0:
             mark(job, "close").touch()
@@ -154,11 +157,21 @@ def kill(job, rng, figures):
 def first_job(home, seed, rng, streams, kind=Job):
     if streams:
         return reshaped(stream_soak.draw_job(home, rng, adapts=bool(seed % 2)), rng)
+    if kind is MixtureJob:
+        return reshaped(mixture_soak.draw_job(home, rng), rng)
     job = reshaped(kind(home, size=rng.randint(5, 400), epochs=rng.randint(3, 5)), rng)
     return replace(job, keys=tuple(f"first-{number}" for number in range(job.size))) if seed % 2 else job
 
 
+def on_other_ranks(job, rng):
+    while len((other := reshaped(job, rng)).nodes) == len(job.nodes):
+        pass
+    return other
+
+
 def next_job(job, rng):
+    if isinstance(job, MixtureJob):
+        return mixture_soak.remixed(on_other_ranks(job.next(), rng), rng)
     is_stream = isinstance(job, StreamJob)
     if is_stream and (not job.adapts or rng.random() < 0.3):  # an exact resume can also follow one that adapted
         return job.next()
@@ -168,10 +181,10 @@ def next_job(job, rng):
     return with_other_data(job, rng) if job.keys and rng.random() < 0.7 else job
 
 
-def play(home, seed, kills, streams):
+def play(home, seed, kills, streams, mixtures=False):
     """One round: a run that is killed `kills` times and then ends. Returns its launches and its figures."""
     rng = random.Random(seed)
-    job = first_job(home, seed, rng, streams, ClockJob if seed % 4 > 1 else Job)
+    job = first_job(home, seed, rng, streams, MixtureJob if mixtures else ClockJob if seed % 4 > 1 else Job)
     launches, figures = [], Counter(rounds=1)
     for _ in range(kills):
         landed = kill(job, rng, figures)
@@ -207,7 +220,10 @@ def check(launches, behind, wiped=()):
         for number, count in behind
         for together in zip(*(jobs[number].notes(rank)[:count] for rank in range(len(jobs[number].nodes))), strict=True)
     ]
-    if isinstance(jobs[0], StreamJob):
+    own_figures = {}
+    if isinstance(jobs[0], MixtureJob):
+        own_figures = mixture_soak.check(jobs, behind)
+    elif isinstance(jobs[0], StreamJob):
         stream_soak.check(jobs, history, run)
     elif jobs[0].keys:
         _check_epochs_by_keys(jobs, behind, run)
@@ -248,6 +264,7 @@ def check(launches, behind, wiped=()):
         **({"batches in named gaps": missing} if wiped else {}),
         "samples in histories": sum(len(row["indices"]) for row in noted),
         "finished files": jobs[0].count_files(),
+        **own_figures,
     }
 
 
@@ -294,6 +311,7 @@ def main(arguments=None):
     parser.add_argument("--seed", type=int, default=0, help="the first round's seed; each round takes the next (0)")
     kind = parser.add_mutually_exclusive_group()
     kind.add_argument("--streams", action="store_true", help="train on streams instead of map-style data")
+    kind.add_argument("--mixtures", action="store_true", help="train on a mixture that each launch changes")
     kind.add_argument("--bucket", action="store_true", help="record to a bucket, with outages and lost disks")
     kind.add_argument("--watched", action="store_true", help="kill jobs that are recorded as by `ledger run`")
     options = parser.parse_args(arguments)
@@ -302,7 +320,8 @@ def main(arguments=None):
     if options.watched:
         _soak(options, watched_soak.play, watched_soak.check)
         return
-    with bucket_soak.rounds() if options.bucket else nullcontext(partial(play, streams=options.streams)) as play_round:
+    in_a_folder = partial(play, streams=options.streams, mixtures=options.mixtures)
+    with bucket_soak.rounds() if options.bucket else nullcontext(in_a_folder) as play_round:
         _soak(options, play_round, check)
 
 
