@@ -1,23 +1,30 @@
 """Small datasets. All augment from torch's global generator, and the ledger makes that repeat."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.utils.data import Dataset, IterableDataset, get_worker_info
+from torch.utils.data import ConcatDataset, Dataset, IterableDataset, get_worker_info
 
-from ledger import LedgerError, unseen
+from ledger import LedgerError, MixtureSampler, unseen
 
 Sample = tuple[torch.Tensor, torch.Tensor]
 
 
 class Synthetic(Dataset[Sample]):
-    """Points around one centre per class, with fresh noise each time they are loaded."""
+    """Points around one centre per class, with fresh noise each time they are loaded.
 
-    def __init__(self, samples: int = 4096, features: int = 64, classes: int = 10, noise: float = 0.5) -> None:
+    Another `seed` gives other points around the same centres.
+    """
+
+    def __init__(
+        self, samples: int = 4096, features: int = 64, classes: int = 10, noise: float = 0.5, seed: int = 0
+    ) -> None:
         generator = torch.Generator().manual_seed(0)
         centres = 0.4 * torch.randn(classes, features, generator=generator)
+        if seed:
+            generator.manual_seed(seed)
         self.targets = torch.randint(classes, (samples,), generator=generator)
         self.points = centres[self.targets] + torch.randn(samples, features, generator=generator)
         self.noise = noise
@@ -49,6 +56,26 @@ class SyntheticStream(IterableDataset[tuple[torch.Tensor, torch.Tensor, str]]):
         for index in order[worker.id :: worker.num_workers] if worker else order:
             if unseen(key := f"point-{index}"):
                 yield *self.points[index], key
+
+
+class Mixture(ConcatDataset[Sample]):
+    """Named datasets that the trainer mixes by their weights. An epoch has `samples` of them."""
+
+    def __init__(self, sources: Mapping[str, Dataset[Sample]], weights: Mapping[str, float], samples: int) -> None:
+        if not (isinstance(sources, Mapping) and isinstance(weights, Mapping) and sources.keys() == weights.keys()):
+            raise LedgerError(
+                f"data.sources has {_names(sources)}, and data.weights has {_names(weights)}. Give each source a "
+                "weight under its name. A weight of 0 leaves one out."
+            )
+        super().__init__(sources.values())
+        self.weights, self.epoch_size = {name: weights[name] for name in sources}, samples
+
+    def sampler(self, seed: int) -> MixtureSampler:
+        return MixtureSampler(self, self.weights, self.epoch_size, seed=seed)
+
+
+def _names(given: object) -> str:
+    return ", ".join(map(str, given)) if isinstance(given, Mapping) and given else "no names"
 
 
 class Digits(Dataset[Sample]):

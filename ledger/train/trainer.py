@@ -19,6 +19,7 @@ from ledger.train.checkpoint_file import Checkpoint
 from ledger.train.checkpoints import Checkpoints
 from ledger.train.config import Config, build
 from ledger.train.console import say, warn
+from ledger.train.data import Mixture
 from ledger.train.launch import Launch, plan_launch
 from ledger.train.learner import Learner
 from ledger.train.progress import ProgressLog, say_origin, weights_hash
@@ -111,7 +112,7 @@ def make_loader(config: Config, launch: Launch, device: torch.device, request: S
     plain = DataLoader(
         data,
         batch_size=config.batch_size,
-        sampler=None if is_stream else DistributedSampler(data, seed=config.seed),
+        sampler=None if is_stream else sampler_of(data, config.seed),
         collate_fn=streams.collate_without_keys if is_stream else None,
         num_workers=config.workers,
         # A worker that lasts has a copy of the stream, which set_epoch does not reach.
@@ -144,6 +145,10 @@ def make_loader(config: Config, launch: Launch, device: torch.device, request: S
         # DDP needs as many batches on every rank.
         uneven="stop" if is_stream else "warn",
     )
+
+
+def sampler_of(data: Any, seed: int) -> DistributedSampler[int]:
+    return data.sampler(seed) if isinstance(data, Mixture) else DistributedSampler(data, seed=seed)
 
 
 def batches(loader: ledger.LedgerLoader[Any], config: Config) -> Iterator[Any]:
