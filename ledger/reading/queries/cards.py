@@ -80,7 +80,7 @@ def cards_of(history: History, batches: pa.Table, limit: int, name: str | None =
 def _with_values(history: History, batches: pa.Table) -> tuple[pa.Table, list[str]]:
     """The batches' sample rows with a column for each logged name, and the names of those columns."""
     samples = traced_sample_rows(history, batches)
-    rows = with_values(history, samples)
+    rows = with_values(history, samples, by_key=False)
     return rows, rows.column_names[samples.num_columns :]
 
 

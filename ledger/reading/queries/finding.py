@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from ledger.arrays import Ints
 from ledger.format.tables import BATCHES, in_order
 from ledger.reading.numbers.flat import Flat, as_singletons, is_among, list_lengths, starts_group
+from ledger.reading.queries.joins import BATCH_ID
 from ledger.reading.queries.sample_values import with_values
 from ledger.reading.queries.samples import ORIGIN, PLACE, SAMPLE_SOURCE, sample_source, traced_sample_rows
 from ledger.reading.queries.wanted import Wanted
@@ -98,7 +99,7 @@ class _KeySearch:
             replaced = pc.is_in(keys, pa.array(list(listed.holders(keys.drop_null().to_pylist())), pa.string()))
             asked = self._names.take(pc.index_in(self._history.datasets.keys_of(indices, numbering), self._keys))
             also = np.asarray(asked.is_valid()) & ~np.asarray(replaced)
-            is_first = starts_group(rows, ("rank", *ORIGIN))  # a pack has several rows, and counts once
+            is_first = starts_group(rows, (*BATCH_ID, "place"))  # a pack has several rows, and counts once
             name, hit = pc.coalesce(name, pc.if_else(also & is_first, asked, None)), hit | also
         return rows.append_column("name", name).filter(hit)
 

@@ -1,6 +1,7 @@
 """Matching the rows of one table with those of another, such as logged values with the batches that they are for."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -9,8 +10,11 @@ import pyarrow.compute as pc
 from ledger.arrays import Ints
 from ledger.errors import LedgerError
 from ledger.format.tables import BATCHES, Table
+from ledger.reading.numbers.flat import list_lengths
 from ledger.reading.queries.samples import sample_source
 from ledger.reading.scan.history import History, empty
+from ledger.reading.scan.key_values import KEY_VALUES
+from ledger.reading.scan.snapshot import ScanTask
 
 BATCH_ID = "attempt", "rank", "serial"
 """The columns that tell a batch from all others."""
@@ -38,12 +42,20 @@ class StepCursor:
 
 def rows_at(history: History, table: Table, steps: Ints, columns: Sequence[str], superseded: bool = False) -> pa.Table:
     """The rows of a few scattered steps, which must be sorted. Only the files that may have one are read."""
-    span, pieces = range(steps[0], steps[-1] + 1) if len(steps) else range(0), [empty(table, columns, superseded)]
-    for task in history.tasks(table, step=span, columns=columns, superseded=superseded):
-        if np.searchsorted(steps, task.first_step) < np.searchsorted(steps, task.last_step, "right"):
-            for rows in task.read():
-                pieces.append(rows.select(pieces[0].column_names).filter(np.isin(rows["step"].to_numpy(), steps)))
-    return pa.concat_tables(pieces)
+
+    def read(task: ScanTask) -> Iterator[pa.Table]:
+        return (rows.filter(np.isin(rows["step"].to_numpy(), steps)) for rows in task.read())
+
+    def narrow(tasks: list[ScanTask]) -> list[ScanTask]:
+        return [
+            task._replace(read=partial(read, task))
+            for task in tasks
+            if np.searchsorted(steps, task.first_step) < np.searchsorted(steps, task.last_step, "right")
+        ]
+
+    span = range(steps[0], steps[-1] + 1) if len(steps) else range(0)
+    pieces = history.scan(table, step=span, columns=columns, superseded=superseded, narrow=narrow)
+    return pa.concat_tables([empty(table, columns, superseded), *pieces])
 
 
 def batches_behind(history: History, metrics: pa.Table) -> pa.Table:
@@ -68,8 +80,11 @@ def match_batches(history: History, metrics: pa.Table, batches: pa.Table) -> pa.
 
 
 def check_fit(history: History, metrics: pa.Table, batches: pa.Table) -> None:
-    """Raise unless each row has a value for each sample of its batch."""
-    if not pc.list_value_length(metrics["values"]).equals(pc.list_value_length(batches["indices"])):
+    """Raise unless each row has a value for each sample of its batch, and for each key or for none."""
+    fits = pc.list_value_length(metrics["values"]).equals(pc.list_value_length(batches["indices"]))
+    if KEY_VALUES.name in metrics.column_names and (by_key := list_lengths(metrics[KEY_VALUES.name])).any():
+        fits &= "keys" in batches.column_names and (by_key == list_lengths(batches["keys"]))[by_key > 0].all()
+    if not fits:
         raise LedgerError(f"{history.path} is damaged: its values do not fit their batches. Restore it from a copy.")
 
 

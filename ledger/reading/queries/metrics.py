@@ -13,6 +13,7 @@ from ledger.reading.numbers.flat import Flat, as_singletons
 from ledger.reading.queries.joins import StepCursor, check_fit, match_batches
 from ledger.reading.queries.samples import PLACE, placed_sample_rows, sample_source
 from ledger.reading.scan.history import History, Selection
+from ledger.reading.scan.key_values import KEY_VALUES, values_of_keys
 
 METRIC_COLUMNS = ("attempt", *PLACE, "name", "value", "values")
 
@@ -51,19 +52,18 @@ def scan_metrics(
 
 
 def scan_sample_metrics(history: History, selection: Selection, name: str | None = None) -> Iterator[pa.Table]:
-    """One row for each value that was logged for a single sample."""
+    """One row for each value that was logged for a single sample, or for each key of a pack."""
     for rows, batches in scan_sample_values(history, selection, name):
-        values = Flat.of(rows["values"])
         samples, sample = placed_sample_rows(history, batches)
-        samples = samples.append_column("name", rows["name"].take(values.rows()[sample]))
-        yield samples.append_column("value", pa.array(values.values[sample], pa.float64()))
+        samples = samples.append_column("name", rows["name"].take(Flat.of(rows["values"]).rows()[sample]))
+        yield samples.append_column("value", pa.array(values_of_keys(rows, sample)))
 
 
 def scan_sample_values(history: History, selection: Selection, name: str | None) -> Iterator[tuple[pa.Table, pa.Table]]:
     """In pieces of whole steps: the rows that have a value for each sample, and the batch behind each of them."""
     columns, scalars, per_sample = [*sample_source(history), "serial", "seq"], 0, 0
     batches, names = StepCursor(history.pieces(BATCHES, columns, selection)), set[str]()
-    for rows in scan_metrics(history, selection, name, [*METRIC_COLUMNS, "serial"]):
+    for rows in scan_metrics(history, selection, name, [*METRIC_COLUMNS, "serial", KEY_VALUES.name]):
         scalars += rows["values"].null_count
         names.update(pc.unique(rows["name"].filter(rows["values"].is_valid())).to_pylist())
         if rows["values"].null_count:

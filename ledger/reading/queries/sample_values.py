@@ -1,6 +1,6 @@
 """Adding to rows of samples a column for each logged name, for `find --values` and `export --rows values`.
 
-A value that was logged for a whole batch stands at each of its samples.
+A value that was logged for a whole batch stands at each of its samples, and a pack's at each of its keys.
 """
 
 from collections.abc import Iterator
@@ -17,9 +17,23 @@ from ledger.reading.queries.joins import BATCH_ID, StepCursor, batch_ids, rows_a
 from ledger.reading.queries.metrics import metric_names
 from ledger.reading.queries.samples import ORIGIN, PLACE, sample_source, traced_sample_rows
 from ledger.reading.scan.history import History, Selection, empty
+from ledger.reading.scan.key_values import KEY_VALUES, finest_values
 
-_LOGGED = "attempt", "step", "rank", "serial", "name", "value", "values"
-_OURS = {*PLACE, *ORIGIN, "host", "device", "padding", "indices", "index", "index_now", "key", "keys", "superseded"}
+_LOGGED = "attempt", "step", "rank", "serial", "name", "value", "values", KEY_VALUES.name
+_OURS = {
+    *PLACE,
+    *ORIGIN,
+    "pack",
+    "host",
+    "device",
+    "padding",
+    "indices",
+    "index",
+    "index_now",
+    "key",
+    "keys",
+    "superseded",
+}
 _MOST_CELLS = 1 << 19
 """How many values, of all names together, a piece of an export holds."""
 
@@ -29,10 +43,15 @@ def heading(name: str) -> str:
     return f"{name} (logged)" if name.replace(" (logged)", "") in _OURS else name
 
 
-def with_values(history: History, samples: pa.Table) -> pa.Table:
-    """Add a column for each name logged at these samples' steps. They must be few, and have the columns of `ORIGIN`."""
+def with_values(history: History, samples: pa.Table, by_key: bool = True) -> pa.Table:
+    """Add a column for each name logged at these samples' steps. They must be few, and have the columns of `ORIGIN`.
+
+    Without `by_key`, a key has its pack's value even if it has one of its own.
+    """
     steps = np.unique(samples["step"].to_numpy())
     logged = rows_at(history, METRICS, steps, _LOGGED, "superseded" in samples.column_names)
+    if not by_key:
+        logged = logged.drop_columns(KEY_VALUES.name).append_column(KEY_VALUES, pa.nulls(len(logged), KEY_VALUES.type))
     return _joined(history, samples, logged, sorted(pc.unique(logged["name"]).to_pylist()))
 
 
@@ -72,8 +91,11 @@ def _values_by_name(history: History, samples: pa.Table, logged: pa.Table) -> di
     # A peek has the id of the batch that took its place, so an id may come twice.
     row = newest[:, np.repeat(pc.index_in(batches, batches).to_numpy(), sizes)]
     # `at` points into the per-sample values followed by the scalars.
-    each, is_scalar = Flat.of(logged["values"]), np.append(logged["values"].is_null().to_numpy(), True)[row]
-    at = np.where(is_scalar, len(each.values) + row, each.offsets[row] + samples["place"].to_numpy())
+    lists = finest_values(logged)
+    each, is_scalar = Flat.of(lists), np.append(lists.is_null().to_numpy(), True)[row]
+    is_by_key = np.append(logged[KEY_VALUES.name].is_valid().to_numpy(), False)[row]
+    place = np.where(is_by_key, samples["key_place"].to_numpy(), samples["place"].to_numpy())
+    at = np.where(is_scalar, len(each.values) + row, each.offsets[row] + place)
     if (~is_scalar & (at >= each.offsets[row + 1])).any():
         raise LedgerError(f"{history.path} is damaged: its values do not fit their batches. {RESTORE}")
     values = pa.array(np.concatenate([each.values, logged["value"].to_numpy()]), pa.float64())

@@ -16,8 +16,8 @@ PLACE = ("epoch", "step", "batch", "rank")
 BATCH_COLUMNS = ("attempt", *PLACE, "indices", "padding", "seed", "pass", "position", "ends_step")
 SKIP_COLUMNS = ("attempt", *PLACE, "indices", "padding", "failed")
 SAMPLE_SOURCE = ("attempt", *PLACE, "indices", "padding")
-ORIGIN = ("attempt", "serial", "place")
-"""With `rank`, these tell a sample's batch from all others, and give its place in that batch."""
+ORIGIN = ("attempt", "serial", "place", "key_place")
+"""With `rank`, these tell a sample's batch from all others, and give its place and its key's in that batch."""
 
 
 def sample_source(history: History) -> tuple[str, ...]:
@@ -66,7 +66,8 @@ def traced_sample_rows(history: History, batches: pa.Table) -> pa.Table:
     row = flat.rows()[sample]
     for name in "attempt", "serial":
         rows = rows.append_column(name, [batches[name].to_numpy()[row]])
-    return rows.append_column("place", [np.arange(len(flat.values))[sample] - flat.offsets[row]])
+    rows = rows.append_column("place", [np.arange(len(flat.values))[sample] - flat.offsets[row]])
+    return rows.append_column("key_place", [np.arange(len(row)) - row.searchsorted(np.arange(len(batches)))[row]])
 
 
 def scan_batches(history: History, selection: Selection) -> Iterator[pa.Table]:

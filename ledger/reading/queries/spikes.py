@@ -21,6 +21,7 @@ from ledger.reading.queries.joins import batches_behind, check_fit
 from ledger.reading.queries.metrics import METRIC_COLUMNS, badness, check_name, scan_metrics
 from ledger.reading.queries.samples import PLACE, index_now
 from ledger.reading.scan.history import History, Selection
+from ledger.reading.scan.key_values import KEY_VALUES, finest_values, values_of_keys
 from ledger.reading.scan.row_keys import keys_of_rows
 
 THRESHOLD = 5.0
@@ -33,7 +34,7 @@ _FEWEST = 8
 _LEAST_SCATTER = 0.01
 """Relative to the value, so that a nearly constant one does not jump by its rounding."""
 _MAD_TO_SIGMA = 1.4826
-_COLUMNS = (*METRIC_COLUMNS, "serial")
+_COLUMNS = (*METRIC_COLUMNS, "serial", KEY_VALUES.name)
 
 
 def find_spikes(history: History, name: str, threshold: float = THRESHOLD) -> pa.Table:
@@ -142,7 +143,7 @@ class _Failures:
             if len(finite):
                 self._failing = False
             return
-        step, each = worst["step"].to_numpy(), Flat.of(rows["values"])
+        step, each = worst["step"].to_numpy(), Flat.of(finest_values(rows))
         has_finite = np.isfinite(rows["value"].to_numpy())
         has_finite[each.rows()[np.isfinite(each.values)]] = True
         follows = np.concatenate([[self._failing], ~finite[:-1]])
@@ -176,6 +177,8 @@ def _with_worst_sample(history: History, found: pa.Table) -> pa.Table:
     table = table.append_column("index", pa.array(index, mask=index < 0))
     if history.has_keys:
         keys, worst = keys_of_rows(history, batches), pa.array(sample, mask=sample < 0)
+        worst_first = np.lexsort((-badness(values_of_keys(logged, keys.sample)), keys.sample))
+        keys = keys._replace(keys=keys.keys.take(worst_first))
         names = {"key": keys.keys.take(keys.firsts()).take(worst)}
         names |= {"keys": keys.by_sample().take(worst)} if history.records_keys else {}
         for name, column in (names | index_now(history, index, found["attempt"].to_numpy())).items():

@@ -23,6 +23,7 @@ from ledger.reading.queries.usual import Usual
 from ledger.reading.queries.wanted import Wanted
 from ledger.reading.scan.gaps import warn_of_gaps
 from ledger.reading.scan.history import Filter, History, Selection
+from ledger.reading.scan.key_values import finest_values, value_places
 from ledger.reading.scan.row_keys import keys_of_rows
 
 T = TypeVar("T")
@@ -34,9 +35,10 @@ _RANKED_AT_ONCE = 1 << 15
 
 
 class _Logged(NamedTuple):
-    """The per-sample values of some whole steps, and the indices or keys that they belong to."""
+    """The values of some whole steps, and the indices or keys that they belong to."""
 
     values: Floats
+    """One for each sample, or for each key where keys have values of their own."""
     names: Ints | pa.Array
     sample: Ints | slice
     """Picks the value of each name. A pack's value goes to all its keys."""
@@ -120,15 +122,16 @@ def _with_usual(
             levels = levels[count:]
 
     for rows, batches in scan_sample_values(history, selection, name):
-        flat, step = Flat.of(rows["values"]), rows["step"].to_numpy()
+        flat, step = Flat.of(finest_values(rows)), rows["step"].to_numpy()
         if not (finite := np.isfinite(flat.values)).all():
             # Where nothing is finite the weights are spoilt, which says nothing about the samples.
             is_sound = np.isin(step, step[flat.rows()[finite]])
             spoilt += np.unique(step[~is_sound]).tolist()
-            batches, flat, step = batches.filter(is_sound), Flat.of(rows["values"].filter(is_sound)), step[is_sound]
+            rows, batches, step = rows.filter(is_sound), batches.filter(is_sound), step[is_sound]
+            flat = Flat.of(finest_values(rows))
         if len(values := np.asarray(flat.values, np.float64)):
             usual = usual or Usual(int(flat.offsets[np.searchsorted(step, step[0], "right")]))
-            waiting.append(_Logged(values, *_names(history, batches)))
+            waiting.append(_Logged(values, *_names(history, rows, batches)))
             yield from release(usual.take(_made_finite(values)))
     if usual is not None:
         yield from release(usual.take(np.empty(0), is_last=True))
@@ -141,7 +144,7 @@ def _made_finite(values: Floats) -> Floats:
     return np.asarray(values[finite][np.maximum(np.cumsum(finite) - 1, 0)])
 
 
-def _names(history: History, batches: pa.Table) -> tuple[Ints | pa.Array, Ints | slice]:
+def _names(history: History, rows: pa.Table, batches: pa.Table) -> tuple[Ints | pa.Array, Ints | slice]:
     """The `names` and `sample` of a `_Logged`. A name is a recorded key, or else an index in the present dataset.
 
     A sample that has neither is left out.
@@ -157,7 +160,7 @@ def _names(history: History, batches: pa.Table) -> tuple[Ints | pa.Array, Ints |
     if keys.null_count and not history.is_stream:
         numbers = pa.array(indices[sample], mask=indices[sample] < 0).cast(pa.string()).cast(pa.binary())
         keys = pc.coalesce(keys.cast(pa.binary()), pc.binary_join_element_wise(_NO_KEY, numbers, b""))
-    return keys.drop_null(), sample[np.asarray(keys.is_valid())]
+    return keys.drop_null(), value_places(rows, sample)[np.asarray(keys.is_valid())]
 
 
 def _ahead(items: Iterable[T]) -> Iterator[T]:

@@ -87,6 +87,8 @@ def _with_samples(history: History, spikes: pa.Table, name: str, with_cards: boo
         keys = [[key] if isinstance(key, str) else key or [] for key in all_keys[number]]
         order = np.argsort(-badness(np.array(values)), kind="stable") if values else np.arange(len(indices))
         order = order[:_SAMPLES]
+        if row.get("keys"):  # the worst pack's, with the worst document first
+            keys[order[0]] = row["keys"]
         row["size"] = len(indices)
         row["samples"] = [
             {"index": int(indices[at]), "documents": keys[at], "value": values[at] if values else None} for at in order

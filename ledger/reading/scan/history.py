@@ -25,6 +25,7 @@ from ledger.format.watched import is_trained
 from ledger.reading.scan.checkpoints import CheckpointArgument, place_of
 from ledger.reading.scan.datasets import Datasets
 from ledger.reading.scan.key_list import KeyList
+from ledger.reading.scan.key_values import KEY_VALUES, with_key_values, without_key_rows
 from ledger.reading.scan.loaders import attempts_of
 from ledger.reading.scan.lookups import Index
 from ledger.reading.scan.merging import last_of_each, whole_steps, without_withdrawn
@@ -257,15 +258,19 @@ class History:
         rank: Filter = None,
         columns: Sequence[str] | None = None,
         superseded: bool = False,
+        narrow: Callable[[list[ScanTask]], list[ScanTask]] = list,
     ) -> Iterator[pa.Table]:
         """The rows in the table's order, in pieces of bounded size that hold whole steps."""
         wanted = list(columns or table.schema.names)
-        tasks = self.tasks(table, epoch=epoch, step=step, rank=rank, columns=wanted, superseded=superseded)
+        tasks = self.tasks(
+            table, epoch=epoch, step=step, rank=rank, columns=wanted, superseded=superseded, narrow=narrow
+        )
         wanted += ["superseded"] * superseded
         for rows in whole_steps(table, tasks):
             rows = (
                 without_withdrawn(rows) if table is METRICS else last_of_each(table, rows) if table is SKIPS else rows
             )
+            rows = with_key_values(rows) if KEY_VALUES.name in wanted else rows
             if len(rows):
                 yield rows.select(wanted)
 
@@ -292,10 +297,10 @@ class History:
         }
         needed = columns and [*columns, *filters, *table.order, "attempt", "serial", "seq", "failed", "value"]
         steps, epochs = _bounds(filters.get("step")), _bounds(filters.get("epoch"))
-        cuts = self.cuts
+        cuts, hides_key_rows = self.cuts, table is METRICS and KEY_VALUES.name not in (columns or ())
 
         def read(task: ScanTask) -> Iterator[pa.Table]:
-            for rows in task.read():
+            for rows in map(without_key_rows, task.read()) if hides_key_rows else task.read():
                 keep = self._in_history(table, rows, task.attempt, cuts)
                 if superseded:
                     rows, keep = rows.append_column("superseded", pa.array(~keep)), np.ones_like(keep)
@@ -358,7 +363,10 @@ def is_before(table: Table, rows: pa.Table, serial: int, skips: int) -> Bools:
 
 
 def empty(table: Table, columns: Sequence[str], superseded: bool = False) -> pa.Table:
-    fields = [*map(table.full_schema.field, columns), *[pa.field("superseded", pa.bool_())] * superseded]
+    fields = [
+        *map(table.full_schema.append(KEY_VALUES).field, columns),
+        *[pa.field("superseded", pa.bool_())] * superseded,
+    ]
     return pa.schema(fields).empty_table()
 
 
