@@ -279,8 +279,8 @@ class Counter:
 
     # Following the clock.
 
-    def backward(self, thread: Hashable, evidence: Evidence | None) -> None:
-        self._clock.backward(thread, evidence, self._pace.is_latest)
+    def backward(self, thread: Hashable, evidence: Evidence | None, operations: int = 0) -> None:
+        self._clock.backward(thread, evidence, self._pace.is_latest, operations)
         self.follow_work()
 
     def step(self, thread: Hashable, optimizer: Hashable) -> None:

@@ -149,13 +149,17 @@ class PassTracker:
             self._clock.look()
             counter.follow_clock()
 
-    def log(self, values: Mapping[str, Any]) -> None:
+    def ask(self, operations: int, is_again: bool = False) -> None:
+        """The loop logs or looks, once it has trained in this pass."""
+        self._clock.ask(operations, is_again)
+        self._counter.follow_clock()
+
+    def log(self, values: Mapping[str, Any], operations: int = 0) -> None:
         counter = self._counter
         if not self._clock.pass_has_work:
             self.look()
-        if counter.turns and any(map(counter.has_logged, values)):
-            self._clock.move_on()
-            counter.follow_clock()
+        if counter.turns:
+            self.ask(operations, is_again=any(map(counter.has_logged, values)))
         if counter.received is None:
             raise refusals.nothing_to_log_for()
         self._rows.log(counter.received, values, is_unsure=self._clock.trains and not self._clock.pass_has_work)

@@ -31,18 +31,18 @@ def encode_skip(batch: BatchInfo, row: BatchRow, seq: int) -> bytes:
     return _with_extras(frames.SKIP, batch, row, seq)
 
 
-def values_for(batch: BatchInfo, values: Mapping[str, Any]) -> list[Value]:
+def values_for(batch: BatchInfo, values: Mapping[str, Any]) -> dict[str, Value]:
     facts = batch.facts
     if not facts.unmatched_rows:
-        captured: list[Value] = []
+        captured: dict[str, Value] = {}
         for name, value in values.items():
             try:
-                captured.append(capture(name, value, len(batch.indices), facts.dropped))
+                captured[name] = capture(name, value, len(batch.indices), facts.dropped)
             except CannotLog as error:
-                captured += _by_key(batch, name, value, error)
+                captured[name], captured[name + extras.BY_KEY] = _by_key(batch, name, value, error)
         return captured
-    captured = [capture(name, value, facts.unmatched_rows) for name, value in values.items()]
-    if any(value.per_sample for value in captured):
+    captured = {name: capture(name, value, facts.unmatched_rows) for name, value in values.items()}
+    if any(value.per_sample for value in captured.values()):
         warn(
             "collate_fn sorts or drops samples, and the batch does not show which sample each row is. So only the mean "
             "of a value for each row is recorded. Give each sample its index, and let collate_fn pass that on."
@@ -50,8 +50,8 @@ def values_for(batch: BatchInfo, values: Mapping[str, Any]) -> list[Value]:
     return captured
 
 
-def _by_key(batch: BatchInfo, name: str, value: Any, error: CannotLog) -> list[Value]:
-    """From one value for each key of the batch's packs: those, and each pack's mean. Raises `error` for all else."""
+def _by_key(batch: BatchInfo, name: str, value: Any, error: CannotLog) -> tuple[Value, Value]:
+    """From one value for each key of the batch's packs: each pack's mean, and those. Raises `error` for all else."""
     keys = in_order(extras.decode_keys(batch.facts.keys or b"[]"), batch.facts.order)
     counts = np.array([len(key) if isinstance(key, list) else 1 for key in keys], np.int64)
     if not (len(counts) and counts.all()) or (batch.facts.order and batch.padding):
@@ -61,7 +61,7 @@ def _by_key(batch: BatchInfo, name: str, value: Any, error: CannotLog) -> list[V
     except CannotLog:
         raise error from None
     means = each._replace(convert=lambda numbers: np.add.reduceat(numbers, np.cumsum(counts) - counts) / counts)
-    return [means, each._replace(name=each.name + extras.BY_KEY.encode())]
+    return means, each._replace(name=each.name + extras.BY_KEY.encode())
 
 
 def as_recorded(batch: BatchInfo, value: Value) -> Value:

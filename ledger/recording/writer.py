@@ -137,9 +137,9 @@ class RowWriter:
 
     # Logged values.
 
-    def log(self, batch: BatchInfo, row: BatchRow, values: Mapping[str, Any]) -> list[Value]:
+    def log(self, batch: BatchInfo, row: BatchRow, values: Mapping[str, Any]) -> dict[str, Value]:
         captured = rows.values_for(batch, values)
-        self.add_values(batch, row, captured)
+        self.add_values(batch, row, captured.values())
         return captured
 
     def add_values(self, batch: BatchInfo, row: BatchRow, values: Iterable[Value]) -> None:

@@ -9,7 +9,7 @@ from ledger.errors import LedgerError, check_int
 from ledger.loading.load_errors import of_both_kinds
 from ledger.order.batches import BatchInfo
 from ledger.order.cursor import ChosenBatches, Cursor
-from ledger.passes import refusals
+from ledger.passes import gradient_events, refusals
 from ledger.passes.pass_state import Mode, Pass
 from ledger.passes.readahead import this_thread
 from ledger.passes.rules import PassRules
@@ -34,6 +34,8 @@ class Controls:
         counter = self._counter
         if counter.mode is Mode.CLOCK and not (self._clock.pass_has_work or self._guard.is_within_change):
             self._guard.apply(self._tracker.look)
+        elif counter.turns and self._clock.fetches_late and not self._guard.is_within_change:
+            self._guard.apply(self._tracker.ask, gradient_events.operations())
         if (received := counter.received) is None:
             return None
         # A loop that steps where it is told to must not be told what the clock has guessed from its steps.
@@ -96,7 +98,7 @@ class Controls:
 
     def log(self, values: Mapping[str, Any]) -> None:
         self._guard.require_open()
-        self._guard.apply(self._tracker.log, values)
+        self._guard.apply(self._tracker.log, values, gradient_events.operations())
 
     def skip(self, steps: int) -> None:
         if not self._setup.is_replay:

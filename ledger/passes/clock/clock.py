@@ -7,6 +7,7 @@ from collections.abc import Collection, Hashable
 import msgspec
 from msgspec.structs import replace
 
+from ledger.passes.clock.late_fetch import LateFetch
 from ledger.passes.clock.steps import StepEnds
 from ledger.passes.clock.turns import MOST_REVISED, Evidence, Group, Revisions, Turn
 from ledger.passes.rhythm import Rhythm
@@ -94,6 +95,7 @@ class Clock:
         self._waiting: deque[Turn] = deque()
         """The batches that have left the loader, and that the loop has yet to get."""
         self._count = self._operations = 0
+        self._late = LateFetch()
 
     def copy(self) -> "Clock":
         """The clock as it is now, to go back to if the coming pass is taken back."""
@@ -306,6 +308,8 @@ class Clock:
         now.has_gradients = has_gradients or (now.given > 0 and now.has_gradients)
         now.given, now.has_given_since_work = now.given + 1, True
         waiting.append(turn)
+        if self._loop.ahead or not now.has_work:
+            self._late = self._late.after_batch(operations, now.given == 1)
         most = self._loop.ahead if self._loop.thread in (None, now.thread) else MOST_AHEAD
         while waiting and (len(waiting) > most or not self._group.turns):
             self._receive()
@@ -396,6 +400,18 @@ class Clock:
             if not (group.backwards or turn.was_step_read):
                 turn.was_step_read, self._pass.steps_read = True, self._pass.steps_read + 1
 
+    @property
+    def fetches_late(self) -> bool:
+        """Whether the loop may have turned to a batch that it has fetched before its latest backward pass."""
+        return bool(self._waiting and self._late.forward) and self._group.backwards >= self._loop.backwards
+
+    def ask(self, operations: int, is_again: bool) -> None:
+        """The loop logs for its batch or looks at it. `is_again` says that it has logged that name for it before."""
+        if self.fetches_late and not self.is_threaded and (is_again or self._late.has_made_forward(operations)):
+            self._receive()
+        elif is_again:
+            self.move_on()
+
     def move_on(self) -> None:
         """The loop does again what it does once for each batch. If no event can tell, it has the next one now."""
         is_done = self._group.backwards >= self._loop.backwards if self._has_no_other_sign else self._is_emptying
@@ -425,10 +441,14 @@ class Clock:
 
     # The loop's work.
 
-    def backward(self, thread: Hashable, evidence: Evidence | None = None, is_alone: bool = True) -> None:
+    def backward(
+        self, thread: Hashable, evidence: Evidence | None = None, is_alone: bool = True, operations: int = 0
+    ) -> None:
         """A backward pass begins. `evidence` is what `in_doubt` and `wants_earliest` have just asked for."""
         self._loop.has_made_backward = True
         self._group.examinations += evidence is not None
+        if self._waiting or not self._pass.has_work:
+            self._late = self._late.after_backward(operations)
         self._work(thread, evidence or _NO_EVIDENCE, is_alone)
 
     def _work(self, thread: Hashable, evidence: Evidence, is_alone: bool) -> None:
