@@ -3,7 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
@@ -12,19 +12,19 @@ from ledger.samples.noting import note
 from ledger.watching.process import harmless, this, thread
 
 
-class Noted(IterableDataset[None]):
+class Noted(IterableDataset[Any]):
     """Its batches have keys and no content."""
 
     def __init__(self) -> None:
         self.due: deque[Any] = deque()
 
-    def __iter__(self) -> Iterator[None]:
+    def __iter__(self) -> Iterator[Any]:
         while True:
             note(self.due.popleft())
-            yield ()  # type: ignore[misc]
+            yield ()
 
 
-_loaders: dict[bool, tuple[Noted, Iterator[Any]]] = {}
+_loaders: dict[bool, tuple[DataLoader[Any], Iterator[Any]]] = {}
 """By whether gradients are on, since an evaluation often calls the very function that training does."""
 os.register_at_fork(after_in_child=_loaders.clear)
 
@@ -34,12 +34,12 @@ def hear(keys: Any) -> None:
     if thread.is_loading or get_worker_info() is not None:
         return
     with this.lock:
+        if this.watcher is not None and this.watcher.has_keyed_loader(besides=Noted.__name__):
+            return  # the job is looking at a sample of a dataset that it reads through that loader
         if (mode := torch.is_grad_enabled()) not in _loaders:
-            if this.watcher is not None and this.watcher.has_loader_besides(Noted.__name__):
-                return  # the job is looking at a sample of a dataset that it reads through a loader
             # With a generator of its own, it draws nothing from the job's.
-            loader = DataLoader(noted := Noted(), None, generator=torch.Generator(torch.get_default_device()))
-            _loaders[mode] = noted, iter(vars(noted).setdefault("loader", loader))
-        noted, batches = _loaders[mode]
-        noted.due.append(keys)
+            loader = DataLoader(Noted(), None, generator=torch.Generator(torch.get_default_device()))
+            _loaders[mode] = loader, iter(loader)
+        loader, batches = _loaders[mode]
+        cast(Noted, loader.dataset).due.append(keys)
         next(batches)

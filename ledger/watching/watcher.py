@@ -84,8 +84,9 @@ class Watcher:
                 pass_.script = self._replay.script_for(pass_, iterator)
             return pass_
 
-    def has_loader_besides(self, dataset: str) -> bool:
-        return any(watched.data.facts.dataset != dataset for watched in self._roster.all)
+    def has_keyed_loader(self, besides: str) -> bool:
+        """`besides` is the name of a dataset's class."""
+        return any(watched.facts.has_keys and watched.data.facts.dataset != besides for watched in self._roster.all)
 
     def give(self, pass_: Pass, note: Note, payload: Any, waited: float) -> None:
         if gradient_events.hidden.has_stepped:
