@@ -6,6 +6,7 @@ numbers, since floats could round differently on another machine.
 """
 
 import bisect
+import math
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
@@ -25,7 +26,11 @@ _TICKS = 2**40
 """The mean time from one position to the next."""
 _RATE_SCALE = 2**160
 _WINDOW = 1 << 16
-"""The most positions that are sorted at once. Their times fit 64 bits."""
+"""The most positions that are sorted at once."""
+_REACH = 1 << 21
+"""How far apart the positions of one lookup may lie. Their times fit 64 bits."""
+_CELLS = 1 << 18
+"""The most sources times positions in a lookup of positions that lie far apart."""
 
 Weights = tuple[float, ...]
 Schedule = tuple[tuple[int, Weights], ...]
@@ -44,6 +49,32 @@ class Stage(NamedTuple):
     stage, a tiny weight gets its share however short the stages are."""
 
 
+class _Period(NamedTuple):
+    """The sources' times from some moment on, in 64 bits. Those past the period's end are cut to that."""
+
+    firsts: Ints
+    intervals: Ints
+
+    def samples(self, numbers: Ints, edges: Ints) -> tuple[Ints, Ints] | None:
+        """The source and its turn for the period's samples with those numbers, if all lie in the spans of time that are
+        sorted. `edges` has the start and the end of each span."""
+        given = edges + (self.intervals - self.firsts - 1)[:, None]
+        given //= self.intervals[:, None]
+        totals = np.maximum(given, 0, out=given).sum(0)
+        passed = np.searchsorted(totals, numbers, "right")
+        if not (passed & 1).all():
+            return None
+        sizes = (given[:, 1::2] - given[:, ::2]).ravel()
+        cells = np.flatnonzero(sizes > 0)
+        sizes = sizes[cells]
+        places = np.repeat(cells // (len(edges) // 2), sizes)
+        turns = np.arange(len(places)) + np.repeat(given.ravel()[2 * cells] - np.cumsum(sizes) + sizes, sizes)
+        order = np.argsort(self.firsts[places] + turns * self.intervals[places], kind="stable")
+        skipped = totals[1::2] - np.cumsum(totals[1::2] - totals[::2])
+        order = order[numbers - skipped[passed >> 1]]
+        return places[order], turns[order]
+
+
 class _Timetable:
     """The times of one stage. The arrays hold Python's integers, since the interval of a tiny weight has no bound."""
 
@@ -56,36 +87,49 @@ class _Timetable:
         self._firsts = np.array(stage.waits, object)[self._sources] * self._intervals // WHOLE_WAIT
         self._rate = int((_RATE_SCALE // self._intervals).sum())
         self._counts = np.array(stage.counts, np.int64)[self._sources]
+        self._leeway = math.isqrt(2 * len(self._sources)) + 1
+        """How many positions from its average time a sample is looked for. It grows as needed, and changes no order."""
 
-    def _sorted(self, start: int, stop: int) -> tuple[Ints, Ints]:
-        """For those positions: the source's place in `_sources`, and how many samples it has given in this stage."""
-        start, stop, margin = start - self.stage.start, stop - self.stage.start, len(self._sources) + 1
-        early, late = (max(0, edge) * _RATE_SCALE // self._rate for edge in (start - margin, stop + margin))
-        before, after = self._given_before(early), self._given_before(late)
-        offsets = np.minimum(self._firsts + before.astype(object) * self._intervals - early, late - early)
-        intervals = np.minimum(self._intervals, late - early).astype(np.int64)
-        sizes = after - before
-        places = np.repeat(np.arange(len(sizes)), sizes)
-        turns = np.arange(len(places)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-        times = offsets.astype(np.int64)[places] + turns * intervals[places]
-        skipped = int(before.sum())
-        order = np.argsort(times, kind="stable")[start - skipped : stop - skipped]
-        places = places[order]
-        return places, turns[order] + before[places]
+    def _time_of(self, position: int) -> int:
+        """When that many samples are due on average. Each source is within one sample of its average."""
+        return max(0, position) * _RATE_SCALE // self._rate
+
+    def _sorted(self, positions: Ints) -> tuple[Ints, Ints]:
+        """For the first of those rising positions, as many as one lookup takes: the source's place in `_sources`, and
+        how many samples it has given in this stage."""
+        some = positions[: min(np.searchsorted(positions, positions[0] + _REACH), _CELLS // len(self._sources) + 1)]
+        # One rank of many has positions so far apart that it pays not to sort what lies between them.
+        are_apart = some[-1] - some[0] > 4 * self._leeway * len(some)
+        if not are_apart:
+            some = positions[: np.searchsorted(positions, positions[0] + _WINDOW)]
+        some = some - self.stage.start
+        first, last, margin = int(some[0]), int(some[-1]), len(self._sources) + 1
+        early, late = self._time_of(first - margin), self._time_of(last + 1 + margin)
+        before, edges = self._given_before(early), np.array([0, late - early])
+        times = self._firsts + before.astype(object) * self._intervals - early, self._intervals
+        period = _Period(*(np.minimum(each, late - early).astype(np.int64) for each in times))
+        if are_apart:
+            around = (some - first)[:, None] + [-self._leeway, self._leeway]
+            edges = np.maximum.accumulate(np.clip(self._time_of(first) - early + around.ravel() * _TICKS, *edges))
+        if (found := period.samples(some - int(before.sum()), edges)) is None:
+            self._leeway *= 2
+            return self._sorted(positions)
+        places, turns = found
+        return places, turns + before[places]
 
     def _given_before(self, time: int) -> Ints:
         return np.maximum(-((self._firsts - time) // self._intervals), 0).astype(np.int64)  # type: ignore[no-any-return]
 
-    def samples(self, start: int, stop: int) -> tuple[Ints, Ints]:
-        """For those positions: the source, and how many samples it has given before."""
-        places, turns = self._sorted(start, stop)
+    def samples(self, positions: Ints) -> tuple[Ints, Ints]:
+        """For the first of those rising positions: the source, and how many samples it has given before."""
+        places, turns = self._sorted(positions)
         return self._sources[places], turns + self._counts[places]
 
     def stage_from(self, position: int, weights: Weights) -> Stage:
         """The stage that begins at that position."""
         if position == self.stage.start:
             return self.stage._replace(weights=weights)
-        (place,), (turn,) = self._sorted(position, position + 1)
+        (place,), (turn,) = self._sorted(np.array([position]))
         now = self._firsts[place] + int(turn) * self._intervals[place]
         # Of the samples that are due at one time, those of earlier sources come first.
         given = np.where(np.arange(len(self._sources)) < place, self._given_before(now + 1), self._given_before(now))
@@ -139,14 +183,14 @@ class Mixture:
     def at(self, positions: Ints) -> Ints:
         """The dataset's index at each of those positions."""
         sources, given = np.empty_like(positions), np.empty_like(positions)
-        left = np.arange(len(positions))
+        left = np.argsort(positions, kind="stable")
+        rising = positions[left]
         while len(left):
-            start = int(positions[left].min())
-            later = bisect.bisect_right(self._starts, start)
-            is_near = positions[left] < min([start + _WINDOW, *self._starts[later : later + 1]])
-            near, left = left[is_near], left[~is_near]
-            found = self._timetable(start).samples(start, int(positions[near].max()) + 1)
-            sources[near], given[near] = (values[positions[near] - start] for values in found)
+            later = bisect.bisect_right(self._starts, start := int(rising[0]))
+            in_stage = np.searchsorted(rising, self._starts[later]) if later < len(self._starts) else len(rising)
+            found = self._timetable(start).samples(rising[:in_stage])
+            done, left, rising = left[: len(found[0])], left[len(found[0]) :], rising[len(found[0]) :]
+            sources[done], given[done] = found
         rounds, places = np.divmod(given, self._lengths[sources])
         return self._offsets[sources] + self._shuffles.at(sources, rounds, places)
 
@@ -170,7 +214,7 @@ def standing(stage: Stage, position: int) -> Stage:
 class MixtureEpoch(Permutation):
     """`size` positions of a mixture. Unlike any other permutation, it may have a sample several times or not at all."""
 
-    span = _WINDOW
+    span = _REACH
 
     def __init__(self, mixture: Mixture, start: int, size: int) -> None:
         self.size, self._mixture, self._start = size, mixture, start

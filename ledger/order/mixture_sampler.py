@@ -15,6 +15,8 @@ from ledger.order.mixture import ENDLESS, Mixture, MixtureEpoch, Schedule, Weigh
 from ledger.order.strided import Split, StridedOrder
 
 _FORMS = 'weights must be a dict such as {"web": 3, "code": 1}, or a list of (from_sample, dict)'
+_PIECE = 1024
+"""The fewest indices that are worked out at once."""
 
 
 class MixtureSampler(DistributedSampler[int]):
@@ -68,8 +70,7 @@ class MixtureSampler(DistributedSampler[int]):
 
     def __iter__(self) -> Iterator[int]:
         epoch = MixtureEpoch(self.mixture, self.epoch * self.epoch_size, self.epoch_size)
-        batch_size = -(-8192 // self.num_replicas)
-        order = StridedOrder(epoch, Split(Shard(self.rank, self.num_replicas), batch_size, False, False))
+        order = StridedOrder(epoch, Split(Shard(self.rank, self.num_replicas), _PIECE, False, False))
         return (index for batch in order.batches() for index in batch.indices.tolist())
 
 
