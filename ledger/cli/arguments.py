@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from ledger.errors import LedgerError
+from ledger.reading.queries.patterns import expanded, range_in
 from ledger.reading.scan.history import History
 from ledger.reading.text.index_files import read_indices
 
@@ -30,9 +31,16 @@ Loader = Annotated[
 Json = Annotated[bool, Option("--json", help="Print the answer as JSON.")]
 Limit = Annotated[int, Option("--limit", min=0, metavar="N", help="Rows in a table; 0 for all. JSON has all.")]
 Superseded = Annotated[bool, Option("--superseded", help="Also what was rolled back or only peeked at.")]
-Samples = Annotated[list[str] | None, Argument(metavar="SAMPLE", help="Indices or keys.", show_default=False)]
+Samples = Annotated[
+    list[str] | None,
+    Argument(
+        metavar="SAMPLE", help="Indices or keys, ranges such as 100:200, or patterns with * and ?.", show_default=False
+    ),
+]
 SampleFile = Annotated[Path | None, Option("--file", metavar="FILE", help="A file of indices or keys.")]
-AsKeys = Annotated[bool, Option("--keys", help="Take each SAMPLE as a key, even if it is a number.")]
+AsKeys = Annotated[
+    bool, Option("--keys", help="Take each SAMPLE as a key, even if it reads as a number, a range or a pattern.")
+]
 LoggedName = Annotated[str, Option("--name", metavar="NAME", help="The logged value.")]
 Rank = Annotated[int | None, Option("--rank", metavar="N", help="Only this rank.")]
 Epochs = Annotated[str | None, Option("--epoch", metavar="N|A:B", help="Only this epoch, or A up to B.")]
@@ -46,8 +54,7 @@ def numbers(flag: str, text: str | None) -> range | None:
         return None
     if re.fullmatch(r"[0-9]{1,18}", text):
         return range(int(text), int(text) + 1)
-    match = re.fullmatch(r"([0-9]{0,18}):([0-9]{0,18})", text)
-    if found := match and range(int(match[1] or 0), int(match[2] or 2**62)):
+    if found := range_in(text):
         return found
     raise LedgerError(f"{flag} takes a number, or A:B for A up to but not including B, not {text!r}.")
 
@@ -60,7 +67,9 @@ def step(text: str, history: History) -> int:
     return history.steps[-1] if text == "last" else int(text)
 
 
-def samples(words: list[str] | None, file: Path | None, as_keys: bool, history: History) -> list[int | str]:
+def samples(
+    words: list[str] | None, file: Path | None, as_keys: bool, history: History, superseded: bool = False
+) -> list[int | str]:
     """The indices and keys on the command line, then those in `--file`. A word may be several numbers, as in `3,42`."""
     found: list[int | str] = []
     for word in words or ():
@@ -68,6 +77,7 @@ def samples(words: list[str] | None, file: Path | None, as_keys: bool, history: 
             found += [number if history.goes_by_keys else int(number) for number in word.split(",") if number]
         else:
             found.append(word)
+    found = found if as_keys else expanded(history, found, superseded, reads_ranges=True)
     if file is not None:
         if not (listed := read_indices(file)):
             raise LedgerError(f"{file} holds no indices or keys.")

@@ -25,7 +25,7 @@ from ledger.cli.arguments import (
     Steps,
     Superseded,
 )
-from ledger.cli.terminal import messages, progress, say, show_json, write
+from ledger.cli.terminal import complain, messages, progress, say, show_json, write
 from ledger.errors import LedgerError, warn
 from ledger.reading.indexing import build_index
 from ledger.reading.queries import finding
@@ -35,6 +35,8 @@ from ledger.reading.queries.diff import diff as first_difference
 from ledger.reading.queries.diff_values import partings
 from ledger.reading.queries.export import Rows
 from ledger.reading.queries.export import export as write_export
+from ledger.reading.queries.sources import how_to_log
+from ledger.reading.queries.sources import sources as count_sources
 from ledger.reading.queries.spikes import THRESHOLD
 from ledger.reading.queries.spikes import spikes as find_spikes
 from ledger.reading.queries.step import describe_step
@@ -120,7 +122,7 @@ def find(
 ) -> None:
     """Show every step and rank that received these samples."""
     history = open_history(run, attempt, loader, checkpoint)
-    if not (given := arguments.samples(samples, file, as_keys, history)):
+    if not (given := arguments.samples(samples, file, as_keys, history, superseded)):
         raise LedgerError("Give the indices or keys to find, or a file of them with --file.")
     with progress(history.snapshot):
         wanted = Wanted(history, given, superseded)
@@ -129,11 +131,13 @@ def find(
     never = [row["key"] for row in times.to_pylist() if not row["times"]]
     if never and (len(found) or as_json):
         more = f" and {len(never) - 10:,} more" if len(never) > 10 else ""
-        warn(f"Never received: {', '.join(map(repr, never[:10]))}{more}.")
+        warn(f"{finding.never_received(history)}: {', '.join(map(repr, never[:10]))}{more}.")
     if as_json:
         show_json(found)
     else:
-        views.rows(found, limit) if len(found) else say(f"Never received; {history.describe_steps()}.")
+        views.rows(found, limit) if len(found) else say(
+            f"{finding.never_received(history)}; {history.describe_steps()}."
+        )
 
 
 @app.command()
@@ -144,9 +148,7 @@ def seen(
     stop: Annotated[
         int | None, Option("--stop", metavar="STEP", help="Count the steps before this one, not all.")
     ] = None,
-    listing: Annotated[
-        Listing | None, Option("--list", help="Print those indices, or a stream's keys, one on a line.")
-    ] = None,
+    listing: Annotated[Listing | None, Option("--list", help="Print those indices, or keys, one on a line.")] = None,
     file: SampleFile = None,
     as_keys: AsKeys = False,
     attempt: Attempt = None,
@@ -162,7 +164,7 @@ def seen(
         if given or as_json:
             raise LedgerError("--list prints plain indices of the whole dataset. Leave out samples and --json.")
         with progress(history.snapshot):
-            if history.is_stream:
+            if history.counts_keys:
                 lines = views.key_lines(counting.listed_keys(history, stop, listing is Listing.SEEN))
             else:
                 pieces = counting.listed(history, stop, listing is Listing.SEEN)
@@ -175,8 +177,30 @@ def seen(
     else:
         with progress(history.snapshot):
             totals = counting.totals(history, stop)
-        show_json(totals) if as_json else views.seen(totals)
+        show_json(totals) if as_json else views.seen(totals, history)
     views.say_which_history(history, None if stop is None else range(stop - 1, stop))
+
+
+@app.command()
+@messages()
+def sources(
+    run: RunPath,
+    every: Annotated[
+        int | None, Option("--every", min=1, metavar="N", help="A row for each source in each N steps.")
+    ] = None,
+    attempt: Attempt = None,
+    checkpoint: Checkpoint = None,
+    loader: Loader = None,
+    limit: Limit = _LIMIT,
+    as_json: Json = False,
+) -> None:
+    """Show what each source has given, and the means of its logged values."""
+    history = open_history(run, attempt, loader, checkpoint)
+    with progress(history.snapshot):
+        found = count_sources(history, every)
+    show_json(found.table) if as_json else views.sources(found.table, limit)
+    if found.mixed:
+        complain("note", how_to_log(found.mixed))
 
 
 @app.command()

@@ -14,11 +14,14 @@ from ledger.cli.terminal import complain, say, show_table
 from ledger.format.attempts import RECORDED
 from ledger.format.tables import BATCHES
 from ledger.format.watched import TRAINED
+from ledger.reading.queries.attempts import changes_of_weights
 from ledger.reading.queries.diff import Difference, side_names
 from ledger.reading.queries.diff_values import Parting, as_difference
 from ledger.reading.queries.other_histories import other_histories, which_history
 from ledger.reading.queries.sample_values import heading
+from ledger.reading.queries.samples import loaded_index
 from ledger.reading.queries.seen import Totals
+from ledger.reading.queries.sources import readable
 from ledger.reading.queries.step import Step, StepBatch
 from ledger.reading.queries.summary import Summary, alike_epochs
 from ledger.reading.scan.history import History
@@ -49,7 +52,8 @@ def summary(found: Summary, limit: int) -> None:
         say("It has no attempts yet.")
         return
     is_stream = found.dataset_length is None
-    dataset = "a stream" if is_stream else f"{found.dataset_length:,} samples"
+    unit = "packs" if found.is_packed else "samples"
+    dataset = "a stream" if is_stream else f"{found.dataset_length:,} {unit}"
     say(
         *(f"Loader:   {loader.name}" for loader in found.loaders if loader.is_chosen),
         f"Steps:    {shown(found.steps)}, in the history of attempt {found.attempt}",
@@ -81,6 +85,11 @@ def summary(found: Summary, limit: int) -> None:
         for attempt in found.attempts
     ]
     rows(attempts[::-1], limit, "Attempts, newest first")
+    if mixes := changes_of_weights(found.attempts):
+        say(
+            "", "Weights, newest first", *(f"Attempt {number}: {text}" for number, text in mixes[::-1][: limit or None])
+        )
+        _say_left_out(len(mixes), limit)
     if found.changes:
         say(
             "",
@@ -98,7 +107,8 @@ def summary(found: Summary, limit: int) -> None:
         }
         for row in alike_epochs(found.epochs)
     ]
-    rows(epochs, limit, f"{'Keys' if is_stream and found.has_keys else 'Samples'} in each epoch")
+    rows(epochs, limit, f"{'Keys' if is_stream and found.has_keys else unit.capitalize()} in each epoch")
+    sources(found.sources, limit, "Sources")
     skips = [
         {
             "step": skip.step,
@@ -109,6 +119,11 @@ def summary(found: Summary, limit: int) -> None:
         for skip in found.skips
     ]
     rows(skips, limit, "Skips")
+
+
+def sources(found: pa.Table, limit: int, title: str | None = None) -> None:
+    rows(readable(found[: limit or None]), 0, title)
+    _say_left_out(len(found), limit)
 
 
 def extent(history: History) -> str:
@@ -142,7 +157,9 @@ def key_lines(keys: pa.ChunkedArray) -> Iterator[str]:
 
 def step(found: Step, history: History, each_sample: bool, limit: int) -> None:
     samples = ["indices"] * (not history.goes_by_keys) + ["keys"] * history.records_keys
-    excluded = f", with {'keys' if history.is_stream else 'indices'} excluded: {found.excluded:,}"
+    attempts = (history.snapshot.attempt(batch.attempt) for batch in found.batches)
+    by_keys = history.counts_keys or any(map(history.excludes_keys, attempts))
+    excluded = f", with {'keys' if by_keys else 'indices'} excluded: {found.excluded:,}"
     say(f"Step {found.step}{excluded if found.excluded else ''}")
     names = sorted({name for batch in found.batches for name in batch.metrics})
     batches = [
@@ -158,7 +175,7 @@ def step(found: Step, history: History, each_sample: bool, limit: int) -> None:
     ]
     rows(batches, limit)
     if each_sample:
-        rows([row for batch in found.batches for row in _samples(batch, names)], limit, "Samples")
+        rows([row for batch in found.batches for row in _samples(history, batch, names)], limit, "Samples")
     for failed, title in (False, "Skipped before this step"), (True, "Failed to load"):
         columns = "rank", "epoch", "batch", *samples
         rows(
@@ -173,13 +190,13 @@ def _value(history: History, name: str, value: float | None) -> float | str | No
     return f"{datetime.fromtimestamp(value, UTC):%Y-%m-%d %H:%M:%S}" if is_moment and value else value
 
 
-def _samples(batch: StepBatch, names: list[str]) -> list[dict[str, object]]:
+def _samples(history: History, batch: StepBatch, names: list[str]) -> list[dict[str, object]]:
     each = batch.sample_metrics
     return [
         {
             "rank": batch.rank,
             "batch": batch.batch,
-            "index": index,
+            loaded_index(history): index,
             "key": batch.keys[at] if batch.keys else None,
             "padding": at >= len(batch.indices) - batch.padding or None,
             **{heading(name): each[name][at] if name in each else None for name in names},
@@ -188,10 +205,11 @@ def _samples(batch: StepBatch, names: list[str]) -> list[dict[str, object]]:
     ]
 
 
-def seen(totals: Totals) -> None:
-    say(f"Before step {totals.stop}, the loop received {totals.received:,} samples.")
+def seen(totals: Totals, history: History) -> None:
+    unit, keys = ("packs", "rows") if history.is_packed else ("samples", "keys")
+    say(f"Before step {totals.stop}, the loop received {totals.received:,} {unit}.")
     if totals.dataset_length is None:
-        counts = {"Distinct keys:": totals.seen, "More than once:": totals.more_than_once}
+        counts = {f"Distinct {keys}:": totals.seen, "More than once:": totals.more_than_once}
         say(*(f"{name:<17}{count:,}" for name, count in counts.items() if count is not None))
         return
     say(
@@ -258,4 +276,5 @@ def difference(found: Difference | None, values: list[Parting], here: History, t
     say(found.message)
     for name, indices in zip(side_names(here, there), (found.only_here, found.only_there), strict=True):
         if indices and found.kind == "samples":
-            say(f"Only in {name}: {shown(indices[:64])}{' ...' * (len(indices) > 64)}")
+            are_packs = here.is_packed and not isinstance(indices[0], str)
+            say(f"Only in {name}: {'packs ' * are_packs}{shown(indices[:64])}{' ...' * (len(indices) > 64)}")

@@ -15,6 +15,8 @@ from ledger.reading.queries.coverage import coverage
 from ledger.reading.queries.diff import Difference, diff
 from ledger.reading.queries.diff_values import as_difference, partings
 from ledger.reading.queries.other_histories import have_other_samples, other_histories, which_history
+from ledger.reading.queries.patterns import expanded
+from ledger.reading.queries.sources import sources
 from ledger.reading.queries.status import Status, status
 from ledger.reading.queries.wanted import Samples, Wanted
 from ledger.reading.scan.checkpoints import CheckpointArgument
@@ -83,16 +85,17 @@ class Run:
     def find(self, index_or_key: Samples, *, superseded: bool = False, values: bool = False) -> pa.Table:
         """The `samples` rows of one sample, or of a list. A string is a key, a number an index.
 
-        In a stream with keys, a number stands for the key with those digits. `values` adds a column for each name
-        that was logged at those steps.
+        In a stream with keys, and for rows that a trainer has packed, a number stands for the key with those digits. A
+        `range` names its numbers, and a string with `*` or `?` that is no key names the keys that match it. `values`
+        adds a column for each name that was logged at those steps.
         """
-        wanted = Wanted(self._history, index_or_key, superseded)
+        wanted = Wanted(self._history, expanded(self._history, index_or_key, superseded), superseded)
         return finding.find_and_count(self._history, wanted, superseded=superseded, values=values)[0]
 
     def seen(self, stop: int | None = None) -> npt.NDArray[np.int32] | pa.Table:
         """How often each index was received before step `stop`, padding included.
 
-        For a stream it is a table of each `key` that was received, and the `times`.
+        For a stream, or rows that a trainer has packed, it is a table of each `key` that came, and the `times`.
         """
         history, counts = self._history, seen.counts(self._history, stop)
         others = other_histories(history, range(stop - 1, stop)) if stop else []
@@ -138,15 +141,22 @@ class Run:
         return pa.concat_tables(samples.scan_skips(self._history, Selection(epoch, step, rank, superseded)))
 
     def excluded(self) -> npt.NDArray[np.int64] | npt.NDArray[np.object_]:
-        """The indices that `exclude=` left out in this attempt, or for a stream the keys, sorted."""
+        """The indices that `exclude=` left out in this attempt, or the keys where it went by those, sorted."""
         ancestors = self._history.ancestors
-        if self._history.is_stream:
+        if ancestors and self._history.excludes_keys(ancestors[-1].attempt):
             return np.array(self._history.excluded_keys(ancestors[-1].attempt), object)
         return self._history.excluded(ancestors[-1].attempt).copy() if ancestors else np.empty(0, np.int64)
 
     def coverage(self) -> pa.Table:
         """For each pass over an epoch, the samples seen, missed, repeated, padded, skipped and excluded."""
         return coverage(self._history)
+
+    def sources(self, every: int | None = None) -> pa.Table:
+        """For each `source`: its `samples`, their `share`, its `passes`, its `tokens`, and each logged value's mean.
+
+        With `every`, it has a row for each source in each stretch of so many steps, which begins at `step`.
+        """
+        return sources(self._history, every).table
 
     def diff(
         self, other: "Run | PathLike", *, step: Filter = None, samples_only: bool = False, values: bool = False

@@ -61,8 +61,8 @@ def show(
     """The samples of a step, worst first, or the given ones as they last came. They have that step's augmentation.
 
     Args:
-        loader: the loader or the dataset that the run had, or a function that makes one. A function is given `rank`
-            and `world_size` if it has such parameters, which a stream that splits itself needs.
+        loader: the loader, dataset, iterable or `get_batch` that the run had, or a function that makes one. That is
+            given `rank` and `world_size` if it has such parameters, which a stream that splits itself needs.
         samples: indices or keys, or a table such as that of `Run.worst`.
         rank: only what this rank received.
         attempt: the attempt whose history is shown; by default the newest.

@@ -26,14 +26,14 @@ def fill(history: History, data: Any, key_of: KeyOfArgument, drawing: Drawing, c
         if where is not None or card.index is not None:
             together = where and (where.attempt, where.rank, where.epoch if history.is_stream else where.serial)
             groups[together].append(card)
-    errors, make = list[LedgerError](), maker_of(data)
+    errors = list[LedgerError]()
     with ExitStack() as stack:
         stack.callback(generators.restore_rng, generators.save_rng())
         source: StreamedSamples | IndexedSamples
         if history.is_stream:
-            source = StreamedSamples(history, make, key_of)
+            source = StreamedSamples(history, data, key_of)
         else:
-            source = stack.enter_context(indexed_samples(history, make(0, 1), key_of))
+            source = stack.enter_context(indexed_samples(history, maker_of(data)(0, 1), key_of))
         for group in groups.values():
             try:
                 for card, leaves in source.load(group):

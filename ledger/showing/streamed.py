@@ -1,7 +1,8 @@
 """Loading the samples of a stream again, by a replay of one rank's steps."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -17,24 +18,37 @@ from ledger.reading.queries.cards import Card, Delivery
 from ledger.reading.scan.history import History
 from ledger.samples.key_of import KeyOfArgument
 from ledger.showing.leaves import Leaves, leaves_of, rows_of
-from ledger.showing.named import described
+from ledger.showing.named import described, maker_of
 
 _OTHER_CONTENT = "The batch's content differs from the recorded one: the data or a transform has changed."
 _KEPT_SETTINGS = "collate_fn", "worker_init_fn", "multiprocessing_context", "generator", "num_workers", "timeout"
 
 
 class StreamedSamples:
-    """`make` gives the user's dataset or loader for a rank and a world size."""
+    """`data` is what the run was recorded from, or a function that makes it."""
 
-    def __init__(self, history: History, make: Callable[[int, int], Any], key_of: KeyOfArgument) -> None:
-        self._history, self._make, self._key_of = history, make, key_of
+    def __init__(self, history: History, data: Any, key_of: KeyOfArgument) -> None:
+        self._history, self._data, self._key_of = history, data, key_of
 
     def load(self, cards: Sequence[Card]) -> Iterator[tuple[Card, Leaves]]:
         """The cards are of one rank in one epoch of one attempt, which is read once."""
         if not (places := [card.delivery for card in cards if card.delivery]):
-            return
+            return iter(())
         attempt = self._history.snapshot.attempt(places[0].attempt)
-        data = self._make(places[0].rank, attempt.world_size)
+        make = partial(maker_of(self._data), places[0].rank, attempt.world_size)
+        if not _may_give_batches(self._data, attempt):
+            return self._loaded(make(), attempt, cards, places)
+        # Only a call tells a function of batches from one that makes such a function, and a call would move it on.
+        try:
+            return iter(list(self._loaded(self._data, attempt, cards, places)))
+        except LedgerError:
+            if not callable(made := make()):
+                raise
+        return self._loaded(made, attempt, cards, places)
+
+    def _loaded(
+        self, data: Any, attempt: Attempt, cards: Sequence[Card], places: list[Delivery]
+    ) -> Iterator[tuple[Card, Leaves]]:
         try:
             yield from self._replayed(data, attempt, cards, places)
         except Exception as error:
@@ -75,12 +89,20 @@ class StreamedSamples:
                         yield card, leaves[place]
 
 
+def _may_give_batches(data: Any, attempt: Attempt) -> bool:
+    """Whether it is a function, and the attempt was recorded from one."""
+    kinds = "function", "method", "partial", type(data).__name__
+    return callable(data) and not isinstance(data, type) and attempt.sampler.removeprefix("a stream from ") in kinds
+
+
 def _each(samples: list[Any], count: int) -> list[Leaves]:
     return [leaves_of(sample) for sample in samples]
 
 
 def _one_or_rows(item: Any, count: int) -> list[Leaves]:
     """With `batch_size=None`, an item is a batch if it has several keys."""
+    if callable(item):
+        raise LedgerError("The function gives another function, and no batch.")
     return rows_of(item, count) if count > 1 else [leaves_of(item)]
 
 

@@ -8,6 +8,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 import ledger
+from ledger import LedgerWarning
 from ledger.loader.framework import record_options
 from ledger.loader.making import record_with
 
@@ -74,3 +75,46 @@ def test_the_values_of_keys_are_no_name_of_their_own(run, tmp_path, command):
     assert opened.verify() == []
     command("report", run, tmp_path / "report.html")
     assert f"<code>{BAD}</code>" in (tmp_path / "report.html").read_text().partition("worst of 2")[2][:40]
+
+
+def test_a_number_names_a_row_and_never_a_pack(run, tmp_path, command):
+    with packed(run) as loader:
+        had = [key for key, _ in train(loader, 15)]
+    opened = ledger.open(run)
+    (found,) = opened.find(BAD).to_pylist()
+    assert (found["index"], found["pack"], found["key"], found["step"]) == (BAD, 27, str(BAD), 13)
+    assert not len(opened.find(27))
+    assert opened.samples()["index"].to_pylist() == list(map(int, had))
+    assert opened.seen().to_pylist() == [{"key": key, "times": 1} for key in sorted(had)]
+    assert opened.worst(top=1)["index"].to_pylist() == opened.spikes()["index"].to_pylist() == [BAD]
+    assert command("seen", run, BAD, 27, "--json").json == [{"key": str(BAD), "times": 1}, {"key": "27", "times": 0}]
+    assert command("seen", run, "--list", "seen").lines == ["key", *sorted(had)]
+    assert "packed rows" in command("seen", run, "--list", "unseen", status=2).err
+    assert command("seen", run).lines == ["Before step 15, the loop received 30 packs.", f"Distinct rows: {len(had)}"]
+    assert command("worst", run, "--top", 1, "--list").lines == ["key", str(BAD)]
+    assert [row["index"] for row in command("find", run, "90:103", "--json").json] == [100, 101, 102]
+    assert len(opened.find(range(102, 10**12))) == len(had) - 2
+    assert {"Dataset: 40 packs, with keys", "Packs in each epoch"} <= set(command("summary", run).lines)
+    assert "ind" not in command("step", run, 13, "--samples").out
+    ledger.show(DataLoader(PACKS, 2, collate_fn=list), run, samples=[BAD]).save(tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert ", ".join(map(str, PACKS[27]["rows"])) in " ".join(page.split()).replace(" ,", ",")
+    assert "index 27" not in page
+    assert opened.excluded().tolist() == []
+
+
+def test_steps_without_keys_make_an_answer_incomplete(run, command):
+    with ledger.record(DataLoader(PACKS, 2, collate_fn=list), run) as loader:
+        list(itertools.islice(loader, 5))
+        state = loader.state_dict()
+    with packed(run, exclude=[str(BAD)]) as loader:
+        loader.load_state_dict(state)
+        list(loader)
+    for question in ledger.Run.seen, lambda opened: opened.find(101):
+        with pytest.warns(LedgerWarning, match="incomplete: steps 0 to 4"):
+            question(ledger.open(run))
+    answer = command("find", run, 101)
+    assert "Never" not in answer.out + answer.err
+    last = str(EDGES[-1] - 1)
+    assert command("seen", run, 101, last, "--json").json == [{"key": "101", "times": None}, {"key": last, "times": 1}]
+    assert ledger.open(run).excluded().tolist() == [str(BAD)]

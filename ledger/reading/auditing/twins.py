@@ -77,11 +77,17 @@ def find_twins(opening: Window, has_one_dataset: bool) -> Twins:
     if attempt.stream is None:
         proofs += [(_by_indices, all_steps)] * (has_one_dataset and not may_repeat_augmentation(attempt))
     elif has_keys:
-        proofs += [(_by_keys, all_steps)] * (opening.drew or attempt.watched is None)
+        proofs += [(_by_keys, all_steps)] * ((opening.drew or attempt.watched is None) and _name_samples(opening))
     elif name_same_samples([opening], among_ranks=True):  # a stream's indices only count its samples
         proofs += [(_by_indices, range(all_steps.start, int(opening.step[opening.printed[0].row[-1]]) + 1))]
     found = (Twins(attempt, _groups(opening, proof[0]), *proof) for proof in proofs)
     return max(found, key=lambda twins: len(twins.followers))
+
+
+def _name_samples(opening: Window) -> bool:
+    """Whether the keys tell one rank's samples apart. Sound ranks share those of long documents or of shards."""
+    keys = pc.list_flatten(opening.rows["keys"].filter(opening.rank == opening.rank.min(initial=2**62)))
+    return 2 * len(pc.unique(keys)) > len(keys)
 
 
 def may_repeat_augmentation(attempt: Attempt) -> bool:

@@ -3,12 +3,15 @@
 import math
 from collections.abc import Iterator
 
+import numpy as np
+
 from ledger.reading.auditing.counting import Counts, Reach
 from ledger.reading.auditing.evidence import Evidence
 from ledger.reading.auditing.finding import Finding, counted, named, sentence
 from ledger.reading.auditing.order import CHANCE
 from ledger.reading.auditing.outline import Part, steps_of
 from ledger.reading.auditing.window import name_same_samples
+from ledger.reading.scan.details import left_out
 
 _MUCH = 0.25
 """A batch sampler may drop a remainder of each of its buckets, but not this share of the dataset."""
@@ -36,6 +39,8 @@ def _same_ones(evidence: Evidence, counts: Counts, reach: Reach) -> Finding | No
         return None
     had = met.count
     met.add(evidence.history.excluded(attempt))
+    drawn = left_out(evidence.history)
+    met.add(drawn.indices[np.isin(drawn.attempt, [part.attempt.number for part in parts])])
     if not (missed := met.length - met.count):
         return None
     if len({epoch[0].opening for epoch in reach.epochs}) > 1:  # a sound shuffle could have done that by chance
@@ -50,7 +55,9 @@ def _same_ones(evidence: Evidence, counts: Counts, reach: Reach) -> Finding | No
     if name_same_samples(heads, among_ranks=False) is False:  # the dataset shuffles itself
         return None
     example = int(next(met.listed(False))[0])
-    index = f", such as index {example}" * evidence.has_one_dataset(attempt)
+    index = f", such as {'pack' if evidence.history.is_packed else 'index'} {example}" * evidence.has_one_dataset(
+        attempt
+    )
     return Finding(
         "unseen",
         steps_of(parts),

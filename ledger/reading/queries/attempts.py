@@ -33,6 +33,8 @@ class AttemptFacts:
     """None for a stream."""
     excluded: int
     """How many indices or keys `exclude=` left out."""
+    weights: list[tuple[int, dict[str, float]]]
+    """Those of its `MixtureSampler`, each set with the sample from which it holds."""
     change: str | None
     """What `resume="adapt"` found to have changed since the parent, and what it did."""
     is_replay: bool
@@ -42,6 +44,29 @@ class AttemptFacts:
 
 def attempt_facts(history: History) -> list[AttemptFacts]:
     return [_facts(history, number) for number in history.numbers]
+
+
+def weights_of(attempt: Attempt) -> list[tuple[int, dict[str, float]]]:
+    names = attempt.sampling.names
+    return [(start, dict(zip(names, weights, strict=True))) for start, weights in attempt.sampling.weights]
+
+
+def changes_of_weights(attempts: list[AttemptFacts]) -> list[tuple[int, str]]:
+    """Each attempt whose weights are not its parent's, and those in a few words."""
+    weights = {attempt.number: attempt.weights for attempt in attempts}
+    changed = (
+        one for one in attempts if one.weights and (one.parent is None or one.weights != weights.get(one.parent))
+    )
+    return [(one.number, _some([_described(*entry) for entry in one.weights], "; ", 3)) for one in changed]
+
+
+def _described(start: int, weights: dict[str, float]) -> str:
+    heaviest = sorted(weights, key=lambda name: -weights[name])
+    return f"from sample {start:,}: " * bool(start) + _some([f"{name} {weights[name]:g}" for name in heaviest], ", ", 8)
+
+
+def _some(texts: list[str], joint: str, most: int) -> str:
+    return joint.join(texts[:most] + [f"and {len(texts) - most:,} more"] * (len(texts) > most))
 
 
 def _batches_in_step(history: History, attempt: Attempt, stop: int) -> int:
@@ -80,6 +105,7 @@ def _facts(history: History, number: int) -> AttemptFacts:
         seeding=attempt.seeding,
         dataset_length=None if attempt.stream else attempt.dataset_length,
         excluded=attempt.excluded,
+        weights=weights_of(attempt),
         change=attempt.change.what if attempt.change else None,
         is_replay=attempt.replay_of is not None,
         processes=attempt.processes,

@@ -16,6 +16,7 @@ from ledger.format.attempts import Attempt, Parent
 from ledger.format.tables import BATCHES, SKIPS
 from ledger.reading.numbers.flat import Flat, list_lengths
 from ledger.reading.queries import seen
+from ledger.reading.queries.attempts import weights_of
 from ledger.reading.scan.checkpoint_files import files_of
 from ledger.reading.scan.checkpoints import tied_files
 from ledger.reading.scan.details import were_trained_on
@@ -81,7 +82,8 @@ def _attempt(history: History, attempt: Attempt, cut: Parent | None) -> Json:
             "fingerprints": fingerprints,
             "change": attempt.change and attempt.change.what,
         },
-        "excluded": history.excluded_keys(attempt) if attempt.stream else history.excluded(attempt).tolist(),
+        "excluded": [*history.excluded(attempt).tolist(), *history.excluded_keys(attempt)],
+        "weights": [{"fromSample": start, "weights": weights} for start, weights in weights_of(attempt)],
     }
 
 
@@ -119,7 +121,7 @@ def _seen(history: History, totals: seen.Totals) -> Json | None:
     """`data` is unpacked before it is compared, since another zlib may compress it otherwise."""
     if history.goes_by_keys and (totals.seen or 0) <= _MOST_KEYS:
         form, data = "keys", _lines(seen.listed_keys(history, None, True).to_pylist())
-    elif not history.is_stream and history.dataset_length <= _MOST_INDICES:
+    elif not history.counts_keys and history.dataset_length <= _MOST_INDICES:
         bits = np.zeros((history.dataset_length + 7) // 8, np.uint8)
         for indices in seen.listed(history, None, True):
             np.add.at(bits, indices >> 3, (1 << (indices & 7)).astype(np.uint8))
@@ -139,9 +141,10 @@ def _sources(history: History, attempt: Attempt) -> list[Json]:
     received = np.zeros(len(sources) + 1, np.int64)
     for indices in seen.received(history, None):
         received += np.bincount(ends.searchsorted(indices[indices >= 0], "right"), minlength=len(received))
+    names = dict(enumerate(attempt.sampling.names))
     return [
-        {"source": at, "class": name, "length": length, "received": int(received[at])}
-        for at, (name, length) in enumerate(sources)
+        {"source": at, "name": names.get(at), "class": kind, "length": length, "received": int(received[at])}
+        for at, (kind, length) in enumerate(sources)
     ]
 
 
@@ -158,6 +161,8 @@ def _gaps(history: History) -> Iterator[Json]:
     assert cut is not None
     for gap in find_gaps(history, range(first.first_step, cut.step)):
         yield {"rank": gap.rank, "first_step": gap.first_step, "last_step": gap.last_step, "what": f"{gap}."}
+    for steps in history.steps_without_keys:
+        yield {"rank": None, "first_step": steps[0], "last_step": steps[-1], "what": "These steps have no keys."}
 
 
 def read_statement(path: Path) -> Json:

@@ -12,11 +12,11 @@ import pyarrow.compute as pc
 
 from ledger.errors import LedgerError
 from ledger.format.tables import BATCHES, SKIPS
-from ledger.reading.queries.finding import trace
+from ledger.reading.queries.finding import never_received, trace
 from ledger.reading.queries.joins import BATCH_ID, batch_ids, rows_at
 from ledger.reading.queries.metrics import badness
 from ledger.reading.queries.sample_values import heading, with_values
-from ledger.reading.queries.samples import sample_source, traced_sample_rows
+from ledger.reading.queries.samples import loaded_index, sample_source, traced_sample_rows
 from ledger.reading.queries.step import describe_step
 from ledger.reading.queries.wanted import Sample, Wanted
 from ledger.reading.scan.history import History
@@ -74,7 +74,7 @@ def cards_of(history: History, batches: pa.Table, limit: int, name: str | None =
     if (column := heading(name) if name else main_name(names)) in names:
         scores = np.where(rows[column].is_null().to_numpy(), -np.inf, badness(rows[column].to_numpy()))
         rows = rows.take(np.argsort(-scores, kind="stable"))
-    return list(_cards(rows, names, limit).values())
+    return list(_cards(history, rows, names, limit).values())
 
 
 def _with_values(history: History, batches: pa.Table) -> tuple[pa.Table, list[str]]:
@@ -84,7 +84,7 @@ def _with_values(history: History, batches: pa.Table) -> tuple[pa.Table, list[st
     return rows, rows.column_names[samples.num_columns :]
 
 
-def _cards(rows: pa.Table, names: list[str], limit: int) -> dict[Delivery, Card]:
+def _cards(history: History, rows: pa.Table, names: list[str], limit: int) -> dict[Delivery, Card]:
     """A card for each of the first `limit` samples. A pack has a row for each key, and those make one card."""
     cards: dict[Delivery, Card] = {}
     for row in (row for part in rows.to_batches(1024) for row in part.to_pylist()):
@@ -92,7 +92,7 @@ def _cards(rows: pa.Table, names: list[str], limit: int) -> dict[Delivery, Card]
             if len(cards) == limit:
                 break
             values = {name: row[name] for name in names if row[name] is not None}
-            cards[delivery] = Card(row["index"], [], delivery, values, note="Padding." * row["padding"])
+            cards[delivery] = Card(row[loaded_index(history)], [], delivery, values, note="Padding." * row["padding"])
         if row.get("key") is not None:
             cards[delivery].keys.append(row["key"])
     return cards
@@ -158,7 +158,7 @@ def sample_cards(
         elif some and not history.is_stream:
             found.append(_undelivered(history, some, "Never received, so it is loaded on its own."))
         else:
-            found.append([Card(None, [str(sample)], note="Never received.")])
+            found.append([Card(None, [str(sample)], note=f"{never_received(history)}.")])
     return found
 
 
@@ -176,4 +176,4 @@ def _cards_at(history: History, deliveries: list[Delivery]) -> dict[Delivery, Ca
     rows, names = _with_values(history, batches.filter(pc.is_in(batch_ids(batches), batch_ids(wanted))))
     places = *BATCH_ID, "place"
     rows = rows.filter(pc.is_in(batch_ids(rows, places), batch_ids(wanted, places)))
-    return _cards(rows, names, len(rows))
+    return _cards(history, rows, names, len(rows))

@@ -15,6 +15,7 @@ from ledger.format.tables import BATCHES, SKIPS, Table
 from ledger.reading.numbers.flat import Flat, group_starts
 from ledger.reading.numbers.index_set import IndexSet
 from ledger.reading.queries.stream_coverage import stream_passes
+from ledger.reading.scan.details import LeftOut, left_out
 from ledger.reading.scan.gaps import warn_of_gaps
 from ledger.reading.scan.history import History
 
@@ -70,15 +71,17 @@ class PassDatasets:
 
     def indices(self, piece: PassPiece, attempt: Attempt) -> Ints:
         """The piece's samples by their index in that attempt's dataset; -1 for those that it lacks."""
-        datasets = self._history.datasets
-        if attempt.parts:  # they count as one dataset, in the order of their ranks
-            starts = np.cumsum([0, *attempt.parts])
-            ranks = np.minimum(piece.columns["rank"], len(attempt.parts) - 1)
-            return cast(Ints, piece.indices.values + starts[ranks[piece.indices.rows()]])
-        if not datasets.is_renumbered:
+        if not (attempt.parts or self._history.datasets.is_renumbered):
             return piece.indices.values
-        attempts = piece.columns["attempt"][piece.indices.rows()]
-        found = datasets.translate_each(piece.indices.values, attempts, datasets.of(attempt.number))
+        row = piece.indices.rows()
+        return self.placed(piece.indices.values, piece.columns["attempt"][row], piece.columns["rank"][row], attempt)
+
+    def placed(self, indices: Ints, attempts: Ints, ranks: Ints, attempt: Attempt) -> Ints:
+        """The same for indices that each come with their own attempt and rank."""
+        if attempt.parts:  # they count as one dataset, in the order of their ranks
+            return cast(Ints, indices + np.cumsum([0, *attempt.parts])[np.minimum(ranks, len(attempt.parts) - 1)])
+        datasets = self._history.datasets
+        found = datasets.translate_each(indices, attempts, datasets.of(attempt.number))
         return np.where(found < attempt.dataset_length, found, -1)  # that dataset may have grown since
 
 
@@ -95,12 +98,13 @@ def coverage(history: History) -> pa.Table:
     # The merge is stable, so a pass's skips come after all that it received.
     streams = (pass_pieces(table, history.scan(table, columns=PASS_COLUMNS)) for table in (BATCHES, SKIPS))
     passes = itertools.groupby(heapq.merge(*streams, key=key), key)
-    rows = [_cover(history, datasets, number, epoch, group) for (number, epoch), group in passes]
+    drawn = left_out(history)
+    rows = [_cover(history, datasets, drawn, number, epoch, group) for (number, epoch), group in passes]
     return pa.Table.from_pylist(rows, _SCHEMA)
 
 
 def _cover(
-    history: History, datasets: PassDatasets, number: int, epoch: int, group: Iterator[PassPiece]
+    history: History, datasets: PassDatasets, drawn: LeftOut, number: int, epoch: int, group: Iterator[PassPiece]
 ) -> dict[str, Any]:
     """The row of one pass. The received, skipped and excluded indices go into one set in turn, so each counts once."""
     first = next(group)
@@ -127,6 +131,10 @@ def _cover(
         excluded = history.datasets.translate(history.excluded(history.snapshot.attempt(attempt)), *numberings)
         for start in np.cumsum([0, *last.parts[:-1]]).tolist():
             met.add(start + excluded[(excluded >= 0) & (start + excluded < met.length)])
+    if len(drawn.indices) and "first_step" in row:
+        own = drawn.within(range(row["first_step"], row["last_step"] + 1), epoch)
+        excluded = datasets.placed(own.indices, own.attempt, own.rank, last)
+        met.add(excluded[excluded >= 0])
     row["excluded"] = met.count - row["seen"] - row["skipped"]
     joined = history.ancestors[0].attempt.joined
     # A job that has joined numbers its passes from the epoch that it joined.

@@ -12,11 +12,12 @@ from ledger.format.tables import BATCHES, in_order
 from ledger.reading.numbers.flat import Flat, as_singletons, is_among, list_lengths, starts_group
 from ledger.reading.queries.joins import BATCH_ID
 from ledger.reading.queries.sample_values import with_values
-from ledger.reading.queries.samples import ORIGIN, PLACE, SAMPLE_SOURCE, sample_source, traced_sample_rows
+from ledger.reading.queries.samples import ORIGIN, PLACE, SAMPLE_SOURCE, loaded_index, sample_source, traced_sample_rows
 from ledger.reading.queries.wanted import Wanted
 from ledger.reading.scan.datasets import Numbering
 from ledger.reading.scan.gaps import warn_of_gaps
 from ledger.reading.scan.history import Filter, History, empty
+from ledger.reading.scan.row_keys import warn_of_missing_keys
 from ledger.reading.scan.snapshot import ScanTask
 
 # Each thread holds one file, so this bounds the memory too.
@@ -33,6 +34,8 @@ def find_and_count(
     The second table is empty unless the run has recorded keys.
     """
     found = trace(history, wanted, step, superseded)
+    if wanted.keys:
+        warn_of_missing_keys(history, step.stop if isinstance(step, range) else None)
     times = _times(sorted(set(wanted.keys.values())), found["name"])
     found = found.drop_columns("name")
     return (with_values(history, found) if values else found).drop_columns(list(ORIGIN)), times
@@ -50,6 +53,11 @@ def trace(history: History, wanted: Wanted, step: Filter = None, superseded: boo
     search = _KeySearch(history, wanted, {history.datasets.of(task.attempt) for task in tasks})
     nothing = search.among(empty(BATCHES, columns, superseded), history.datasets.present)
     return in_order(BATCHES, pa.concat_tables([nothing, *_on_threads(search, tasks)]))
+
+
+def never_received(history: History) -> str:
+    """The most that the record can say of a sample that it lacks."""
+    return "Not received in the steps that have keys" if history.steps_without_keys else "Never received"
 
 
 def _tasks(history: History, wanted: Wanted, step: Filter, columns: Sequence[str], superseded: bool) -> list[ScanTask]:
@@ -90,7 +98,7 @@ class _KeySearch:
     def among(self, batches: pa.Table, numbering: Numbering) -> pa.Table:
         """The wanted samples of these batches, as `trace` gives them."""
         rows = traced_sample_rows(self._history, batches)
-        indices, keys = rows["index"].to_numpy(), rows["key"].combine_chunks()
+        indices, keys = rows[loaded_index(self._history)].to_numpy(), rows["key"].combine_chunks()
         name = self._names.take(pc.index_in(keys, self._keys))
         hit = np.asarray(name.is_valid()) | np.isin(indices, self._indices[numbering])
         if len(self._keys) and (listed := self._history.datasets.key_list(numbering)) is not None:

@@ -3,7 +3,7 @@
 A value that was logged for a whole batch stands at each of its samples, and a pack's at each of its keys.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -38,9 +38,9 @@ _MOST_CELLS = 1 << 19
 """How many values, of all names together, a piece of an export holds."""
 
 
-def heading(name: str) -> str:
+def heading(name: str, taken: Container[str] = _OURS) -> str:
     """The column for a logged name. One that is taken, such as `step`, becomes `step (logged)`."""
-    return f"{name} (logged)" if name.replace(" (logged)", "") in _OURS else name
+    return f"{name} (logged)" if name.replace(" (logged)", "") in taken else name
 
 
 def with_values(history: History, samples: pa.Table, by_key: bool = True) -> pa.Table:

@@ -10,7 +10,7 @@ from ledger.format.tables import BATCHES, SKIPS
 from ledger.reading.numbers.flat import Flat
 from ledger.reading.scan.details import were_trained_on
 from ledger.reading.scan.history import History, Selection
-from ledger.reading.scan.row_keys import key_columns, keys_of_rows
+from ledger.reading.scan.row_keys import key_columns, keys_of_rows, numbers_of
 
 PLACE = ("epoch", "step", "batch", "rank")
 BATCH_COLUMNS = ("attempt", *PLACE, "indices", "padding", "seed", "pass", "position", "ends_step")
@@ -37,10 +37,23 @@ def unpadded(rows: pa.Table) -> Ints:
 def index_now(history: History, indices: Ints, attempts: Ints) -> dict[str, pa.Array]:
     """The column `index_now`, with each sample's index in the present dataset, if the run's indices have changed."""
     datasets = history.datasets
-    if history.is_stream or not (datasets.has_keys and datasets.is_renumbered):
+    if history.counts_keys or not datasets.follows_renumbering:
         return {}
     now = datasets.translate_each(indices, attempts, datasets.present)
     return {"index_now": pa.array(now, mask=now < 0)}
+
+
+def by_rows(history: History, samples: pa.Table) -> pa.Table:
+    """Where a framework has packed the user's rows, `index` becomes the number of the `key`, and `pack` the index."""
+    if not history.is_packed:
+        return samples
+    at = samples.column_names.index("index")
+    return samples.set_column(at, "index", numbers_of(samples["key"])).add_column(at + 1, "pack", samples["index"])
+
+
+def loaded_index(history: History) -> str:
+    """The column of sample rows that has what the dataset was asked for."""
+    return "pack" if history.is_packed else "index"
 
 
 def placed_sample_rows(history: History, batches: pa.Table) -> tuple[pa.Table, Ints | slice]:
@@ -54,10 +67,12 @@ def placed_sample_rows(history: History, batches: pa.Table) -> tuple[pa.Table, I
     columns = {name: batches[name].to_numpy()[row] for name in PLACE}
     columns |= {"index": indices, "padding": flat.is_padding(batches["padding"].to_numpy())[sample]}
     if found:
-        columns |= {"key": found.keys, **index_now(history, indices, batches["attempt"].to_numpy()[row])}
+        columns["key"] = found.keys
+    if history.datasets.is_renumbered:
+        columns |= index_now(history, indices, batches["attempt"].to_numpy()[row])
     if "superseded" in batches.column_names:
         columns["superseded"] = batches["superseded"].take(row)
-    return pa.table(columns), sample
+    return by_rows(history, pa.table(columns)), sample
 
 
 def traced_sample_rows(history: History, batches: pa.Table) -> pa.Table:

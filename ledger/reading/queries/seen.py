@@ -19,6 +19,7 @@ from ledger.reading.queries.finding import deliveries, find_and_count
 from ledger.reading.queries.wanted import Wanted
 from ledger.reading.scan.gaps import warn_of_gaps
 from ledger.reading.scan.history import History
+from ledger.reading.scan.row_keys import steps_without_keys
 
 # A longer dataset is counted in a sparse file, since the system refuses an allocation beyond its memory even if little
 # of it is ever touched.
@@ -29,7 +30,7 @@ _IN_MEMORY = 1 << 30
 class Totals:
     """The counts before step `stop`. `received` counts deliveries, and the fields after it count distinct samples.
 
-    In a stream they count keys, and are None where the keys do not tell.
+    In a stream, and for packed rows, they count keys, and are None where the keys do not tell.
     """
 
     stop: int
@@ -69,7 +70,7 @@ def _still_there(history: History, indices: Ints) -> Ints:
 
 
 def counts(history: History, stop: int | None) -> npt.NDArray[np.int32] | pa.Table:
-    if history.is_stream:
+    if history.counts_keys:
         return seen_keys.counts(history, _counted_steps(history, stop))
     length = history.dataset_length
     if length <= _IN_MEMORY:
@@ -89,7 +90,10 @@ def counts_of(history: History, wanted: Wanted, stop: int | None) -> pa.Table:
     if not history.records_keys:
         return _counts_by_index(history, wanted, stop)
     by_key = find_and_count(history, wanted, _steps_before(history, stop))[1]
-    if history.is_stream:
+    if steps_without_keys(history, stop):
+        times = by_key["times"]  # a key that did not come where there are keys may have come where there are none
+        by_key = by_key.set_column(1, "times", pa.array(times.to_numpy(), mask=times.to_numpy() == 0))
+    if history.counts_keys:
         return by_key
     tables = [_counts_by_index(history, wanted, stop), by_key]
     return pa.concat_tables(tables, promote_options="default").select(["index", "key", "times"])
@@ -115,7 +119,7 @@ def _counts_by_index(history: History, wanted: Wanted, stop: int | None) -> pa.T
 
 
 def totals(history: History, stop: int | None) -> Totals:
-    if history.is_stream:
+    if history.counts_keys:
         count, seen, again = seen_keys.totals(history, _counted_steps(history, stop))
         return Totals(_steps_before(history, stop).stop, None, count, seen, None, again)
     length, count = history.dataset_length, 0
@@ -128,11 +132,11 @@ def totals(history: History, stop: int | None) -> Totals:
 
 
 def listed_keys(history: History, stop: int | None, seen: bool) -> pa.ChunkedArray:
-    """The keys that a stream delivered, sorted."""
+    """The keys that were delivered, sorted."""
     if not seen:
         raise LedgerError(
-            f"{history.path} is of a stream, and the record has only the keys that came. To get the others, take "
-            "those of `--list seen` from your own list of the data."
+            f"{history.path} is of {'packed rows' if history.is_packed else 'a stream'}, and the record has only the "
+            "keys that came. To get the others, take those of `--list seen` from your own list of the data."
         )
     return seen_keys.counts(history, _counted_steps(history, stop))["key"]
 

@@ -1,4 +1,4 @@
-"""Counting how often each key of a stream was delivered. A document counts once for each pack that it is in."""
+"""Counting how often each recorded key was delivered. A document counts once for each pack that it is in."""
 
 from collections.abc import Iterator
 
@@ -10,12 +10,13 @@ from ledger.errors import LedgerError
 from ledger.format.tables import BATCHES
 from ledger.reading.numbers.key_hashes import hash_set, hashed
 from ledger.reading.scan.history import History
-from ledger.reading.scan.row_keys import has_packs, key_columns
+from ledger.reading.scan.row_keys import all_keys, has_packs, key_columns, warn_of_missing_keys
 
 _COUNTS = pa.schema([("key", pa.large_string()), ("times", pa.int64())])
 
 
 def _pieces(history: History, steps: range) -> Iterator[pa.Table]:
+    warn_of_missing_keys(history, steps.stop)
     tasks = history.tasks(BATCHES, step=steps, columns=["indices", *key_columns(history)])
     return (rows for task in tasks for rows in task.read())
 
@@ -32,7 +33,7 @@ def counts(history: History, steps: range) -> pa.Table:
     require_keys(history)
     held, waiting = [_COUNTS.empty_table()], 0
     for rows in _pieces(history, steps):
-        found = pc.value_counts(pc.list_flatten(rows["keys"]).drop_null())
+        found = pc.value_counts(all_keys(history, rows).drop_null())
         held.append(pa.table([found.field("values"), found.field("counts")], _COUNTS.names).cast(_COUNTS))
         if (waiting := waiting + len(found)) > len(held[0]):  # so that memory goes by the distinct keys
             held, waiting = [_added_up(held)], 0
@@ -55,7 +56,7 @@ def totals(history: History, steps: range) -> tuple[int, int | None, int | None]
     for rows in _pieces(history, steps):
         received += len(pc.list_flatten(rows["indices"]))
         if history.records_keys:
-            met.add(hashed(pc.list_flatten(rows["keys"])))
+            met.add(hashed(all_keys(history, rows)))
             is_packed |= has_packs(rows)
     if not history.records_keys:
         return received, None, None

@@ -19,7 +19,7 @@ from ledger.errors import LedgerError
 from ledger.reading.numbers.flat import Flat, group_starts
 from ledger.reading.queries.joins import batches_behind, check_fit
 from ledger.reading.queries.metrics import METRIC_COLUMNS, badness, check_name, scan_metrics
-from ledger.reading.queries.samples import PLACE, index_now
+from ledger.reading.queries.samples import PLACE, by_rows, index_now
 from ledger.reading.scan.history import History, Selection
 from ledger.reading.scan.key_values import KEY_VALUES, finest_values, values_of_keys
 from ledger.reading.scan.row_keys import keys_of_rows
@@ -175,12 +175,13 @@ def _with_worst_sample(history: History, found: pa.Table) -> pa.Table:
         index[row], sample[row], value[row] = flat.values[start + at], start + at, each[at].as_py()
     table = found.select(["attempt", "serial", "values", *PLACE, "value", "baseline", "score", "last_step"])
     table = table.append_column("index", pa.array(index, mask=index < 0))
+    names = {}
     if history.has_keys:
         keys, worst = keys_of_rows(history, batches), pa.array(sample, mask=sample < 0)
         worst_first = np.lexsort((-badness(values_of_keys(logged, keys.sample)), keys.sample))
         keys = keys._replace(keys=keys.keys.take(worst_first))
         names = {"key": keys.keys.take(keys.firsts()).take(worst)}
         names |= {"keys": keys.by_sample().take(worst)} if history.records_keys else {}
-        for name, column in (names | index_now(history, index, found["attempt"].to_numpy())).items():
-            table = table.append_column(name, column)
-    return table.append_column("sample_value", pa.array(value, mask=index < 0))
+    for name, column in (names | index_now(history, index, found["attempt"].to_numpy())).items():
+        table = table.append_column(name, column)
+    return by_rows(history, table).append_column("sample_value", pa.array(value, mask=index < 0))

@@ -11,10 +11,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ledger.format.tables import BATCHES, SKIPS
+from ledger.reading.numbers.flat import Flat
 from ledger.reading.numbers.index_set import IndexSet
 from ledger.reading.numbers.key_hashes import hash_set, hashed
 from ledger.reading.scan.history import History
-from ledger.reading.scan.row_keys import has_packs, key_columns
+from ledger.reading.scan.row_keys import has_packs, key_columns, keys_of_rows
 
 
 @dataclass
@@ -35,15 +36,17 @@ class _Tally:
     met: IndexSet = field(default_factory=hash_set)
     total: int = 0
     """The keys and the samples without one, counting each repeat."""
+    padded: int = 0
     is_packed: bool = False
 
-    def meet(self, rows: pa.Table) -> None:
-        count = pc.list_value_length(rows["indices"])
-        if "keys" in rows.column_names:
-            self.is_packed |= has_packs(rows)
-            self.met.add(hashed(pc.list_flatten(rows["keys"])))
-            count = pc.coalesce(pc.list_value_length(rows["keys"]), count)
-        self.total += pc.sum(count, min_count=0).as_py()
+    def meet(self, history: History, rows: pa.Table) -> None:
+        is_padding = Flat.of(rows["indices"]).is_padding(rows["padding"].to_numpy())
+        self.padded += int(is_padding.sum())
+        if history.records_keys:
+            keys, sample = keys_of_rows(history, rows)
+            is_padding, self.is_packed = is_padding[sample], self.is_packed or has_packs(rows)
+            self.met.add(hashed(keys.filter(~is_padding)))
+        self.total += int(np.count_nonzero(~is_padding))
 
     @property
     def repeated(self) -> int:
@@ -56,16 +59,19 @@ class _Tally:
 
 def stream_passes(history: History) -> Iterator[dict[str, Any]]:
     """The rows of `coverage`, in no particular order. Only the passes that are under way hold their keys."""
-    outlines, columns = _outlines(history), ["pass", "epoch", "step", "indices", *key_columns(history)]
+    outlines, columns = (
+        _outlines(history),
+        ["attempt", "pass", "epoch", "step", "indices", "padding", *key_columns(history)],
+    )
     latest = {rank: number for number, epoch in sorted(outlines) for _, rank in outlines[number, epoch].ended}
     tallies: dict[tuple[int, int], _Tally] = defaultdict(_Tally)
 
     def finish(number: int, epoch: int) -> dict[str, Any]:
         outline, tally = outlines.pop((number, epoch)), tallies.pop((number, epoch), None) or _Tally()
         skips = history.scan(SKIPS, epoch=range(epoch, epoch + 1), columns=columns) if outline.has_skips else ()
-        seen, repeated = tally.distinct, tally.repeated
+        seen, repeated, padded = tally.distinct, tally.repeated, tally.padded
         for rows in skips:
-            tally.meet(rows.filter(pc.equal(rows["pass"], number)))
+            tally.meet(history, rows.filter(pc.equal(rows["pass"], number)))
         skipped, before = tally.distinct - seen, tally.met.count
         for file in filter(None, {history.snapshot.attempt(attempt).excluded_file for attempt, _ in outline.ended}):
             tally.met.add(hashed(history.column(file)))
@@ -76,7 +82,7 @@ def stream_passes(history: History) -> Iterator[dict[str, Any]]:
             "last_step": max(outline.steps, default=None),
             "seen": seen,
             "repeated": repeated if history.records_keys and not tally.is_packed else None,
-            "padded": 0,
+            "padded": padded,
             "skipped": skipped,
             "excluded": tally.met.count - before,
             "finished": _is_finished(history, number, outline, latest),
@@ -85,7 +91,7 @@ def stream_passes(history: History) -> Iterator[dict[str, Any]]:
     for rows in history.scan(BATCHES, columns=columns):
         reached = rows["step"][-1].as_py()
         for which, some in _by_pass(rows):
-            tallies[which].meet(some)
+            tallies[which].meet(history, some)
             if max(outlines[which].steps) <= reached:
                 yield finish(*which)
     yield from itertools.starmap(finish, list(outlines))

@@ -12,9 +12,11 @@ from ledger.format.tables import SKIPS
 from ledger.reading.queries.attempts import AttemptFacts, attempt_facts
 from ledger.reading.queries.coverage import coverage
 from ledger.reading.queries.metrics import metric_names
+from ledger.reading.queries.sources import sources_by
 from ledger.reading.scan.details import steps_made
 from ledger.reading.scan.history import History
 from ledger.reading.scan.loaders import attempts_by_loader
+from ledger.reading.scan.sources import has_sources
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,8 @@ class Summary:
     dataset_length: int | None
     """None for a stream."""
     has_keys: bool
+    is_packed: bool
+    """Whether the dataset's samples are packs that a framework has made from the user's rows."""
     metrics: list[str]
     attempts: list[AttemptFacts]
     epochs: pa.Table
@@ -67,6 +71,8 @@ class Summary:
     changes: list[Changed]
     loaders: list[LoaderSummary]
     """Those of a watched job."""
+    sources: pa.Table
+    """Empty if it has none."""
 
 
 def summarise(history: History) -> Summary:
@@ -77,6 +83,7 @@ def summarise(history: History) -> Summary:
         steps=steps_made(history),
         dataset_length=None if history.is_stream else history.dataset_length,
         has_keys=history.has_keys,
+        is_packed=history.is_packed,
         metrics=metric_names(history),
         attempts=attempt_facts(history),
         epochs=coverage(history),
@@ -87,6 +94,7 @@ def summarise(history: History) -> Summary:
             if attempt.change
         ],
         loaders=summarise_loaders(history),
+        sources=sources_by(history, None).table if has_sources(history) else pa.table({}),
     )
 
 

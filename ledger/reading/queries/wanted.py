@@ -22,8 +22,8 @@ Samples = Sample | Iterable[Sample]
 class Wanted:
     """The samples that a user has named, checked against the run.
 
-    An index means a sample of the present dataset. A key may also name one that only an earlier dataset had. In a
-    stream with keys, a number stands for the key with those digits.
+    An index means a sample of the present dataset. A key may also name one that only an earlier dataset had. Where
+    keys alone name the samples, a number stands for the key with those digits.
     """
 
     def __init__(self, history: History, samples: Samples, superseded: bool = False) -> None:

@@ -24,7 +24,7 @@ from ledger.reading.queries.wanted import Wanted
 from ledger.reading.scan.gaps import warn_of_gaps
 from ledger.reading.scan.history import Filter, History, Selection
 from ledger.reading.scan.key_values import finest_values, value_places
-from ledger.reading.scan.row_keys import keys_of_rows
+from ledger.reading.scan.row_keys import keys_of_rows, numbers_of, warn_of_missing_keys
 
 T = TypeVar("T")
 
@@ -50,6 +50,7 @@ def worst(history: History, name: str = "loss", top: int = TOP, epoch: Filter = 
     if not len(found) and not spoilt and epoch is not None:
         raise LedgerError(f"{history.path} has no values of {name!r} in that epoch. `ledger summary` lists its epochs.")
     warn_of_gaps(history)
+    warn_of_missing_keys(history)
     if spoilt:
         warn(
             f"{len(spoilt):,} step(s), from step {spoilt[0]} on, have no finite value of {name!r} and are left out. "
@@ -80,11 +81,11 @@ def rank(history: History, name: str, top: int, selection: Selection) -> tuple[p
 
 
 def to_exclude(history: History, found: pa.Table) -> list[int] | pa.ChunkedArray:
-    """The samples that `worst` found, as `exclude=` takes them: keys for a stream, and otherwise indices.
+    """The samples that `worst` found, as `exclude=` takes them: recorded keys if each has one, and else indices.
 
-    In a dataset with indices, a recorded key stands for every index whose sample held it.
+    Among indices, a recorded key stands for every index whose sample has held it so far.
     """
-    if history.is_stream:
+    if history.records_keys and not found["key"].null_count:
         return found["key"]
     indices = found["index"].drop_null().to_pylist()
     if history.records_keys:
@@ -157,7 +158,7 @@ def _names(history: History, rows: pa.Table, batches: pa.Table) -> tuple[Ints | 
         sample = np.flatnonzero(indices >= 0) if datasets.is_renumbered else slice(None)
         return inside(indices[sample], history.dataset_length), sample
     keys, sample = keys_of_rows(history, batches)
-    if keys.null_count and not history.is_stream:
+    if keys.null_count and not history.counts_keys:
         numbers = pa.array(indices[sample], mask=indices[sample] < 0).cast(pa.string()).cast(pa.binary())
         keys = pc.coalesce(keys.cast(pa.binary()), pc.binary_join_element_wise(_NO_KEY, numbers, b""))
     return keys.drop_null(), value_places(rows, sample)[np.asarray(keys.is_valid())]
@@ -192,11 +193,13 @@ def _highest(excess: Floats, times: Floats, top: int) -> Ints:
 
 
 def _index_and_key(history: History, names: pa.Array) -> dict[str, pa.Array]:
-    """The columns `index` and `key`. A recorded key gets the index of its last delivery, or in a stream none."""
+    """The columns `index` and `key`. A recorded key gets the index of its last delivery, a row its number."""
     if not history.records_keys:
         return {"index": names, "key": history.datasets.keys_of(names.to_numpy(), history.datasets.present)}
     texts = names.to_pylist()
     keys = pa.array([None if text.startswith(_NO_KEY) else text.decode() for text in texts], pa.string())
+    if history.is_packed:
+        return {"index": numbers_of(keys), "key": keys}
     indices = {text: int(text[1:]) for text in texts if text.startswith(_NO_KEY)}
     if not history.is_stream:
         found = _deliveries(history, keys)

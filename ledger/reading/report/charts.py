@@ -12,6 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
+from ledger.arrays import Floats, Ints
 from ledger.reading.queries.attempts import AttemptFacts
 from ledger.reading.report.curve import LARGEST, Curve
 
@@ -23,9 +24,7 @@ def loss_chart(curve: Curve, spikes: Sequence[dict[str, Any]], steps: range) -> 
     axes = _axes(3.0, "step")
     axes.fill_between(curve.step, curve.low, curve.high, color=_BLUE, alpha=0.2, lw=0, label="range of the batches")
     axes.plot(curve.step, curve.mean, color=_BLUE, lw=1.2, marker="." if len(curve.step) < 30 else "", label="mean")
-    if len(curve.step) and curve.low.min() > 0 and curve.high.max() > 30 * curve.low.min():
-        axes.set_yscale("log")
-        axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+    _scale(axes, np.append(curve.low, curve.high))
     for spike in spikes:
         if math.isfinite(spike["value"]):
             style: dict[str, Any] = {"marker": "o", "facecolors": "none", "linewidths": 1.5, "label": "jump"}
@@ -83,6 +82,32 @@ def coverage_chart(epochs: pa.Table, unit: str | None) -> str:
     axes.set_ylim(0, top)
     axes.set_ylabel(unit or "% of the dataset")
     return _svg(axes)
+
+
+def share_chart(edges: Ints, shares: Floats, colors: Sequence[str]) -> str:
+    """Stacked. `shares` has a row for each color, and a column for each stretch of steps between two `edges`."""
+    axes, tops = _axes(2.4, "step"), 100 * np.cumsum(shares, axis=0)
+    for top, share, color in zip(tops, shares, colors, strict=True):
+        axes.stairs(top, edges, baseline=top - 100 * share, fill=True, color=color, lw=0)
+    axes.set(xlim=(edges[0], edges[-1]), ylim=(0, 100), ylabel="% of the samples")
+    return _svg(axes)
+
+
+def means_chart(edges: Ints, means: Floats, colors: Sequence[str]) -> str:
+    """A line for each row of `means`, through those of its stretches that have a finite one."""
+    axes, middles = _axes(2.8, "step"), (edges[:-1] + edges[1:] - 1) / 2
+    for row, color in zip(means, colors, strict=True):
+        at = np.flatnonzero(np.isfinite(row))
+        axes.plot(middles[at], row[at].clip(-LARGEST, LARGEST), color=color, lw=1.3, marker="." * (len(at) < 30))
+    _scale(axes, means[np.isfinite(means)].clip(-LARGEST, LARGEST))
+    axes.set_xlim(edges[0], edges[-1])
+    return _svg(axes)
+
+
+def _scale(axes: Axes, values: Floats) -> None:
+    if len(values) and values.min() > 0 and values.max() > 30 * values.min():
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
 
 
 def _axes(height: float, across: str) -> Axes:

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from ledger.errors import CannotRank
 from ledger.reading.auditing.audit import audit
+from ledger.reading.queries.attempts import changes_of_weights
 from ledger.reading.queries.cards import Card, Fill, cards_of, main_name, sample_cards
 from ledger.reading.queries.joins import batches_behind
 from ledger.reading.queries.metrics import badness
@@ -17,6 +18,7 @@ from ledger.reading.queries.wanted import as_list
 from ledger.reading.queries.worst import most_per_step, rank
 from ledger.reading.report import charts, templates
 from ledger.reading.report.curve import curve
+from ledger.reading.report.sources import sources_section
 from ledger.reading.scan.history import History, Selection
 from ledger.reading.scan.row_keys import sample_keys
 
@@ -55,7 +57,11 @@ def render(history: History, name: str | None, fill: Fill | None) -> str:
         parts |= {"spikes": spikes, "spike_count": len(found), "loss_chart": chart, "worst": ranked}
     parts["attempts_chart"] = summary.attempts and charts.attempts_chart(summary.attempts)
     parts["epochs"] = alike_epochs(summary.epochs)
-    unit = "keys" if history.goes_by_keys else "samples" if history.is_stream else None
+    unit = ("keys" if history.records_keys else "samples") if history.is_stream else None
+    parts["unit"] = "packs" if history.is_packed else unit or "samples"
+    parts["weights"], parts["sources"] = changes_of_weights(summary.attempts), None
+    if len(summary.sources) and history.steps:
+        parts["sources"] = sources_section(history, summary.sources, name, _ROWS)
     parts["coverage_chart"] = parts["epochs"] and charts.coverage_chart(summary.epochs, unit)
     return templates.render("page", **parts)
 

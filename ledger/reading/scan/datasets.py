@@ -1,11 +1,12 @@
 """The datasets of a history. With `resume="adapt"` there can be several, and an index means what it meant at its step.
 
 Attempts share a *numbering* as long as each index keeps its sample, which it does while a dataset only grows at its
-end. From one numbering to another, samples are followed by their keys.
+end. From one numbering to another, samples are followed by their keys, or in a mixture by their source's
+name and their place in it.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, lru_cache
 
 import numpy as np
@@ -33,12 +34,15 @@ class Numbering:
     keys_fingerprint: str | None
     """Unlike the keys themselves, it stays the same when a folder of samples is moved."""
     keys_given: bool
+    sources: tuple[tuple[str, int], ...] = field(default=(), compare=False)
+    """In a mixture, the name and the length of each."""
 
     @classmethod
     def of(cls, attempts: Sequence[Attempt]) -> "Numbering":
         keyed = next((attempt for attempt in reversed(attempts) if attempt.keys_file), attempts[-1])
         fingerprint = keyed.keys_fingerprint if keyed.keys_file else None
-        return cls(attempts[0].number, attempts[-1].dataset_length, keyed.keys_file, fingerprint, keyed.keys_given)
+        first, last = attempts[0], attempts[-1]
+        return cls(first.number, last.dataset_length, keyed.keys_file, fingerprint, keyed.keys_given, _mixed(last))
 
 
 class Datasets:
@@ -81,6 +85,11 @@ class Datasets:
     @property
     def is_renumbered(self) -> bool:
         return len(self.numberings) > 1
+
+    @property
+    def follows_renumbering(self) -> bool:
+        """Whether it is renumbered, and has something to follow its samples by."""
+        return self.is_renumbered and (self.has_keys or bool(self.present.sources))
 
     def of(self, attempt: int) -> Numbering:
         """The attempt's numbering. One outside the history shares that of an ancestor with the same dataset."""
@@ -134,11 +143,15 @@ class Datasets:
         """What those samples' indices are in `target`; -1 for one that it lacks, or that has no key to tell."""
         if source == target:
             return indices
+        if source.sources and target.sources:
+            return _by_source(indices, source, target)
         known = self._matched(source, target)
         return np.asarray(known[np.where((indices >= 0) & (indices < len(known)), indices, -1)])
 
     def can_follow(self, indices: Ints, source: Numbering, target: Numbering) -> bool:
         """Whether each of those samples is either found in `target`, or has a key that shows it to be gone."""
+        if source.sources and target.sources:
+            return True
         lost = indices[self.translate(indices, source, target) < 0]
         return bool(source.keys_file and target.keys_file) and not self.keys_of(lost, source).null_count
 
@@ -167,10 +180,25 @@ class Datasets:
         return np.append(match(old, new, are_paths=not (source.keys_given or target.keys_given)), -1)
 
 
+def _mixed(attempt: Attempt) -> tuple[tuple[str, int], ...]:
+    return tuple(zip(attempt.sampling.names, (length for _, length in attempt.sampling.sources), strict=False))
+
+
+def _by_source(indices: Ints, old: Numbering, new: Numbering) -> Ints:
+    """A source that has kept its name and its length has kept its samples."""
+    old_starts, new_starts = (np.cumsum([0, *(length for _, length in each.sources)]) for each in (old, new))
+    start_of = dict(zip(new.sources, new_starts.tolist(), strict=False))
+    # The last entry is for an index beyond the dataset, and for -1.
+    starts = np.array([*(start_of.get(source, -1) for source in old.sources), -1])
+    part = old_starts.searchsorted(indices, "right") - 1
+    return np.where(starts[part] < 0, -1, indices - old_starts[part] + starts[part])
+
+
 def _may_share_dataset(attempt: Attempt, other: Attempt) -> bool:
-    """Whether they have the same length and, if both have keys, the same keys."""
+    """Whether they have the same length and, if both have keys or named sources, the same of those."""
     fingerprints = {attempt.keys_fingerprint, other.keys_fingerprint} - {None}
-    return attempt.dataset_length == other.dataset_length and len(fingerprints) < 2
+    mixtures = {_mixed(attempt), _mixed(other)} - {()}
+    return attempt.dataset_length == other.dataset_length and len(fingerprints) < 2 and len(mixtures) < 2
 
 
 def _parent_with_same_indices(attempt: Attempt) -> int | None:

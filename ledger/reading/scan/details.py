@@ -1,13 +1,16 @@
 """Finding the details that belong to rows of batches."""
 
+from typing import NamedTuple
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ledger.arrays import Bools
+from ledger.arrays import Bools, Ints
 from ledger.format import details
 from ledger.format.details import Details
 from ledger.format.tables import BATCHES, DETAILS
+from ledger.reading.numbers.flat import Flat
 from ledger.reading.scan.history import History
 
 _NONE = Details()
@@ -37,6 +40,31 @@ def were_trained_on(history: History, batches: pa.Table, superseded: bool) -> Bo
     return (
         np.array([name not in passed_over for name in _names(batches)]) if passed_over else np.ones(len(batches), bool)
     )
+
+
+class LeftOut(NamedTuple):
+    """The samples that were drawn and had an excluded key, by step."""
+
+    indices: Ints
+    attempt: Ints
+    epoch: Ints
+    step: Ints
+    rank: Ints
+
+    def within(self, steps: range, epoch: int | None = None) -> "LeftOut":
+        at = np.arange(*self.step.searchsorted([steps.start, steps.stop]))
+        return LeftOut(*(column[at if epoch is None else at[self.epoch[at] == epoch]] for column in self))
+
+
+def left_out(history: History) -> LeftOut:
+    pieces = [np.empty((len(LeftOut._fields), 0), np.int64)]
+    has_any = any(attempt.excluded_keys_file for attempt, _ in history.ancestors)
+    for rows in history.scan(DETAILS) if has_any else ():
+        rows = rows.filter(pc.match_substring(rows["details"], '"left_out":'))
+        lists = [details.decode(text).left_out for text in rows["details"].to_pylist()]
+        flat = Flat.of(pa.chunked_array([lists], pa.list_(pa.int64())))
+        pieces.append(np.array([flat.values, *(rows[name].to_numpy()[flat.rows()] for name in LeftOut._fields[1:])]))
+    return LeftOut(*np.concatenate(pieces, axis=1))
 
 
 def steps_made(history: History) -> range:

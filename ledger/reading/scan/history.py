@@ -161,7 +161,7 @@ class History:
     @cached_property
     def records_keys(self) -> bool:
         """Whether it has recorded keys: those that `key_of=` took from the loaded samples and put in the rows."""
-        return any(self._has_recorded_keys(attempt) for attempt, _ in reversed(self.ancestors))
+        return self.is_packed or any(self._has_recorded_keys(attempt) for attempt, _ in reversed(self.ancestors))
 
     def _has_recorded_keys(self, attempt: Attempt) -> bool:
         if attempt.stream is None or attempt.key_of != KeyOf("__key__"):
@@ -172,6 +172,17 @@ class History:
         pieces = (rows for task in tasks[-1:] + tasks[:-1][:1] for rows in task.read())
         return any(rows["keys"].null_count < len(rows) for rows in pieces)
 
+    @cached_property
+    def steps_without_keys(self) -> list[range]:
+        """Where it has recorded keys: the steps of the attempts that have none, and so hide which keys they had."""
+        spans = (
+            range(attempt.first_step, cut.step if cut else self.steps.stop)
+            for attempt, cut in self.ancestors
+            if self.records_keys
+            and not (self.datasets.of(attempt.number).keys_file or self._has_recorded_keys(attempt))
+        )
+        return list(filter(None, spans))
+
     @property
     def has_keys(self) -> bool:
         return self.datasets.has_keys or self.records_keys
@@ -179,7 +190,17 @@ class History:
     @property
     def goes_by_keys(self) -> bool:
         """Whether keys alone name its samples, so that a number stands for the key with those digits."""
-        return self.is_stream and self.records_keys
+        return self.is_packed or (self.is_stream and self.records_keys)
+
+    @cached_property
+    def is_packed(self) -> bool:
+        """Whether its indices are those of packs that a framework has made from the user's rows, which are its keys."""
+        return any(attempt.numbers_are_keys for attempt, _ in self.ancestors)
+
+    @property
+    def counts_keys(self) -> bool:
+        """Whether no index stands for a sample that the user knows, so that only keys can be counted and listed."""
+        return self.is_stream or self.is_packed
 
     @cached_property
     def steps(self) -> range:
@@ -218,6 +239,11 @@ class History:
     def excluded_keys(self, attempt: Attempt) -> list[str]:
         file = attempt.excluded_keys_file if attempt.stream is None else attempt.excluded_file
         return [] if file is None else list(self.column(file).to_pylist())
+
+    def excludes_keys(self, attempt: Attempt) -> bool:
+        """Whether `excluded_keys` says what the attempt left out, and not `excluded`."""
+        has_indices = attempt.excluded_file is not None and attempt.stream is None
+        return attempt.excluded_keys_file is not None or (self.counts_keys and not has_indices)
 
     def is_lone_peek(self, attempt: int) -> bool:
         """Whether the attempt only looked at its loader: each rank took one batch, and neither logged nor saved."""

@@ -46,7 +46,7 @@ def value_places(metrics: pa.Table, sample: Ints) -> Ints:
     if metrics[KEY_VALUES.name].null_count == len(metrics):
         return sample
     has_own = metrics[KEY_VALUES.name].is_valid().to_numpy()[Flat.of(metrics["values"]).rows()[sample]]
-    return np.cumsum(has_own | (np.diff(sample, prepend=-1) != 0)) - 1
+    return np.asarray(np.cumsum(has_own | (np.diff(sample, prepend=-1) != 0)) - 1)
 
 
 def values_of_keys(metrics: pa.Table, sample: Ints | slice) -> Floats:

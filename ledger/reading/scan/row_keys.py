@@ -10,10 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ledger.arrays import Ints
-from ledger.errors import LedgerError
+from ledger.errors import LedgerError, warn
 from ledger.format.storage import RESTORE
 from ledger.reading.numbers.flat import Flat, as_lists, group_starts, list_lengths
 from ledger.reading.scan.history import History
+from ledger.reading.text.wording import shown
 
 
 class RowKeys(NamedTuple):
@@ -76,6 +77,27 @@ def sample_keys(history: History, batches: pa.Table) -> list[list[str | list[str
         (packs if has_packs(batches[at : at + 1]) else singles)[edges[at] : edges[at + 1]].to_pylist()
         for at in range(len(batches))
     ]
+
+
+def numbers_of(keys: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    """The number that stands for each key, or null if none does."""
+    return pc.if_else(pc.match_substring_regex(keys, "^(0|[1-9][0-9]{0,17})$"), keys, None).cast(pa.int64())
+
+
+def all_keys(history: History, rows: pa.Table) -> pa.Array | pa.ChunkedArray:
+    """The `keys` of `keys_of_rows`, but perhaps without some nulls. It is quicker where the rows hold them all."""
+    return keys_of_rows(history, rows).keys if history.datasets.has_keys else pc.list_flatten(rows["keys"])
+
+
+def steps_without_keys(history: History, stop: int | None) -> list[range]:
+    return [steps for steps in history.steps_without_keys if stop is None or steps.start < stop]
+
+
+def warn_of_missing_keys(history: History, stop: int | None = None) -> None:
+    """For an answer that goes by the keys of the steps before `stop`."""
+    if spans := steps_without_keys(history, stop):
+        named = ", ".join(map(shown, spans[:3])) + ", ..." * (len(spans) > 3)
+        warn(f"This answer is incomplete: steps {named} were recorded without keys, and may have had any of them.")
 
 
 def has_packs(rows: pa.Table) -> bool:
