@@ -213,7 +213,8 @@ def check(launches, behind, wiped=()):
     jobs = [job for job, _ in launches]
     run = ledger.open(jobs[0].run)
     assert wiped or run.verify() == [], run.verify()
-    assert wiped or findings(run.path) == [], findings(run.path)
+    found = [] if wiped else findings(run.path)
+    assert all(isinstance(jobs[0], MixtureJob) and mixture_soak.bears_out(jobs, one) for one in found), found
     # Each entry is what all ranks of a launch received at one time.
     history = [
         together
@@ -222,7 +223,7 @@ def check(launches, behind, wiped=()):
     ]
     own_figures = {}
     if isinstance(jobs[0], MixtureJob):
-        own_figures = mixture_soak.check(jobs, behind)
+        own_figures = mixture_soak.check(jobs, behind) | {"true findings of the same batches": len(found)}
     elif isinstance(jobs[0], StreamJob):
         stream_soak.check(jobs, history, run)
     elif jobs[0].keys:
