@@ -15,7 +15,6 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import ledger
 from ledger.format import finished
-from ledger.reading.queries import tallies
 from ledger.reading.queries.usual import Usual
 from ledger.train.data import MislabelledDigits
 from tests.helpers import trainer_jobs
@@ -77,7 +76,6 @@ def test_what_is_usual_does_not_depend_on_the_pieces(sizes, step_size):
 @pytest.mark.parametrize("kind", ["dense", "sparse", "keys"])
 def test_the_columns_are_those_of_a_plain_count(run, monkeypatch, kind):
     monkeypatch.setattr(finished, "_RECORD_BATCH_BYTES", 2000)
-    monkeypatch.setattr(tallies, "_LEAST_WAITING", 50)
     rng = random.Random(0)
     order = [rng.randrange(60) for _ in range(403)]
     loader = DataLoader(range(10**9 if kind == "sparse" else 60), 5, sampler=order)
@@ -123,11 +121,11 @@ def test_a_document_in_several_packs_comes_before_its_neighbours_and_can_be_excl
     assert len(again.find("=150")) == 0 < len(again.find("=151"))
 
 
-def test_a_key_in_a_dataset_with_indices_lists_each_pack_that_held_it(run, command):
+def test_a_key_in_a_dataset_with_indices_is_listed_as_a_key(run, command):
     loader = DataLoader([[at // 3, (at + 1) // 3] for at in range(90)], 6, collate_fn=torch.tensor)
     log_each(run, lambda _, batch: (batch == 20).sum(1), loader, key_of=lambda pack: sorted(set(pack)))
     assert ledger.open(run).worst(top=1).select(["index", "key"]).to_pylist() == [{"index": 62, "key": "20"}]
-    assert sorted(command("worst", run, "--top", 1, "--list").lines) == ["59", "60", "61", "62"]
+    assert command("worst", run, "--top", 1, "--list").lines == ["key", "20"]
 
 
 def test_a_sample_that_is_not_finite_is_first_and_spoilt_steps_are_left_out(story):
@@ -219,3 +217,15 @@ def test_batches_of_one_that_lost_their_sample(run):
         for batch in loader:
             loader.log(loss=float(sum(batch)))
     assert ledger.open(run).worst()["index"].to_pylist() == [2, 3, 0]
+
+
+@pytest.mark.parametrize("top", [1, 7, 500])
+def test_samples_that_came_once_are_ranked_with_those_that_came_again(tmp_path, top):
+    order = torch.randint(300, (400,), generator=torch.Generator().manual_seed(0)).tolist()
+    losses = torch.rand(50, 8, generator=torch.Generator().manual_seed(1))
+    found = []
+    for length in 300, 9 * 10**9:
+        log_each(tmp_path / str(length), lambda step, _: losses[step], DataLoader(range(length), 8, sampler=order))
+        found.append(ledger.open(tmp_path / str(length)).worst(top=top).sort_by("index").to_pylist())
+    assert found[0] == found[1]
+    assert len(found[0]) == min(top, len(set(order)))

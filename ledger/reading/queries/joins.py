@@ -44,7 +44,7 @@ def rows_at(history: History, table: Table, steps: Ints, columns: Sequence[str],
     """The rows of a few scattered steps, which must be sorted. Only the files that may have one are read."""
 
     def read(task: ScanTask) -> Iterator[pa.Table]:
-        return (rows.filter(np.isin(rows["step"].to_numpy(), steps)) for rows in task.read())
+        return filter(len, (rows.filter(np.isin(rows["step"].to_numpy(), steps)) for rows in task.read()))
 
     def narrow(tasks: list[ScanTask]) -> list[ScanTask]:
         return [

@@ -238,10 +238,10 @@ def _add_per_sample(history: History, tally: _Tally, name: str, logged: pa.Table
 
 
 def how_to_log(names: list[str]) -> str:
-    example = "loss" if "loss" in names else names[0]
+    example = "loss=losses) with a loss of reduction='none'" if "loss" in names else f"{names[0]}=values)"
     return (
-        f"{', '.join(names[:10])}: one value for a batch of several sources is no source's. Log one for each sample, "
-        f"as in loader.log({example}=values), which for a loss takes reduction='none'."
+        f"Batches of several sources had only one value of {', '.join(names[:10])}, so no source is given it. To have "
+        f"it by source, log a value for each sample, as in loader.log({example}."
     )
 
 

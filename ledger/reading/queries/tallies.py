@@ -1,16 +1,15 @@
 """Adding up logged values by sample, in memory that goes by the number of distinct samples."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from ledger.arrays import Floats, Ints
+from ledger.reading.numbers.index_set import IndexSet
 
 _AT_ONCE = 1 << 12
 """Values are added so many at a time, so that their rows stay in the processor's cache between numpy's calls."""
-_LEAST_WAITING = 1 << 20
 
 
 class Sums(NamedTuple):
@@ -45,34 +44,56 @@ class IndexTally:
     def sums(self) -> Sums:
         return Sums(*self._rows.T)
 
-    def names(self, rows: Ints) -> pa.Array:
-        return pa.array(rows)
+    def numbers(self, rows: Ints) -> Ints:
+        return rows
 
 
-class NameTally:
-    """Keeps a row of `Sums` only for the names that have come. A name is a key, or an index of a huge dataset."""
+class SparseTally:
+    """For numbers from a vast range: indices of a huge dataset, or hashes of keys.
 
-    def __init__(self, kind: pa.DataType) -> None:
-        self._parts = [(pa.array([], kind), Sums(*np.empty((4, 0))))]
-        self._kind, self._waiting = kind, 0
+    It keeps a row of `Sums` for each number that comes again. One that comes once has its final sums at once, so only
+    the `top` highest of those are kept.
+    """
 
-    def add(self, names: pa.Array | Ints, values: Floats, excess: Floats) -> None:
-        self._parts.append((pa.array(names).cast(self._kind), Sums(excess, values, np.ones(len(values)), values)))
-        self._waiting += len(values)
-        if self._waiting > max(_LEAST_WAITING, len(self._parts[0][0])):
-            self.sums()
+    def __init__(self, numbers: Iterable[Ints], top: int) -> None:
+        """`numbers` has all that will be added, and may have more."""
+        met = IndexSet(2**63 - 1, repeats=True)
+        for some in numbers:
+            met.add(some)
+        self._repeated = np.concatenate([*met.repeats(), [met.length]])  # the last is beyond all, for the search
+        self._again, self._top, self._added = IndexTally(len(self._repeated)), top, 0
+        self._firsts = np.full(len(self._repeated), met.length)
+        """How many values had been added before each one's first."""
+        self._once = _Once(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0), np.empty(0))
+        self._numbers = self._once.numbers
+
+    def add(self, numbers: Ints, values: Floats, excess: Floats) -> None:
+        at, turns = self._repeated.searchsorted(numbers), self._added + np.arange(len(numbers))
+        is_again, self._added = self._repeated[at] == numbers, self._added + len(numbers)
+        self._again.add(at[is_again], values[is_again], excess[is_again])
+        np.minimum.at(self._firsts, at[is_again], turns[is_again])
+        is_new = ~is_again if len(self._once.excess) < self._top else ~is_again & (excess > self._once.excess[-1])
+        new = numbers, turns, values, excess
+        both = _Once(*(np.append(held, some[is_new]) for held, some in zip(self._once, new, strict=True)))
+        highest = np.argsort(-both.excess, kind="stable")[: self._top]
+        self._once = _Once._make(column[highest] for column in both)
 
     def sums(self) -> Sums:
-        # Arrow's own `group_by` is many times slower on large strings.
-        names, parts = zip(*self._parts, strict=True)
-        coded = pc.dictionary_encode(pa.concat_arrays(names))
-        codes, count, columns = coded.indices.to_numpy(), len(coded.dictionary), list(zip(*parts, strict=True))
-        excess, total, times = (np.bincount(codes, np.concatenate(column), count) for column in columns[:3])
-        sums = Sums(*np.array([excess, total, times, times], np.float64))
-        sums.last[codes] = np.concatenate(columns[3])
-        self._parts, self._waiting = [(coded.dictionary, sums)], 0
-        return sums
+        """In the order in which the numbers first came."""
+        once, order = self._once, np.argsort(np.append(self._firsts, self._once.turns))
+        self._numbers = np.append(self._repeated, once.numbers)[order]
+        singles = Sums(once.excess, once.values, np.ones(len(once.values)), once.values)
+        return Sums(*(np.append(*pair)[order] for pair in zip(self._again.sums(), singles, strict=True)))
 
-    def names(self, rows: Ints) -> pa.Array:
-        """The names of those rows of the latest `sums`."""
-        return self._parts[0][0].take(rows)
+    def numbers(self, rows: Ints) -> Ints:
+        """Those of some rows of the latest `sums`."""
+        return self._numbers[rows]
+
+
+class _Once(NamedTuple):
+    """Values whose number has no other, highest first."""
+
+    numbers: Ints
+    turns: Ints
+    values: Floats
+    excess: Floats

@@ -4,6 +4,7 @@ A sample's score is the sum of those differences, divided by one more than their
 that was high again and again. It puts a bad document that fills several packs above a sound one in one of them.
 """
 
+import itertools
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
@@ -14,11 +15,14 @@ import pyarrow.compute as pc
 
 from ledger.arrays import Floats, Ints
 from ledger.errors import CannotRank, LedgerError, check_int, warn
+from ledger.format.tables import BATCHES
 from ledger.reading.numbers.flat import Flat
 from ledger.reading.numbers.index_set import inside
+from ledger.reading.numbers.key_hashes import hashed
 from ledger.reading.queries.finding import trace
 from ledger.reading.queries.metrics import check_name, scan_sample_values
-from ledger.reading.queries.tallies import IndexTally, NameTally
+from ledger.reading.queries.samples import sample_source
+from ledger.reading.queries.tallies import IndexTally, SparseTally
 from ledger.reading.queries.usual import Usual
 from ledger.reading.queries.wanted import Wanted
 from ledger.reading.scan.gaps import warn_of_gaps
@@ -35,13 +39,13 @@ _RANKED_AT_ONCE = 1 << 15
 
 
 class _Logged(NamedTuple):
-    """The values of some whole steps, and the indices or keys that they belong to."""
+    """The values of some whole steps, and the indices or the hashes of the keys that they belong to."""
 
     values: Floats
     """One for each sample, or for each key where keys have values of their own."""
-    names: Ints | pa.Array
+    numbers: Ints
     sample: Ints | slice
-    """Picks the value of each name. A pack's value goes to all its keys."""
+    """Picks the value of each number. A pack's value goes to all its keys."""
 
 
 def worst(history: History, name: str = "loss", top: int = TOP, epoch: Filter = None) -> pa.Table:
@@ -65,19 +69,21 @@ def rank(history: History, name: str, top: int, selection: Selection) -> tuple[p
         raise CannotRank(
             f"{history.path} is of a stream without keys, so nothing names its samples. Record with key_of=."
         )
-    tally = _tally_for(history, selection.step if isinstance(selection.step, range) else history.steps)
     spoilt: list[int] = []
     with np.errstate(all="ignore"):
-        for logged, usual in _ahead(_with_usual(history, name, selection, spoilt)):
+        pieces = _ahead(_with_usual(history, name, selection, spoilt))
+        first = list(itertools.islice(pieces, 1))  # it raises if there is nothing to rank, before all batches are read
+        tally = _tally_for(history, selection, top)
+        for logged, usual in itertools.chain(first, pieces):
             excess = logged.values - usual
             excess[~np.isfinite(excess)] = np.inf
-            tally.add(logged.names, logged.values[logged.sample], excess[logged.sample])
+            tally.add(logged.numbers, logged.values[logged.sample], excess[logged.sample])
         sums = tally.sums()
         rows = _highest(sums.excess, sums.times, top)
         times = sums.times[rows]
         found = {"score": sums.excess[rows] / (times + 1), "times": times.astype(np.int64)}
         found |= {"mean": sums.total[rows] / times, "last": sums.last[rows]}
-    return pa.table(_index_and_key(history, tally.names(rows)) | found), spoilt
+    return pa.table(_index_and_key(history, selection, tally.numbers(rows)) | found), spoilt
 
 
 def to_exclude(history: History, found: pa.Table) -> list[int] | pa.ChunkedArray:
@@ -101,12 +107,19 @@ def most_per_step(history: History) -> int:
     )
 
 
-def _tally_for(history: History, steps: range) -> IndexTally | NameTally:
-    if history.records_keys:
-        return NameTally(pa.large_binary())
-    # A row by name takes about four times the memory of a row by index.
-    is_dense = history.dataset_length <= 4 * len(steps) * most_per_step(history)
-    return IndexTally(history.dataset_length) if is_dense else NameTally(pa.int64())
+def _tally_for(history: History, selection: Selection, top: int) -> IndexTally | SparseTally:
+    steps = selection.step if isinstance(selection.step, range) else history.steps
+    if not history.records_keys and history.dataset_length <= 4 * len(steps) * most_per_step(history):
+        return IndexTally(history.dataset_length)
+    return SparseTally(map(_as_numbers, _all_names(history, selection)), top)
+
+
+def _all_names(history: History, selection: Selection) -> Iterator[Ints | pa.Array]:
+    return (_names(history, rows)[0] for rows in history.pieces(BATCHES, sample_source(history), selection))
+
+
+def _as_numbers(names: Ints | pa.Array) -> Ints:
+    return names if isinstance(names, np.ndarray) else hashed(names)
 
 
 def _with_usual(
@@ -132,7 +145,8 @@ def _with_usual(
             flat = Flat.of(finest_values(rows))
         if len(values := np.asarray(flat.values, np.float64)):
             usual = usual or Usual(int(flat.offsets[np.searchsorted(step, step[0], "right")]))
-            waiting.append(_Logged(values, *_names(history, rows, batches)))
+            names, sample = _names(history, batches, rows)
+            waiting.append(_Logged(values, _as_numbers(names), sample))
             yield from release(usual.take(_made_finite(values)))
     if usual is not None:
         yield from release(usual.take(np.empty(0), is_last=True))
@@ -145,8 +159,8 @@ def _made_finite(values: Floats) -> Floats:
     return np.asarray(values[finite][np.maximum(np.cumsum(finite) - 1, 0)])
 
 
-def _names(history: History, rows: pa.Table, batches: pa.Table) -> tuple[Ints | pa.Array, Ints | slice]:
-    """The `names` and `sample` of a `_Logged`. A name is a recorded key, or else an index in the present dataset.
+def _names(history: History, batches: pa.Table, logged: pa.Table | None = None) -> tuple[Ints | pa.Array, Ints | slice]:
+    """The recorded keys, or else the indices in the present dataset, and the place of each one's value in `logged`.
 
     A sample that has neither is left out.
     """
@@ -161,7 +175,8 @@ def _names(history: History, rows: pa.Table, batches: pa.Table) -> tuple[Ints | 
     if keys.null_count and not history.counts_keys:
         numbers = pa.array(indices[sample], mask=indices[sample] < 0).cast(pa.string()).cast(pa.binary())
         keys = pc.coalesce(keys.cast(pa.binary()), pc.binary_join_element_wise(_NO_KEY, numbers, b""))
-    return keys.drop_null(), value_places(rows, sample)[np.asarray(keys.is_valid())]
+    places = sample if logged is None else value_places(logged, sample)
+    return keys.drop_null(), places[np.asarray(keys.is_valid())]
 
 
 def _ahead(items: Iterable[T]) -> Iterator[T]:
@@ -192,11 +207,11 @@ def _highest(excess: Floats, times: Floats, top: int) -> Ints:
     return best
 
 
-def _index_and_key(history: History, names: pa.Array) -> dict[str, pa.Array]:
+def _index_and_key(history: History, selection: Selection, numbers: Ints) -> dict[str, pa.Array]:
     """The columns `index` and `key`. A recorded key gets the index of its last delivery, a row its number."""
     if not history.records_keys:
-        return {"index": names, "key": history.datasets.keys_of(names.to_numpy(), history.datasets.present)}
-    texts = names.to_pylist()
+        return {"index": pa.array(numbers), "key": history.datasets.keys_of(numbers, history.datasets.present)}
+    texts = _with_hashes(_all_names(history, selection), numbers)
     keys = pa.array([None if text.startswith(_NO_KEY) else text.decode() for text in texts], pa.string())
     if history.is_packed:
         return {"index": numbers_of(keys), "key": keys}
@@ -206,6 +221,15 @@ def _index_and_key(history: History, names: pa.Array) -> dict[str, pa.Array]:
         delivered = found["key"].cast(pa.binary()).to_pylist()
         indices |= zip(delivered, _present_indices(history, found).to_pylist(), strict=True)
     return {"index": pa.array(map(indices.get, texts), pa.int64()), "key": keys}
+
+
+def _with_hashes(names: Iterator[pa.Array], hashes: Ints) -> list[bytes]:
+    """The name that has each of the hashes."""
+    found: dict[int, bytes] = {}
+    while len(found) < len(hashes):
+        at = np.flatnonzero(np.isin(numbers := hashed(some := next(names)), hashes))
+        found |= zip(numbers[at].tolist(), some.take(at).cast(pa.binary()).to_pylist(), strict=True)
+    return [found[number] for number in hashes.tolist()]
 
 
 def _deliveries(history: History, keys: pa.Array | pa.ChunkedArray) -> pa.Table:
