@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from msgspec.structs import replace
 from torch.utils.data import DataLoader, get_worker_info
 
 from ledger import plain_data
@@ -41,6 +42,8 @@ class Marked(NamedTuple):
     """One for each sample, or one for all if the dataset puts its batches together itself."""
     drew: bool
     dataset_epoch: int | None
+    wanted: list[str] | None
+    """The batch's keys, if the dataset may have left others out of its samples."""
 
 
 def marked_in(history: History, attempt: Attempt, cursor: Cursor, ranks: Sequence[int]) -> list[list[Marked]]:
@@ -49,10 +52,11 @@ def marked_in(history: History, attempt: Attempt, cursor: Cursor, ranks: Sequenc
     found = dict[int, list[Marked]]()
     with suppress(LedgerError):  # the record only checks a resume, so its loss does not stop one
         for rows in _first_batches(history, attempt, cursor):
-            for rank, more in zip(rows["rank"].to_pylist(), details_of(history, rows), strict=True):
+            for row, more in zip(rows.to_pylist(), details_of(history, rows), strict=True):
                 if more.marks and more.items != []:
-                    batch = Marked(list(more.marked), more.items, list(more.marks), more.drew, more.dataset_epoch)
-                    found.setdefault(rank, []).append(batch)
+                    marked = list(more.marked), more.items, list(more.marks)
+                    batch = Marked(*marked, more.drew, more.dataset_epoch, row.get("keys"))
+                    found.setdefault(row["rank"], []).append(batch)
     return [found.get(rank % attempt.world_size, []) for rank in ranks]
 
 
@@ -77,7 +81,8 @@ def _first_batches(history: History, attempt: Attempt, cursor: Cursor) -> Iterat
     """The rows that may have marks."""
     stop = cursor.serial
     steps = range(max(attempt.first_step, cursor.step - cursor.batch), cursor.step + 1)
-    for rows in history.scan(BATCHES, step=steps, columns=["attempt", "pass", "step", "rank", "seq", "serial"]):
+    columns = ["attempt", "pass", "step", "rank", "seq", "serial", *["keys"] * bool(attempt.excluded_keys_file)]
+    for rows in history.scan(BATCHES, step=steps, columns=columns):
         serial = rows["serial"].to_numpy()
         is_due = (rows["attempt"].to_numpy() == attempt.number) & (rows["pass"].to_numpy() == cursor.passes)
         stop = int((serial[is_due] + MARKED).min(initial=stop))
@@ -166,7 +171,7 @@ class Reload:
             items = batch.indices if batch.items is None else plain_data.from_json(batch.items)[: len(batch.indices)]
             request = Request(items, seed * MARKED + number, repeats=(batch.dataset_epoch, (), False), marks=len(items))
             try:
-                facts = source[request][1]
+                facts = source[replace(request, wanted=None if batch.wanted is None else frozenset(batch.wanted))][1]
             except Exception as error:
                 failures.append(error)
                 facts = None

@@ -15,10 +15,10 @@ def places_without(unwanted: Container[int], count: int, padding: int, spares: i
     The places count through the batch's samples and then its spares. The wanted samples come first, and are repeated to
     fill the batch. Spares are used only if there are none.
     """
-    real = [at for at in range(count - padding) if at not in unwanted]
-    if not (filling := real or [at for at in range(count + spares) if at not in unwanted]):
+    wanted = [at for at in range(count) if at not in unwanted]
+    if not (filling := wanted or [at for at in range(count, count + spares) if at not in unwanted]):
         return None
-    return [*real, *itertools.islice(itertools.cycle(filling), count - len(real))], count - len(real)
+    return list(itertools.islice(itertools.cycle(filling), count)), count - sum(at < count - padding for at in wanted)
 
 
 def refilled(batch: BatchInfo, unwanted: Container[int]) -> BatchInfo:

@@ -57,7 +57,7 @@ class RecentRows:
         return None if turn is None else next(found, None)
 
     def log(self, counted: Counted, values: Mapping[str, Any], is_unsure: bool) -> None:
-        logged = self._writer.log(counted.batch, counted.row, values)
+        logged = self._writer.log(counted.batch, counted.row, values, counted.values)
         counted.values = logged if counted.values is None else counted.values | logged
         if is_unsure:
             self._unsure_values += self._writer.ids_of(counted.batch, counted.row, logged.values())

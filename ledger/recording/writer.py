@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from ledger.errors import LedgerError, warn
-from ledger.format import frames
+from ledger.format import extras, frames
 from ledger.format.states import Origin
 from ledger.order.batches import BatchInfo, BatchRow
 from ledger.recording import rows
@@ -137,8 +137,14 @@ class RowWriter:
 
     # Logged values.
 
-    def log(self, batch: BatchInfo, row: BatchRow, values: Mapping[str, Any]) -> dict[str, Value]:
+    def log(
+        self, batch: BatchInfo, row: BatchRow, values: Mapping[str, Any], earlier: dict[str, Value] | None
+    ) -> dict[str, Value]:
+        """`earlier` is what the batch has so far. Its values for each key go, if the name is logged without any."""
         captured = rows.values_for(batch, values)
+        if earlier and batch.facts.keys is not None:
+            stale = {name + extras.BY_KEY for name in values} & (earlier.keys() - captured.keys())
+            self.withdraw(self.ids_of(batch, row, map(earlier.pop, stale)))
         self.add_values(batch, row, captured.values())
         return captured
 

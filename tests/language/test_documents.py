@@ -76,6 +76,7 @@ def test_a_document_is_found_ranked_and_excluded_for_the_windows_to_come(run, wa
     ]
     assert all(len(starts) == batch_size for starts, _ in after)
     assert content(ledger.replay(make(), run)) == before + after
+    assert not len(ledger.open(run).audit())
     assert not ledger.open(run).verify()
 
 
@@ -147,3 +148,29 @@ def test_a_dataset_with_indices_takes_a_row_out_of_its_pack_also_in_a_replay(run
         batches = list(loader)
     assert batches == [[[0, 2], [3, 4, 5]], [[9, 10, 11], [9, 10, 11]], [[12, 13, 14], [15, 16, 17]]]
     assert list(ledger.replay(make(), run)) == batches
+
+
+def on_rank(rank, path, way):
+    data = Windows(101, notes=way == "note")
+    with ledger.record(
+        DataLoader(data, 4, sampler=ShuffleSampler(data)), path, exclude=["doc-2"], **WAYS[way]
+    ) as loader:
+        return [(batch["tokens"][:, 0].tolist(), loader.current.indices, loader.current.padding) for batch in loader]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_several_ranks_and_their_padding(crews, run, way):
+    for rank, batches in enumerate(crews(3, on_rank, run, way)):
+        assert all(starts == indices for starts, indices, _ in batches)
+        planned = list(ShuffleSampler(range(101), 3, rank))[: 33 if rank == 2 else 34]
+        real = [start for starts, _, padding in batches for start in starts[: len(starts) - padding]]
+        assert real == [start for start in planned if start < 93]
+
+
+def test_a_value_for_each_key_is_replaced_by_a_later_one_for_each_pack(run):
+    with ledger.record(DataLoader(Packs(), 2, collate_fn=list), run) as loader:
+        for number, _ in enumerate(itertools.islice(loader, 2)):
+            loader.log(loss=torch.arange(6.0))
+            if number:
+                loader.log(loss=[7, 8])
+    assert ledger.open(run).metrics("loss", per_sample=True)["value"].to_pylist() == [*range(6), 7, 7, 7, 8, 8, 8]

@@ -203,6 +203,11 @@ class Case:
         return ledger.record(self.plain(), path, seed=5, **self.options)
 
 
+def mixed(weights):
+    data = torch.utils.data.ConcatDataset([range(4 * len(name)) for name in weights])
+    return DataLoader(data, 3, sampler=ledger.MixtureSampler(data, weights, 60))
+
+
 CASES = {
     "dataset-epoch": Case(lambda: sampled(Told()), start=lambda loader: loader.dataset.set_epoch(4)),
     "dropped-samples": Case(lambda: sampled(Holed(), collate_fn=without_holes)),
@@ -224,6 +229,15 @@ CASES = {
         lambda: sampled(range(60, 4, -1)),
         {"keys": [f"n{number}" for number in range(60, 4, -1)], "resume": "adapt"},
         earlier=Case(lambda: sampled(range(50)), {"keys": [f"n{number}" for number in range(50)]}),
+    ),
+    "mixture": Case(
+        lambda: mixed({"second": 1, "third": 2}),
+        {"resume": "adapt"},
+        earlier=Case(lambda: mixed({"first": 3, "second": 1})),
+    ),
+    "drawn-keys": Case(
+        lambda: sampled(Data()),
+        {"keys": lambda index: [f"doc-{index // 4}"], "exclude": ["doc-2"], "source_of": lambda sample: sample[0] % 2},
     ),
     "stream": Case(lambda: streamed(Lines(), num_workers=2), {"exclude": ["line-4"], "digest": True}),
     "stream-snapshots": Case(lambda: streamed(LinesWithState())),
@@ -288,7 +302,13 @@ def answers(path):
 
 def expecting_warnings(function, *args):
     with warnings.catch_warnings():
-        for start in "The dataset had", "The state was saved on", "Until attempt", "The replay was closed":
+        for start in (
+            "The dataset had",
+            "The state was saved on",
+            "Until attempt",
+            "The replay was closed",
+            "The mixture",
+        ):
             warnings.filterwarnings("ignore", start, ledger.LedgerWarning)
         return function(*args)
 

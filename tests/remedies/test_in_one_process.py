@@ -127,7 +127,7 @@ setting("Let collate_fn return tensors", {"collate_fn": iter}, {"collate_fn": li
 
 @row("Wrap the dataset in a DataLoader", PAIRS)
 def a_bare_dataset(path, mends):
-    return one_pass(pairs() if mends else NUMBERS, path)
+    return one_pass(pairs() if mends else torch.utils.data.Subset(NUMBERS, [0]), path)
 
 
 @row("or record the wrapper around the plain loader", PAIRS)

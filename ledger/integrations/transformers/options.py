@@ -16,6 +16,7 @@ from ledger.errors import LedgerError
 from ledger.format.paths import PathLike
 from ledger.integrations.common.accelerate_dealing import is_stream
 from ledger.integrations.common.helpers import replaced
+from ledger.integrations.transformers.rows import Rows
 from ledger.loader.framework import has_num_replicas, recorded_key_of
 
 _meant_for_accelerate: weakref.WeakValueDictionary[int, DataLoader[Any]] = weakref.WeakValueDictionary()
@@ -90,6 +91,14 @@ def options_for(trainer: Trainer, plain: DataLoader[Any], given: dict[str, Any])
     common["seed"] = args.seed if args.data_seed is None else args.data_seed
     if is_stream(plain):
         return common | given
+    if isinstance(rows := getattr(plain, "dataset", None), Rows):  # it notes the keys
+        exclude = () if given.get("exclude") is None else given["exclude"]
+        given = given | {
+            "keys": None,
+            "key_of": None,
+            "exclude": rows.layout.as_keys(exclude),
+            "numbers_are_keys": True,
+        }
     batches = getattr(plain, "batch_sampler", None)
     sampler = getattr(plain, "sampler", None) if batches is None else batches
     if has_num_replicas(sampler) or not was_prepared(plain):

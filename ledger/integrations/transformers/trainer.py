@@ -15,6 +15,7 @@ from ledger.format.directory import TRAINERS_FOLDER
 from ledger.format.paths import PathLike
 from ledger.integrations.transformers.options import LedgerArguments, unprepared
 from ledger.integrations.transformers.progress import KEY, read_checkpoint
+from ledger.integrations.transformers.rows import Layout, Rows, prepare
 from ledger.integrations.transformers.training import Training
 from ledger.loader.framework import FrameworkDriver, record_options
 
@@ -36,6 +37,7 @@ class LedgerTrainerMixin(_Base):
 
     # The mixin's own attributes begin with two underscores, so that they cannot clash with another class's.
     __training: Training | None = None
+    __prepared: tuple[Any, Layout | None] = None, None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -62,7 +64,18 @@ class LedgerTrainerMixin(_Base):
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         """The plain loader that `train` records, as it is before Accelerate would split it."""
-        return unprepared(self, super().get_train_dataloader, self.__settings)
+        loader, (prepared, layout) = unprepared(self, super().get_train_dataloader, self.__settings), self.__prepared
+        if layout is not None and self.train_dataset is prepared and isinstance(loader.dataset, type(prepared)):
+            vars(loader)["dataset"] = Rows(loader.dataset, layout)
+        return loader
+
+    def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        """TRL's trainers have this method, and no public hook between a row and its pack."""
+        plain = super()._prepare_dataset  # type: ignore[misc]
+        if not any(isinstance(name, str) and name == "train" for name in (*args, *kwargs.values())):
+            return plain(dataset, *args, **kwargs)
+        self.__prepared = prepare(dataset, lambda rows: plain(rows, *args, **kwargs), self.__settings.options)
+        return self.__prepared[0]
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         resumed = read_checkpoint(self.args, resume_from_checkpoint)

@@ -23,7 +23,8 @@ from ledger.integrations.common.helpers import LossLog, batches_behind, own_stat
 from ledger.integrations.transformers.loss import OwnLoss
 from ledger.integrations.transformers.options import LedgerArguments, options_for, unprepared, was_prepared
 from ledger.integrations.transformers.progress import SavedTraining, epochs_on_other_shape, saved_progress
-from ledger.integrations.transformers.samples import sample_losses
+from ledger.integrations.transformers.rows import Rows
+from ledger.integrations.transformers.samples import Samples, sample_losses
 from ledger.loader.framework import FrameworkDriver, SavedAt, Start, record_dealt, saved_at
 
 
@@ -237,9 +238,11 @@ class Training(TrainerCallback):
         driver.decide_step(trainer.accelerator.sync_gradients)
         step = partial(self._own_loss.step, model, partial(training_step, model, inputs), inputs, num_items_in_batch)
         if self._settings.log_samples and (current := driver.loader.current) is not None:
-            with sample_losses(model, inputs, len(current.indices), self._own_loss.shifts_labels()) as losses:
+            rows, indices = driver.loader.dataset, current.indices
+            lengths = rows.lengths_in(indices, current.keys) if isinstance(rows, Rows) and current.keys else None
+            with sample_losses(model, inputs, Samples(len(indices), lengths), self._own_loss.shifts_labels()) as found:
                 loss, own = step()
-            driver.loader.log(loss=losses[0], batch_loss=own())
+            driver.loader.log(loss=found[0].losses, tokens=found[0].tokens, batch_loss=own())
         else:
             loss, own = step()
             self._losses.log([driver], own)

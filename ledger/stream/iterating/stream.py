@@ -154,6 +154,8 @@ class Stream:
             variables.update(opening.values)
         if with_states:
             variables.load_states(opening.values)
+            if isinstance(self.dataset, StatefulBatches) and self._memory.forget_load is None:
+                self._memory.forget_load = lambda: None  # it stands at that state, which may be the end of a pass
         return give_back
 
     def forget_load(self) -> None:
