@@ -48,7 +48,7 @@ def run_command(line, shown, folder):
 def run_python(code, shown, namespace):
     """`shown` is what the code prints, or part of a warning that it gives."""
     with warnings.catch_warnings(record=True) as warned, redirect_stdout(io.StringIO()) as printed:
-        warnings.filterwarnings("always", ".*Epoch 0 (goes on|is read again)", ledger.LedgerWarning)  # as two pages say
+        warnings.filterwarnings("always", ".*(goes on|is read again)", ledger.LedgerWarning)  # as three pages say
         exec(code, namespace)
     if shown and not any(" ".join(shown.split()) in str(one.message) for one in warned):
         assert_shown(shown, printed.getvalue())
