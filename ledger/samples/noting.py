@@ -25,7 +25,7 @@ class Notes:
     def of_sample(self, place: int) -> Any:
         """Its key, its list of keys, or None."""
         noted = [keys for at, keys in self.calls if at == place]
-        keys = _joined(noted) if len(noted) > 1 else next(iter(noted), None)
+        keys: Any = _joined(noted) if len(noted) > 1 else next(iter(noted), None)
         is_batch_of_one = type(keys) is list and len(keys) == 1 and type(keys[0]) is list
         return keys[0] if is_batch_of_one else keys
 
