@@ -15,6 +15,7 @@ from benchmarks.meter import Cost, interleave, measure, relative, typical
 from benchmarks.processes import alone
 from benchmarks.trivial_data import BATCH_SIZE, Numbers, numbers_loader
 from benchmarks.workspace import Workspace
+from ledger.format.states import State
 from ledger.order.permutations import Feistel
 from ledger.resume import checkpoint
 
@@ -59,9 +60,12 @@ def _state_before(path: Path, size: int, batch: int) -> dict[str, str]:
     """A real state, moved forward: walking to 90% of 1e10 samples would take half an hour."""
     with ledger.record(numbers_loader(size, ledger.ShuffleSampler), path) as loader:
         next(iter(loader))
-        state = checkpoint.decode(loader.state_dict())
+        return checkpoint.encode(moved_forward(checkpoint.decode(loader.state_dict()), batch))
+
+
+def moved_forward(state: State, batch: int) -> State:
     place = replace(state.place, position=batch * BATCH_SIZE, batch=batch, step=batch, serial=batch)
-    return checkpoint.encode(replace(state, place=place))
+    return replace(state, place=place)
 
 
 def _first_batch(path: Path, size: int, batch: int, state: dict[str, str] | None) -> Cost:
