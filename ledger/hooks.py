@@ -4,7 +4,7 @@
 | --- | --- |
 | `torch.autograd.backward`, `GradScaler.step` and torch's own hook for optimizers | to hear gradient work |
 | `set_epoch`, on the class of a sampler or a dataset, while a loader listens | to hear the job choose an epoch |
-| `select_columns` of `datasets`, while a trainer of TRL's prepares its data | to follow each row into its pack |
+| `map` and `select_columns` of `datasets`, while TRL prepares its data | to follow each row into its pack |
 | the call stack | to warn at the user's line, and to know a signal's handler, a prefetcher and a loader built again |
 
 A watched job has these too. Torch has no public way to hear of the private ones among them.
@@ -269,11 +269,13 @@ def stop_listening_to_epoch(owner: Any, listener: EpochListener) -> None:
 
 
 @contextmanager
-def instead_of_select_columns(kind: type, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> Iterator[None]:
+def instead_of_datasets_method(
+    kind: type, name: str, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]
+) -> Iterator[None]:
     """For a class of Hugging Face's `datasets`, while a trainer of TRL's prepares its data."""
-    plain = kind.select_columns  # type: ignore[attr-defined]
-    kind.select_columns = wrap(plain)  # type: ignore[attr-defined]
+    plain = getattr(kind, name)
+    setattr(kind, name, wrap(plain))
     try:
         yield
     finally:
-        kind.select_columns = plain  # type: ignore[attr-defined]
+        setattr(kind, name, plain)

@@ -159,6 +159,8 @@ class Attempt:
     """In a dataset with indices: the keys of `exclude=` that were looked for in each sample as it was drawn."""
     numbers_are_keys: bool = False
     """Whether a framework has packed or renumbered the user's rows. A number then names a row, which is a key."""
+    rows_have_names: bool = False
+    """With that: whether the keys are names that the user has given, of which none is a number."""
 
     @property
     def loader(self) -> str:

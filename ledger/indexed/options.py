@@ -12,7 +12,7 @@ from ledger.arrays import Ints
 from ledger.errors import LedgerError, check_int, warn
 from ledger.format.paths import PathLike
 from ledger.indexed.drawn_keys import DrawnKeys
-from ledger.order.batches import Shard
+from ledger.order.batches import NO_INDICES, Shard
 from ledger.order.mixture_sampler import MixtureSampler
 from ledger.plans.options import CommonOptions, check_common
 from ledger.plans.shards import grouped, launched_size, locate
@@ -32,8 +32,10 @@ class Naming(NamedTuple):
     is_drawn: bool
     """Whether `keys` is a function that is called for each sample as it is drawn."""
     finds_keys: bool
-    """Whether the loader has `key_of=`."""
+    """Whether loading is known to give keys."""
     does_loading: bool
+    excluded_indices: Ints
+    """Those that an integration has worked out from `exclude`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,8 +113,9 @@ def make_options(
         batch_size = check_int("batch_size", batch_size, 1)
     # To follow samples through a change of the data takes all their keys. A mixture goes by its sources' names.
     needs_table = resume == "adapt" and not any(isinstance(layer, MixtureSampler) for layer in layers(sampler))
-    exclude, finds_keys = () if exclude is None else _lasting(exclude), common["key_finder"] is not None
-    naming = Naming(_lasting(keys), exclude, is_drawn(dataset, keys, needs_table), finds_keys, does_loading)
+    exclude, indices = () if exclude is None else _lasting(exclude), arguments.get("excluded_indices", NO_INDICES)
+    finds_keys = common["key_finder"] is not None or common["numbers_are_keys"]
+    naming = Naming(_lasting(keys), exclude, is_drawn(dataset, keys, needs_table), finds_keys, does_loading, indices)
     is_part = shard is False and not local and launched_size() > 1  # another rank may have the sample
     excluded, facts = _read_dataset(dataset, naming, may_lack=resume == "adapt" or is_part)
     if not is_part and (gone := facts["unknown_keys"]):
@@ -144,7 +147,7 @@ def _read_dataset(dataset: Any, naming: Naming, may_lack: bool) -> tuple[Ints, d
     gone = set(unknown_keys(naming.exclude, keys)) if may_lack or sought else set()
     named = [sample for sample in naming.exclude if sample not in gone] if gone else naming.exclude
     named = () if sought and keys is None else named
-    excluded = np.unique(to_indices("exclude", named, length, keys))
+    excluded = np.union1d(to_indices("exclude", named, length, keys), naming.excluded_indices)
     if length and excluded.size == length:
         raise LedgerError(f"exclude leaves out all {length} samples. Leave some in.")
     listed = excluded.tobytes() + (ascii(sorted(sought)).encode() if sought and (gone or keys is None) else b"")

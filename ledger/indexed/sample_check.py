@@ -27,7 +27,7 @@ from ledger.order.cursor import Cursor
 from ledger.reading.scan.details import details_of
 from ledger.reading.scan.history import History
 from ledger.samples.key_of import KeyFinder
-from ledger.samples.marks import MARKED, differing
+from ledger.samples.marks import KEY, MARKED, differing
 
 SECONDS = 60.0
 _MOST_LOADS = 8
@@ -98,11 +98,15 @@ class SampleCheck:
     loader: DataLoader[Any]
     lookup: Indexing
     key_finder: KeyFinder | None
+    goes_by_content: bool = False
+    """For keys that are only the rows' numbers, which stay the same when the rows change."""
 
     def other_samples(self, marked: Sequence[Marked], excluded: Ints) -> str | None:
         """A sentence on the indices that are other samples now, if any are."""
         loader, length = self.loader, len(self.loader.dataset)  # type: ignore[arg-type]
         left = [kept for batch in marked if (kept := _without(batch, excluded, length)).marks]
+        if self.goes_by_content:
+            left = [batch._replace(marks=[_without_key(mark) for mark in batch.marks]) for batch in left]
         if not any(any(batch.marks) for batch in left):
             return None
         reload = Reload(loader.dataset, self.lookup, self.key_finder, left)
@@ -123,6 +127,10 @@ class SampleCheck:
             f"The dataset's indices are other samples than this epoch has had: index {index} had the marks {then}, "
             f"and now has {now}."
         )
+
+
+def _without_key(mark: Mark) -> Mark:
+    return {name: value for name, value in mark.items() if name != KEY}
 
 
 def _without(batch: Marked, excluded: Ints, length: int) -> Marked:

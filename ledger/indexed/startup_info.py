@@ -51,6 +51,7 @@ def startup_info(
         "key_of": options.key_finder.described if options.key_finder else KeyOf(None) if drawn.function else None,
         "source_of": options.source_finder and options.source_finder.described,
         "numbers_are_keys": options.numbers_are_keys,
+        "rows_have_names": options.rows_have_names,
         "sampling": sampling_of(layers(adapter.sampler), options.dataset, 0),
         "parts": parts.lengths if parts else (),
     }

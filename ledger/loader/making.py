@@ -87,7 +87,8 @@ def _indexed_recorder(users: UsersLoader, path: PathLike, arguments: dict[str, A
         draws.is_on = not setup.seeds_loading
         return wrap(session, draws, SingleSamples(setup, fetcher, arguments["index_of"]), setup.sampler)
 
-    return setup, indexed_kind(setup, SampleCheck(users.plain, lookup, options.key_finder)), wrap_session
+    check = SampleCheck(users.plain, lookup, options.key_finder, goes_by_content=options.numbers_are_keys)
+    return setup, indexed_kind(setup, check), wrap_session
 
 
 def indexed_kind(setup: IndexedSetup, sample_check: SampleCheck | None) -> DataKind:

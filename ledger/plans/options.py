@@ -38,6 +38,7 @@ class CommonOptions:
     source_finder: KeyFinder | None
     numbers_are_keys: bool
     """Whether an integration has made the user's row numbers the keys."""
+    rows_have_names: bool
     trial: bool
     """Whether this process records its shard alone, as `ledger.check` does."""
     dealing: Dealing | None
@@ -66,5 +67,6 @@ def check_common(path: PathLike, arguments: Mapping[str, Any]) -> dict[str, Any]
         "key_finder": KeyFinder.of(arguments.get("key_of")),
         "source_finder": KeyFinder.of(arguments.get("source_of"), "source_of"),
         "numbers_are_keys": arguments.get("numbers_are_keys", False),
+        "rows_have_names": arguments.get("rows_have_names", False),
         **{name: arguments[name] for name in ("seeding", "group", "on_error")},
     }

@@ -24,7 +24,7 @@ from ledger.samples.keys import Keys
 _COPIED_FACTS = (
     *("world_size", "batch_size", "drop_last", "accumulate", "batches_per_epoch", "sampler", "each_once"),
     *("seed", "seeding", "digest", "excluded", "seeds_held", "notes_loading", "key_of", "stream", "threads"),
-    "numbers_are_keys",
+    *("numbers_are_keys", "rows_have_names"),
     *("parts", "sampling"),
 )
 _DATASET_FACTS = "dataset_length", "keys_fingerprint", "keys_given", "subset", "rows"

@@ -28,7 +28,7 @@ def tokens(row):
 def sft(kind, arguments, stream=False, **options):
     rows = [{"input_ids": tokens(row), "labels": [-100, -100, *tokens(row)[2:]]} for row in range(SIZE)]
     rows[3]["labels"] = [-100] * len(tokens(3))  # TRL drops such a row, unless it packs
-    data = Dataset.from_list([row | {"name": f"row-{number}"} for number, row in enumerate(rows)])
+    data = Dataset.from_list([row | {"name": f"row-{number // (1 + stream)}"} for number, row in enumerate(rows)])
     data = data.to_iterable_dataset(num_shards=2) if stream else data
     return kind(
         tiny.language_model(), SFTConfig(**arguments), train_dataset=data, processing_class=tiny.tokenizer(), **options
@@ -65,6 +65,10 @@ def keys_by_batch(folder, **filters):
     return found
 
 
+def in_order(batches):
+    return [key for keys in batches.values() for key in keys]
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_bad_row_is_found_and_excluded_after_a_rollback(tmp_path, layout):
     job = job_for(layout, log_samples=True)
@@ -81,7 +85,8 @@ def test_a_bad_row_is_found_and_excluded_after_a_rollback(tmp_path, layout):
         job = job_for(layout, log_samples=True, ledger_options={"exclude": [BAD, 11]})
         [(fed, weights)] = run_ranks(1, train, job, tmp_path, tmp_path / f"checkpoint-{checkpoint}")
     kept = {place: [key for key in keys if key not in (str(BAD), "11")] for place, keys in before.items()}
-    assert keys_by_batch(tmp_path, step=range(1, 999)) == kept
+    after = keys_by_batch(tmp_path, step=range(1, 999))
+    assert after == kept if "packing" in LAYOUTS[layout] else in_order(after) == in_order(kept)
     assert not any(9 in line for one in fed for line in one.content["labels"])
     assert not ledger.open(tmp_path / "ledger").verify()
     assert not len(ledger.open(tmp_path / "ledger").audit())
@@ -124,12 +129,16 @@ def test_each_row_has_the_loss_of_its_own_tokens(tmp_path, layout):
 
 @pytest.mark.parametrize("naming", [{"key_of": "name"}, {"keys": [f"row-{row}" for row in range(SIZE)]}])
 def test_rows_go_by_their_names(tmp_path, naming):
-    run_ranks(
+    trained = run_ranks(
         1, train, job_for("packed", log_samples=True, ledger_options=naming | {"exclude": ["row-5", 6]}), tmp_path
     )
     run = ledger.open(tmp_path / "ledger")
     assert run.worst(top=1)["key"].to_pylist() == [f"row-{BAD}"]
     assert set(run.samples()["key"].to_pylist()) == {f"row-{row}" for row in range(SIZE) if row not in (5, 6)}
+    with pytest.raises(LedgerError, match="go by the names"):
+        run.find(7)
+    again = job_for("packed", replay=tmp_path / "ledger", ledger_options=naming if "keys" in naming else {})
+    assert run_ranks(1, train, again, tmp_path / "replay") == trained
     with pytest.raises(LedgerError, match=r"'row-60', and the dataset's rows are 0 to 59"):
         train(0, job_for("packed", ledger_options=naming | {"exclude": ["row-60"]}), tmp_path)
 
@@ -145,3 +154,37 @@ def test_a_streams_rows_keep_their_keys_through_packing(tmp_path):
     assert keys_by_batch(tmp_path, step=range(1, 5)) == {
         place: [key for key in keys if key != bad] for place, keys in before.items()
     }
+
+
+def all_fields(row):
+    return " ".join(str(value) for value in row.values())
+
+
+def texts(kind, arguments, swaps=False, **options):
+    numbers = [1, 0, *range(2, 24)] if swaps else range(24)
+    data = Dataset.from_list([{"text": tiny.text(number), "name": str(40 + number)} for number in numbers])
+    options |= {"train_dataset": data, "eval_dataset": {"train": data.select([0])}, "formatting_func": all_fields}
+    trainer = kind(tiny.language_model(), SFTConfig(**arguments), processing_class=tiny.tokenizer(), **options)
+    trainer.train_dataset = trainer.train_dataset.map(lambda sample: {"more": 1})
+    return trainer
+
+
+def test_no_function_of_the_users_sees_the_rows_numbers_and_a_later_map_keeps_them(tmp_path):
+    job = TrainerJob(SFTTrainer, texts, 1, PACKED)
+    assert run_ranks(1, train, job, tmp_path) == run_ranks(1, train, job, tmp_path / "plain", None, False)
+    assert sorted(ledger.open(tmp_path / "ledger").seen()["key"].to_pylist(), key=int) == list(map(str, range(24)))
+
+
+def test_rows_that_are_not_packed_leave_the_order_and_their_keys_guard_a_resume(tmp_path):
+    names = [f"row-{number}" for number in range(24)]
+
+    def job(swaps, **options):
+        return TrainerJob(
+            SFTTrainer, partial(texts, swaps=swaps), 1, {"shuffle_dataset": True}, {"ledger_options": options}
+        )
+
+    run_ranks(1, train, job(False, keys=names, exclude=[*range(7), "row-7"]), tmp_path)
+    samples = ledger.open(tmp_path / "ledger").samples(epoch=0)
+    assert sorted(samples["key"].to_pylist()) == sorted(names[8:])
+    with pytest.raises(AssertionError, match="keys had the fingerprint"):
+        run_ranks(1, train, job(True, keys=[names[1], names[0], *names[2:]]), tmp_path, tmp_path / "checkpoint-1")

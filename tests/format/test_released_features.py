@@ -53,7 +53,7 @@ def test_every_case_is_frozen():
 
 
 UNRELEASED = {"rhythm", "threads", "parts", "has_changed", "sampler_run", "watched", "saves", "sampling", "paces"}
-UNRELEASED |= {"mixture", "source_of", "excluded_keys_file", "numbers_are_keys"}
+UNRELEASED |= {"mixture", "source_of", "excluded_keys_file", "numbers_are_keys", "rows_have_names"}
 """The fields and tables that no release has written yet. The next release's fixtures must have them."""
 
 

@@ -13,10 +13,11 @@ from transformers.trainer_pt_utils import BatchRebalanceSampler
 
 from ledger import LedgerLoader
 from ledger.errors import LedgerError
+from ledger.format.attempts import KeyOf
 from ledger.format.paths import PathLike
 from ledger.integrations.common.accelerate_dealing import is_stream
 from ledger.integrations.common.helpers import replaced
-from ledger.integrations.transformers.rows import Rows
+from ledger.integrations.transformers.rows import Layout, Rows
 from ledger.loader.framework import has_num_replicas, recorded_key_of
 
 _meant_for_accelerate: weakref.WeakValueDictionary[int, DataLoader[Any]] = weakref.WeakValueDictionary()
@@ -32,12 +33,28 @@ class LedgerArguments:
     options: dict[str, Any]
     log_samples: bool
 
+    @property
+    def naming(self) -> dict[str, Any]:
+        """The options, with the `key_of` of the run that is replayed, if that is a column."""
+        key_of = self.options.get("key_of") or (recorded.field if (recorded := self._recorded_key_of) else None)
+        return self.options | {"key_of": key_of}
+
+    @property
+    def _recorded_key_of(self) -> KeyOf | None:
+        return recorded_key_of(self.replay) if isinstance(self.replay, str | os.PathLike) else None
+
+    def notes_rows(self, layout: Layout) -> bool:
+        """Whether the keys of prepared samples come from the rows that they are made of."""
+        if layout.lengths is None and self.naming["key_of"] is not None:
+            return False
+        return self.replay is None or layout.names is not None
+
     def needed_for_keys(self, columns: list[str]) -> list[str]:
-        """Those of the columns that `key_of` may read."""
-        key_of = self.options.get("key_of")
-        if key_of is None and isinstance(self.replay, str | os.PathLike) and (recorded := recorded_key_of(self.replay)):
+        """Those of the columns that `key_of` or `source_of` may read."""
+        finders = self.options.get("key_of"), self.options.get("source_of")
+        if finders[0] is None and (recorded := self._recorded_key_of):
             return [name for name in columns if recorded.field in (name, None)]
-        return [name for name in columns if name == key_of or callable(key_of)]
+        return [name for name in columns if name in finders or any(map(callable, finders))]
 
 
 def unprepared(trainer: Trainer, make: Callable[[], DataLoader[Any]], settings: LedgerArguments) -> DataLoader[Any]:
@@ -91,14 +108,8 @@ def options_for(trainer: Trainer, plain: DataLoader[Any], given: dict[str, Any])
     common["seed"] = args.seed if args.data_seed is None else args.data_seed
     if is_stream(plain):
         return common | given
-    if isinstance(rows := getattr(plain, "dataset", None), Rows):  # it notes the keys
-        exclude = () if given.get("exclude") is None else given["exclude"]
-        given = given | {
-            "keys": None,
-            "key_of": None,
-            "exclude": rows.layout.as_keys(exclude),
-            "numbers_are_keys": True,
-        }
+    if isinstance(rows := getattr(plain, "dataset", None), Rows):
+        given = rows.layout.options(given)
     batches = getattr(plain, "batch_sampler", None)
     sampler = getattr(plain, "sampler", None) if batches is None else batches
     if has_num_replicas(sampler) or not was_prepared(plain):

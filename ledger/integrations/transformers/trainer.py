@@ -14,8 +14,9 @@ from ledger.errors import LedgerError
 from ledger.format.directory import TRAINERS_FOLDER
 from ledger.format.paths import PathLike
 from ledger.integrations.transformers.options import LedgerArguments, unprepared
+from ledger.integrations.transformers.preparing import Prepared, prepare
 from ledger.integrations.transformers.progress import KEY, read_checkpoint
-from ledger.integrations.transformers.rows import Layout, Rows, prepare
+from ledger.integrations.transformers.rows import Rows
 from ledger.integrations.transformers.training import Training
 from ledger.loader.framework import FrameworkDriver, record_options
 
@@ -37,7 +38,7 @@ class LedgerTrainerMixin(_Base):
 
     # The mixin's own attributes begin with two underscores, so that they cannot clash with another class's.
     __training: Training | None = None
-    __prepared: tuple[Any, Layout | None] = None, None
+    __prepared: Prepared | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -64,18 +65,26 @@ class LedgerTrainerMixin(_Base):
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         """The plain loader that `train` records, as it is before Accelerate would split it."""
-        loader, (prepared, layout) = unprepared(self, super().get_train_dataloader, self.__settings), self.__prepared
-        if layout is not None and self.train_dataset is prepared and isinstance(loader.dataset, type(prepared)):
-            vars(loader)["dataset"] = Rows(loader.dataset, layout)
+        loader, prepared = unprepared(self, super().get_train_dataloader, self.__settings), self.__prepared
+        if prepared is None or prepared.layout is None or not isinstance(loader.dataset, type(prepared.dataset)):
+            return loader
+        if prepared.is_order_of(self.train_dataset):
+            vars(loader)["dataset"] = Rows(loader.dataset, prepared.layout, self.__settings.notes_rows(prepared.layout))
+        elif self.__settings.options.get("exclude") is not None and len(self.__settings.options["exclude"]):
+            raise LedgerError(
+                "train_dataset has been changed since the trainer has prepared it, so nothing says where the excluded "
+                "rows are. Change the dataset before you give it to the trainer."
+            )
         return loader
 
     def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
-        """TRL's trainers have this method, and no public hook between a row and its pack."""
+        """TRL's trainers have this method, and no public hook between a row and its pack. Training's data is first."""
         plain = super()._prepare_dataset  # type: ignore[misc]
-        if not any(isinstance(name, str) and name == "train" for name in (*args, *kwargs.values())):
+        is_training = any(isinstance(name, str) and name == "train" for name in (*args, *kwargs.values()))
+        if self.__prepared is not None or not is_training:
             return plain(dataset, *args, **kwargs)
-        self.__prepared = prepare(dataset, lambda rows: plain(rows, *args, **kwargs), self.__settings.options)
-        return self.__prepared[0]
+        self.__prepared = prepare(dataset, lambda rows: plain(rows, *args, **kwargs), self.__settings.naming)
+        return self.__prepared.dataset
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         resumed = read_checkpoint(self.args, resume_from_checkpoint)

@@ -30,6 +30,14 @@ class Wanted:
         self.samples = [_key_or_index(history, sample) for sample in as_list(history, samples)]
         keys = [sample for sample in self.samples if isinstance(sample, str)]
         indices = [sample for sample in self.samples if not isinstance(sample, str)]
+        if (
+            history.ancestors
+            and history.ancestors[-1].attempt.rows_have_names
+            and (at := next(filter(str.isdecimal, keys), ""))
+        ):
+            raise LedgerError(
+                f"The rows of {history.path} go by the names that they were given. Give that of row {at}."
+            )
         if history.ancestors and not history.is_stream and indices and max(indices) >= history.dataset_length:
             raise LedgerError(
                 f"There is no index {max(indices)}: the dataset of {history.path} has "
