@@ -148,6 +148,8 @@ class SavedStream:
     """On one rank: what the dataset's `set_epoch` was given, in case the record loses the pass's start."""
     carries: bool = False
     """Whether a pass has changed anything that the next one finds, on the rank that has saved the state."""
+    sent: str | UnsetType = UNSET
+    """What that rank has passed to a generator's `send`."""
 
 
 class SavedSource(NamedTuple):

@@ -1,5 +1,6 @@
 """The `LedgerLoader` for a stream."""
 
+import copy
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NoReturn, TypeVar
@@ -10,7 +11,7 @@ from ledger.errors import LedgerError
 from ledger.loader.loader import LedgerLoader, attach
 from ledger.loader.mixin import session_of
 from ledger.loading.fetcher import SETTINGS
-from ledger.loading.iterables import Batches
+from ledger.loading.iterables import Batches, Generated
 from ledger.loading.users_loader import UsersLoader
 from ledger.session.session import Session
 from ledger.stream.fetcher import StreamFetcher
@@ -68,6 +69,23 @@ class IteratorLoader(StreamLoader[T]):
             if not self._stream.dataset.is_one_pass:
                 self._batches = None
             raise
+
+    def send(self, value: Any) -> Any:
+        """As a generator's. A state holds what was sent, so that a resume can send it again."""
+        dataset = self._stream.dataset
+        if not isinstance(dataset, Generated):
+            raise LedgerError(
+                f"Only a generator can be sent a value, and this is a {type(self._users.outer).__name__}."
+            )
+        number = dataset.sent.given or 0
+        if value is not None and number and self._stream.is_ahead:
+            raise LedgerError(
+                "With accumulate=, the next batch of a step has been made already. Leave accumulate= out."
+            )
+        dataset.sent.values.pop(number, None)
+        if value is not None:
+            dataset.sent.values[number] = copy.deepcopy(value)
+        return next(self)
 
     def forever(self) -> Iterator[Any]:
         return self if self._stream.dataset.is_one_pass else super().forever()

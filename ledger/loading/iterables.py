@@ -1,19 +1,20 @@
 """Any iterable of batches, or a function that makes the next one, as the `IterableDataset` that a stream reads."""
 
 import inspect
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from types import CellType
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from ledger.errors import LedgerError
-from ledger.loading.function_variables import glance_at, variables_of
-from ledger.samples.held_generators import is_held_generator, walk
+from ledger.loading.function_variables import Glance, generators_of
 
 USED_UP = (
-    "The generator has given batches already, and cannot go back. Make a new one, pass that to ledger.record or "
-    "ledger.replay, and load any state before its first batch."
+    "The generator or reader has given batches already, and cannot go back. Make a new one, pass that to "
+    "ledger.record or ledger.replay, and load any state before its first batch."
 )
 _STATE_METHODS = ("state_dict", "load_state_dict"), ("get_state", "set_state")
 """Torch's, and grain's."""
@@ -36,9 +37,6 @@ class Batches(IterableDataset[Any]):
 
     def __init__(self, source: Any) -> None:
         self.source = source
-        # So that the search for generators and attributes also finds the objects that a function uses.
-        used = variables_of(source).items()
-        self.uses = {name: value for name, value in used if is_held_generator(value) or hasattr(value, "__dict__")}
 
     def __iter__(self) -> Iterator[Any]:
         batches: Iterator[Any] = self.source() if inspect.isgeneratorfunction(self.source) else iter(self.source)
@@ -48,8 +46,8 @@ class Batches(IterableDataset[Any]):
         return len(self.source)
 
 
-class _WithState:
-    """The state is the contract, so the object is kept in a cell, where the search for attributes does not look."""
+class _Unfollowed:
+    """Keeps its source in a cell, where the search for a stream's attributes does not look."""
 
     def __init__(self, source: Any) -> None:
         self._cell = CellType(source)
@@ -57,6 +55,10 @@ class _WithState:
     @property
     def source(self) -> Any:
         return self._cell.cell_contents
+
+
+class _WithState(_Unfollowed):
+    """The state is the contract."""
 
     def state_dict(self) -> Any:
         return _state_methods(self.source)[0]()  # type: ignore[index]
@@ -79,46 +81,66 @@ class StatefulBatches(_WithState, Batches):
         return iter(self.source)  # type: ignore[no-any-return]
 
 
-class _Generated(Batches):
-    """A generator. All that brings it to a place is to read it from its start."""
+class _Function(_Unfollowed, Batches):
+    """Of all that a function uses, only the random generators are ever put back. The rest may be the job's, as when
+    `get_batch` is a method of the trainer."""
+
+    def __init__(self, source: Any) -> None:
+        super().__init__(source)
+        self.generators = generators_of(source)
+
+
+@dataclass(slots=True)
+class Sent:
+    """What the loop has passed to a generator's `send`, by the number of the batch that it asked for so."""
+
+    values: dict[int, Any] = field(default_factory=dict)
+    given: int | None = None
+    """The generator's batches so far. None until it is read."""
+
+
+class Generated(_Unfollowed, Batches):
+    """A generator. All that brings it to a place is to read it from its start, and to send it what it was sent."""
 
     is_one_pass, can_start_again, can_be_looked_at = True, False, False
 
     def __init__(self, source: Any) -> None:
         super().__init__(source)
-        self._use = CellType(False)  # no attribute, since the stream puts those back
+        self.sent = Sent()
 
     @property
     def is_used(self) -> bool:  # type: ignore[override]
-        return bool(self._use.cell_contents)
+        return self.sent.given is not None
 
     def __iter__(self) -> Iterator[Any]:
         if self.is_used:
             raise LedgerError(USED_UP)
-        self._use.cell_contents = True
-        return self.source  # type: ignore[no-any-return]
+        self.sent.given = 0
+        return map(self._next, itertools.count())
+
+    def _next(self, number: int) -> Any:
+        self.sent.given, value = number + 1, self.sent.values.get(number)
+        return next(self.source) if value is None else self.source.send(value)
 
 
-class _Called(Batches):
-    """A function, such as `get_batch`. Its place is in the random generators and in the attributes of its objects,
-    which the stream notes with each snapshot. So its own state is empty.
-
-    One that also keeps a place in a variable or an iterator has no state, and counts as a generator.
-    """
+class _Called(_Function):
+    """A function of the next batch. If it only draws random numbers, a snapshot of the generators leads back to its
+    place, so its own state is empty. One that also counts, or keeps a place, has no state, and is like a generator."""
 
     is_one_pass = True
 
     def __init__(self, source: Callable[[], Any]) -> None:
         super().__init__(source)
-        self._has_hidden_place = CellType(None)  # None until the first call has shown it
+        self._changes = CellType([])
+        """Whether its first call has changed anything, and then its second. The first may only have opened a file."""
 
     @property
     def can_start_again(self) -> bool:  # type: ignore[override]
-        return not self._has_hidden_place.cell_contents
+        return not any(self._changes.cell_contents[-1:])
 
     @property
     def can_be_looked_at(self) -> bool:  # type: ignore[override]
-        return self._has_hidden_place.cell_contents is False
+        return bool(self._changes.cell_contents) and self.can_start_again
 
     @property
     def is_used(self) -> bool:  # type: ignore[override]
@@ -127,18 +149,13 @@ class _Called(Batches):
     def __iter__(self) -> Iterator[Any]:
         if self.is_used:
             raise LedgerError(USED_UP)
-        return iter(self._next, object())
+        return map(_Called._next, itertools.repeat(self))
 
     def _next(self) -> Any:
-        if self._has_hidden_place.cell_contents is not None:
+        if len(changes := self._changes.cell_contents) > 1:
             return self.source()
-        before, batch = glance_at(self.source), self.source()
-        after = glance_at(self.source)
-        is_changed = len(before) != len(after) or any(
-            one is not other for one, other in zip(before, after, strict=True)
-        )
-        held = [*after, *(owner for _, owner in walk({"function": self.source, "uses": self.uses}))]
-        self._has_hidden_place.cell_contents = is_changed or any(isinstance(value, Iterator) for value in held)
+        before, batch = Glance(self.source), self.source()
+        changes.append(before.shows_change())
         return batch
 
     def state_dict(self) -> dict[str, Any]:
@@ -176,8 +193,8 @@ def as_dataset(given: Any) -> Batches | None:
             raise LedgerError(
                 'The function is called without arguments for each batch. Pass one such as lambda: get_batch("train").'
             )
-        return Batches(given) if inspect.isgeneratorfunction(given) else _Called(given)
+        return _Function(given) if inspect.isgeneratorfunction(given) else _Called(given)
     if _state_methods(given):
         return StatefulBatches(given)
     is_generated = isinstance(given, Iterator) and type(given).__module__ in ("builtins", "itertools")
-    return _Generated(given) if is_generated else Batches(given)
+    return Generated(given) if is_generated else Batches(given)

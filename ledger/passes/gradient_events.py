@@ -42,11 +42,18 @@ class _Thread(threading.local):
     """What one thread is doing."""
 
     is_in_backward = is_in_scaler = has_made_backward = False
+    recomputed = 0
+    """The operations that it has made inside backward passes, as activation checkpointing does."""
 
 
 hidden, _thread = _Hidden(), _Thread()
 _listeners: tuple[weakref.ref[Listener], ...] = ()
 _lock = threading.Lock()
+
+
+def own_operations() -> int:
+    """How many operations this thread has made outside backward passes."""
+    return operations() - _thread.recomputed
 
 
 def listen(listener: Listener) -> None:
@@ -106,11 +113,12 @@ def _heard_backward(plain_backward: Callable[..., None]) -> Callable[..., None]:
         if _thread.is_in_backward:  # as for activation checkpointing
             return plain_backward(tensors, *args, **kwargs)
         _tell_backward(tensors)
-        _thread.is_in_backward = True
+        _thread.is_in_backward, before = True, operations()
         try:
             return plain_backward(tensors, *args, **kwargs)
         finally:
             _thread.is_in_backward = False
+            _thread.recomputed += operations() - before
 
     return cast(Callable[..., None], backward)
 

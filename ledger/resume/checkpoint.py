@@ -73,5 +73,5 @@ def fingerprint_of(state: State) -> str:
     common = replace(
         state, rows=UNSET, listing=UNSET, sampler_progress=UNSET, sampler_run=UNSET, if_peek=UNSET, rhythm=UNSET
     )
-    common = replace(common, stream=replace(state.stream, carries=False)) if state.stream else common
+    common = replace(common, stream=replace(state.stream, carries=False, sent=UNSET)) if state.stream else common
     return xxh3_64_hexdigest(repr(encode(common)).encode())

@@ -93,8 +93,10 @@ def _plain(value: Any) -> Any:
 
 
 def named(found: Any) -> str | list[str] | None:
+    if type(found) in (str, int):
+        return str(found)
     if isinstance(found := _plain(found), list | range):
-        return [key_text(key) for key in found]
+        return [key if type(key) is str else key_text(key) for key in found]
     return None if found is None else key_text(found)
 
 

@@ -28,9 +28,12 @@ def row_count(batch: Any) -> int | None:
 
 
 def with_rows(batch: Any, count: int, places: list[int]) -> Any:
-    """The batch of `count` samples, made from the rows at those places. None unless all its arrays have such rows."""
-    lengths = {len(array) for array in _arrays_in(batch) if array.ndim}
-    taken = _taken(batch, count, places) if lengths <= {count} else batch
+    """The batch of `count` samples, made from the rows at those places. None unless it clearly has such rows.
+
+    If another dimension has that size too, an array may be one of positions, or have time as its first dimension.
+    """
+    is_clear = all(array.shape[0] == count not in array.shape[1:2] for array in _arrays_in(batch) if array.ndim)
+    taken = _taken(batch, count, places) if is_clear else batch
     return None if taken is batch else taken
 
 

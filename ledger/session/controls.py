@@ -35,7 +35,7 @@ class Controls:
         if counter.mode is Mode.CLOCK and not (self._clock.pass_has_work or self._guard.is_within_change):
             self._guard.apply(self._tracker.look)
         elif counter.turns and self._clock.fetches_late and not self._guard.is_within_change:
-            self._guard.apply(self._tracker.ask, gradient_events.operations())
+            self._guard.apply(self._tracker.ask, gradient_events.own_operations())
         if (received := counter.received) is None:
             return None
         # A loop that steps where it is told to must not be told what the clock has guessed from its steps.
@@ -98,7 +98,7 @@ class Controls:
 
     def log(self, values: Mapping[str, Any]) -> None:
         self._guard.require_open()
-        self._guard.apply(self._tracker.log, values, gradient_events.operations())
+        self._guard.apply(self._tracker.log, values, gradient_events.own_operations())
 
     def skip(self, steps: int) -> None:
         if not self._setup.is_replay:

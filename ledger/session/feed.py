@@ -50,6 +50,8 @@ class Feed:
         if hidden.is_replayed and self._clock.rhythm is not None:
             self._guard.apply(self._counter.lose_sight_of_work)
         trace = trace_of(payload) if self._clock.wants_trace and not pass_.deferred else None
+        if self._clock.may_fetch_late:
+            self._clock.note_fetch(gradient_events.own_operations())
         self._guard.apply(self._counter.deliver, pass_, torch.is_grad_enabled(), gradient_events.operations(), trace)
 
     def pass_on(self, pass_: Pass) -> None:

@@ -48,4 +48,4 @@ class WorkListener:
     def _note_backward(self, thread: Hashable, losses: Any) -> None:
         self._side_passes.settle()
         evidence = self._examiner.evidence_for(self._clock, losses, self._pace.is_latest)
-        self._counter.backward(thread, evidence, gradient_events.operations())
+        self._counter.backward(thread, evidence, gradient_events.own_operations())

@@ -9,6 +9,7 @@ from ledger.errors import LedgerError, warn
 from ledger.format import bookmarks, frames
 from ledger.format.bookmarks import Bookmark
 from ledger.format.states import State
+from ledger.loading.iterables import Batches
 from ledger.order.batches import BatchInfo
 from ledger.order.cursor import Cursor
 from ledger.plans.plain_draws import IterCall
@@ -133,7 +134,8 @@ class StreamPlan(Plan):
         def reads_ahead(reader: StreamReader) -> int:
             if self._setup.together:
                 return 1 if place.was_stopped else 2
-            waits = place.was_left and reader.keeps_place and not self._needs_end(Cursor(), False)(reader.count)
+            is_at_rest = place.was_left or isinstance(self._stream.dataset, Batches)
+            waits = is_at_rest and reader.keeps_place and not self._needs_end(Cursor(), False)(reader.count)
             return 0 if waits else 1
 
         had = period.had.get(place.target.number)

@@ -115,18 +115,6 @@ def check(jobs, behind):
     }
 
 
-def bears_out(jobs, finding):
-    """Whether the notes agree with a finding of `audit`. If a tiny source has all the weight, ranks do get the same."""
-    return finding["kind"] == "same-batches" and any(_begins_alike(job, finding["steps"]["start"]) for job in jobs)
-
-
-def _begins_alike(job, step):
-    """Whether the launch began at that step, and with the same two batches on two ranks."""
-    openings = [job.notes(rank)[:2] for rank in range(len(job.nodes))]
-    contents = [str([row["content"] for row in rows]) for rows in openings if rows and rows[0]["step"] == step]
-    return len(set(contents)) < len(contents)
-
-
 def _in_global_order(job, count):
     for rows in zip(*(job.notes(rank)[:count] for rank in range(len(job.nodes))), strict=True):
         dealt = [sample for turn in zip(*(row["content"] for row in rows), strict=True) for sample in turn]

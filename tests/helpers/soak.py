@@ -213,8 +213,7 @@ def check(launches, behind, wiped=()):
     jobs = [job for job, _ in launches]
     run = ledger.open(jobs[0].run)
     assert wiped or run.verify() == [], run.verify()
-    found = [] if wiped else findings(run.path)
-    assert all(isinstance(jobs[0], MixtureJob) and mixture_soak.bears_out(jobs, one) for one in found), found
+    assert wiped or not (found := findings(run.path)), found
     # Each entry is what all ranks of a launch received at one time.
     history = [
         together
@@ -223,7 +222,7 @@ def check(launches, behind, wiped=()):
     ]
     own_figures = {}
     if isinstance(jobs[0], MixtureJob):
-        own_figures = mixture_soak.check(jobs, behind) | {"true findings of the same batches": len(found)}
+        own_figures = mixture_soak.check(jobs, behind)
     elif isinstance(jobs[0], StreamJob):
         stream_soak.check(jobs, history, run)
     elif jobs[0].keys:

@@ -97,6 +97,16 @@ def counting_in_a_dict():
     return next_batch
 
 
+def counting_in_an_array():
+    place = np.zeros(1, int)
+
+    def next_batch():
+        place[0] += 1
+        return get_batch()[0] + int(place[0])
+
+    return next_batch
+
+
 def through_a_global_reader():
     globals()["reader"], globals()["shuffler"] = ShardReader(), np.random.default_rng(5)
     return lambda: from_the_reader()
@@ -121,6 +131,8 @@ SOURCES = WITH_STATE | {
     "variable": counting_in_a_variable,
     "dict": counting_in_a_dict,
     "next": lambda: partial(next, generate()),
+    "numpy": lambda: lambda: get_batch()[0].numpy(),
+    "array": counting_in_an_array,
     "list": lambda: [torch.full((2, 2), number) for number in range(99)],
 }
 
@@ -143,7 +155,7 @@ def unrecorded(name, count):
     source = fresh(name)
     if name == "generator function":
         return taken(source(), count)
-    return taken(iter(source, None) if callable(source) else source, count)
+    return taken((source() for _ in range(count)) if callable(source) else source, count)
 
 
 @pytest.mark.parametrize("name", SOURCES)
@@ -284,3 +296,61 @@ def test_each_row_is_a_sample_and_a_loader_that_is_let_go_is_freed(run):
 def test_what_gives_no_batches_is_refused(run, source, words):
     with pytest.raises(LedgerError, match=words):
         ledger.record(source, run)
+
+
+class Trainer:
+    def __init__(self):
+        torch.manual_seed(0)
+        self.model, self.generator = torch.nn.Linear(2, 1), np.random.default_rng(0)
+        self.optimizer, self.progress = torch.optim.Adam(self.model.parameters()), {"step": 0, "losses": []}
+
+    def get_batch(self):
+        return torch.tensor(self.generator.random((4, 2)), dtype=torch.float32)
+
+    def train(self, path, steps, checkpoint=None):
+        with ledger.record(self.get_batch, path) as loader:
+            if checkpoint:
+                self.model.load_state_dict(checkpoint[0])
+                self.optimizer.load_state_dict(checkpoint[1])
+                self.progress.update(checkpoint[2])
+                loader.load_state_dict(checkpoint[3])
+            while self.progress["step"] < steps:
+                self.optimizer.zero_grad()
+                (loss := self.model(next(loader)).square().mean()).backward()
+                self.optimizer.step()
+                self.progress["step"] += 1
+                self.progress["losses"].append(loss.item())
+            return self.model.state_dict(), self.optimizer.state_dict(), self.progress, loader.state_dict()
+
+
+def test_a_resume_leaves_alone_all_else_that_a_method_can_reach(run, tmp_path):
+    assert Trainer().train(run, 60, Trainer().train(run, 50))[2] == Trainer().train(tmp_path / "whole", 60)[2]
+
+
+def growing():
+    size = 2
+    for number in itertools.count():
+        size = (yield torch.full((2, size), number)) or size
+
+
+def test_what_a_generator_is_sent_is_recorded_and_sent_again_in_a_resume(run):
+    def send(batches, steps):
+        return [batches.send(3 + step if step in (4, 6, 9) else None).tolist() for step in steps]
+
+    with ledger.record(growing(), run) as loader:
+        before, state = send(loader, range(6)), loader.state_dict()
+    with ledger.record(growing(), run) as loader:
+        loader.load_state_dict(state)
+        assert before + send(loader, range(6, 12)) == send(growing(), range(12))
+    assert ledger.open(run).steps == range(12)
+
+
+@pytest.mark.parametrize("more", [torch.arange(4), torch.zeros(7)], ids=["positions", "no rows"])
+def test_a_batch_that_cannot_be_taken_apart_is_passed_over(run, more):
+    def batches():
+        for number in range(4):
+            ledger.note([f"{number}-{row}" for row in range(4)])
+            yield torch.full((4, 4), number), more
+
+    with ledger.record(batches, run, exclude=["2-1"]) as loader:
+        assert [(int(rows.max()), other.tolist()) for rows, other in loader] == [(n, more.tolist()) for n in (0, 1, 3)]

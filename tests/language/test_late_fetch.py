@@ -9,15 +9,19 @@ import ledger
 
 
 def forward(model, batch, recomputes):
-    rows = batch.float()[:, None]
-    return (checkpoint(model, rows, use_reentrant=False) if recomputes else model(rows)).square().mean()
+    rows = batch.float()[:, None].requires_grad_()
+    for block in model:
+        rows = checkpoint(block, rows, use_reentrant=recomputes == "reentrant") if recomputes else block(rows)
+    return rows.square().mean()
 
 
 @pytest.mark.parametrize("place", ["before the fetch", "after the fetch", "after backward", "after the step"])
-@pytest.mark.parametrize(("every", "accumulate", "recomputes"), [(1, 1, False), (3, 2, False), (3, 1, True)])
+@pytest.mark.parametrize(
+    ("every", "accumulate", "recomputes"), [(1, 1, False), (3, 2, False), (3, 1, True), (1, 1, "reentrant")]
+)
 @pytest.mark.parametrize("is_late", [True, False], ids=["late", "early"])
 def test_values_and_current_are_of_the_batch_in_training(run, place, every, accumulate, recomputes, is_late):
-    model = torch.nn.Sequential(*(torch.nn.Linear(1, 1) for _ in range(3)))
+    model = torch.nn.Sequential(*(torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Tanh()) for _ in range(9)))
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
     with ledger.record(DataLoader(torch.arange(40), 2), run) as loader:
 

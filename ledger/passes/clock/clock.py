@@ -308,8 +308,6 @@ class Clock:
         now.has_gradients = has_gradients or (now.given > 0 and now.has_gradients)
         now.given, now.has_given_since_work = now.given + 1, True
         waiting.append(turn)
-        if self._loop.ahead or not now.has_work:
-            self._late = self._late.after_batch(operations, now.given == 1)
         most = self._loop.ahead if self._loop.thread in (None, now.thread) else MOST_AHEAD
         while waiting and (len(waiting) > most or not self._group.turns):
             self._receive()
@@ -399,6 +397,14 @@ class Clock:
             group.was_step_read = True
             if not (group.backwards or turn.was_step_read):
                 turn.was_step_read, self._pass.steps_read = True, self._pass.steps_read + 1
+
+    @property
+    def may_fetch_late(self) -> bool:
+        return bool(self._loop.ahead) or not self._pass.has_work
+
+    def note_fetch(self, operations: int) -> None:
+        """A batch is about to leave the loader. Here and in `ask`, the count leaves out backward passes."""
+        self._late = self._late.after_batch(operations, not self._pass.given)
 
     @property
     def fetches_late(self) -> bool:

@@ -25,5 +25,5 @@ class LateFetch(msgspec.Struct, frozen=True):
         return LateFetch(self.at_batch, operations, 0, self.before_batch * is_late)
 
     def has_made_forward(self, operations: int) -> bool:
-        """Since the backward pass. Arithmetic on the loss is far less, and so is what a backward pass computes anew."""
+        """Since the backward pass. Arithmetic on the loss is far less than a forward pass."""
         return 4 * (operations - self.at_backward) >= 3 * self.forward

@@ -74,14 +74,16 @@ def find_twins(opening: Window, has_one_dataset: bool) -> Twins:
     attempt, all_steps = opening.attempt, range(opening.attempt.first_step, 2**62)
     has_keys = opening.history.records_keys and not opening.rows["keys"].null_count
     proofs: list[tuple[Signature, range]] = [(_by_digest_and_keys if has_keys else _by_digest, all_steps)]
-    if attempt.stream is None:
+    if attempt.sampling.names and attempt.sampling.replicas == attempt.world_size and attempt.watched is None:
+        proofs = []  # each rank has its own places in a mixture, which a tiny source may fill with the same samples
+    elif attempt.stream is None:
         proofs += [(_by_indices, all_steps)] * (has_one_dataset and not may_repeat_augmentation(attempt))
     elif has_keys:
         proofs += [(_by_keys, all_steps)] * ((opening.drew or attempt.watched is None) and _name_samples(opening))
     elif name_same_samples([opening], among_ranks=True):  # a stream's indices only count its samples
         proofs += [(_by_indices, range(all_steps.start, int(opening.step[opening.printed[0].row[-1]]) + 1))]
     found = (Twins(attempt, _groups(opening, proof[0]), *proof) for proof in proofs)
-    return max(found, key=lambda twins: len(twins.followers))
+    return max(found, key=lambda twins: len(twins.followers), default=Twins(attempt, [], _by_digest, all_steps))
 
 
 def _name_samples(opening: Window) -> bool:

@@ -358,7 +358,7 @@ def _is_owner(owner: Any) -> bool:
     """Whether its attributes are followed. A model's are the job's, and a queue's or a thread's are this process's."""
     kind = type(owner)
     is_standard = str(kind.__module__).partition(".")[0] in sys.stdlib_module_names and kind is not SimpleNamespace
-    is_model = issubclass(kind, torch.nn.Module)
+    is_model = issubclass(kind, torch.nn.Module | torch.optim.Optimizer)
     return issubclass(kind, IterableDataset) or bool(kind.__dictoffset__ and not is_standard and not is_model)
 
 

@@ -81,6 +81,10 @@ class StreamReader:
     def is_open(self) -> bool:
         return self._pieces is not None
 
+    @property
+    def is_ahead(self) -> bool:
+        return bool(self._ahead)
+
     def workers_values(self) -> list[Values]:
         """What each worker has come to, as far as it has said."""
         notes = self._notes

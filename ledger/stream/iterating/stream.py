@@ -3,7 +3,7 @@
 import copy
 import secrets
 from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from ledger.errors import LedgerError, warn
 from ledger.format.attempts import Attempt
 from ledger.format.bookmarks import Bookmark, Cut, Opening, Saved, Values
 from ledger.loading.dataset_epoch import DatasetEpoch
-from ledger.loading.iterables import USED_UP, Batches, StatefulBatches
+from ledger.loading.iterables import USED_UP, Batches, Generated, StatefulBatches
 from ledger.loading.worker import WORKER_SETTINGS, WorkerStart, as_it_is
 from ledger.order.batches import BatchInfo
 from ledger.order.dealing import OwnPart
@@ -123,6 +123,22 @@ class Stream:
     @property
     def can_be_looked_at(self) -> bool:
         return not isinstance(self.dataset, Batches) or self.dataset.can_be_looked_at
+
+    @property
+    def is_ahead(self) -> bool:
+        """Whether a batch has been read that the loop has not asked for."""
+        return (reader := self.waiting or self._reader) is not None and reader.is_ahead
+
+    def sent_before(self, batches: int) -> str | None:
+        """For a state: what a generator has been sent by then, if anything, and if that is plain data."""
+        values = self.dataset.sent.values if isinstance(self.dataset, Generated) else {}
+        with suppress(TypeError):
+            return as_text(sent) if (sent := {at: value for at, value in values.items() if at < batches}) else None
+        return None
+
+    def send_again(self, sent: str | None) -> None:
+        if isinstance(self.dataset, Generated):
+            self.dataset.sent.values = from_text(sent) if sent else {}
 
     def require_unused(self) -> None:
         if isinstance(self.dataset, Batches) and self.dataset.is_used:

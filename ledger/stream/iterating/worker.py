@@ -40,6 +40,8 @@ from ledger.stream.iterating.closing import has_finally
 from ledger.stream.iterating.key_hashes import HadKeys
 from ledger.stream.iterating.leaving_out import Exclusions, Sieve
 
+_MOST_PASSED_OVER = 100_000
+"""An endless function whose every batch is excluded would otherwise hang the job."""
 _CONTENT_SPACING = 16
 """With keys, the content of one batch in so many is hashed, and that of the batch after each snapshot."""
 
@@ -156,7 +158,7 @@ class _WorkersPass:
         """The first sample, if it had to be taken early."""
         self._to_print = prints.share_of(self._workers) if batches.passes_to_print > 0 else 0
         batches.passes_to_print -= 1
-        self._has_run_out = False
+        self._has_run_out, self._passed_over = False, 0
         self._spacing = 0 if batches.batching.is_dispatched else snapshots.LEAST_SPACING
         self._can_hash, self._is_past_undoing, self._keeps_place = True, False, False
         self._forget_snapshot: Callable[[], None] = lambda: None
@@ -361,6 +363,9 @@ class _WorkersPass:
             keys = [named(notes.of_sample(place)) if notes.calls else batching.key_finder.of_sample(sample)]
         if not (is_wanted := self._are_wanted(sample, keys)):
             notes.forget(place)
+        self._passed_over = 0 if is_wanted else self._passed_over + isinstance(self._dataset, Batches)
+        if self._passed_over > _MOST_PASSED_OVER and self._instructions.had is None:
+            raise LedgerError(f"exclude has left out {_MOST_PASSED_OVER:,} batches in a row. Leave some samples in.")
         return is_wanted
 
     def _are_wanted(self, sample: Any, keys: SampleKeys) -> bool:
@@ -371,6 +376,8 @@ class _WorkersPass:
                 return False
             if not self._sieve.asks and len(keys) > 1 and with_rows(sample, len(keys), []) is not None:
                 return True  # `_batch` replaces those rows
+            if isinstance(self._dataset, Batches) and not self._sieve.asks:
+                return not unwanted
         if len(keys) == 1 and not isinstance(keys[0], list):
             if keys[0] is None and sample is not None and not self._sieve.asks and batching.is_inside:
                 raise LedgerError(

@@ -25,7 +25,8 @@ from ledger.stream.resuming.places import OtherBatch, Place, Target
 
 NOT_REPEATED = (
     "Resume with the same files, and give each shuffle a seed, such as seed= in webdataset and datasets. Whatever "
-    "else prepares the dataset for this epoch has to come before load_state_dict."
+    "else prepares the dataset for this epoch has to come before load_state_dict. If its batches depend on the loop, "
+    "as on its step, call start_at with a new epoch instead."
 )
 _FEW_BATCHES, _MOST_READINGS = 16, 8
 """A stream that differs within so few batches is read that often, since a few files often fall into one order."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from ledger.errors import DataChanged
@@ -58,6 +59,7 @@ class StreamResumer(Resumer):
                 had_until,
                 dataset_epoch=stream.epoch.now() if stream.epoch and is_alone else None,
                 carries=stream.carries,
+                sent=stream.sent_before(cursor.batch) or UNSET,
             ),
         )
 

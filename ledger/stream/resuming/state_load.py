@@ -83,6 +83,7 @@ class StreamStateLoad:
     def _offer(self) -> dict[str, Any]:
         compatibility.check(self._saved, self._load.present)
         self._stream.require_unused()
+        self._stream.send_again(self._saved_stream.sent or None)
         self._load.flush()
         return {"rank": self._setup.shard.rank, "workers": self._stream.workers, "lasts": self._stream.lasts}
 
