@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ledger.errors import LedgerError, LedgerWarning
 
 if TYPE_CHECKING:
+    from ledger.bisecting.api import bisect
     from ledger.checking import check
     from ledger.loader.api import record, replay
     from ledger.loader.loader import LedgerLoader
@@ -29,6 +30,7 @@ __all__ = [
     "MixtureSampler",
     "Run",
     "ShuffleSampler",
+    "bisect",
     "check",
     "note",
     "open",
@@ -47,6 +49,7 @@ _HOMES = {
     "MixtureSampler": "ledger.order.mixture_sampler",
     "Run": "ledger.reading.run",
     "ShuffleSampler": "ledger.order.shuffle",
+    "bisect": "ledger.bisecting.api",
     "check": "ledger.checking",
     "note": "ledger.samples.noting",
     "open": "ledger.reading.run",

@@ -25,6 +25,7 @@ from ledger.plans.schedule import RecordingSchedule
 from ledger.plans.setup import RecordingSetup
 from ledger.plans.shards import ShardSpec
 from ledger.reading.scan.history import History
+from ledger.replaying.altered import Alter, AlteredPlan
 from ledger.replaying.plain_draws import ReplayDraws
 from ledger.replaying.plan import ReplayPlan
 from ledger.replaying.recorded_steps import RecordedSteps
@@ -131,8 +132,9 @@ def replay_of(
     into: PathLike | None,
     key_of: KeyOfArgument,
     exact: bool = True,
+    alter: Alter | None = None,
 ) -> LedgerLoader[Any]:
-    """`replay`, of a run that is open already."""
+    """`replay`, of a run that is open already. Each batch goes through `alter`, if that is given."""
     users, key_finder = _examine(loader), KeyFinder.of(key_of)
     into = None if into is None else absolute(into)
     if isinstance(loader, LedgerLoader):
@@ -149,24 +151,32 @@ def replay_of(
         steps.require_kind(is_stream=False)
     steps.is_exact, key_finder = bool(exact), key_finder or _recorded_key_finder(steps)
     if not users.is_stream:
-        return _indexed_replay(ReplaySetup(steps, users.plain.dataset, keys, into, shard_spec), users, key_finder)
+        return _indexed_replay(
+            ReplaySetup(steps, users.plain.dataset, keys, into, shard_spec), users, key_finder, alter
+        )
     stream = make_stream(users, key_finder, hashes_all=False)
     if (earlier_stream := stream_of(loader)) is not None:
         stream.share_baseline(earlier_stream)
-    return _stream_replay(StreamReplaySetup(steps, stream, into, shard_spec), users)
+    return _stream_replay(StreamReplaySetup(steps, stream, into, shard_spec), users, alter)
 
 
-def _indexed_replay(setup: ReplaySetup, users: UsersLoader, key_finder: KeyFinder | None) -> LedgerLoader[Any]:
+def _indexed_replay(
+    setup: ReplaySetup, users: UsersLoader, key_finder: KeyFinder | None, alter: Alter | None
+) -> LedgerLoader[Any]:
     plan, lookup = ReplayPlan(setup), users.lookup(setup.recorded.has_items)
     fetcher = IndexedFetcher(users, lookup, "whole" if setup.first.digest else "small", key_finder)
-    session = start_replay(DataKind(setup, plan, ReplaySchedule(setup, plan), ReplayResumer(setup)))
+    session = start_replay(_replay_kind(setup, plan, ReplayResumer(setup), alter))
     return wrap(session, ReplayDraws(setup, users, plan), SingleSamples(setup, fetcher, None), users.plain.sampler)
 
 
-def _stream_replay(setup: StreamReplaySetup, users: UsersLoader) -> LedgerLoader[Any]:
+def _stream_replay(setup: StreamReplaySetup, users: UsersLoader, alter: Alter | None) -> LedgerLoader[Any]:
     plan = (WatchedStreamPlan if setup.first.watched else StreamReplayPlan)(setup)
-    session = start_replay(DataKind(setup, plan, ReplaySchedule(setup, plan), StreamReplayResumer(setup)))
+    session = start_replay(_replay_kind(setup, plan, StreamReplayResumer(setup), alter))
     return wrap_stream(session, StreamDraws(setup, users, plan.note_iter), setup.stream, users)
+
+
+def _replay_kind(setup: ReplaySetup, plan: ReplayPlan, resumer: ReplayResumer, alter: Alter | None) -> DataKind:
+    return DataKind(setup, AlteredPlan(plan, alter) if alter else plan, ReplaySchedule(setup, plan), resumer)
 
 
 def _recorded_key_finder(steps: RecordedSteps) -> KeyFinder | None:
