@@ -99,7 +99,9 @@ def bisect(
             print(f"ledger: {said}, {outcome} (above {limit:.4g} is one)", file=sys.stderr, flush=True)
         return loss <= limit
 
-    verdict, guilty = search(len(suspects), is_gone)
+    of_step = set(ranked(history, name, steps[-1:]))
+    at_spike = {number for number, suspect in enumerate(suspects) if suspect in of_step}
+    verdict, guilty = search(len(suspects), is_gone, at_spike)
     return Bisection(verdict, [suspects[number] for number in guilty], len(losses))  # type: ignore[arg-type]
 
 

@@ -14,7 +14,7 @@ from ledger.reading.scan.history import History, Selection
 Name = int | str
 """A sample's recorded key, or else its index."""
 
-_USUAL_STEPS, _SCATTERS, _LEAST_RISE = 30, 5, 0.25
+_USUAL_STEPS, _SCATTERS, _LEAST_RISE = 30, 3, 0.15
 
 
 def threshold_of(history: History, name: str, start: int, step: int) -> float:

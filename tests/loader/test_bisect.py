@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import itertools
 import math
 
 import pytest
@@ -16,22 +17,38 @@ from ledger import LedgerError
 from ledger.bisecting.search import search
 
 
-@given(st.integers(1, 5000).flatmap(lambda count: st.tuples(st.just(count), st.integers(0, count - 1))))
-def test_one_guilty_suspect_takes_few_trials(case):
-    (count, guilty), trials = case, []
-    assert search(count, lambda without: trials.append(without) or guilty in without) == ("samples", [guilty])
+def assert_found_in_few_trials(count, guilty, at_spike):
+    trials = []
+    assert search(count, lambda without: trials.append(without) or guilty in without, at_spike) == ("samples", [guilty])
     assert len(trials) <= math.log2(count) + 6
+
+
+@given(st.integers(1, 5000), st.integers(0, 5000), st.integers(0, 5000), st.integers(1, 100))
+def test_one_guilty_suspect_takes_few_trials(count, guilty, first, every):
+    assert_found_in_few_trials(count, guilty % count, range(first % count, count, every))
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 4, 5, 9, 16, 17, 18, 33, 34, 35, 66])
+def test_each_of_few_suspects_takes_few_trials(count):
+    for guilty, at_spike in itertools.product(range(count), range(count + 1)):
+        assert_found_in_few_trials(count, guilty, range(at_spike))
+
+
+def test_samples_that_suffer_from_an_earlier_one_are_not_named():
+    victims = {0, 1, 2}
+    assert search(300, lambda without: 200 in without or victims.issubset(without), range(8)) == ("samples", [200])
 
 
 @given(st.sets(st.integers(0, 299), min_size=1, max_size=8))
 def test_the_fewest_suspects_are_found(guilty):
     assert search(300, guilty.issubset) == ("samples", sorted(guilty))
+    assert search(300, guilty.issubset, range(0, 300, 7)) == ("samples", sorted(guilty))
     assert search(300, lambda without: not guilty.isdisjoint(without))[1] in ([min(guilty)], [])
 
 
 def test_the_data_is_not_the_cause():
     assert search(300, lambda without: False) == ("state", [])
-    assert search(300, bool) == ("state", [])  # any change moves the spike
+    assert search(300, bool) == search(300, bool, range(8)) == ("state", [])  # any change moves the spike
     assert search(300, lambda without: True) == ("not reproduced", [])
 
 
