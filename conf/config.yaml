@@ -25,6 +25,7 @@ checkpoint:
 
 replay: null  # a run to replay
 exact: true  # with false, a replay takes batches whose content is not the recorded one
+bisect: null  # print the samples that caused the spike at this step of the run, and write nothing
 start: null  # go back to this step, through the last checkpoint at or before it
 stop: null  # end before this step
 skip: 0  # at `start`, pass over the data of this many steps

@@ -11,8 +11,10 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from ledger import LedgerError
+from ledger.train.bisecting import bisect
 from ledger.train.command_line import allow_lazy_help, with_path_quoted, with_secrets_hidden
-from ledger.train.config import resolve
+from ledger.train.config import Config, resolve
+from ledger.train.console import output_reserved
 from ledger.train.hydra_versions import VERSION_BASE
 from ledger.train.ranks import is_lost_rank, process_group
 from ledger.train.trainer import train
@@ -32,9 +34,7 @@ def main() -> None:
 def _run(composed: DictConfig) -> None:
     gc.freeze()  # spares each full collection, and the exit, a walk through all that torch imported
     try:
-        config = resolve(composed, HydraConfig.get().overrides.task)
-        with process_group() as device:
-            status = train(config, device)
+        status = _launch(resolve(composed, HydraConfig.get().overrides.task))
     except LedgerError as error:
         status = _fail(error, str(error), 2)
     except RuntimeError as error:
@@ -43,6 +43,15 @@ def _run(composed: DictConfig) -> None:
         advice = "If it has ended, its own output says why. Otherwise check the network"
         status = _fail(error, f"This rank lost contact with another. {advice}: {str(error).splitlines()[0]}", 1)
     sys.exit(status)
+
+
+def _launch(config: Config) -> int:
+    if config.bisect is None:
+        with process_group() as device:
+            return train(config, device)
+    with output_reserved() as output, process_group() as device:
+        bisect(config, device, output)
+    return 0
 
 
 def _fail(error: Exception, message: str, status: int) -> int:

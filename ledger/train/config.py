@@ -58,11 +58,14 @@ class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     skip: Count
     exclude: list[int | str] | Location
     resume: Literal["exact", "adapt"] = "exact"
+    bisect: Count | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """URLs are without their secrets."""
         shown = {name: str(run) for name in _RUNS if (run := getattr(self, name))}
-        return dict(msgspec.to_builtins(replace(self, **shown)))
+        settings = dict(msgspec.to_builtins(replace(self, **shown)))
+        del settings["bisect"]  # no launch that saves its settings has it
+        return settings
 
     def to_yaml(self) -> str:
         return OmegaConf.to_yaml(self.to_dict())
@@ -71,14 +74,18 @@ class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 def resolve(composed: DictConfig, overrides: Iterable[str]) -> Config:
     """The settings of this launch, from what Hydra composed and the command line that it came from."""
     try:
-        if composed.get("replay"):
-            composed = _as_recorded(composed, overrides)
+        is_bisecting = composed.get("bisect") is not None
+        if run := composed.get("replay") or (is_bisecting and composed.get("run_dir")):
+            composed = _as_recorded(composed, url_in(run) or str(run), overrides)
         values = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
         config = msgspec.convert(values, Config)
     except (msgspec.ValidationError, OmegaConfBaseException) as error:
         reason = str(error).splitlines()[0].replace("`$.", "`")
         raise LedgerError(f"Bad setting: {reason}. `--help` shows the settings.") from None
     config = replace(config, **{name: url for name in _RUNS if (url := url_in(getattr(config, name)))})
+    if is_bisecting:
+        _check_bisect(config)
+        return replace(config, replay=config.replay or config.run_dir, run_dir=None)
     _check(config)
     return config
 
@@ -95,9 +102,8 @@ def build(name: str, recipe: Recipe, *args: object) -> Any:
         raise LedgerError(f"Cannot make the {name} from {name}._target_={recipe['_target_']}: {cause}") from error
 
 
-def _as_recorded(composed: DictConfig, overrides: Iterable[str]) -> DictConfig:
+def _as_recorded(composed: DictConfig, run: str | Url, overrides: Iterable[str]) -> DictConfig:
     """A replay trains what the run trained, except where the command line says otherwise."""
-    run = url_in(composed.replay) or str(composed.replay)
     if (text := read_file(run, CONFIG_FILE)) is None:
         return composed
     keys = ["data", "model", "optimizer", "loss", "seed"]
@@ -119,6 +125,18 @@ def _as_recorded(composed: DictConfig, overrides: Iterable[str]) -> DictConfig:
         elif not key.startswith("hydra"):
             OmegaConf.update(settings, key, OmegaConf.select(composed, key), merge=False)
     return settings
+
+
+def _check_bisect(config: Config) -> None:
+    assert config.bisect is not None
+    if (config.run_dir is None) == (config.replay is None):
+        raise LedgerError(f"bisect={config.bisect} needs one run to read. Give either run_dir=runs/a or replay=runs/a.")
+    if config.skip or config.exclude or config.stop is not None or not config.exact:
+        raise LedgerError("bisect trains on the recorded batches, so it takes none of skip, exclude, stop and exact.")
+    if config.start is not None and config.start > config.bisect:
+        raise LedgerError(
+            f"start={config.start} is after the spike at bisect={config.bisect}. Choose an earlier start."
+        )
 
 
 def _check(config: Config) -> None:

@@ -80,10 +80,20 @@ def _for_replay(config: Config, replayed: str | Url) -> Checkpoint | None:
                 f"A replay records into a new directory outside {replayed}, which run_dir={config.run_dir} "
                 "is not. Choose another, or leave run_dir out to record nothing."
             )
-    if not config.start:
+    start = config.start
+    if config.bisect is not None:
+        if config.bisect not in run.steps:
+            raise LedgerError(
+                f"{replayed} has no step {config.bisect}: it ends before step {run.steps.stop}. "
+                "Give bisect a step that `ledger spikes` lists."
+            )
+        if start is None:
+            # Not the spike's own checkpoint, which would clear every earlier sample untried.
+            start = max((step for step in checkpoints.steps() if step < config.bisect), default=0)
+    if not start:
         return checkpoints.load(0) if 0 in checkpoints.steps() else None
-    if config.start not in run.steps:
+    if start not in run.steps:
         raise LedgerError(
-            f"{replayed} has no step {config.start}: it ends before step {run.steps.stop}. Choose an earlier start."
+            f"{replayed} has no step {start}: it ends before step {run.steps.stop}. Choose an earlier start."
         )
-    return checkpoints.load_up_to(config.start)
+    return checkpoints.load_up_to(start)

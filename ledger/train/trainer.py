@@ -4,7 +4,7 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -105,11 +105,10 @@ def uploading_on_failure(files: Checkpoints | None) -> Iterator[None]:
         raise
 
 
-def make_loader(config: Config, launch: Launch, device: torch.device, request: StopRequest) -> ledger.LedgerLoader[Any]:
+def plain_loader(config: Config, device: torch.device, request: StopRequest | None = None) -> DataLoader[Any]:
     data = build("data", config.data)
     is_stream = isinstance(data, IterableDataset)
-    key_of = streams.key_of if is_stream else None
-    plain = DataLoader(
+    return DataLoader(
         data,
         batch_size=config.batch_size,
         sampler=None if is_stream else sampler_of(data, config.seed),
@@ -117,11 +116,20 @@ def make_loader(config: Config, launch: Launch, device: torch.device, request: S
         num_workers=config.workers,
         # A worker that lasts has a copy of the stream, which set_epoch does not reach.
         persistent_workers=config.workers > 0 and not is_stream,
-        worker_init_fn=request.shield_worker,
+        worker_init_fn=request.shield_worker if request else None,
         # Python 3.14 would use a fork server, which dies of the job's SIGTERM and takes the workers with it.
         multiprocessing_context="fork" if config.workers and sys.platform == "linux" else None,
         pin_memory=device.type == "cuda",
     )
+
+
+def key_of_samples(plain: DataLoader[Any]) -> Callable[[Any], Any] | None:
+    return streams.key_of if isinstance(plain.dataset, IterableDataset) else None
+
+
+def make_loader(config: Config, launch: Launch, device: torch.device, request: StopRequest) -> ledger.LedgerLoader[Any]:
+    plain = plain_loader(config, device, request)
+    key_of = key_of_samples(plain)
     if config.replay:
         return ledger.replay(
             plain,
@@ -143,7 +151,7 @@ def make_loader(config: Config, launch: Launch, device: torch.device, request: S
         resume=config.resume,
         key_of=key_of,
         # DDP needs as many batches on every rank.
-        uneven="stop" if is_stream else "warn",
+        uneven="stop" if isinstance(plain.dataset, IterableDataset) else "warn",
     )
 
 

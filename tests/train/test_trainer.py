@@ -304,6 +304,11 @@ def test_a_damaged_checkpoint_is_named_on_every_rank(run, finished, tmp_path):
         (["replay=a", "start=5", "stop=5"], "stop=5 leaves no step"),
         (["replay=a", "exclude=[1]"], "neither skip nor exclude"),
         ([], "run_dir=runs/a"),
+        (["bisect=5"], "needs one run to read"),
+        (["bisect=5", "run_dir=a", "replay=b"], "needs one run to read"),
+        (["bisect=5", "run_dir=a", "exclude=[1]"], "takes none of skip, exclude"),
+        (["bisect=5", "run_dir=a", "start=6"], "start=6 is after the spike"),
+        (["bisect=-1", "run_dir=a"], ">= 0 - at `bisect`"),
     ],
 )
 def test_a_bad_setting_is_named(arguments, message, tmp_path, monkeypatch):
