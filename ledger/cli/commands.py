@@ -1,13 +1,12 @@
 """The commands and their flags."""
 
 from enum import StrEnum
-from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from ledger.cli import arguments, checks, pages, running, views
+from ledger.cli import arguments, checks, exporting, pages, running, views
 from ledger.cli.arguments import (
     AsKeys,
     Attempt,
@@ -18,7 +17,6 @@ from ledger.cli.arguments import (
     Loader,
     LoggedName,
     Rank,
-    Ranks,
     RunPath,
     SampleFile,
     Samples,
@@ -33,16 +31,14 @@ from ledger.reading.queries import seen as counting
 from ledger.reading.queries import worst as ranking
 from ledger.reading.queries.diff import diff as first_difference
 from ledger.reading.queries.diff_values import partings
-from ledger.reading.queries.export import Rows
-from ledger.reading.queries.export import export as write_export
 from ledger.reading.queries.sources import how_to_log
 from ledger.reading.queries.sources import sources as count_sources
 from ledger.reading.queries.spikes import THRESHOLD
 from ledger.reading.queries.spikes import spikes as find_spikes
-from ledger.reading.queries.step import describe_step
+from ledger.reading.queries.step import describe_step, sample_lines
 from ledger.reading.queries.summary import summarise
 from ledger.reading.queries.wanted import Wanted
-from ledger.reading.scan.history import Selection, open_history
+from ledger.reading.scan.history import open_history
 from ledger.reading.verifying.verify import verify as find_problems
 
 _LIMIT = 50
@@ -102,7 +98,9 @@ def step(
     history = open_history(run, attempt, loader, checkpoint)
     found = describe_step(history, number := arguments.step(given, history), rank)
     views.say_which_history(history, range(number, number + 1))
-    show_json(found) if as_json else views.step(found, history, each_sample, limit)
+    show_json(found) if as_json else views.step(found, history, False, limit)
+    if each_sample and not as_json:
+        views.rows(list(sample_lines(history, found)), limit, "Samples")
 
 
 @app.command()
@@ -300,32 +298,7 @@ def verify(
     raise typer.Exit(1 if problems else 0)
 
 
-@app.command()
-@messages()
-def export(
-    run: RunPath,
-    output: Annotated[Path, Argument(metavar="OUTPUT", help="A .parquet, .arrow or .csv file.", show_default=False)],
-    rows: Annotated[Rows, Option("--rows", help="What a row is.")] = Rows.BATCHES,
-    epochs: Epochs = None,
-    steps: Steps = None,
-    ranks: Ranks = None,
-    superseded: Superseded = False,
-    attempt: Attempt = None,
-    checkpoint: Checkpoint = None,
-    loader: Loader = None,
-) -> None:
-    """Write the history to one file, for DuckDB, Polars or Spark."""
-    history = open_history(run, attempt, loader, checkpoint)
-    epoch, step, rank = map(arguments.numbers, ("--epoch", "--step", "--rank"), (epochs, steps, ranks))
-    with progress(history.snapshot):
-        count = write_export(history, output, rows, Selection(epoch, step, rank, superseded))
-    views.say_which_history(history, step) if step and not superseded else None
-    say(f"Wrote {count:,} rows of {rows} to {output}.")
-    given = [f"{flag} {text}" for flag, text in (("--epoch", epochs), ("--step", steps), ("--rank", ranks)) if text]
-    if given and not count:
-        warn(f"No row matches {' '.join(given)}, so the file has none: {views.extent(history)}.")
-
-
+app.command()(exporting.export)
 app.command()(pages.show)
 app.command()(pages.report)
 app.command()(checks.attest)

@@ -9,10 +9,11 @@ from ledger.cli import arguments, views
 from ledger.cli.arguments import AsKeys, Attempt, Checkpoint, Loader, Rank, RunPath, SampleFile, Samples
 from ledger.cli.terminal import messages, progress, say
 from ledger.errors import LedgerError
+from ledger.reading.queries.cards import Fill
 from ledger.reading.queries.wanted import as_list
 from ledger.reading.queries.worst import worst
 from ledger.reading.report import write_report
-from ledger.reading.scan.history import open_history
+from ledger.reading.scan.history import History, open_history
 
 Data = Annotated[
     str | None, Option("--data", metavar="MODULE:NAME", help="The dataset, the loader, or a function that makes one.")
@@ -20,6 +21,7 @@ Data = Annotated[
 Tokenizer = Annotated[
     str | None, Option("--tokenizer", metavar="NAME", help="For token ids: a model's name, bytes, or MODULE:NAME.")
 ]
+MainName = Annotated[str | None, Option("--name", metavar="NAME", help="The logged value, if not the loss.")]
 KeyOf = Annotated[str | None, Option("--key-of", metavar="MODULE:NAME", help="A stream's key_of, if it is a function.")]
 
 
@@ -67,7 +69,7 @@ def show(
 def report(
     run: RunPath,
     output: Annotated[Path, Argument(metavar="OUTPUT", help="The file to write.")] = Path("report.html"),
-    name: Annotated[str | None, Option("--name", metavar="NAME", help="The logged value, if not the loss.")] = None,
+    name: MainName = None,
     data: Data = None,
     tokenizer: Tokenizer = None,
     key_of: KeyOf = None,
@@ -76,16 +78,24 @@ def report(
     loader: Loader = None,
 ) -> None:
     """Write one HTML page: loss and spikes, the worst samples, attempts, coverage."""
-    history, fill = open_history(run, attempt, loader, checkpoint), None
-    if data is not None:
-        from ledger.showing.api import report_filler
-
-        fill = report_filler(history, _named("--data", data), tokenizer, _named("--key-of", key_of))
-    elif tokenizer or key_of:
-        raise LedgerError("--tokenizer and --key-of say how to read the samples. Name their dataset with --data.")
+    history = open_history(run, attempt, loader, checkpoint)
+    fill = filler(history, data, tokenizer, key_of)
     with progress(history.snapshot):
         write_report(history, output, name, fill)
     say(f"Wrote {output}.")
+
+
+def filler(
+    history: History, data: str | None, tokenizer: str | None, key_of: str | None, with_pictures: bool = True
+) -> Fill | None:
+    """What loads the samples, if the flags name their data."""
+    if data is None:
+        if tokenizer or key_of:
+            raise LedgerError("--tokenizer and --key-of say how to read the samples. Name their dataset with --data.")
+        return None
+    from ledger.showing.api import brief_filler
+
+    return brief_filler(history, _named("--data", data), tokenizer, _named("--key-of", key_of), with_pictures)
 
 
 def _named(flag: str, text: str | None) -> Any:

@@ -103,6 +103,15 @@ class Streamed:
     """Whether each rank then got some rows of each batch, instead of whole batches in turn."""
 
 
+@dataclass(frozen=True)
+class LoggedSteps:
+    """How a framework numbers the steps in its own logs: it adds `offset` to a batch's step."""
+
+    offset: int = 0
+    by_batch: bool = False
+    """Whether it adds that to the batch's serial instead, as Lightning does under manual optimization."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Attempt:
     """All that stays the same during one attempt, and that a reader or a replay needs besides the rows."""
@@ -161,6 +170,8 @@ class Attempt:
     """Whether a framework has packed or renumbered the user's rows. A number then names a row, which is a key."""
     rows_have_names: bool = False
     """With that: whether the keys are names that the user has given, of which none is a number."""
+    logged_steps: LoggedSteps | None = None
+    """None unless an integration has said that its framework's numbers differ from the ledger's."""
 
     @property
     def loader(self) -> str:

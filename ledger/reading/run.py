@@ -12,6 +12,7 @@ from ledger.reading.auditing.audit import audit
 from ledger.reading.queries import finding, metrics, samples, seen, spikes, worst
 from ledger.reading.queries.attempts import AttemptFacts, attempt_facts
 from ledger.reading.queries.coverage import coverage
+from ledger.reading.queries.dashboard import dashboard
 from ledger.reading.queries.diff import Difference, diff
 from ledger.reading.queries.diff_values import as_difference, partings
 from ledger.reading.queries.other_histories import have_other_samples, other_histories, which_history
@@ -157,6 +158,14 @@ class Run:
         With `every`, it has a row for each source in each stretch of so many steps, which begins at `step`.
         """
         return sources(self._history, every).table
+
+    def dashboard(self, name: str | None = None, every: int | None = None, step_offset: int | None = None) -> pa.Table:
+        """Losses by source, waits for data and each spike's samples, as rows to log to a dashboard.
+
+        A row has `step`, `time`, `name`, and a `value` or a `text`. A value is for `every` steps. The steps have the
+        framework's own numbers, or else the ledger's plus `step_offset`.
+        """
+        return dashboard(self._history, name, every, step_offset).table
 
     def diff(
         self, other: "Run | PathLike", *, step: Filter = None, samples_only: bool = False, values: bool = False

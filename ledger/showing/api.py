@@ -7,14 +7,15 @@ from ledger.errors import LedgerError, check_int
 from ledger.format.paths import PathLike, expanded
 from ledger.reading.queries.cards import Card, Fill, sample_cards, step_cards
 from ledger.reading.queries.wanted import Samples, as_list
-from ledger.reading.report import require_extra
 from ledger.reading.scan.history import History, open_history
+from ledger.reading.text.extras import require_extra
 from ledger.reading.text.output_files import output_file
+from ledger.reading.text.wording import job_name
 from ledger.samples.key_of import KeyOfArgument
 from ledger.showing.named import decoder_of
 
 LIMIT = 200
-_ROOM_IN_SHOW, _ROOM_IN_REPORT = (20_000, 6), (2_000, 2)
+_ROOM_IN_SHOW, _ROOM_IN_REPORT, _ROOM_IN_TEXT = (20_000, 6), (2_000, 2), (2_000, 0)
 """The characters and the pictures of one sample."""
 
 
@@ -96,16 +97,17 @@ def show_of(
     else:
         raise LedgerError("Say what to show: a step, or samples such as those of `worst`.")
     _filler(history, data, tokenizer, key_of, _ROOM_IN_SHOW)(cards)
-    title = f"Samples of {history.path.name}" + f" at step {step}" * (step is not None)
+    title = f"Samples of {job_name(history.path)}" + f" at step {step}" * (step is not None)
     return Shown(title, cards, count, history.goes_by_keys)
 
 
-def report_filler(history: History, data: Any, tokenizer: Any, key_of: KeyOfArgument) -> Fill:
-    return _filler(history, data, tokenizer, key_of, _ROOM_IN_REPORT)
+def brief_filler(history: History, data: Any, tokenizer: Any, key_of: KeyOfArgument, with_pictures: bool) -> Fill:
+    """For a report or a dashboard, which have many samples."""
+    return _filler(history, data, tokenizer, key_of, _ROOM_IN_REPORT if with_pictures else _ROOM_IN_TEXT)
 
 
 def _filler(history: History, data: Any, tokenizer: Any, key_of: KeyOfArgument, room: tuple[int, int]) -> Fill:
-    require_extra("Showing samples", "jinja2", "PIL")
+    require_extra("report", "Showing samples", "jinja2", "PIL")
     from ledger.showing.drawing import Drawing
     from ledger.showing.filling import fill
 

@@ -89,9 +89,15 @@ def decoder_of(tokenizer: Any) -> Decode | None:
     return decode
 
 
+def _decode_bytes(ids: list[int]) -> str:
+    """An id that is no byte, such as one that ends a document, is shown as `<|256|>`."""
+    pieces = (bytes([token]) if token < 256 else b"<|%d|>" % token for token in ids)
+    return b"".join(pieces).decode(errors="backslashreplace")
+
+
 def _named_tokenizer(name: str) -> Any:
     if name == "bytes":
-        return lambda ids: bytes(ids).decode(errors="backslashreplace")
+        return _decode_bytes
     if ":" in name and not os.path.exists(name):
         return named_object("--tokenizer", name)
     try:

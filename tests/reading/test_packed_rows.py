@@ -11,6 +11,7 @@ import ledger
 from ledger import LedgerWarning
 from ledger.loader.framework import record_options
 from ledger.loader.making import record_with
+from tests.helpers.pages import Page
 
 SIZES = [1, 3, 2, 4, 1, 1, 2, 3] * 5
 EDGES = [100, *(100 + edge for edge in itertools.accumulate(SIZES))]
@@ -98,7 +99,7 @@ def test_a_number_names_a_row_and_never_a_pack(run, tmp_path, command):
     assert "ind" not in command("step", run, 13, "--samples").out
     ledger.show(DataLoader(PACKS, 2, collate_fn=list), run, samples=[BAD]).save(tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
-    assert ", ".join(map(str, PACKS[27]["rows"])) in " ".join(page.split()).replace(" ,", ",")
+    assert all(f"{row} (loss {loss_of(row):.4g})" in Page(page).text for row in PACKS[27]["rows"])
     assert "index 27" not in page
     assert opened.excluded().tolist() == []
 

@@ -102,3 +102,23 @@ def test_cards_put_each_value_that_is_not_finite_first_as_the_rankings_do(run):
     cards, _ = step_cards(open_history(run), 0, None, 4)
     assert [card.index for card in cards] == [1, 3, 2, 0]
     assert ledger.open(run).worst(top=2)["index"].to_pylist() == [1, 3]
+
+
+def test_the_curve_marks_the_resume_of_its_own_history(story, tmp_path):
+    assert {"resumes", "checkpoints"} <= set(Page(report(story.path, tmp_path).read_text()).ids)
+    assert not {"resumes", "checkpoints"} & set(Page(report(story.path, tmp_path, attempt=0).read_text()).ids)
+
+
+TEXTS = [{"text": f"text number {at};" + " and so on" * 5 * (at % 2), "label": 1} for at in range(40)]
+
+
+def test_a_text_stands_once_and_its_other_cards_lead_to_it(run, tmp_path, command):
+    with ledger.record(DataLoader(TEXTS, 4), run) as loader:
+        for _ in range(4):
+            for _ in loader:
+                loader.log(loss=[50.0 if index == 37 else 1.0 for index in loader.current.indices])
+    command("report", run, tmp_path / "report.html", "--data", f"{__name__}:TEXTS")
+    page = Page((tmp_path / "report.html").read_text())
+    assert [page.text.count(f"text number {at};") for at in range(36, 40)] == [1] * 4
+    assert page.links.count("#sample-0") == 4
+    assert {link[1:] for link in page.links} <= set(page.ids)

@@ -5,8 +5,10 @@ import re
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 import ledger
+from tests.helpers.pages import Page
 from tests.language import test_documents as windows
 from tests.language.test_iterables import SOURCES, fresh, get_batch
 
@@ -55,3 +57,26 @@ def test_the_report_reads_get_batch(run, tmp_path, command):
     data = "--data", "tests.language.test_iterables:get_batch", "--tokenizer", f"{__name__}:as_text"
     assert not command("report", run, tmp_path / "report.html", *data).err
     assert f"&lt;&lt;{bad}&gt;&gt;" in (tmp_path / "report.html").read_text()
+
+
+def test_bytes_shows_other_ids_as_markers(run):
+    data = [torch.tensor([*"né".encode(), 256, *b"ok", 50256])]
+    with ledger.record(DataLoader(data), run) as loader:
+        list(loader)
+    assert "né<|256|>ok<|50256|>" in Page(ledger.show(data, run, 0, tokenizer="bytes")._repr_html_()).text
+
+
+PACKS = [{"__key__": ["a", "b"]}, {"__key__": ["c", "d", "e"]}]
+
+
+def test_each_key_of_a_pack_has_its_own_value(run, command):
+    with ledger.record(DataLoader(PACKS, 2, collate_fn=list), run, key_of="__key__") as loader:
+        for _ in loader:
+            loader.log(loss=[1.0, 8.0, 4.0, 6.0, 5.0], tokens=[10, 20])
+    page = Page(ledger.show(PACKS, run, 0)._repr_html_()).text
+    assert re.search(
+        r"d \(loss 6\) , e \(loss 5\) , c \(loss 4\) tokens 20.*b \(loss 8\) , a \(loss 1\) tokens 10", page
+    )
+    lines = command("step", run, 0, "--samples").lines
+    assert lines[-5:] == ["0 0 0 a 1 10", "0 0 0 b 8 10", "0 0 1 c 4 20", "0 0 1 d 6 20", "0 0 1 e 5 20"]
+    assert command("step", run, 0, "--json").json["batches"][0]["key_metrics"] == {"loss": [[1, 8], [4, 6, 5]]}

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby, islice
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import pyarrow.compute as pc
 
 from ledger.errors import LedgerError
 from ledger.format.tables import BATCHES, SKIPS
+from ledger.reading.numbers.flat import starts_group
 from ledger.reading.queries.finding import never_received, trace
 from ledger.reading.queries.joins import BATCH_ID, batch_ids, rows_at
 from ledger.reading.queries.metrics import badness
@@ -23,6 +25,7 @@ from ledger.reading.scan.history import History
 
 _MOST_PACKS = 16
 """A long document is in many packs, and a page shows only so many of them."""
+_SPIKE_CARDS, _CARDS_OF_A_SPIKE = 100, 8
 
 
 class Delivery(NamedTuple):
@@ -45,6 +48,8 @@ class Part(NamedTuple):
     picture: str = ""
     """A `data:` URL."""
     note: str = ""
+    shown_in: str = ""
+    """The `anchor` of another card, if that has the content."""
 
 
 @dataclass
@@ -57,6 +62,17 @@ class Card:
     values: dict[str, float] = field(default_factory=dict)
     parts: list[Part] = field(default_factory=list)
     note: str = ""
+    key_values: dict[str, list[float]] = field(default_factory=dict)
+    """Under each name that the keys of a pack differ in, a value for each key. `values` lacks those names."""
+    anchor: str = ""
+
+    @property
+    def keys_with_values(self) -> list[tuple[str, dict[str, float]]]:
+        """Each key with the values that are its own, the worst first."""
+        name, order = main_name(self.key_values), list(range(len(self.keys)))
+        if name is not None:
+            order = np.argsort(-badness(np.array(self.key_values[name])), kind="stable").tolist()
+        return [(self.keys[at], {name: values[at] for name, values in self.key_values.items()}) for at in order]
 
 
 Fill = Callable[[Sequence[Card]], None]
@@ -68,11 +84,18 @@ def main_name(names: Iterable[str]) -> str | None:
     return min(sorted(names), key=lambda name: (name != "loss", "loss" not in name), default=None)
 
 
+def cards_of_a_spike(spikes: int) -> int:
+    """How many samples of each of so many spikes are loaded again."""
+    return min(_CARDS_OF_A_SPIKE, _SPIKE_CARDS // max(1, spikes))
+
+
 def cards_of(history: History, batches: pa.Table, limit: int, name: str | None = None) -> list[Card]:
     """Cards for the `limit` samples of these batches that have the worst values of `name`, worst first."""
     rows, names = _with_values(history, batches)
     if (column := heading(name) if name else main_name(names)) in names:
-        scores = np.where(rows[column].is_null().to_numpy(), -np.inf, badness(rows[column].to_numpy()))
+        sample = np.cumsum(starts_group(rows, (*BATCH_ID, "place"))) - 1
+        means = np.bincount(sample, rows[column].to_numpy()) / np.bincount(sample)  # of a pack's keys
+        scores = np.where(rows[column].is_null().to_numpy(), -np.inf, badness(means)[sample])
         rows = rows.take(np.argsort(-scores, kind="stable"))
     return list(_cards(history, rows, names, limit).values())
 
@@ -80,22 +103,26 @@ def cards_of(history: History, batches: pa.Table, limit: int, name: str | None =
 def _with_values(history: History, batches: pa.Table) -> tuple[pa.Table, list[str]]:
     """The batches' sample rows with a column for each logged name, and the names of those columns."""
     samples = traced_sample_rows(history, batches)
-    rows = with_values(history, samples, by_key=False)
+    rows = with_values(history, samples)
     return rows, rows.column_names[samples.num_columns :]
 
 
 def _cards(history: History, rows: pa.Table, names: list[str], limit: int) -> dict[Delivery, Card]:
     """A card for each of the first `limit` samples. A pack has a row for each key, and those make one card."""
-    cards: dict[Delivery, Card] = {}
-    for row in (row for part in rows.to_batches(1024) for row in part.to_pylist()):
-        if (delivery := _delivery(row)) not in cards:
-            if len(cards) == limit:
-                break
-            values = {name: row[name] for name in names if row[name] is not None}
-            cards[delivery] = Card(row[loaded_index(history)], [], delivery, values, note="Padding." * row["padding"])
-        if row.get("key") is not None:
-            cards[delivery].keys.append(row["key"])
-    return cards
+    by_sample = groupby((row for part in rows.to_batches(1024) for row in part.to_pylist()), _delivery)
+    return {delivery: _card(history, list(own), names) for delivery, own in islice(by_sample, limit)}
+
+
+def _card(history: History, rows: list[dict[str, Any]], names: list[str]) -> Card:
+    first, named = rows[0], [row for row in rows if row.get("key") is not None]
+    keys, note = [row["key"] for row in named], "Padding." * first["padding"]
+    card = Card(first[loaded_index(history)], keys, _delivery(first), note=note)
+    for name in (name for name in names if first[name] is not None):
+        if len(np.unique([row[name] for row in rows])) == 1:
+            card.values[name] = first[name]
+        else:
+            card.key_values[name] = [row[name] for row in named]
+    return card
 
 
 def _delivery(row: dict[str, Any]) -> Delivery:

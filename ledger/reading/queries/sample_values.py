@@ -43,15 +43,10 @@ def heading(name: str, taken: Container[str] = _OURS) -> str:
     return f"{name} (logged)" if name.replace(" (logged)", "") in taken else name
 
 
-def with_values(history: History, samples: pa.Table, by_key: bool = True) -> pa.Table:
-    """Add a column for each name logged at these samples' steps. They must be few, and have the columns of `ORIGIN`.
-
-    Without `by_key`, a key has its pack's value even if it has one of its own.
-    """
+def with_values(history: History, samples: pa.Table) -> pa.Table:
+    """Add a column for each name logged at these samples' steps. They must be few, and have the columns of `ORIGIN`."""
     steps = np.unique(samples["step"].to_numpy())
     logged = rows_at(history, METRICS, steps, _LOGGED, "superseded" in samples.column_names)
-    if not by_key:
-        logged = logged.drop_columns(KEY_VALUES.name).append_column(KEY_VALUES, pa.nulls(len(logged), KEY_VALUES.type))
     return _joined(history, samples, logged, sorted(pc.unique(logged["name"]).to_pylist()))
 
 

@@ -56,6 +56,11 @@ def spikes(history: History, name: str, threshold: float = THRESHOLD) -> pa.Tabl
     return find_spikes(history, name, threshold).drop_columns(["attempt", "serial", "values"])
 
 
+def highest(found: pa.Table, most: int) -> pa.Table:
+    """Those with the highest scores, in the order of their steps."""
+    return found.sort_by([("score", "descending")])[:most].sort_by("step")
+
+
 def _worst_of_each_step(rows: pa.Table) -> pa.Table:
     step = rows["step"].to_numpy()
     # Of several that are not finite, the first to be received may have caused the others.

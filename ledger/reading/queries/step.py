@@ -1,15 +1,24 @@
 """Collecting all that a run recorded about one step, for `ledger step`."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
 
 from ledger.errors import LedgerError, check_int
 from ledger.format.tables import BATCHES, METRICS, SKIPS
-from ledger.reading.queries.samples import PLACE, SKIP_COLUMNS, with_keys
+from ledger.reading.queries.sample_values import heading
+from ledger.reading.queries.samples import PLACE, SKIP_COLUMNS, loaded_index, with_keys
 from ledger.reading.scan.details import details_of
 from ledger.reading.scan.gaps import warn_of_gaps
 from ledger.reading.scan.history import History
-from ledger.reading.scan.row_keys import key_columns, sample_keys
+from ledger.reading.scan.key_values import KEY_VALUES
+from ledger.reading.scan.row_keys import key_columns, keys_of_rows, sample_keys
+
+_LOGGED = "rank", "serial", "name", "value", "values", KEY_VALUES.name
 
 
 @dataclass(frozen=True)
@@ -29,6 +38,8 @@ class StepBatch:
     seed: int
     metrics: dict[str, float]
     sample_metrics: dict[str, list[float]]
+    key_metrics: dict[str, list[list[float]]]
+    """Under each name that was logged for each key: a list for each pack, in the order of its `keys`."""
     dropped: list[int]
     """The samples that `collate_fn` left out."""
     trained: bool
@@ -56,7 +67,7 @@ def describe_step(history: History, step: int, rank: int | None = None) -> Step:
     if rank is None:
         warn_of_gaps(history, range(step, step + 1), also_recent=True)
     logged = defaultdict(list)
-    for metric in history.read(METRICS, step=step, rank=rank).to_pylist():
+    for metric in history.read(METRICS, step=step, rank=rank, columns=_LOGGED).to_pylist():
         logged[metric["rank"], metric["serial"]].append(metric)
     numbers = {*rows["attempt"].to_pylist(), *skips["attempt"].to_pylist()}
     # Of the processes that share a shard, the first is the one that records.
@@ -72,11 +83,38 @@ def describe_step(history: History, step: int, rank: int | None = None) -> Step:
                 keys=keys[at] if keys else None,
                 metrics={metric["name"]: metric["value"] for metric in metrics},
                 sample_metrics={metric["name"]: metric["values"] for metric in metrics if metric["values"]},
+                key_metrics=_by_key(history, rows[at : at + 1], metrics),
                 dropped=[more.asked[gone] for gone in more.dropped],
                 trained=not (more.untrained or history.is_only_read),
             )
         )
     return Step(step, batches, skips.to_pylist(), history.snapshot.attempt(max(numbers)).excluded)
+
+
+def _by_key(history: History, batch: pa.Table, metrics: list[dict[str, Any]]) -> dict[str, list[list[float]]]:
+    if not (flat := {metric["name"]: metric[KEY_VALUES.name] for metric in metrics if metric[KEY_VALUES.name]}):
+        return {}
+    keys = keys_of_rows(history, batch)
+    is_named = np.asarray(keys.keys.is_valid())
+    packs = [places[is_named[places]] for places in np.split(np.arange(len(is_named)), keys.firsts()[1:])]
+    return {name: [[values[at] for at in pack] for pack in packs] for name, values in flat.items()}
+
+
+def sample_lines(history: History, found: Step) -> Iterator[dict[str, object]]:
+    """A row for each sample, with what was logged for it. A pack whose keys have values has a row for each key."""
+    names = sorted({name for batch in found.batches for name in batch.sample_metrics})
+    for batch in found.batches:
+        for at, index in enumerate(batch.indices):
+            key = batch.keys[at] if batch.keys else None
+            row = {"rank": batch.rank, "batch": batch.batch, loaded_index(history): index, "key": key}
+            row["padding"] = at >= len(batch.indices) - batch.padding or None
+            values = dict.fromkeys(names) | {name: each[at] for name, each in batch.sample_metrics.items()}
+            whole: dict[str, object] = {**row, **{heading(name): value for name, value in values.items()}}
+            if not (batch.key_metrics and key):
+                yield whole
+                continue
+            for place, one in enumerate([key] if isinstance(key, str) else key):
+                yield whole | {"key": one} | {heading(name): own[at][place] for name, own in batch.key_metrics.items()}
 
 
 def _not_recorded(history: History, step: int, rank: int | None) -> LedgerError:

@@ -17,10 +17,13 @@ from ledger.reading.queries.attempts import AttemptFacts
 from ledger.reading.report.curve import LARGEST, Curve
 
 _BLUE, _RED, _GREY, _AMBER, _PURPLE = "#2563a8", "#c62828", "#b4bac2", "#e09a1b", "#7d5ba6"
+_GREEN = "#2e8b57"
 _MOST_BARS = 200
 
 
-def loss_chart(curve: Curve, spikes: Sequence[dict[str, Any]], steps: range) -> str:
+def loss_chart(
+    curve: Curve, spikes: Sequence[dict[str, Any]], steps: range, resumes: Sequence[int] = (), saves: Sequence[int] = ()
+) -> str:
     axes = _axes(3.0, "step")
     axes.fill_between(curve.step, curve.low, curve.high, color=_BLUE, alpha=0.2, lw=0, label="range of the batches")
     axes.plot(curve.step, curve.mean, color=_BLUE, lw=1.2, marker="." if len(curve.step) < 30 else "", label="mean")
@@ -36,9 +39,25 @@ def loss_chart(curve: Curve, spikes: Sequence[dict[str, Any]], steps: range) -> 
         mark = axes.scatter([spike["step"]], [place], s=49, color=_RED, zorder=2, **style)
         # With a single URL, matplotlib 3.8 takes a faster way to draw, which leaves the link out.
         mark.set_urls([f"#step-{spike['step']}"] * 2)
+    _mark_restarts(axes, _between_steps(resumes, steps), _between_steps(saves, steps))
     margin = max(1, len(steps)) / 100
     axes.set_xlim(steps.start - margin, max(steps.start, steps.stop - 1) + margin)
     return _svg(axes)
+
+
+def _between_steps(following: Sequence[int], steps: range) -> Floats:
+    """The places just before those steps, but for any that would lie on top of another."""
+    places = (np.array(following, np.float64) - 0.5).clip(steps.start, max(steps.start, steps.stop - 1))
+    return np.asarray(places[np.unique(places * _MOST_BARS // max(1, len(steps)), return_index=True)[1]])
+
+
+def _mark_restarts(axes: Axes, resumes: Floats, saves: Floats) -> None:
+    along = axes.get_xaxis_transform()
+    if len(saves):
+        style: dict[str, Any] = {"marker": 6, "ls": "", "color": _GREEN, "transform": along, "clip_on": False}
+        axes.plot(saves, np.full(len(saves), 0.045), label="checkpoint", gid="checkpoints", **style)
+    if len(resumes):
+        axes.vlines(resumes, 0, 1, _PURPLE, "dashed", lw=1, transform=along, label="resume", gid="resumes", zorder=1)
 
 
 def attempts_chart(attempts: Sequence[AttemptFacts]) -> str:
@@ -122,7 +141,7 @@ def _axes(height: float, across: str) -> Axes:
 def _svg(axes: Axes) -> str:
     handles, labels = axes.get_legend_handles_labels()
     if each := dict(zip(labels, handles, strict=True)):
-        axes.legend(each.values(), each, loc="lower right", bbox_to_anchor=(1, 1), ncols=4, frameon=False)
+        axes.legend(each.values(), each, loc="lower right", bbox_to_anchor=(1, 1), ncols=6, frameon=False)
     figure, text = axes.figure, io.StringIO()
     assert isinstance(figure, Figure)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "ledger"}):

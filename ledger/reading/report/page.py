@@ -9,25 +9,27 @@ import pyarrow as pa
 from ledger.errors import CannotRank
 from ledger.reading.auditing.audit import audit
 from ledger.reading.queries.attempts import changes_of_weights
-from ledger.reading.queries.cards import Card, Fill, cards_of, main_name, sample_cards
+from ledger.reading.queries.cards import Card, Fill, cards_of, cards_of_a_spike, main_name, sample_cards
 from ledger.reading.queries.joins import batches_behind
 from ledger.reading.queries.metrics import badness
-from ledger.reading.queries.spikes import find_spikes
+from ledger.reading.queries.spikes import find_spikes, highest
 from ledger.reading.queries.summary import alike_epochs, summarise
 from ledger.reading.queries.wanted import as_list
 from ledger.reading.queries.worst import most_per_step, rank
 from ledger.reading.report import charts, templates
 from ledger.reading.report.curve import curve
+from ledger.reading.report.repeats import link_repeats
 from ledger.reading.report.sources import sources_section
 from ledger.reading.scan.history import History, Selection
+from ledger.reading.scan.known_checkpoints import resumed_steps, saved_steps
 from ledger.reading.scan.row_keys import sample_keys
+from ledger.reading.text.wording import job_name
 
 # These keep the page small, whatever the size of the run.
 _ROWS = 100
 _SAMPLES = 32
 _KEYS = 16
 _WORST, _PACKS = 20, 4
-_SPIKE_CARDS, _CARDS_OF_A_SPIKE = 100, 8
 _MOST_RANKED = 1 << 21
 """Ranking takes memory for each sample, so in a large dataset the report ranks only the latest so many."""
 
@@ -45,15 +47,19 @@ class _Worst:
 def render(history: History, name: str | None, fill: Fill | None) -> str:
     summary = summarise(history)
     name = main_name(summary.metrics) if name is None else name
-    parts: dict[str, Any] = {"summary": summary, "title": history.path.name, "name": name, "most": _ROWS}
+    parts: dict[str, Any] = {"summary": summary, "title": job_name(history.path), "name": name, "most": _ROWS}
     parts |= {"most_keys": _KEYS, "by_keys": history.goes_by_keys, "findings": audit(history).to_pylist()}
     if name is not None:
         found = find_spikes(history, name)
-        highest = found.sort_by([("score", "descending")])[:_ROWS].sort_by("step")
-        spikes, ranked = _with_samples(history, highest, name, bool(fill)), _worst(history, name, bool(fill))
+        spikes = _with_samples(history, highest(found, _ROWS), name, bool(fill))
+        ranked = _worst(history, name, bool(fill))
         if fill is not None:
-            fill([*ranked.cards, *(card for spike in spikes for card in spike["cards"])])
-        chart = charts.loss_chart(curve(history, name), spikes, history.steps)
+            # The worst samples come first, since a spike's are hidden until its row is opened.
+            fill(cards := [*ranked.cards, *(card for spike in spikes for card in spike["cards"])])
+            link_repeats(cards)
+        chart = charts.loss_chart(
+            curve(history, name), spikes, history.steps, resumed_steps(history), saved_steps(history)
+        )
         parts |= {"spikes": spikes, "spike_count": len(found), "loss_chart": chart, "worst": ranked}
     parts["attempts_chart"] = summary.attempts and charts.attempts_chart(summary.attempts)
     parts["epochs"] = alike_epochs(summary.epochs)
@@ -86,7 +92,7 @@ def _with_samples(history: History, spikes: pa.Table, name: str, with_cards: boo
     """Each spike with the samples of its batch, the worst first where that is known."""
     rows: list[dict[str, Any]] = spikes.to_pylist()
     batches = batches_behind(history, spikes)
-    all_keys, most = sample_keys(history, batches), min(_CARDS_OF_A_SPIKE, _SPIKE_CARDS // max(1, len(rows)))
+    all_keys, most = sample_keys(history, batches), cards_of_a_spike(len(rows))
     for number, row in enumerate(rows):
         row["cards"] = cards_of(history, batches[number : number + 1], most, name) if with_cards else []
         indices, values = batches["indices"][number].values.to_numpy(), row["values"]

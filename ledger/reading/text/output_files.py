@@ -31,14 +31,19 @@ _OWN = {
 }
 
 
+def refuse_runs_own(path: Path) -> None:
+    target = Path(os.path.realpath(expanded(path, "the output")))
+    for place in target, *target.parents:
+        if place.name in _OWN and os.path.exists(place.parent / MARKER):
+            raise LedgerError(f"{path} is among the files of the run {place.parent}. Write somewhere else.")
+
+
 @contextmanager
 def output_file(path: Path) -> Iterator[BinaryIO]:
     """Open a file that appears whole or not at all. Its folder must exist, and it may not be among a run's own."""
     target = Path(os.path.realpath(expanded(path, "the output")))
     try:
-        for place in target, *target.parents:
-            if place.name in _OWN and (place.parent / MARKER).exists():
-                raise LedgerError(f"{path} is among the files of the run {place.parent}. Write somewhere else.")
+        refuse_runs_own(path)
         if target.exists() and not target.is_file():
             raise LedgerError(f"{path} exists and is not a plain file. Give the name of a file.")
         # Not the default name: a job that starts in the same folder would remove the draft as a dead job's.

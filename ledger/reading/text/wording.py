@@ -2,6 +2,9 @@
 
 import re
 import unicodedata
+from pathlib import PurePath
+
+from ledger.format.directory import TRAINERS_FOLDER, Location
 
 _LAYOUT = "\n\t\u200c\u200d"
 
@@ -17,6 +20,11 @@ def visible(text: str) -> str:
 def visible_lines(text: str) -> str:
     """The same for running text, which keeps its line ends, its tabs and the joiners that some scripts need."""
     return "".join(part if part in _LAYOUT else visible(part) for part in re.split(f"([{_LAYOUT}])", text))
+
+
+def job_name(run: Location) -> str:
+    """The name of the run's folder, or of the folder around it if that is only a job's `ledger`."""
+    return (run.name == TRAINERS_FOLDER and PurePath(str(run)).parent.name) or run.name
 
 
 def span(first: int | None, last: int | None) -> str:
