@@ -98,7 +98,7 @@ def step(
     history = open_history(run, attempt, loader, checkpoint)
     found = describe_step(history, number := arguments.step(given, history), rank)
     views.say_which_history(history, range(number, number + 1))
-    show_json(found) if as_json else views.step(found, history, False, limit)
+    show_json(found) if as_json else views.step(found, history, limit)
     if each_sample and not as_json:
         views.rows(list(sample_lines(history, found)), limit, "Samples")
 

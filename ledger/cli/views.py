@@ -19,10 +19,9 @@ from ledger.reading.queries.diff import Difference, side_names
 from ledger.reading.queries.diff_values import Parting, as_difference
 from ledger.reading.queries.other_histories import other_histories, which_history
 from ledger.reading.queries.sample_values import heading
-from ledger.reading.queries.samples import loaded_index
 from ledger.reading.queries.seen import Totals
 from ledger.reading.queries.sources import readable
-from ledger.reading.queries.step import Step, StepBatch
+from ledger.reading.queries.step import Step
 from ledger.reading.queries.summary import Summary, alike_epochs
 from ledger.reading.scan.history import History
 from ledger.reading.text.wording import shown, span
@@ -59,6 +58,7 @@ def summary(found: Summary, limit: int) -> None:
         f"Steps:    {shown(found.steps)}, in the history of attempt {found.attempt}",
         f"Dataset:  {dataset}{', with keys' * found.has_keys}",
         f"Logged:   {', '.join(found.metrics) or 'nothing'}",
+        *[f"The loss has no value for each sample: {found.no_sample_losses}."] * bool(found.no_sample_losses),
     )
     loaders = [
         {
@@ -155,7 +155,7 @@ def key_lines(keys: pa.ChunkedArray) -> Iterator[str]:
         yield "".join(f"{cell_of(key, ascii_only=ascii_only)}\n" for key in some.to_pylist())
 
 
-def step(found: Step, history: History, each_sample: bool, limit: int) -> None:
+def step(found: Step, history: History, limit: int) -> None:
     samples = ["indices"] * (not history.goes_by_keys) + ["keys"] * history.records_keys
     attempts = (history.snapshot.attempt(batch.attempt) for batch in found.batches)
     by_keys = history.counts_keys or any(map(history.excludes_keys, attempts))
@@ -174,8 +174,6 @@ def step(found: Step, history: History, each_sample: bool, limit: int) -> None:
         for batch in found.batches
     ]
     rows(batches, limit)
-    if each_sample:
-        rows([row for batch in found.batches for row in _samples(history, batch, names)], limit, "Samples")
     for failed, title in (False, "Skipped before this step"), (True, "Failed to load"):
         columns = "rank", "epoch", "batch", *samples
         rows(
@@ -188,21 +186,6 @@ def step(found: Step, history: History, each_sample: bool, limit: int) -> None:
 def _value(history: History, name: str, value: float | None) -> float | str | None:
     is_moment = history.is_watched and name == "time" and value is not None
     return f"{datetime.fromtimestamp(value, UTC):%Y-%m-%d %H:%M:%S}" if is_moment and value else value
-
-
-def _samples(history: History, batch: StepBatch, names: list[str]) -> list[dict[str, object]]:
-    each = batch.sample_metrics
-    return [
-        {
-            "rank": batch.rank,
-            "batch": batch.batch,
-            loaded_index(history): index,
-            "key": batch.keys[at] if batch.keys else None,
-            "padding": at >= len(batch.indices) - batch.padding or None,
-            **{heading(name): each[name][at] if name in each else None for name in names},
-        }
-        for at, index in enumerate(batch.indices)
-    ]
 
 
 def seen(totals: Totals, history: History) -> None:

@@ -35,6 +35,8 @@ HAS_EXTRAS = 128
 PER_SAMPLE = KEPT = 1
 WITHDRAWN = 2
 """Says that a metric no longer has the value that an earlier frame gave it."""
+HAS_TOTAL = 4
+"""With `PER_SAMPLE`: the first number is the batch's own value, in place of the samples' mean."""
 # The flags of a note on the pace.
 CLOSES, HAS_WAIT = 1, 2
 

@@ -68,6 +68,8 @@ class JournalFacts:
     sampling: Sampling = field(default_factory=Sampling)
     replica: Replica | None = None
     root: Root | None = None
+    logged_at: Count | None = None
+    """The number under which the job's framework logs the first step, if that is known."""
 
 
 class Address(NamedTuple):

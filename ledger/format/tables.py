@@ -167,9 +167,12 @@ def _metric_values(payloads: Sequence[bytes], flags: Ints, starts: Ints, counts:
     split = zip(payloads, starts.tolist(), strict=True)
     values = np.frombuffer(b"".join([payload[start:] for payload, start in split]), "<f8")
     each = flags & frames.PER_SAMPLE != 0
+    firsts, has_total = np.cumsum(counts) - counts, each & (flags & frames.HAS_TOTAL != 0)
     with np.errstate(all="ignore"):
-        means = np.add.reduceat(values, np.cumsum(counts) - counts) / counts
+        means = np.where(has_total, values[firsts], np.add.reduceat(values, firsts) / counts)
+    is_listed = np.repeat(each, counts)
+    is_listed[firsts[has_total]] = False
     return {
         "value": pa.array(means, mask=flags & frames.WITHDRAWN != 0),
-        "values": _lists(values[np.repeat(each, counts)], counts * each, each),
+        "values": _lists(values[is_listed], counts * each - has_total, each),
     }

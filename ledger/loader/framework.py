@@ -1,7 +1,8 @@
 """All that an integration may do with a loader, beyond the loader's public members."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -9,13 +10,14 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from ledger.errors import LedgerError
-from ledger.format.attempts import KeyOf
+from ledger.format.attempts import KeyOf, LoggedSteps
 from ledger.format.directory import RunDirectory
 from ledger.format.paths import PathLike
 from ledger.loader.api import record
 from ledger.loader.framework_view import FrameworkView
 from ledger.loader.loader import LedgerLoader
 from ledger.loader.making import record_with
+from ledger.losses.graph import Elements
 from ledger.order.batches import BatchInfo, Shard
 from ledger.order.cursor import Cursor, Phase
 from ledger.order.dealing import Dealing, Shuffling
@@ -95,6 +97,10 @@ def recorded_key_of(path: PathLike) -> KeyOf | None:
     return History(Snapshot(RunDirectory.open(path)), None).ancestors[-1].attempt.key_of
 
 
+def is_watched_run(path: PathLike) -> bool:
+    return History(Snapshot(RunDirectory.open(path)), None).is_watched
+
+
 class FrameworkDriver(FrameworkView):
     """Drives a loader for a framework, which reads ahead and has counters of its own.
 
@@ -111,6 +117,8 @@ class FrameworkDriver(FrameworkView):
         driver.end_epoch()
     """
 
+    _numbered_attempt: int | None = None
+
     def attach(self, any_thread: bool = False) -> None:
         """Take the loader over, so that its batches count only at `commit`.
 
@@ -126,6 +134,21 @@ class FrameworkDriver(FrameworkView):
                 )
         self._tracking.change_mode(Mode.FRAMEWORK)
         self._fetcher.allows_any_thread = any_thread
+        self._session.losses.start()
+
+    def describe_packs(self, lengths: Sequence[Sequence[int]] | None) -> None:
+        """The tokens of each row in each pack of the batch that the model has."""
+        self._session.losses.lengths = lengths
+
+    def give_losses(self, losses: Any, targets: Any, counted: Any) -> None:
+        """Each token's, from a model whose graph will not show them. Call it before the backward pass."""
+        self._session.losses.backward(Elements(losses, targets, counted, are_classes=True))
+
+    @property
+    def why_no_losses(self) -> str | None:
+        """Why the latest batch whose losses have arrived has none for each sample, if it has none."""
+        taker = self._session.losses.taker
+        return None if taker is None or taker.why is None else taker.why.sentence
 
     def deal(self, dealing: Dealing) -> None:
         """Give each rank the batches that the framework would give it. Every rank calls this."""
@@ -213,6 +236,20 @@ class FrameworkDriver(FrameworkView):
                 "itself, and do not iterate over it elsewhere while an epoch is under way."
             )
         return pending[0]
+
+    def number_upcoming(self, logged_at: int, by_batch: bool = False) -> None:
+        """The framework's logs will have the upcoming batch at that step. With `by_batch`, they count batches.
+
+        The attempt keeps what holds for its first batch, so that an export has the framework's numbers.
+        """
+        recording, cursor = self._session.writer.recording, self._counter.cursor
+        if recording is None or recording.coordinator.process or recording.attempt == self._numbered_attempt:
+            return
+        self._numbered_attempt, facts = recording.attempt, recording.facts
+        counting = LoggedSteps(logged_at - (cursor.serial if by_batch else cursor.step), by_batch)
+        if counting != (facts.logged_steps or LoggedSteps()):
+            with suppress(LedgerError):  # a full disk must not stop the job
+                recording.write_branch(False, facts.parent, logged_steps=counting)
 
     def commit(self) -> None:
         """The model gets the upcoming batch."""

@@ -62,6 +62,17 @@ class RecentRows:
         if is_unsure:
             self._unsure_values += self._writer.ids_of(counted.batch, counted.row, logged.values())
 
+    def add_found(self, counted: Counted, found: "dict[str, Value]", loss: str) -> None:
+        """Values that the ledger has found for each sample. They join the batch's loss, and replace nothing."""
+        logged = counted.values or {}
+        if (total := logged.get(loss)) is not None and total.per_sample:
+            return
+        added = {name: value for name, value in found.items() if name not in logged}
+        if total is not None and loss in found:
+            added[loss] = found[loss]._replace(total=total)
+        self._writer.add_values(counted.batch, counted.row, added.values())
+        counted.values = logged | added
+
     def forget_before(self, turn: int) -> None:
         while self.batches and ((first := self.batches[0].turn) is None or first.number < turn):
             self.batches.popleft()

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ledger.errors import CannotLog
+from ledger.format import frames
 
 _NUMBER = struct.Struct("<d")
 _LONGEST_NAME = 1024
@@ -23,6 +24,12 @@ class Value(NamedTuple):
     event: Any = None
     convert: Callable[[np.ndarray], Any] | None = None
     """What is done to the numbers once they have arrived."""
+    total: Any = None
+    """With one for each sample: a `Value` for the whole batch, if that is not their mean."""
+
+    @property
+    def flags(self) -> int:
+        return frames.PER_SAMPLE * self.per_sample | frames.HAS_TOTAL * (self.total is not None)
 
     @property
     def size(self) -> int:
@@ -30,14 +37,14 @@ class Value(NamedTuple):
         return len(self.data) // _NUMBER.size if isinstance(self.data, bytes) else self.data.numel()
 
     def ready(self) -> bool:
-        return self.event is None or bool(self.event.query())
+        return (self.event is None or bool(self.event.query())) and (self.total is None or self.total.ready())
 
     def to_bytes(self) -> bytes:
         data = self.data if isinstance(self.data, bytes) else _float64(self.data)
-        if self.convert is None:
-            return data
-        with np.errstate(all="ignore"):
-            return np.asarray(self.convert(np.frombuffer(data, "<f8")), "<f8").tobytes()
+        if self.convert is not None:
+            with np.errstate(all="ignore"):
+                data = np.asarray(self.convert(np.frombuffer(data, "<f8")), "<f8").tobytes()
+        return data if self.total is None else self.total.to_bytes() + data
 
 
 class _Split(NamedTuple):
@@ -83,10 +90,18 @@ def capture(name: str, value: Any, samples: int, dropped: tuple[int, ...] = ()) 
     if value.device.type != _accelerator_type():
         # Torch has no events for such a device, as for XLA's, so this has to wait for it.
         return Value(text, per_sample, _float64(value.detach().cpu()))
-    copy = value.detach().to("cpu", non_blocking=True)
-    event = torch.Event(value.device)
-    event.record(torch.accelerator.current_stream(value.device))
+    (copy,), event = sent_to_cpu([value])
     return Value(text, per_sample, copy, event)
+
+
+def sent_to_cpu(tensors: list[Any]) -> tuple[list[Any], Any]:
+    """Copies that are whole once the event has happened. That is None for tensors on the CPU. None stays None."""
+    copies = [None if tensor is None else tensor.detach().to("cpu", non_blocking=True) for tensor in tensors]
+    if tensors[0].is_cpu:
+        return copies, None
+    event = torch.Event(tensors[0].device)
+    event.record(torch.accelerator.current_stream(tensors[0].device))
+    return copies, event
 
 
 def is_quick_to_capture(value: Any) -> bool:

@@ -152,7 +152,7 @@ class RowWriter:
         if self.recording is not None:
             fields = row.epoch, row.step, batch.number, row.rank, row.serial
             fitted = [rows.as_recorded(batch, value) for value in values if value.size]
-            self.waiting.extend([(fields, value, frames.PER_SAMPLE * value.per_sample) for value in fitted])
+            self.waiting.extend([(fields, value, value.flags) for value in fitted])
             self.write_values()
 
     @staticmethod

@@ -15,12 +15,14 @@ from ledger.passes.readahead import this_thread
 from ledger.passes.rules import PassRules
 from ledger.session.current import Current
 from ledger.session.guard import Guard
+from ledger.session.loss_listener import LossListener
 
 
 class Controls:
     """Each checks its arguments, and applies the rules for passes under the lock."""
 
-    def __init__(self, rules: PassRules, guard: Guard) -> None:
+    def __init__(self, rules: PassRules, guard: Guard, losses: LossListener) -> None:
+        self._losses = losses
         context = rules.context
         self._guard, self._counter = guard, rules.counter
         self._tracker, self._epoch_choice = rules.tracker, rules.epoch_choice
@@ -99,6 +101,8 @@ class Controls:
     def log(self, values: Mapping[str, Any]) -> None:
         self._guard.require_open()
         self._guard.apply(self._tracker.log, values, gradient_events.own_operations())
+        if self._losses.taker is not None and "loss" in values:
+            self._losses.write()
 
     def skip(self, steps: int) -> None:
         if not self._setup.is_replay:

@@ -11,13 +11,14 @@ from ledger.passes.pass_state import Flow, Pass
 from ledger.passes.rules import PassRules
 from ledger.passes.traces import trace_of
 from ledger.session.guard import Guard
+from ledger.session.loss_listener import LossListener
 
 
 class Feed:
     """A `LedgerLoader`'s iterator and a `LedgerSampler`'s both go through this."""
 
-    def __init__(self, rules: PassRules, guard: Guard) -> None:
-        context = rules.context
+    def __init__(self, rules: PassRules, guard: Guard, losses: LossListener) -> None:
+        context, self._losses = rules.context, losses
         self._guard, self._counter = guard, rules.counter
         self._side_passes, self._tracker = rules.side_passes, rules.tracker
         self._setup, self._schedule = context.setup, context.schedule
@@ -44,6 +45,8 @@ class Feed:
         """The oldest requested batch leaves the loader, so many seconds after it was asked for."""
         if not self._clock.is_threaded:  # where a thread reads ahead, the loop does not wait for that
             self._writer.pacer.add_wait(waited, not (pass_.counted or pass_.pending))
+        if (taker := self._losses.taker) is not None:
+            taker.note(pass_.queue.requested[0], payload)
         hidden = gradient_events.hidden
         if hidden.has_stepped:
             gradient_events.catch_up()

@@ -23,6 +23,7 @@ from ledger.session.abandoned import Abandoned
 from ledger.session.controls import Controls
 from ledger.session.feed import Feed
 from ledger.session.guard import Guard
+from ledger.session.loss_listener import LossListener
 from ledger.session.standby import Standby
 from ledger.session.states import States
 from ledger.session.tracking import Tracking
@@ -57,7 +58,9 @@ class Session:
             self.on_close.append(sampler_epochs.stop)
         self.rules = rules = make_rules(self.setup, self.plan, self.schedule, self.writer, chosen)
         self.guard = guard = Guard(rules, resumer)
-        self.controls, self.feed, self.tracking = Controls(rules, guard), Feed(rules, guard), Tracking(rules, guard)
+        self.losses = losses = LossListener(rules, guard)
+        self.controls, self.feed = Controls(rules, guard, losses), Feed(rules, guard, losses)
+        self.tracking = Tracking(rules, guard)
         self.states = States(rules, guard, resumer)
         self.standby = Standby(self.setup.path, rules.counter, self.writer)
         self._listener = WorkListener(rules, guard)
@@ -107,7 +110,7 @@ class Session:
         `failing` says that an error is on its way up already, so no other is raised. Without `patient`, that is not
         known, as at the interpreter's exit, and ranks that stand still are not waited for.
         """
-        for stop in *self.on_close, self.setup.close, self.standby.release:
+        for stop in self.losses.finish, *self.on_close, self.setup.close, self.standby.release:
             stop()
         if self.setup.path is not None:
             registry.release(self.setup.path, self)

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import traceback
 import uuid
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -50,6 +51,15 @@ def present_shard() -> Shard:
         if rank.isdecimal() and size.isdecimal() and int(rank) < int(size):
             return Shard(int(rank), int(size))
     return Shard(0, 1)
+
+
+def trainers_step() -> int | None:
+    """If a `Trainer` of Transformers is making an optimizer step: its `global_step` after that step."""
+    with if_possible():
+        for frame, _ in traceback.walk_stack(None):
+            if frame.f_globals.get("__name__") == "transformers.trainer":
+                return int(frame.f_locals["self"].state.global_step) + 1
+    return None
 
 
 def identify(command: str) -> Job:

@@ -9,6 +9,7 @@ import pyarrow as pa
 from ledger.format.watched import TRAINED, LoaderFacts, Root
 from ledger.watching import describing, loaders
 from ledger.watching.folder import Folder
+from ledger.watching.job import trainers_step
 from ledger.watching.loaders import Built
 from ledger.watching.process import this
 from ledger.watching.watched_loader import WatchedLoader
@@ -115,6 +116,7 @@ class Roster:
             needs_same_weights=watched.is_later_model,
             accumulate=accumulate,
             replica=watched.model.replica() if watched.model and has_peers else None,
+            logged_at=trainers_step() if is_trained else None,
         )
 
 

@@ -6,7 +6,7 @@ from array import array
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -17,6 +17,7 @@ from ledger.order.batches import BatchInfo, BatchRow, Shard
 from ledger.passes.clock import MOST_REVISED, Turn
 from ledger.recording.pace import Pacer
 from ledger.recording.rows import encode_batch
+from ledger.recording.values import Value
 
 if TYPE_CHECKING:
     from ledger.watching.passes import Pass
@@ -31,7 +32,7 @@ class Row(msgspec.Struct, eq=False):
     turn: Turn
     batch: BatchInfo
     pass_: "Pass"
-    values: dict[bytes, float | None]
+    values: dict[bytes, float | Value | None]
     """None stands for one that is on its way from a GPU."""
     written: BatchRow | None = None
     """None while it is not in the record."""
@@ -69,10 +70,13 @@ def _metric(name: bytes) -> Callable[[int, int, int, int, int, int, float], byte
     )
 
 
-def _values(row: BatchRow, number: int, values: Iterable[tuple[bytes, float | None]], flags: int = 0) -> bytes:
+def _values(row: BatchRow, number: int, values: Iterable[tuple[bytes, Any]], flags: int = 0) -> bytes:
     encoded = b""
     for name, value in values:
-        if value is not None:
+        if type(value) is Value:
+            fields = row.epoch, row.step, number, row.rank, row.serial
+            encoded += frames.encode(frames.METRIC, flags | value.flags, fields, value.to_bytes(), name)
+        elif value is not None:
             encoded += frames.enclose(_metric(name)(flags, row.epoch, row.step, number, row.rank, row.serial, value))
     return encoded
 
@@ -129,7 +133,7 @@ class Rows:
         encoded, row.written = frames.encode(frames.PEEK, 0, (written.epoch, written.step, written.rank, row.seq)), None
         return encoded + _values(written, row.batch.number, row.values.items() if with_values else (), frames.WITHDRAWN)
 
-    def add_value(self, row: Row, name: bytes, value: float) -> None:
+    def add_value(self, row: Row, name: bytes, value: float | Value) -> None:
         row.values[name] = value
         if row.written is not None:
             self._waiting += _values(row.written, row.batch.number, [(name, value)])

@@ -8,6 +8,7 @@ from typing import Any
 
 from ledger.format.loose import JournalFacts
 from ledger.format.watched import Checkpoint, Counts, Save, is_trained
+from ledger.losses.taker import LossTaker
 from ledger.recording.backlog import Backlog
 from ledger.samples.key_of import DEFAULT_FIELD
 from ledger.samples.keys import Keys
@@ -47,6 +48,7 @@ class WatchedLoader:
         self.idle_works = 0
         """The backward passes since its latest batch that were not for it."""
         self.model: Model | None = None
+        self.losses: LossTaker[Row] = LossTaker()
         self.first_losses: list[Any] | None = []
         """Those of its first step, until the second begins."""
         self._optimizers = weakref.WeakSet[Any]()

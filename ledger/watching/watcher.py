@@ -11,9 +11,11 @@ from typing import Any
 import torch
 
 from ledger.errors import LedgerError
+from ledger.losses.taker import LOSS
 from ledger.passes import gradient_events
 from ledger.passes.clock import MOST_REVISED
 from ledger.passes.readahead import this_thread
+from ledger.recording.rows import as_recorded
 from ledger.recording.values import Value, capture, is_quick_to_capture
 from ledger.recording.waiting import polls
 from ledger.watching import job, values
@@ -109,9 +111,10 @@ class Watcher:
             watched.idle_works = 0
             if self.gradients.unstepped is not None:
                 self.gradients.before_batch()
-            timeline.give(
-                pass_, pass_.batch_of(note), payload, known, not self.origins.has_trained and bool(this.loaded)
-            )
+            batch = pass_.batch_of(note)
+            if torch.is_grad_enabled():
+                watched.losses.note(batch, payload)
+            timeline.give(pass_, batch, payload, known, not self.origins.has_trained and bool(this.loaded))
             if pass_.script is not None:
                 pass_.script.check(note)
 
@@ -163,6 +166,8 @@ class Watcher:
                     self._place_first_losses(watched, row, loss)
                 if loss is not None:
                     self._add_value(rows, row, _LOSSES, loss)
+                    watched.losses.take(row, row.batch, losses)
+                    self._write_sample_losses(watched)
             self.gradients.backward(trained)
 
     def _note_idle(self, watched: WatchedLoader) -> None:
@@ -288,6 +293,15 @@ class Watcher:
                     self._arriving.append((rows, row, captured))
                     self._write_arrived()
 
+    def _write_sample_losses(self, watched: WatchedLoader) -> None:
+        """They join the batch's own loss, which has left a GPU before them."""
+        for row, found in watched.losses.results():
+            self._write_arrived()
+            for name, value in found.items():
+                if name == LOSS and type(total := row.values.get(value.name)) is float:
+                    value = value._replace(total=capture(name, total, 0))
+                watched.timeline.rows.add_value(row, value.name, as_recorded(row.batch, value))
+
     def _write_arrived(self) -> None:
         """Only the training thread asks the GPU. Another could do so while that captures a graph, which is an error."""
         while self._arriving and self._arriving[0][2].ready():
@@ -332,7 +346,9 @@ class Watcher:
         with suppress(RuntimeError):  # the GPU may be what has ended the job
             for _ in polls(_GPU_SECONDS):
                 self._write_arrived()
-                if not self._arriving:
+                for watched in (due := [watched for watched in self._awake if watched.losses.has_due]):
+                    self._write_sample_losses(watched)
+                if not (self._arriving or due):
                     break
         for watched in sorted(self._roster.all, key=lambda watched: watched not in self._first_work_at):
             if not (watched.facts.is_settled or watched.is_retired):

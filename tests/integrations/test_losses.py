@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, loss_parallel, parallelize_module
 
 import ledger
-from ledger.integrations.transformers.samples import sample_losses
+from ledger.integrations.transformers.samples import token_losses
 from tests.helpers.framework_oracle import Fed, assert_recorded, flat
 from tests.helpers.lightning_jobs import Module, trainer_with
 from tests.helpers.loops import told
@@ -86,6 +86,29 @@ def test_a_loss_that_cannot_be_logged_stops_no_job(tmp_path, returned):
     assert ledger.open(tmp_path / "run").metrics("loss")["value"].to_pylist() == list(range(6))
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_lightning_has_a_loss_for_each_sample(launch, tmp_path, ranks):
+    for rank, expected in enumerate(launch(ranks, fit_with_losses, tmp_path, ranks)):
+        found = ledger.open(tmp_path / "run").metrics("loss", rank=rank)["values"].to_pylist()
+        assert [pytest.approx(one) for one in expected] == found
+
+
+class Classifier(Module):
+    def training_step(self, batch, batch_idx):
+        logits = self.net(batch[0])
+        self.fed.append(torch.nn.functional.cross_entropy(logits, batch[1], reduction="none").tolist())
+        return torch.nn.functional.cross_entropy(logits, batch[1])
+
+
+def fit_with_losses(rank, folder, ranks):
+    module = Classifier(lambda: rows(folder))
+    module.net = torch.nn.Linear(3, 4)
+    trainer = trainer_with(strategy="ddp" if ranks > 1 else "auto", devices=ranks, max_epochs=2)
+    trainer.fit(module)
+    trainer.train_dataloader.close()
+    return module.fed
+
+
 class Logits(torch.nn.Module):
     def forward(self, logits):
         return {"logits": logits}
@@ -95,9 +118,8 @@ def losses_of_sharded_logits(rank):
     generator, model, found = torch.Generator().manual_seed(0), Logits(), []
     logits, labels = torch.randn(2, 3, 4, generator=generator), torch.randint(4, (2, 3), generator=generator)
     for one in logits, distribute_tensor(logits, init_device_mesh("cpu", (2,)), [Shard(2)]):
-        with sample_losses(model, {"labels": labels}, 2, is_causal=True) as losses:
+        with token_losses(model, {"labels": labels}, lambda losses, *_: found.append(losses.tolist()), True):
             model(one)
-        found.append(losses[0].tolist())
     return isinstance(one, DTensor), *found
 
 

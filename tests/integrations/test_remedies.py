@@ -220,8 +220,10 @@ class LoggingItself(LedgerTrainer):
 
 def test_the_trainers_loss_for_each_sample_of_another_kind_of_model(tmp_path):
     config = BertConfig(vocab_size=SIZE, hidden_size=8, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8)
-    with refused(r"of another kind\. Leave it off.*compute_loss can pass"):
-        short(tmp_path / "refused", make=lambda: BertForMaskedLM(config), trainer={"log_samples": True})
+    hidden = BertForMaskedLM(config)
+    hidden.register_forward_hook(lambda *given: given[2].__setitem__("loss", given[2].loss.abs()))
+    with refused(r"fused or compiled.*Leave it off.*compute_loss can pass"):
+        short(tmp_path / "refused", make=lambda: hidden, trainer={"log_samples": True})
     fed = short(tmp_path, LoggingItself, make=lambda: BertForMaskedLM(config)).fed
     assert ledger.open(tmp_path).metrics("loss")["values"].to_pylist() == [one.indices for one in fed]
     assert ledger.open(tmp_path).metrics("batch_loss").num_rows == len(fed)

@@ -195,7 +195,8 @@ def test_skip_leaves_max_steps_and_the_schedule_as_they_are(tmp_path, at, steps)
 
 def test_the_mixin_has_no_name_that_a_subclass_could_have(tmp_path):
     plain, ours = train(tmp_path / "plain", Trainer, max_steps=1), train(tmp_path, max_steps=1)
-    assert {name for name in set(dir(ours)) - set(dir(plain)) if not name.startswith("_LedgerTrainerMixin__")} == set()
+    added = {name for name in set(dir(ours)) - set(dir(plain)) if not name.startswith("_LedgerTrainerMixin__")}
+    assert added == {"bisect", "_prepare_dataset"}  # the latter overrides TRL's
 
 
 class Scattering(torch.nn.DataParallel):
@@ -240,9 +241,10 @@ def test_the_options_of_record_and_a_resume_that_drops_exclusions(tmp_path):
     assert any("this loader excludes nothing" in str(one.message) for one in said)
 
 
+@pytest.mark.parametrize("insists", [False, True])
 @pytest.mark.parametrize("flattened", [False, True])
-def test_log_samples_gives_each_samples_own_loss(tmp_path, flattened):
-    parts = {"log_samples": True} | ({"data_collator": DataCollatorWithFlattening()} if flattened else {})
+def test_each_sample_has_its_own_loss(tmp_path, flattened, insists):
+    parts = {"log_samples": insists} | ({"data_collator": DataCollatorWithFlattening()} if flattened else {})
     trainer, expected = build(tmp_path, num_train_epochs=1, trainer=parts), []
 
     def note(module, args, inputs, output):
@@ -254,13 +256,23 @@ def test_log_samples_gives_each_samples_own_loss(tmp_path, flattened):
     trainer.train()
     run = ledger.open(tmp_path)
     assert run.metrics("loss")["values"].combine_chunks().flatten().to_pylist() == pytest.approx(expected, rel=1e-4)
-    assert run.metrics("batch_loss")["value"].to_pylist() == pytest.approx([one.loss for one in trainer.fed], rel=1e-4)
+    for name in ["loss", "batch_loss"][: 1 + insists]:
+        assert run.metrics(name)["value"].to_pylist() == pytest.approx([one.loss for one in trainer.fed], rel=1e-4)
 
 
-def test_log_samples_says_what_a_model_without_logits_lacks(tmp_path):
+def test_log_samples_takes_the_logits_where_the_graph_hides_the_loss_and_refuses_without_them(tmp_path):
+    found = {}
+    for folder, insists in ("graph", False), ("hidden", False), ("logits", True):
+        trainer = build(tmp_path / folder, num_train_epochs=1, trainer={"log_samples": insists})
+        if folder != "graph":
+            trainer.model.register_forward_hook(lambda *given: given[2].__setitem__("loss", given[2].loss.abs()))
+        trainer.train()
+        found[folder] = ledger.open(tmp_path / folder).metrics("loss")["values"].combine_chunks().flatten().to_pylist()
+    assert (len(found["graph"]), found["hidden"]) == (SIZE, [])
+    assert found["logits"] == pytest.approx(found["graph"])
     trainer = build(tmp_path, trainer={"log_samples": True})
-    trainer.model.register_forward_hook(lambda module, args, output: {"loss": output.loss})
-    with pytest.raises(ledger.LedgerError, match=r"returns no logits.*Leave it off"):
+    trainer.model.register_forward_hook(lambda module, args, output: {"loss": output.loss.abs()})
+    with pytest.raises(ledger.LedgerError, match=r"fused or compiled.*Leave it off"):
         trainer.train()
 
 

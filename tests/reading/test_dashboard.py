@@ -4,6 +4,7 @@ import html
 import math
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -132,13 +133,14 @@ def test_a_trainers_steps_and_checkpoints(tmp_path, export, command):
     assert "<h1>tuned</h1>" in (tmp_path / "report.html").read_text()
 
 
-def test_a_watched_trainers_steps_checkpoints_and_waits(run, tmp_path, export, watch):
-    watch(run, 1, train_with_trainer, tmp_path / "tuned", Trainer)
+@pytest.mark.parametrize("saves", [[], [2, 4, 6]])
+def test_a_watched_trainers_steps_checkpoints_and_waits(run, tmp_path, export, watch, saves):
+    watch(run, 1, partial(train_with_trainer, save_strategy="steps" if saves else "no"), tmp_path / "tuned", Trainer)
     found = export(run)
     assert found["mean/loss"] == pytest.approx(trainers_losses(tmp_path / "tuned"), rel=1e-5)
     waits = ledger.open(run).metrics("wait").to_pylist()
     assert found[WAIT] == pytest.approx({row["step"] + 1: row["value"] for row in waits})
-    assert saved_steps(open_history(run)) == [2, 4, 6]
+    assert saved_steps(open_history(run)) == saves
 
 
 class Logging(lightning_jobs.Module):

@@ -259,7 +259,7 @@ def test_a_damaged_finished_file_is_named_and_never_read(sealed, data, harm):
         run = ledger.open(sealed.run)
         assert any(file.name in problem for problem in run.verify())
         with pytest.raises(ledger.LedgerError, match=re.escape(file.name)):
-            run.metrics() if file.parent.name == "metrics" else run.batches()
+            {"metrics": run.metrics, "paces": run.audit}.get(file.parent.name, run.batches)()
     finally:
         file.write_bytes(sound)
 

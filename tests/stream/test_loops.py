@@ -157,7 +157,7 @@ def test_a_stream_without_keys_is_checked_by_its_content(run):
         state = [loader.state_dict() for _ in loader][5]
     with ledger.record(DataLoader(Plain(lambda: [0, 1, 3, 2, *range(4, 20)]), 2), run) as loader:  # noqa: SIM117
         with pytest.raises(
-            ledger.LedgerError, match=r"batch 1 of epoch 0, at step 1, had other content.*load_state_dict\.$"
+            ledger.LedgerError, match=r"batch 1 of epoch 0, at step 1, had other content.*load_state_dict\."
         ):
             loader.load_state_dict(state)
     with ledger.record(DataLoader(Plain(lambda: range(20)), 4), run, resume="adapt") as loader:

@@ -217,6 +217,8 @@ class LedgerCallback(Callback):
             training.follow_accumulation(trainer.accumulate_grad_batches)
         if self._step_start is None:
             self._step_start = _StepStart(self._epoch, progress.batches_so_far(trainer), training.positions())
+        for driver in training.drivers.values():
+            driver.number_upcoming(progress.logged_step(trainer), not trainer.lightning_module.automatic_optimization)
         return _Batch(trainer, training.commit(progress.ends_epoch(trainer)))
 
     def on_train_batch_end(

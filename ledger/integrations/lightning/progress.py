@@ -20,6 +20,11 @@ def batches_so_far(trainer: Trainer) -> int:
     return trainer.fit_loop.epoch_loop.total_batch_idx
 
 
+def logged_step(trainer: Trainer) -> int:
+    """The step that loggers are given for the batch that is starting. Under manual optimization it counts batches."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
 class PlainCheckpoint(NamedTuple):
     """Where a checkpoint stands that was saved without the ledger, as of its last optimizer step."""
 

@@ -121,6 +121,6 @@ def _watched(number: torch.Tensor, divisions: list[bool]) -> torch.Tensor:
             if function not in _DIVISIONS:
                 return result
             divisions.append(True)
-            return result.as_subclass(torch.Tensor)
+            return result.as_subclass(torch.Tensor).clone()  # to change a view in place would hide the loss's graph
 
     return number.as_subclass(Watched)

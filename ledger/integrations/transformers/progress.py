@@ -43,6 +43,15 @@ def saved_progress(state: TrainerState) -> SavedTraining | None:
     return progress if saved and (progress := SavedTraining(**saved)).is_of(state) else None
 
 
+def first_step_after(state: TrainerState | None) -> int:
+    """The step of the record with which training goes on from a checkpoint."""
+    if state is None:
+        return 0
+    if (saved := saved_progress(state)) is None or saved.loader is None:
+        return state.global_step
+    return saved.replay_start if (at := saved_at(saved.loader)).of_replay else at.step
+
+
 def read_checkpoint(args: TrainingArguments, checkpoint: str | bool | None) -> TrainerState | None:
     if checkpoint is True:
         checkpoint = get_last_checkpoint(args.output_dir)  # type: ignore[no-untyped-call]

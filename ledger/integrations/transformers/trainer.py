@@ -1,7 +1,9 @@
 """`LedgerTrainer`, and the mixin that gives any other subclass of `Trainer` the same."""
 
 import os
+import statistics
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import accelerate  # noqa: F401  (without it, Trainer imports and then fails)
@@ -9,16 +11,18 @@ from torch.utils.data import DataLoader
 from transformers import Trainer, TrainingArguments
 
 from ledger import LedgerLoader
+from ledger.bisecting.api import Bisection, bisect
 from ledger.buckets.urls import url_in
-from ledger.errors import LedgerError
+from ledger.errors import LedgerError, check_int
 from ledger.format.directory import TRAINERS_FOLDER
 from ledger.format.paths import PathLike
+from ledger.integrations.transformers.bisecting import checkpoint_before, trials
 from ledger.integrations.transformers.options import LedgerArguments, unprepared
 from ledger.integrations.transformers.preparing import Prepared, prepare
-from ledger.integrations.transformers.progress import KEY, read_checkpoint
+from ledger.integrations.transformers.progress import KEY, first_step_after, read_checkpoint
 from ledger.integrations.transformers.rows import Rows
 from ledger.integrations.transformers.training import Training
-from ledger.loader.framework import FrameworkDriver, record_options
+from ledger.loader.framework import FrameworkDriver, is_watched_run, record_options
 
 if TYPE_CHECKING:
     _Base = Trainer
@@ -93,7 +97,34 @@ class LedgerTrainerMixin(_Base):
             with self.__training.running(lambda: self._train_batch_size):
                 return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
-            self.__training = None
+            self.__last_losses, self.__training = self.__training.losses_of_step, None
+
+    def bisect(
+        self, step: int, checkpoint: str | os.PathLike[str] | None = None, *, threshold: float | None = None
+    ) -> Bisection:
+        """`ledger.bisect` for the spike at `step` of the run in `ledger_dir`. Call it in place of `train`.
+
+        Each trial trains from `checkpoint`, by default the newest in `output_dir` before that step. Without any, it
+        starts from the model as it is now. It leaves the model as the last trial has trained it.
+        """
+        settings = self.__settings
+        checkpoint = os.fspath(checkpoint) if checkpoint else checkpoint_before(self, check_int("step", step))
+        path = settings.directory or self.__default_directory()
+        start = first_step_after(read_checkpoint(self.args, checkpoint))
+        is_watched, key_of = is_watched_run(path), settings.options.get("key_of")
+
+        def trial(batches: LedgerLoader[Any]) -> float:
+            self.__settings = replace(settings, replay=batches, options={}, log_samples=False)
+            train()
+            return statistics.fmean(float(loss if is_watched else own()) for loss, own in self.__last_losses)
+
+        try:
+            self.__settings = replace(settings, replay=path)
+            with trials(self, checkpoint) as train:
+                plain = self.get_train_dataloader()
+                return bisect(trial, plain, path, start=start, step=step, threshold=threshold, key_of=key_of)
+        finally:
+            self.__settings = settings
 
     def __default_directory(self) -> str:
         _require_local(self.args.output_dir)

@@ -22,9 +22,14 @@ from ledger.integrations.common.accelerate_dealing import dealing_of, load_as_ac
 from ledger.integrations.common.helpers import LossLog, batches_behind, own_state, replaced, with_all_ranks
 from ledger.integrations.transformers.loss import OwnLoss
 from ledger.integrations.transformers.options import LedgerArguments, options_for, unprepared, was_prepared
-from ledger.integrations.transformers.progress import SavedTraining, epochs_on_other_shape, saved_progress
+from ledger.integrations.transformers.progress import (
+    SavedTraining,
+    epochs_on_other_shape,
+    first_step_after,
+    saved_progress,
+)
 from ledger.integrations.transformers.rows import Rows
-from ledger.integrations.transformers.samples import Samples, sample_losses
+from ledger.integrations.transformers.samples import no_samples, token_losses
 from ledger.loader.framework import FrameworkDriver, SavedAt, Start, record_dealt, saved_at
 
 
@@ -60,6 +65,8 @@ class Training(TrainerCallback):
         self._epoch_of_step = 0
         """The epoch in which the latest step began. A callback can end an epoch in the middle of one."""
         self._epoch_has_begun, self._is_prepared = False, True
+        self.losses_of_step: list[tuple[torch.Tensor, Callable[[], torch.Tensor]]] = []
+        """For each batch of the latest step: what its backward pass began with, and what gives its own loss."""
 
     @contextmanager
     def running(self, batch_size: Callable[[], int]) -> Iterator[None]:
@@ -121,11 +128,7 @@ class Training(TrainerCallback):
         return self._settings.directory or self._default_directory()
 
     def _replayed(self, plain: DataLoader[Any], path: PathLike) -> DataLoader[Any]:
-        start = 0 if self._resumed_state is None else self._resumed_state.global_step
-        if self._resumed is not None and self._resumed.loader is not None:
-            at = saved_at(self._resumed.loader)
-            start = self._resumed.replay_start if at.of_replay else at.step
-        self.progress.replay_start = start
+        self.progress.replay_start = start = first_step_after(self._resumed_state)
         in_place = self._settings.directory is None and absolute(self._directory()) == RunDirectory.open(path).location
         into, key_of = None if in_place else self._directory(), self._settings.options.get("key_of")
         exact = self._settings.options.get("exact", True)
@@ -231,21 +234,26 @@ class Training(TrainerCallback):
         if self.batches_in_epoch == self._length and not driver.replays:
             driver.cut_epoch()
         if not driver.microbatch:
-            self._epoch_of_step = self.progress.epoch
+            self._epoch_of_step, self.losses_of_step = self.progress.epoch, []
         self._step_begun = trainer.state.global_step
         driver.follow_accumulation(trainer.args.gradient_accumulation_steps)
+        driver.number_upcoming(trainer.state.global_step + 1)
         driver.commit()
         driver.decide_step(trainer.accelerator.sync_gradients)
         step = partial(self._own_loss.step, model, partial(training_step, model, inputs), inputs, num_items_in_batch)
-        if self._settings.log_samples and (current := driver.loader.current) is not None:
-            rows, indices = driver.loader.dataset, current.indices
-            lengths = rows.lengths_in(indices, current.keys) if isinstance(rows, Rows) and current.keys else None
-            with sample_losses(model, inputs, Samples(len(indices), lengths), self._own_loss.shifts_labels()) as found:
-                loss, own = step()
-            driver.loader.log(loss=found[0].losses, tokens=found[0].tokens, batch_loss=own())
-        else:
+        rows, current, insists = driver.loader.dataset, driver.loader.current, self._settings.log_samples
+        if isinstance(rows, Rows) and current is not None:
+            driver.describe_packs(rows.lengths_in(current.indices, current.keys) if current.keys else None)
+        with ExitStack() as stack:
+            if self._own_loss.shifts_labels() and (insists or not trainer.args.torch_compile):
+                stack.enter_context(token_losses(model, inputs, driver.give_losses, from_logits=insists))
             loss, own = step()
-            self._losses.log([driver], own)
+        self._losses.log([driver], own)
+        self.losses_of_step.append((loss, own))
+        if insists:
+            driver.loader.log(batch_loss=own())
+            if driver.why_no_losses:
+                raise no_samples(driver.why_no_losses)
         return loss
 
     def saved(self) -> dict[str, Any]:

@@ -21,7 +21,7 @@ def logged_numbers(history: History, steps: Ints) -> Ints:
 
 
 def _without_a_note(history: History) -> LoggedSteps:
-    """A watched `Trainer`, and one that an earlier release has recorded, are known by their checkpoints."""
+    """A `Trainer` that an earlier release has recorded, and a watched job that saves as one does, are known by that."""
     lacks_note = any(attempt.logged_steps is None for attempt, _ in history.ancestors)
     for saved in known_checkpoints(history) if lacks_note else ():
         if saved.global_step is not None:

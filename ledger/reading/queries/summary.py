@@ -8,7 +8,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ledger.format.tables import SKIPS
+from ledger.format.tables import METRICS, SKIPS
+from ledger.format.unmatched import UNMATCHED, Why
 from ledger.reading.queries.attempts import AttemptFacts, attempt_facts
 from ledger.reading.queries.coverage import coverage
 from ledger.reading.queries.metrics import metric_names
@@ -17,6 +18,8 @@ from ledger.reading.scan.details import steps_made
 from ledger.reading.scan.history import History
 from ledger.reading.scan.loaders import attempts_by_loader
 from ledger.reading.scan.sources import has_sources
+
+_FIRST_STEPS = 16
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,8 @@ class Summary:
     is_packed: bool
     """Whether the dataset's samples are packs that a framework has made from the user's rows."""
     metrics: list[str]
+    no_sample_losses: str | None
+    """Why the loss has no value for each sample, where the ledger has looked for those."""
     attempts: list[AttemptFacts]
     epochs: pa.Table
     skips: list[Skipped]
@@ -85,6 +90,7 @@ def summarise(history: History) -> Summary:
         has_keys=history.has_keys,
         is_packed=history.is_packed,
         metrics=metric_names(history),
+        no_sample_losses=_why_no_sample_losses(history),
         attempts=attempt_facts(history),
         epochs=coverage(history),
         skips=list(_skipped(history)),
@@ -96,6 +102,20 @@ def summarise(history: History) -> Summary:
         loaders=summarise_loaders(history),
         sources=sources_by(history, None).table if has_sources(history) else pa.table({}),
     )
+
+
+def _why_no_sample_losses(history: History) -> str | None:
+    """The ledger notes that at an attempt's first batch that has none."""
+    if not history.ancestors:
+        return None
+    attempt, why = history.ancestors[-1].attempt, None
+    steps = attempt.first_step, attempt.first_step + _FIRST_STEPS
+    for task in history.snapshot.tasks(METRICS, attempt.number, steps, columns=["name", "value", "values"]):
+        for rows in task.read():
+            if pc.any(pc.and_(pc.equal(rows["name"], "loss"), rows["values"].is_valid())).as_py():
+                return None
+            why = why or next(iter(rows["value"].filter(pc.equal(rows["name"], UNMATCHED)).to_pylist()), None)
+    return next((known.sentence for known in Why if known == why), None)
 
 
 def summarise_loaders(history: History) -> list[LoaderSummary]:

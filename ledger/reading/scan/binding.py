@@ -11,7 +11,17 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
-from ledger.format.attempts import Attempt, Change, KeyOf, Parent, Process, Streamed, attempt_numbers, sound_attempts
+from ledger.format.attempts import (
+    Attempt,
+    Change,
+    KeyOf,
+    LoggedSteps,
+    Parent,
+    Process,
+    Streamed,
+    attempt_numbers,
+    sound_attempts,
+)
 from ledger.format.directory import RunDirectory
 from ledger.format.loose import JournalFacts, ProcessFacts
 from ledger.format.watched import TRAINED, Bound, Counts, LoaderFacts, Watched
@@ -134,6 +144,7 @@ class Binder:
         elif journal.follows is not None:
             earlier = self.bindings[process.id, journal.follows[0]]
             parent, first = earlier.attempt, journal.follows[1].plus(earlier.shift)
+        counting = None if journal.logged_at is None else LoggedSteps(journal.logged_at - first.step)
         attempt = Attempt(
             number=self.next_number,
             id=xxh3_64_hexdigest(f"{process.id}/{number}".encode()),
@@ -145,6 +156,7 @@ class Binder:
             if parent is None
             else _change(_watched(self.attempts[parent]).journals[0].facts, journal.facts),
             watched=Watched(key.loader, key.launch, process.command, first, loaded, key.follows, key.is_rollback),
+            logged_steps=counting if parent is None else self.attempts[parent].logged_steps,
             **_settings(process, journal),
         )
         return _joined(attempt, members)

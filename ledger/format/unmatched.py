@@ -1,0 +1,22 @@
+"""Why a batch has no loss for each sample, although the ledger has looked for one."""
+
+from enum import IntEnum
+
+from ledger.format.extras import BY_KEY
+
+UNMATCHED = "unmatched" + BY_KEY
+"""The name of a row of `metrics` whose value is a `Why`. With that ending, no query shows it."""
+
+
+class Why(IntEnum):
+    """The numbers are part of the format."""
+
+    UNKNOWN, SEVERAL, UNMATCHED = 1, 2, 3
+
+    @property
+    def sentence(self) -> str:
+        return {
+            Why.UNKNOWN: "it is fused or compiled, or is no cross-entropy, mean squared error or binary cross-entropy",
+            Why.SEVERAL: "it is a sum of several losses, as under mixup",
+            Why.UNMATCHED: "its targets are no array of the batch in its order, so nothing shows each row's sample",
+        }[self]

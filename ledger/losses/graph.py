@@ -1,0 +1,136 @@
+"""Finding the loss of each element, such as a token, in the graph of a backward pass that is about to begin.
+
+Autograd has saved what a loss function was given. The notes on autograd in torch's manual describe those attributes.
+"""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import functional
+
+from ledger.format.unmatched import Why
+
+_CLASSES = "NllLossBackward0", "NllLoss2DBackward0"
+_LOSSES = {*_CLASSES, "MseLossBackward0", "BinaryCrossEntropyBackward0", "BinaryCrossEntropyWithLogitsBackward0"}
+_LINEAR = {
+    *(f"{name}Backward{form}" for name in ("Add", "Sum", "Mean", "Mul", "Div", "Squeeze") for form in (0, 1)),
+    *(f"{name}Backward0" for name in ("ToCopy", "View", "UnsafeView", "ReshapeAlias", "Alias", "Clone", "Stack")),
+    *("UnsqueezeBackward0", "_DDPSinkBackward"),
+}
+"""What may stand between a loss function and the backward pass: scaling, sums, and changes of type and shape."""
+_MOST_NODES, _LONGEST_CHAIN = 48, 8
+
+
+class Elements(NamedTuple):
+    """All have the shape of the loss function's target."""
+
+    losses: torch.Tensor
+    targets: torch.Tensor
+    counted: torch.Tensor | None
+    """The weight of each in its sample's mean, unless all count alike."""
+    are_classes: bool
+
+
+class NoLosses(Exception):
+    """Its argument is a `Why`."""
+
+
+def elements_in(loss: Any) -> Elements:
+    """Call it without gradients. It changes nothing, and does not wait for a GPU."""
+    if type(loss) in (tuple, list) and len(loss) == 1:
+        loss = loss[0]
+    found = list(_loss_nodes(loss.grad_fn)) if type(loss) is torch.Tensor and loss.grad_fn is not None else []
+    if len(found) != 1:
+        raise NoLosses(Why.SEVERAL if found else Why.UNKNOWN)
+    (node, path), kind = found[0], type(found[0][0]).__name__
+    given, targets = _saved(node, "self"), _saved(node, "target")
+    if kind in _CLASSES:
+        elements = _of_classes(node, given, targets, _smoothing(path))
+    elif kind == "MseLossBackward0":
+        targets, given = (given, targets) if node.next_functions[0][0] is None else (targets, given)
+        elements = Elements((given - targets).square_(), targets, None, False)
+    elif "Logits" in kind:
+        weights = {name: _saved(node, name) for name in ("weight", "pos_weight")}
+        losses = functional.binary_cross_entropy_with_logits(given, targets, reduction="none", **weights)
+        elements = Elements(losses, targets, None, False)
+    else:
+        losses = functional.binary_cross_entropy(given, targets, _saved(node, "weight"), reduction="none")
+        elements = Elements(losses, targets, None, False)
+    return _masked(elements, path)
+
+
+def _saved(node: Any, name: str) -> Any:
+    """To unpack a tensor that has hooks would run them, as under activation checkpointing or offloading."""
+    if (raw := getattr(node, f"_raw_saved_{name}", None)) is not None and raw.unpack_hook is not None:
+        raise NoLosses(Why.UNKNOWN)
+    saved = getattr(node, f"_saved_{name}")
+    if isinstance(saved, torch.Tensor) and type(saved) is not torch.Tensor:  # such as a part of a sharded one
+        raise NoLosses(Why.UNKNOWN)
+    return saved
+
+
+Path = tuple[tuple[Any, int], ...]
+"""The nodes from the backward pass down to a loss function's, each with the number of the input that leads on."""
+
+
+def _loss_nodes(root: Any) -> Iterator[tuple[Any, Path]]:
+    waiting: list[tuple[Any, Path]] = [(root, ())]
+    seen = {root}
+    for node, path in waiting:
+        if (kind := type(node).__name__) in _LOSSES:
+            yield node, path
+        elif kind in _LINEAR and len(waiting) < _MOST_NODES:
+            inputs = node.next_functions[: 1 if kind.startswith("Div") else None]
+            for at, (below, _) in enumerate(inputs):
+                if below is not None and below not in seen:
+                    seen.add(below)
+                    waiting.append((below, (*path, (node, at))))
+
+
+def _factor(node: Any, at: int) -> Any:
+    """What a node multiplies that input by, if it is a product."""
+    return _saved(node, "self" if at else "other") if type(node).__name__.startswith("Mul") else None
+
+
+def _of_classes(node: Any, log_probabilities: torch.Tensor, targets: torch.Tensor, smoothing: float) -> Elements:
+    weight, ignored = _saved(node, "weight"), node._saved_ignore_index  # noqa: SLF001
+    ignored -= ignored >> 63 << 64  # torch gives it without its sign
+    counted = targets != ignored
+    losses = functional.nll_loss(log_probabilities, targets, weight, ignore_index=ignored, reduction="none")
+    if smoothing:
+        each = log_probabilities.movedim(min(1, log_probabilities.ndim - 1), -1)
+        losses = (1 - smoothing) * losses - smoothing * (each if weight is None else each * weight).mean(-1) * counted
+    return Elements(losses, targets, counted, True)
+
+
+def _smoothing(path: Path) -> float:
+    """Label smoothing scales the loss, and adds a term that is made from the same log-probabilities."""
+    for (above, side), (node, at) in pairwise(path):
+        if type(above).__name__ == "AddBackward0" and not side and (factor := _factor(node, at)) is not None:
+            own, other = (_log_softmax_below(below) for below, _ in above.next_functions)
+            if own is not None and own is other and (not isinstance(factor, torch.Tensor) or factor.is_cpu):
+                return 1 - float(factor)
+    return 0.0
+
+
+def _log_softmax_below(node: Any) -> Any:
+    for _ in range(_LONGEST_CHAIN):
+        if node is None or type(node).__name__ == "LogSoftmaxBackward0":
+            return node
+        node = node.next_functions[0][0] if node.next_functions else None
+    return None
+
+
+def _masked(elements: Elements, path: Path) -> Elements:
+    """A loop may take each element's loss, and multiply those by a mask."""
+    for node, at in path:
+        mask = _factor(node, at)
+        if isinstance(mask, torch.Tensor) and mask.numel() > 1:
+            if node.next_functions[1 - at][0] is not None:  # as in a focal loss
+                raise NoLosses(Why.UNKNOWN)
+            if mask.numel() == elements.losses.numel():
+                mask = mask.reshape(elements.losses.shape)
+                elements = elements._replace(counted=mask if elements.counted is None else elements.counted * mask)
+    return elements

@@ -1,0 +1,166 @@
+"""Taking the samples' losses for one loader. Nothing here waits for a GPU, or raises into the job."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+
+from ledger.errors import pass_on_if_signalled
+from ledger.format import extras
+from ledger.format.unmatched import UNMATCHED, Why
+from ledger.losses.glimpse import Glimpse, glimpse_of, is_kept_whole, thinned
+from ledger.losses.graph import Elements, NoLosses, elements_in
+from ledger.losses.matching import Arrived, SampleLosses, Shape, match
+from ledger.order.batches import BatchInfo, in_order
+from ledger.recording.values import Value, is_quick_to_capture, sent_to_cpu
+
+Owner = TypeVar("Owner")
+LOSS, TOKENS = "loss", "tokens"
+_MOST_KEPT, _MOST_BYTES = 1024, 32 << 20
+_PATIENCE = 16
+"""The ledger stops looking once so many more batches have failed than have worked."""
+
+
+class _Due(NamedTuple):
+    """A batch's elements, on their way to the CPU."""
+
+    owner: Any
+    glimpse: Glimpse
+    shape: Shape
+    copies: list[torch.Tensor | None]
+    event: Any
+    are_classes: bool
+    is_thinned: bool
+
+
+class LossTaker(Generic[Owner]):
+    """Call `note` as each batch leaves the loader, `take` at its first backward pass, and `results` now and then."""
+
+    def __init__(self) -> None:
+        self.why: Why | None = None
+        """Why the latest batch has no losses, if it has none."""
+        self._glimpses: deque[tuple[np.ndarray, Glimpse]] = deque()
+        self._due: deque[_Due | tuple[Owner, Why]] = deque()
+        self._bytes = self._unused = self._worked = self._failed = self._mismatched = 0
+        self._path: Any = None
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self._worked) or self._failed < _PATIENCE
+
+    @property
+    def has_due(self) -> bool:
+        return bool(self._due)
+
+    def note(self, batch: BatchInfo, payload: Any) -> None:
+        if self._unused >= _MOST_KEPT or not self.is_on:  # the former is a loader that is not trained on
+            self._glimpses.clear()
+            self._bytes = 0
+            return
+        try:
+            glimpse = glimpse_of(payload, self._path)
+        except Exception as error:  # a batch may hold anything
+            pass_on_if_signalled(error)
+            return
+        self._glimpses.append((batch.indices, glimpse))
+        self._bytes, self._unused = self._bytes + glimpse.size, self._unused + 1
+        while self._bytes > _MOST_BYTES and len(self._glimpses) > 1:
+            self._bytes -= self._glimpses.popleft()[1].size
+
+    def take(self, owner: Owner, batch: BatchInfo, loss: Any, lengths: Sequence[Sequence[int]] | None = None) -> None:
+        """`loss` is what the backward pass starts from, or else `Elements`. The result will come with `owner`."""
+        self._unused = 0
+        if (glimpse := self._glimpse_of(batch)) is None:
+            return
+        try:
+            with torch.no_grad():
+                elements = loss if isinstance(loss, Elements) else elements_in(loss)
+                self._due.append(_sent(owner, elements, glimpse, Shape(_pieces_of(batch), lengths)))
+        except Exception as error:  # no graph may end a job by being of a kind that we do not know
+            pass_on_if_signalled(error)
+            self._due.append((owner, error.args[0] if isinstance(error, NoLosses) else Why.UNKNOWN))
+
+    def _glimpse_of(self, batch: BatchInfo) -> Glimpse | None:
+        """It is given only once, and those of earlier batches go with it."""
+        if not any(indices is batch.indices for indices, _ in self._glimpses):
+            return None
+        while True:
+            indices, glimpse = self._glimpses.popleft()
+            self._bytes -= glimpse.size
+            if indices is batch.indices:
+                return glimpse
+
+    def results(self, but: Owner | None = None) -> Iterator[tuple[Owner, dict[str, Value]]]:
+        """The values of each batch whose elements have arrived, oldest first, up to that owner's."""
+        while self._due and (due := self._due[0])[0] is not but:
+            if isinstance(due, _Due) and due.event is not None and not due.event.query():
+                return
+            self._due.popleft()
+            found = self._matched(due) if isinstance(due, _Due) else due[1]
+            if isinstance(found, Why):
+                self.why, self._failed = found, self._failed + 1
+                if self._failed == 1:
+                    yield due[0], {UNMATCHED: _value(UNMATCHED, np.array([float(found)]))._replace(per_sample=False)}
+            else:
+                self.why, self._worked = None, self._worked + 1
+                named = {LOSS: found.losses, LOSS + extras.BY_KEY: found.by_key, TOKENS: found.tokens}
+                yield due[0], {name: _value(name, values) for name, values in named.items() if values is not None}
+
+    def _matched(self, due: _Due) -> SampleLosses | Why:
+        losses, targets, counted = (None if copy is None else copy.numpy().reshape(-1) for copy in due.copies)
+        assert losses is not None
+        assert targets is not None
+        try:
+            with np.errstate(all="ignore"):
+                found = match(
+                    Arrived(losses, targets, counted, due.are_classes, due.is_thinned), due.glimpse, due.shape
+                )
+        except NoLosses:
+            self._mismatched, self._path = self._mismatched + 1, None
+            return Why.UNMATCHED
+        # In a loop that sorts its batches, a few labels may stay in their order by chance.
+        self._mismatched, is_doubted = max(0, self._mismatched - 1), self._mismatched > 1
+        self._path = found.path
+        return Why.UNMATCHED if is_doubted else found
+
+    def forget(self) -> None:
+        self._due.clear()
+
+
+def _value(name: str, values: np.ndarray) -> Value:
+    return Value(name.encode(), True, values.astype("<f8").tobytes())
+
+
+def _pieces_of(batch: BatchInfo) -> list[int]:
+    facts = batch.facts
+    if facts.unmatched_rows:
+        raise NoLosses(Why.UNMATCHED)
+    if facts.keys is None or b"[" not in facts.keys[1:] or (facts.order and batch.padding):
+        return [1] * (len(batch.indices) - len(facts.dropped))
+    return [
+        len(key) or 1 if isinstance(key, list) else 1 for key in in_order(extras.decode_keys(facts.keys), facts.order)
+    ]
+
+
+def _sent(owner: Any, elements: Elements, glimpse: Glimpse, shape: Shape) -> _Due:
+    losses, targets, counted, are_classes = elements
+    if not is_quick_to_capture(losses):
+        raise NoLosses(Why.UNKNOWN)
+    losses = losses if losses.dtype == torch.float64 else losses.float()
+    if is_thinned := not is_kept_whole(targets.shape, not targets.is_floating_point()):
+        if len(targets) != len(shape.pieces):
+            raise NoLosses(Why.UNMATCHED)
+        rows, weights = losses.reshape(len(targets), -1), None if counted is None else counted.reshape(len(targets), -1)
+        losses, counted = (rows.mean(1), None) if weights is None else ((rows * weights).sum(1), weights.sum(1))
+        targets = thinned(targets)
+    tensors = [losses, *(_known_to_numpy(tensor) for tensor in (targets, counted))]
+    return _Due(owner, glimpse, shape, *sent_to_cpu(tensors), are_classes, is_thinned)
+
+
+def _known_to_numpy(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    """A copy, since the job may fill its own again before the result is read."""
+    if tensor is None:
+        return None
+    return tensor.float() if tensor.dtype == torch.bfloat16 else tensor.clone() if tensor.is_cpu else tensor
