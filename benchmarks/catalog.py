@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from benchmarks import (
     adapt,
     audit,
+    causes,
     clock,
     command,
     disk,
@@ -54,6 +55,7 @@ BENCHMARKS: dict[str, Callable[[Workspace], Iterator[Figure]]] = {
     "index-large": index.large,
     "worst": worst.speed,
     "wrong-labels": worst.wrong_labels,
+    "causes": causes.figures,
     "command": command.figures,
     "gather": gather.figures,
     "writer": growth.writer,

@@ -22,6 +22,9 @@ class Sizes:
     journal_bytes: int
     label_seeds: int
     label_settings: int
+    plants: int
+    """The planted causes of each kind."""
+    plant_reach: int
     stream_samples: int
     stream_rounds: int
     upload_seconds: float
@@ -44,6 +47,8 @@ FULL = Sizes(
     journal_bytes=350_000_000,
     label_seeds=5,
     label_settings=5,
+    plants=12,
+    plant_reach=100,
     stream_samples=16_000,
     stream_rounds=4,
     upload_seconds=900,
@@ -65,6 +70,8 @@ TOY = Sizes(
     journal_bytes=100_000,
     label_seeds=1,
     label_settings=1,
+    plants=1,
+    plant_reach=10,
     stream_samples=200,
     stream_rounds=1,
     upload_seconds=5,
