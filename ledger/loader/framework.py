@@ -25,6 +25,7 @@ from ledger.passes.pass_state import Mode
 from ledger.plans.shards import grouped
 from ledger.reading.scan.history import History
 from ledger.reading.scan.snapshot import Snapshot
+from ledger.replaying.setup import ReplaySetup
 from ledger.resume import checkpoint
 from ledger.resume.resumer import Start
 from ledger.samplers.wrapping import named_shard
@@ -159,6 +160,10 @@ class FrameworkDriver(FrameworkView):
         self._guard.apply(self._states.deal, dealing)
         if dealing.shuffling.as_plain or dealing.shuffling.own_draws:
             self._draws.broadcast = from_rank_0
+        if isinstance(setup := self._setup, ReplaySetup) and dealing.whole_batches and self.length is None:
+            with suppress(TypeError):  # the loader may have no length
+                rounds, rest = divmod(len(self.plain), dealing.shard.world_size if dealing.splits else 1)
+                setup.dealt_length = rounds + (bool(rest) and not self.plain.drop_last)
 
     def reserve(self) -> None:
         """Until `release`, another `ledger.record` with this path does not take the loader's place."""

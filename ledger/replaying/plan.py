@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterator
 
 from ledger.errors import LedgerError
-from ledger.format.attempts import Attempt
 from ledger.order.batches import BatchInfo
 from ledger.order.cursor import Cursor
 from ledger.plans.plan import Plan
@@ -50,8 +49,7 @@ class ReplayPlan(Plan):
     def length(self, cursor: Cursor, with_exclusions: bool = True) -> int | None:
         self._setup.check_unchanged()
         attempt, ranks = self._setup.playing(cursor)
-        batches = attempt.batches_per_epoch if attempt.watched is None else _batches_of_watched(attempt)
-        return batches and batches * ranks
+        return self._setup.dealt_length if attempt.batches_per_epoch is None else attempt.batches_per_epoch * ranks
 
     def batch_number(self, cursor: Cursor) -> int:
         """The number, in its epoch, of the batch that is played next."""
@@ -62,11 +60,3 @@ class ReplayPlan(Plan):
         """Whether the recorded job's iterator drew from its generators there. Release 0.1.0 never did."""
         is_whole = start.phase == "fresh" and (start.passes > 0 or self.batch_number(start) == 0)
         return is_whole and self._recorded.pass_at(start).attempt.notes_loading
-
-
-def _batches_of_watched(attempt: Attempt) -> int | None:
-    """A watched loader is not asked for its length, but that follows if an epoch has each sample once."""
-    if not (attempt.sampling.each_once and attempt.dataset_length and attempt.batch_size) or attempt.parts:
-        return None
-    whole, rest = divmod(attempt.dataset_length, attempt.batch_size * (attempt.sampling.replicas or 1))
-    return whole + (bool(rest) and not attempt.drop_last)

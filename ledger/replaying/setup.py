@@ -34,6 +34,8 @@ class ReplaySetup(Setup):
     """In a replay's cursors, `passes` counts the passes played, and `microbatch` this process's batches of a step."""
 
     is_replay = True
+    dealt_length: int | None = None
+    """The batches of an epoch as a framework counts them, for a run that has no such number, as a watched one."""
 
     def __init__(
         self,

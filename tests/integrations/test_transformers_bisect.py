@@ -20,23 +20,27 @@ def trainer_in(folder, kind=LedgerTrainer, ledger_dir=None, **arguments):
 
 
 def train(rank, folder, kind, arguments):
-    trainer_in(folder, kind, **arguments).train()
+    (trainer := trainer_in(folder, kind, **arguments)).train()
+    return trainer.fed
 
 
 def bisect(rank, folder, run, step, arguments):
     trainer = trainer_in(folder, ledger_dir=run, **arguments)
-    return trainer.bisect(step), trainer.fed[0].step, trainer.fed[-1].step
+    return trainer.bisect(step), trainer.fed
 
 
 @pytest.mark.parametrize(("ranks", "is_watched", "start"), [(1, False, 0), (2, False, 20), (1, True, 40), (2, True, 0)])
 def test_it_finds_the_row_from_the_newest_checkpoint_or_from_the_start(launch, tmp_path, ranks, is_watched, start):
     folder, run = tmp_path / "output", tmp_path / "run" if is_watched else None
     arguments = saving(20) if start else {}
-    Watch(launch)(run, ranks, train, folder, Trainer if is_watched else LedgerTrainer, arguments)
+    trained = Watch(launch)(run, ranks, train, folder, Trainer if is_watched else LedgerTrainer, arguments)
     step = ledger.open(run or folder).find(BAD)["step"][0].as_py()
     files = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
-    for found, first, last in launch(ranks, bisect, folder, run, step, arguments | {"save_total_limit": 1}):
-        assert (found.verdict, found.samples, first, last) == ("samples", [BAD], start, step)
+    results = launch(ranks, bisect, folder, run, step, arguments | {"save_total_limit": 1})
+    for (found, fed), recorded in zip(results, trained, strict=True):
+        assert (found.verdict, found.samples) == ("samples", [BAD])
+        first_trial = [one for one in recorded if start <= one.step <= step]
+        assert fed[: len(first_trial)] == first_trial
     assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")} == files
 
 

@@ -37,7 +37,7 @@ class LedgerTrainerMixin(_Base):
         ledger_dir: the directory or URL where the batches are recorded; by default `<output_dir>/ledger`.
         replay: the directory or URL of a run whose batches to train on, or a loader from `ledger.replay`.
         ledger_options: keyword arguments for `ledger.record`, such as `exclude`, `keys` and `digest`.
-        log_samples: log a causal language model's loss for each sample.
+        log_samples: insist on a loss for each sample: take it from the logits, or raise if there is none.
     """
 
     # The mixin's own attributes begin with two underscores, so that they cannot clash with another class's.
