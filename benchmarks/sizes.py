@@ -22,6 +22,7 @@ class Sizes:
     journal_bytes: int
     label_seeds: int
     label_settings: int
+    loss_steps: int
     plants: int
     """The planted causes of each kind."""
     plant_reach: int
@@ -47,6 +48,7 @@ FULL = Sizes(
     journal_bytes=350_000_000,
     label_seeds=5,
     label_settings=5,
+    loss_steps=60,
     plants=12,
     plant_reach=100,
     stream_samples=16_000,
@@ -70,6 +72,7 @@ TOY = Sizes(
     journal_bytes=100_000,
     label_seeds=1,
     label_settings=1,
+    loss_steps=1,
     plants=1,
     plant_reach=10,
     stream_samples=200,

@@ -92,8 +92,7 @@ def _loop(length: int, batch_size: int, trains: bool, is_augmented: bool, busy: 
             optimizer.step()
     spent = time.process_time() + _agents_time(path if busy else None) - began - in_model
     if path is not None:
-        this.stop()  # as at the exit
-        _wait_for_agent(path)
+        end_watching(path)
         expect("the steps in the record", [len(ledger.open(path).steps)], [len(loader)])
     return spent / (len(loader) - first)
 
@@ -109,8 +108,7 @@ def watch_epochs(path: Path, length: int, epochs: int) -> Path:
         for batch in loader:
             (weight * batch).mean().backward()
             optimizer.step()
-    this.stop()
-    _wait_for_agent(path)
+    end_watching(path)
     return path
 
 
@@ -130,7 +128,9 @@ def _agents_time(path: Path | None) -> float:
     return sum(int(file.read_text().split()[0]) for file in threads) / 1e9
 
 
-def _wait_for_agent(path: Path) -> None:
+def end_watching(path: Path) -> None:
+    """As at the job's exit. It waits until the agent has finished the record."""
+    this.stop()
     for _ in polls(60):
         if not (path / "loose").exists():
             return
