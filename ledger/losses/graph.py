@@ -4,6 +4,7 @@ Autograd has saved what a loss function was given. The notes on autograd in torc
 """
 
 from collections.abc import Iterator
+from functools import reduce
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -31,6 +32,14 @@ class Elements(NamedTuple):
     counted: torch.Tensor | None
     """The weight of each in its sample's mean, unless all count alike."""
     are_classes: bool
+    ignored: int | None = None
+    """A target that does not count. To apply that costs less once the targets are in numpy."""
+
+    def weighted(self, weights: torch.Tensor | None = None) -> "Elements":
+        """The same with all that `counted` has to say, and times those weights."""
+        factors = self.counted, weights, None if self.ignored is None else self.targets != self.ignored
+        present = [factor for factor in factors if factor is not None]
+        return self._replace(counted=reduce(torch.mul, present) if present else None, ignored=None)
 
 
 class NoLosses(Exception):
@@ -97,12 +106,12 @@ def _factor(node: Any, at: int) -> Any:
 def _of_classes(node: Any, log_probabilities: torch.Tensor, targets: torch.Tensor, smoothing: float) -> Elements:
     weight, ignored = _saved(node, "weight"), node._saved_ignore_index  # noqa: SLF001
     ignored -= ignored >> 63 << 64  # torch gives it without its sign
-    counted = targets != ignored
     losses = functional.nll_loss(log_probabilities, targets, weight, ignore_index=ignored, reduction="none")
     if smoothing:
         each = log_probabilities.movedim(min(1, log_probabilities.ndim - 1), -1)
-        losses = (1 - smoothing) * losses - smoothing * (each if weight is None else each * weight).mean(-1) * counted
-    return Elements(losses, targets, counted, True)
+        spread = (each if weight is None else each * weight).mean(-1) * (targets != ignored)
+        losses = (1 - smoothing) * losses - smoothing * spread
+    return Elements(losses, targets, None, True, ignored)
 
 
 def _smoothing(path: Path) -> float:
@@ -131,6 +140,5 @@ def _masked(elements: Elements, path: Path) -> Elements:
             if node.next_functions[1 - at][0] is not None:  # as in a focal loss
                 raise NoLosses(Why.UNKNOWN)
             if mask.numel() == elements.losses.numel():
-                mask = mask.reshape(elements.losses.shape)
-                elements = elements._replace(counted=mask if elements.counted is None else elements.counted * mask)
+                elements = elements.weighted(mask.reshape(elements.losses.shape))
     return elements

@@ -56,7 +56,10 @@ def match(arrived: Arrived, glimpse: Glimpse, shape: Shape) -> SampleLosses:
 
 
 def _are_equal(field: np.ndarray, targets: np.ndarray, counted: np.ndarray | None) -> bool:
-    is_same = field.astype(targets.dtype, copy=False) == targets
+    if field.dtype == targets.dtype and field.tobytes() == targets.tobytes():
+        return True
+    with np.errstate(all="ignore"):
+        is_same = field.astype(targets.dtype, copy=False) == targets
     return bool(is_same.all() or (counted is not None and counted.any() and is_same[counted != 0].all()))
 
 
@@ -113,6 +116,7 @@ def _starts(lines: np.ndarray, glimpse: Glimpse, shape: Shape, per_line: list[in
     return starts & ~is_surplus if is_sound else None
 
 
+@np.errstate(all="ignore")
 def _by_sample(arrived: Arrived, elements: Ints, owners: Ints, shape: Shape, path: Any) -> SampleLosses:
     weights = np.ones(elements.size) if arrived.counted is None else arrived.counted[elements].reshape(-1)
     losses = np.where(weights != 0, arrived.losses[elements].reshape(-1), 0) * weights
@@ -128,5 +132,6 @@ def _by_sample(arrived: Arrived, elements: Ints, owners: Ints, shape: Shape, pat
     return SampleLosses(_mean(sums, tokens), tokens.astype(float), by_key, path)
 
 
+@np.errstate(all="ignore")
 def _mean(sums: Any, counts: Any) -> Floats:
     return np.asarray(sums / np.where(counts, counts, 1), np.float64)

@@ -29,10 +29,11 @@ class _Due(NamedTuple):
     owner: Any
     glimpse: Glimpse
     shape: Shape
-    copies: list[torch.Tensor | None]
+    copies: list[np.ndarray | None]
     event: Any
     are_classes: bool
     is_thinned: bool
+    ignored: int | None
 
 
 class LossTaker(Generic[Owner]):
@@ -109,14 +110,12 @@ class LossTaker(Generic[Owner]):
                 yield due[0], {name: _value(name, values) for name, values in named.items() if values is not None}
 
     def _matched(self, due: _Due) -> SampleLosses | Why:
-        losses, targets, counted = (None if copy is None else copy.numpy().reshape(-1) for copy in due.copies)
+        losses, targets, counted = (None if copy is None else copy.ravel() for copy in due.copies)
         assert losses is not None
         assert targets is not None
+        counted = counted if due.ignored is None else targets != due.ignored
         try:
-            with np.errstate(all="ignore"):
-                found = match(
-                    Arrived(losses, targets, counted, due.are_classes, due.is_thinned), due.glimpse, due.shape
-                )
+            found = match(Arrived(losses, targets, counted, due.are_classes, due.is_thinned), due.glimpse, due.shape)
         except NoLosses:
             self._mismatched, self._path = self._mismatched + 1, None
             return Why.UNMATCHED
@@ -145,18 +144,22 @@ def _pieces_of(batch: BatchInfo) -> list[int]:
 
 
 def _sent(owner: Any, elements: Elements, glimpse: Glimpse, shape: Shape) -> _Due:
-    losses, targets, counted, are_classes = elements
-    if not is_quick_to_capture(losses):
+    if not is_quick_to_capture(elements.losses):
         raise NoLosses(Why.UNKNOWN)
-    losses = losses if losses.dtype == torch.float64 else losses.float()
-    if is_thinned := not is_kept_whole(targets.shape, not targets.is_floating_point()):
+    is_thinned = not is_kept_whole(elements.targets.shape, not elements.targets.is_floating_point())
+    losses, targets, counted, are_classes, ignored = elements.weighted() if is_thinned else elements
+    if is_thinned:
         if len(targets) != len(shape.pieces):
             raise NoLosses(Why.UNMATCHED)
-        rows, weights = losses.reshape(len(targets), -1), None if counted is None else counted.reshape(len(targets), -1)
+        rows = losses.float().reshape(len(targets), -1)
+        weights = None if counted is None else counted.reshape(len(targets), -1)
         losses, counted = (rows.mean(1), None) if weights is None else ((rows * weights).sum(1), weights.sum(1))
         targets = thinned(targets)
-    tensors = [losses, *(_known_to_numpy(tensor) for tensor in (targets, counted))]
-    return _Due(owner, glimpse, shape, *sent_to_cpu(tensors), are_classes, is_thinned)
+    tensors, event = [_known_to_numpy(tensor) for tensor in (losses, targets, counted)], None
+    if not losses.is_cpu:
+        tensors, event = sent_to_cpu(tensors)
+    copies = [None if tensor is None else tensor.numpy() for tensor in tensors]
+    return _Due(owner, glimpse, shape, copies, event, are_classes, is_thinned, ignored)
 
 
 def _known_to_numpy(tensor: torch.Tensor | None) -> torch.Tensor | None:

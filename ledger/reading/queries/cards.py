@@ -104,7 +104,8 @@ def _with_values(history: History, batches: pa.Table) -> tuple[pa.Table, list[st
     """The batches' sample rows with a column for each logged name, and the names of those columns."""
     samples = traced_sample_rows(history, batches)
     rows = with_values(history, samples)
-    return rows, rows.column_names[samples.num_columns :]
+    names = rows.column_names[samples.num_columns :]
+    return rows, [name for name in names if not (history.is_watched and name in ("time", "wait"))]
 
 
 def _cards(history: History, rows: pa.Table, names: list[str], limit: int) -> dict[Delivery, Card]:
