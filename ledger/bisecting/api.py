@@ -14,7 +14,7 @@ import torch.distributed as dist
 from ledger.bisecting import substitutes
 from ledger.bisecting.search import Verdict, search
 from ledger.bisecting.substitutes import Sample
-from ledger.bisecting.suspects import Name, ranked, threshold_of
+from ledger.bisecting.suspects import Name, packs_of, ranked, threshold_of
 from ledger.errors import LedgerError, check_int
 from ledger.format.extras import flattened
 from ledger.format.paths import PathLike
@@ -31,7 +31,7 @@ from ledger.samples.key_of import KeyOfArgument
 _SPARE_BATCHES, _SPARE_STEPS = 16, 64
 _MEANINGS = {
     "samples": "Without these samples, the spike is gone",
-    "state": "The data is not the cause: the spike does not depend on any few samples",
+    "state": "The data since the checkpoint is not the cause: the spike does not depend on any few samples",
     "not reproduced": "The same batches give no spike when they are trained on again",
 }
 
@@ -99,9 +99,10 @@ def bisect(
             print(f"ledger: {said}, {outcome} (above {limit:.4g} is one)", file=sys.stderr, flush=True)
         return loss <= limit
 
-    of_step = set(ranked(history, name, steps[-1:]))
-    at_spike = {number for number, suspect in enumerate(suspects) if suspect in of_step}
-    verdict, guilty = search(len(suspects), is_gone, at_spike)
+    numbers = {suspect: number for number, suspect in enumerate(suspects)}
+    groups = [ranked(history, name, steps[-1:]), *packs_of(history, steps)]
+    at_spike, *packs = ({numbers[one] for one in group if one in numbers} for group in groups)
+    verdict, guilty = search(len(suspects), is_gone, at_spike, packs)
     return Bisection(verdict, [suspects[number] for number in guilty], len(losses))  # type: ignore[arg-type]
 
 

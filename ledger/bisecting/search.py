@@ -12,11 +12,15 @@ _MOST_SINGLED_OUT = 32
 
 
 def search(
-    count: int, is_gone: Callable[[Sequence[int]], bool], at_spike: Collection[int] = ()
+    count: int,
+    is_gone: Callable[[Sequence[int]], bool],
+    at_spike: Collection[int] = (),
+    packs: Iterable[set[int]] = (),
 ) -> tuple[Verdict, list[int]]:
     """The suspects are numbered from the likeliest on. `is_gone` makes a trial without some, and is asked each once.
 
-    `at_spike` are those of the spike's own step. One guilty suspect takes at most log2(count) + 6 trials.
+    `at_spike` are those of the spike's own step. Those of one of the `packs` can only be replaced together. One guilty
+    suspect takes at most log2(count) + 6 trials.
     """
     known: dict[tuple[int, ...], bool] = {}
 
@@ -40,7 +44,8 @@ def search(
     if not guilty:
         return "state", []
     # Training on the edge of divergence spikes at another step after any change at all.
-    innocent = [suspect for suspect in reversed(everyone) if suspect not in guilty][: len(guilty)]
+    involved = set(guilty).union(*(pack for pack in packs if not pack.isdisjoint(guilty)))
+    innocent = [suspect for suspect in reversed(everyone) if suspect not in involved][: len(guilty)]
     is_chance = 2 * len(guilty) > count > _LIKELY or (len(innocent) == len(guilty) and gone(innocent))
     return ("state", []) if is_chance else ("samples", guilty)
 

@@ -52,6 +52,15 @@ def ranked(history: History, name: str, steps: range) -> list[Name]:
     return list(dict.fromkeys(index if key is None else key for index, key in zip(indices, keys, strict=True)))
 
 
+def packs_of(history: History, steps: range) -> list[list[Name]]:
+    """The keys of each sample that has several."""
+    if not history.records_keys:
+        return []
+    rows = pa.concat_tables(scan_samples_with_values(history, Selection(step=steps)))
+    keys = rows.group_by(["step", "rank", "batch", "index"]).aggregate([("key", "list")])["key_list"]
+    return [pack for pack in keys.to_pylist() if len(pack) > 1]
+
+
 def _step_medians(step: np.ndarray, values: Floats) -> Floats:
     parts = np.split(values, np.flatnonzero(np.diff(step)) + 1)
     return np.repeat([np.median(part) if len(part) else math.nan for part in parts], list(map(len, parts)))

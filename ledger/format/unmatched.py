@@ -11,7 +11,7 @@ UNMATCHED = "unmatched" + BY_KEY
 class Why(IntEnum):
     """The numbers are part of the format."""
 
-    UNKNOWN, SEVERAL, UNMATCHED = 1, 2, 3
+    UNKNOWN, SEVERAL, UNMATCHED, ALIKE = 1, 2, 3, 4
 
     @property
     def sentence(self) -> str:
@@ -19,4 +19,5 @@ class Why(IntEnum):
             Why.UNKNOWN: "it is fused or compiled, or is no cross-entropy, mean squared error or binary cross-entropy",
             Why.SEVERAL: "it is a sum of several losses, as under mixup",
             Why.UNMATCHED: "its targets are no array of the batch in its order, so nothing shows each row's sample",
+            Why.ALIKE: "its targets are too much alike to show which row is which sample's",
         }[self]

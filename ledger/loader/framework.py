@@ -135,6 +135,10 @@ class FrameworkDriver(FrameworkView):
                 )
         self._tracking.change_mode(Mode.FRAMEWORK)
         self._fetcher.allows_any_thread = any_thread
+        self.take_losses()
+
+    def take_losses(self) -> None:
+        """From now on, log a loss for each sample where the graph of the backward pass shows one."""
         self._session.losses.start()
 
     def describe_packs(self, lengths: Sequence[Sequence[int]] | None) -> None:

@@ -3,6 +3,7 @@
 Autograd has saved what a loss function was given. The notes on autograd in torch's manual describe those attributes.
 """
 
+import math
 from collections.abc import Iterator
 from functools import reduce
 from itertools import pairwise
@@ -16,7 +17,7 @@ from ledger.format.unmatched import Why
 _CLASSES = "NllLossBackward0", "NllLoss2DBackward0"
 _LOSSES = {*_CLASSES, "MseLossBackward0", "BinaryCrossEntropyBackward0", "BinaryCrossEntropyWithLogitsBackward0"}
 _LINEAR = {
-    *(f"{name}Backward{form}" for name in ("Add", "Sum", "Mean", "Mul", "Div", "Squeeze") for form in (0, 1)),
+    *(f"{name}Backward{form}" for name in ("Add", "Sub", "Sum", "Mean", "Mul", "Div", "Squeeze") for form in (0, 1)),
     *(f"{name}Backward0" for name in ("ToCopy", "View", "UnsafeView", "ReshapeAlias", "Alias", "Clone", "Stack")),
     *("UnsqueezeBackward0", "_DDPSinkBackward"),
 }
@@ -56,7 +57,7 @@ def elements_in(loss: Any) -> Elements:
     (node, path), kind = found[0], type(found[0][0]).__name__
     given, targets = _saved(node, "self"), _saved(node, "target")
     if kind in _CLASSES:
-        elements = _of_classes(node, given, targets, _smoothing(path))
+        elements = _of_classes(node, given, targets, _smoothing(path, given))
     elif kind == "MseLossBackward0":
         targets, given = (given, targets) if node.next_functions[0][0] is None else (targets, given)
         elements = Elements((given - targets).square_(), targets, None, False)
@@ -91,7 +92,7 @@ def _loss_nodes(root: Any) -> Iterator[tuple[Any, Path]]:
         if (kind := type(node).__name__) in _LOSSES:
             yield node, path
         elif kind in _LINEAR and len(waiting) < _MOST_NODES:
-            inputs = node.next_functions[: 1 if kind.startswith("Div") else None]
+            inputs = node.next_functions[: 1 if kind.startswith(("Div", "Sub")) else None]
             for at, (below, _) in enumerate(inputs):
                 if below is not None and below not in seen:
                     seen.add(below)
@@ -114,14 +115,21 @@ def _of_classes(node: Any, log_probabilities: torch.Tensor, targets: torch.Tenso
     return Elements(losses, targets, None, True, ignored)
 
 
-def _smoothing(path: Path) -> float:
-    """Label smoothing scales the loss, and adds a term that is made from the same log-probabilities."""
+def _smoothing(path: Path, log_probabilities: torch.Tensor) -> float:
+    """Smoothing by s scales the loss by 1 - s, and adds s / classes times a sum of the same log-probabilities."""
     for (above, side), (node, at) in pairwise(path):
-        if type(above).__name__ == "AddBackward0" and not side and (factor := _factor(node, at)) is not None:
-            own, other = (_log_softmax_below(below) for below, _ in above.next_functions)
-            if own is not None and own is other and (not isinstance(factor, torch.Tensor) or factor.is_cpu):
-                return 1 - float(factor)
+        if type(above).__name__ == "AddBackward0" and not side and (other := above.next_functions[1][0]) is not None:
+            kept, spread = _factor(node, at), _factor(other, 0)
+            is_same = (source := _log_softmax_below(node)) is not None and source is _log_softmax_below(other)
+            if is_same and all(_is_number(factor) for factor in (kept, spread)):
+                classes = log_probabilities.shape[min(1, log_probabilities.ndim - 1)]
+                if math.isclose(float(kept) + float(spread) * classes, 1, abs_tol=1e-6):
+                    return 1 - float(kept)
     return 0.0
+
+
+def _is_number(factor: Any) -> bool:
+    return factor.is_cpu and not factor.ndim if isinstance(factor, torch.Tensor) else factor is not None
 
 
 def _log_softmax_below(node: Any) -> Any:
@@ -139,6 +147,10 @@ def _masked(elements: Elements, path: Path) -> Elements:
         if isinstance(mask, torch.Tensor) and mask.numel() > 1:
             if node.next_functions[1 - at][0] is not None:  # as in a focal loss
                 raise NoLosses(Why.UNKNOWN)
-            if mask.numel() == elements.losses.numel():
-                elements = elements.weighted(mask.reshape(elements.losses.shape))
+            shape = elements.losses.shape
+            if mask.numel() == shape.numel():
+                mask = mask.reshape(shape)
+            elif node is not path[-1][0]:  # the last dimensions have been summed up before
+                mask = mask[(..., *[None] * (len(shape) - mask.ndim))]
+            elements = elements.weighted(mask.expand(shape))
     return elements

@@ -38,6 +38,8 @@ class SampleLosses(NamedTuple):
     by_key: Floats | None
     path: Any
     """Of the batch's array that has the targets."""
+    targets: np.ndarray
+    """With a line for each sample, or one for all."""
 
 
 def match(arrived: Arrived, glimpse: Glimpse, shape: Shape) -> SampleLosses:
@@ -47,11 +49,12 @@ def match(arrived: Arrived, glimpse: Glimpse, shape: Shape) -> SampleLosses:
         if is_one_each and len(field) == count and field.size == len(targets):
             if _are_equal(field.reshape(-1), targets, None if arrived.is_thinned else counted):
                 is_sum = arrived.is_thinned and counted is not None
-                return SampleLosses(_mean(losses, counted) if is_sum else losses, None, None, path)
+                return SampleLosses(_mean(losses, counted) if is_sum else losses, None, None, path, field)
         elif not arrived.is_thinned:
             for lines, columns, order in _alignments(field, arrived, count):
-                found = _by_sample(arrived, order, _owners(lines, glimpse, shape)[:, columns], shape, path)
-                return found if arrived.are_classes and field.ndim <= 2 else found._replace(tokens=None)
+                means, tokens, by_key = _by_sample(arrived, order, _owners(lines, glimpse, shape)[:, columns], shape)
+                are_tokens = arrived.are_classes and field.ndim <= 2
+                return SampleLosses(means, tokens if are_tokens else None, by_key, path, lines)
     raise NoLosses(Why.UNMATCHED)
 
 
@@ -117,19 +120,18 @@ def _starts(lines: np.ndarray, glimpse: Glimpse, shape: Shape, per_line: list[in
 
 
 @np.errstate(all="ignore")
-def _by_sample(arrived: Arrived, elements: Ints, owners: Ints, shape: Shape, path: Any) -> SampleLosses:
+def _by_sample(arrived: Arrived, elements: Ints, owners: Ints, shape: Shape) -> tuple[Floats, Floats, Floats | None]:
     weights = np.ones(elements.size) if arrived.counted is None else arrived.counted[elements].reshape(-1)
     losses = np.where(weights != 0, arrived.losses[elements].reshape(-1), 0) * weights
-    by_key, owners = None, owners.reshape(-1)
-    if owners[0] < 0:
-        sums, tokens = (np.bincount(-1 - owners, values, len(shape.pieces)) for values in (losses, weights))
-    else:
-        sums, tokens = (np.bincount(owners, values, sum(shape.pieces)) for values in (losses, weights))
-        if len(sums) > len(shape.pieces):
-            # A 0 for a piece without labels would hide a high loss on the rest of its document.
-            by_key = np.where(tokens > 0, _mean(sums, tokens), _mean(sums.sum(), tokens.sum()))
-            sums, tokens = (np.add.reduceat(values, np.cumsum([0, *shape.pieces[:-1]])) for values in (sums, tokens))
-    return SampleLosses(_mean(sums, tokens), tokens.astype(float), by_key, path)
+    by_key, owners, count = None, owners.reshape(-1), len(shape.pieces)
+    owners, size = (-1 - owners, count) if owners[0] < 0 else (owners, sum(shape.pieces))
+    sums, totals, tokens = (np.bincount(owners, values, size) for values in (losses, weights, weights != 0))
+    if size > count:
+        # A 0 for a piece without labels would hide a high loss on the rest of its document.
+        by_key = np.where(tokens > 0, _mean(sums, totals), _mean(sums.sum(), totals.sum()))
+        firsts = np.cumsum([0, *shape.pieces[:-1]])
+        sums, totals, tokens = (np.add.reduceat(values, firsts) for values in (sums, totals, tokens))
+    return _mean(sums, totals), tokens.astype(float), by_key
 
 
 @np.errstate(all="ignore")

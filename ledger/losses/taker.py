@@ -13,6 +13,7 @@ from ledger.format.unmatched import UNMATCHED, Why
 from ledger.losses.glimpse import Glimpse, glimpse_of, is_kept_whole, thinned
 from ledger.losses.graph import Elements, NoLosses, elements_in
 from ledger.losses.matching import Arrived, SampleLosses, Shape, match
+from ledger.losses.trust import Trust
 from ledger.order.batches import BatchInfo, in_order
 from ledger.recording.values import Value, is_quick_to_capture, sent_to_cpu
 
@@ -44,7 +45,10 @@ class LossTaker(Generic[Owner]):
         """Why the latest batch has no losses, if it has none."""
         self._glimpses: deque[tuple[np.ndarray, Glimpse]] = deque()
         self._due: deque[_Due | tuple[Owner, Why]] = deque()
-        self._bytes = self._unused = self._worked = self._failed = self._mismatched = 0
+        self._bytes = self._unused = self._worked = self._failed = 0
+        self._trust, self._noted = Trust(), set[Why]()
+        self._held: deque[tuple[Owner, dict[str, Value]]] = deque(maxlen=_MOST_KEPT)
+        """The results that wait for that trust."""
         self._path: Any = None
 
     @property
@@ -102,12 +106,15 @@ class LossTaker(Generic[Owner]):
             found = self._matched(due) if isinstance(due, _Due) else due[1]
             if isinstance(found, Why):
                 self.why, self._failed = found, self._failed + 1
-                if self._failed == 1:
-                    yield due[0], {UNMATCHED: _value(UNMATCHED, np.array([float(found)]))._replace(per_sample=False)}
             else:
                 self.why, self._worked = None, self._worked + 1
                 named = {LOSS: found.losses, LOSS + extras.BY_KEY: found.by_key, TOKENS: found.tokens}
-                yield due[0], {name: _value(name, values) for name, values in named.items() if values is not None}
+                self._held.append((due[0], {name: _value(name, one) for name, one in named.items() if one is not None}))
+            while self._held and self._trust.is_earned:
+                yield self._held.popleft()
+            if (why := self.why or (Why.ALIKE if self._held else None)) and why not in self._noted:
+                self._noted.add(why)
+                yield due[0], {UNMATCHED: _value(UNMATCHED, np.array([float(why)]))._replace(per_sample=False)}
 
     def _matched(self, due: _Due) -> SampleLosses | Why:
         losses, targets, counted = (None if copy is None else copy.ravel() for copy in due.copies)
@@ -117,15 +124,17 @@ class LossTaker(Generic[Owner]):
         try:
             found = match(Arrived(losses, targets, counted, due.are_classes, due.is_thinned), due.glimpse, due.shape)
         except NoLosses:
-            self._mismatched, self._path = self._mismatched + 1, None
+            self._path = None
+            self._trust.lose()
+            self._held.clear()
             return Why.UNMATCHED
-        # In a loop that sorts its batches, a few labels may stay in their order by chance.
-        self._mismatched, is_doubted = max(0, self._mismatched - 1), self._mismatched > 1
-        self._path = found.path
-        return Why.UNMATCHED if is_doubted else found
+        self._trust.add(found.targets, due.are_classes)
+        self._path = found.path if self._trust.is_earned else None
+        return found
 
     def forget(self) -> None:
         self._due.clear()
+        self._held.clear()
 
 
 def _value(name: str, values: np.ndarray) -> Value:

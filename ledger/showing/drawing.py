@@ -39,7 +39,8 @@ class Drawing:
                 part = self._part(name, value, may_draw)._replace(name=_heading(name))
             except Exception as error:  # one odd field must not cost the whole page
                 part = Part(_heading(name), note=f"{type(value).__name__}, which cannot be shown: {described(error)}")
-            if (len(part.text) > 40 or part.note.endswith(" tokens")) and decoded.setdefault(part.text, part.name) != part.name:
+            is_text = len(part.text) > 40 or part.note.endswith(" tokens")
+            if is_text and decoded.setdefault(part.text, part.name) != part.name:
                 part = part._replace(text=f"the same as {decoded[part.text]}")
             text = visible_lines(part.text[: max(room, 80)])
             if len(text) > (most := max(room, 80)) or len(part.text) > most:

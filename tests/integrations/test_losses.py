@@ -2,12 +2,14 @@
 
 import pytest
 import torch
+from accelerate import Accelerator
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, loss_parallel, parallelize_module
 
 import ledger
+from ledger.integrations.accelerate import prepare
 from ledger.integrations.transformers.samples import token_losses
 from tests.helpers.framework_oracle import Fed, assert_recorded, flat
 from tests.helpers.lightning_jobs import Module, trainer_with
@@ -103,10 +105,23 @@ class Classifier(Module):
 def fit_with_losses(rank, folder, ranks):
     module = Classifier(lambda: rows(folder))
     module.net = torch.nn.Linear(3, 4)
-    trainer = trainer_with(strategy="ddp" if ranks > 1 else "auto", devices=ranks, max_epochs=2)
+    trainer = trainer_with(strategy="ddp" if ranks > 1 else "auto", devices=ranks, max_epochs=8)
     trainer.fit(module)
     trainer.train_dataloader.close()
     return module.fed
+
+
+def test_accelerate_has_a_loss_for_each_sample_beside_the_one_that_is_logged(tmp_path):
+    accelerator, model, expected = Accelerator(cpu=True), torch.nn.Linear(3, 4), []
+    with rows(tmp_path) as recorded:
+        loader = prepare(accelerator, recorded)
+        for _ in loader.epochs(3):
+            for features, labels, _ in loader:
+                losses = torch.nn.functional.cross_entropy(model(features), labels, reduction="none")
+                accelerator.backward(losses.mean())
+                loader.log(loss=7)
+                expected.append({"value": 7, "values": pytest.approx(losses.tolist())})
+    assert ledger.open(tmp_path / "run").metrics("loss").select(["value", "values"]).to_pylist() == expected
 
 
 class Logits(torch.nn.Module):

@@ -6,7 +6,7 @@ from transformers import Trainer
 
 import ledger
 from ledger.integrations.transformers import LedgerTrainer
-from tests.helpers.transformers_jobs import build, saving
+from tests.helpers.transformers_jobs import AtStep, build, saving
 from tests.helpers.watched_jobs import Watch
 
 BAD = 197
@@ -26,11 +26,12 @@ def train(rank, folder, kind, arguments):
 
 def bisect(rank, folder, run, step, arguments):
     trainer = trainer_in(folder, ledger_dir=run, **arguments)
+    trainer.add_callback(AtStep(step, lambda control: (folder / "written by a callback").touch()))
     return trainer.bisect(step), trainer.fed
 
 
-@pytest.mark.parametrize(("ranks", "is_watched", "start"), [(1, False, 0), (2, False, 20), (1, True, 40), (2, True, 0)])
-def test_it_finds_the_row_from_the_newest_checkpoint_or_from_the_start(launch, tmp_path, ranks, is_watched, start):
+@pytest.mark.parametrize(("ranks", "is_watched", "start"), [(1, False, 0), (2, False, 20), (1, True, 20), (2, True, 0)])
+def test_it_finds_the_row_from_a_checkpoint_or_from_the_start(launch, tmp_path, ranks, is_watched, start):
     folder, run = tmp_path / "output", tmp_path / "run" if is_watched else None
     arguments = saving(20) if start else {}
     trained = Watch(launch)(run, ranks, train, folder, Trainer if is_watched else LedgerTrainer, arguments)
@@ -42,6 +43,14 @@ def test_it_finds_the_row_from_the_newest_checkpoint_or_from_the_start(launch, t
         first_trial = [one for one in recorded if start <= one.step <= step]
         assert fed[: len(first_trial)] == first_trial
     assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")} == files
+
+
+def test_a_model_that_takes_its_own_mean(tmp_path):
+    trainers = [trainer_in(tmp_path), trainer_in(tmp_path)]
+    for trainer in trainers:
+        trainer.model_accepts_loss_kwargs = False
+    trainers[0].train()
+    assert trainers[1].bisect(BAD // 4).samples == [BAD]
 
 
 def test_a_trained_model_cannot_stand_for_the_start(tmp_path):

@@ -173,3 +173,7 @@ def test_bad_arguments(run):
     ]:
         with pytest.raises(LedgerError, match=words):
             ledger.bisect(lambda batches: None, plain([243]), run, **options)
+
+
+def test_a_suspect_in_the_guilty_ones_pack_does_not_stand_for_the_innocent():
+    assert search(40, lambda without: not {0, 39}.isdisjoint(without), packs=[{0, 39}]) == ("samples", [0])

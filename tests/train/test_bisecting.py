@@ -73,7 +73,9 @@ def test_the_docs_commands_name_the_sample_and_train_without_it(run, tmp_path):
 
 def test_an_earlier_start_finds_a_cause_from_before_the_checkpoint(run, tmp_path):
     later = (first_spike(run) // 5 + 1) * 5 + 1
-    assert "# The data is not the cause" in train(tmp_path, "replay=runs/a", f"bisect={later}").output
+    assert (
+        "# The data since the checkpoint is not the cause" in train(tmp_path, "replay=runs/a", f"bisect={later}").output
+    )
     shutil.rmtree(run / "checkpoints")
     assert named_in(train(tmp_path, "replay=runs/a", f"bisect={later}", "start=0", ranks=2).output) == [str(BAD)]
 

@@ -1,5 +1,7 @@
 """A watched job has a loss for each sample. The oracle is the same loss function with `reduction="none"`."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -14,7 +16,7 @@ import ledger
 from ledger.cli import main
 from tests.helpers.watched_jobs import both_ways, loader_of, seed_all
 
-SIZE, WORDS = 22, 11
+SIZE, WORDS = 62, 11
 
 
 def tokens_of(index, length=None):
@@ -24,7 +26,7 @@ def tokens_of(index, length=None):
 class Classifier:
     """Each job gives the loss to train on, and for each sample or document the loss that is expected."""
 
-    collate, options, tokens = None, {}, None
+    collate, smoothing, weight, tokens = None, 0, None, None
 
     def model(self):
         return nn.Sequential(nn.Conv2d(1, 2, 3), nn.Dropout(0.2), nn.Flatten(), nn.Linear(18, 5))
@@ -33,19 +35,27 @@ class Classifier:
         return torch.randn(1, 5, 5), index % 5
 
     def losses(self, model, batch):
-        logits = model(batch[0])
-        each = F.cross_entropy(logits, batch[1], reduction="none", **self.options)
-        return F.cross_entropy(logits, batch[1], **self.options), each
+        loss = partial(F.cross_entropy, model(batch[0]), batch[1], self.weight, label_smoothing=self.smoothing)
+        return loss(), loss(reduction="none")
 
 
 class Smoothed(Classifier):
-    options = {"label_smoothing": 0.1, "weight": torch.arange(1.0, 6)}
+    smoothing, weight = 0.1, torch.arange(1.0, 6)
+
+
+class Distilled(Classifier):
+    """Its graph is much like that of label smoothing."""
+
+    def losses(self, model, batch):
+        given = model(batch[0]).log_softmax(1)
+        soft = -(torch.rand(given.shape).softmax(1) * given).sum(1).mean()
+        return 0.1 * F.nll_loss(given, batch[1]) + 0.9 * soft, F.nll_loss(given, batch[1], reduction="none")
 
 
 class Regularised(Classifier):
     def losses(self, model, batch):
         loss, each = super().losses(model, batch)
-        return loss + 0.01 * sum(weight.square().sum() for weight in model.parameters()), each
+        return loss - 0.01 * sum(weight.square().sum() for weight in model.parameters()), each
 
 
 class InBfloat16(Classifier):
@@ -63,6 +73,15 @@ class Regression(Classifier):
     def losses(self, model, batch):
         given = model(batch["image"]).sigmoid(), batch["wanted"]
         return self.function(*given), self.function(*given, reduction="none").mean(1)
+
+
+class MaskedRegression(Classifier):
+    def sample(self, index):
+        return torch.randn(1, 5, 5), torch.rand(3, 5), (torch.arange(3) <= index % 3)[:, None]
+
+    def losses(self, model, batch):
+        losses = F.mse_loss(model(batch[0])[:, None].expand(-1, 3, -1), batch[1], reduction="none") * batch[2]
+        return losses.sum() / batch[2].sum(), losses.sum((1, 2)) / batch[2].sum((1, 2)) / 5
 
 
 class Binary(Regression):
@@ -186,13 +205,25 @@ def assert_has(run, rank, expected):
     for name in "loss", "tokens":
         found = run.metrics(rank=rank).to_pylist()
         found = [row["values"] for row in found if row["name"] == name]
-        assert [len(values) for values in found] == [len(values) for values in expected[name]]
-        assert sum(found, []) == pytest.approx(sum(expected[name], []), rel=1e-5)
+        assert found == [pytest.approx(values, rel=1e-5) for values in expected[name]]
     assert run.metrics("loss", rank=rank)["value"].to_pylist() == pytest.approx(expected["total"])
 
 
 @pytest.mark.parametrize(
-    "kind", [Smoothed, Regularised, InBfloat16, Regression, Binary, BinaryWithLogits, Segmentation, Masked, PaddingFree]
+    "kind",
+    [
+        Smoothed,
+        Distilled,
+        Regularised,
+        InBfloat16,
+        Regression,
+        MaskedRegression,
+        Binary,
+        BinaryWithLogits,
+        Segmentation,
+        Masked,
+        PaddingFree,
+    ],
 )
 def test_each_sample_has_its_own_loss(watch, run, capsys, kind):
     [(expected, _)] = watch(run, 1, train, kind)
@@ -225,6 +256,24 @@ class Reordered(Regression):
         return super().losses(model, {name: value.flip(0) for name, value in batch.items()})
 
 
+class SortedWithRareLabels(Classifier):
+    """Most of its batches have the same labels after the sort as before."""
+
+    def sample(self, index):
+        return torch.randn(1, 5, 5), int(index % 12 == 0)
+
+    def losses(self, model, batch):
+        return super().losses(model, [field.flip(0) for field in batch])
+
+
+class OneClass(Classifier):
+    def sample(self, index):
+        return torch.randn(1, 5, 5), 0
+
+    def losses(self, model, batch):
+        return super().losses(model, [torch.randn_like(batch[0]), torch.zeros_like(batch[1])])
+
+
 class SoftTargets(Classifier):
     def losses(self, model, batch):
         return F.cross_entropy(model(batch[0]), F.one_hot(batch[1], 5).float()), None
@@ -247,6 +296,8 @@ class Checkpointed(Classifier):
     [
         (Mixup, "several losses"),
         (Reordered, "no array of the batch in its order"),
+        (SortedWithRareLabels, "no array of the batch in its order"),
+        (OneClass, "too much alike"),
         (SoftTargets, "fused or compiled"),
         (Compiled, "fused or compiled"),
         (Checkpointed, "fused or compiled"),

@@ -56,6 +56,7 @@ def prepare(accelerator: Accelerator, loader: LedgerLoader[Any]) -> "_Prepared":
     if deepspeed.get(_MICRO_BATCH) == "auto" and loader.batch_size is not None:
         deepspeed[_MICRO_BATCH] = loader.batch_size  # Accelerate reads it only from a loader that it prepares itself
     driver.draw_as_plain()
+    driver.take_losses()
     load_as_accelerate(accelerator, driver)
     registered = _registered.setdefault(accelerator, {})
     if driver.identity not in registered:

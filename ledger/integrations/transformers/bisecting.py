@@ -6,32 +6,27 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from transformers import Trainer, TrainerCallback, TrainerControl, set_seed
+from transformers import Trainer, set_seed
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from ledger.errors import LedgerError
 
+_STEPS_SEARCHED = 100
 _OFF = {"eval_on_start": False, "load_best_model_at_end": False, "push_to_hub": False, "save_total_limit": None}
 
 
 def checkpoint_before(trainer: Trainer, step: int) -> str | None:
-    """The newest that does not have that step in it."""
+    """The newest that leaves enough steps to search, or else the oldest that does not have that step in it."""
     folders = Path(trainer.args.output_dir or ".").glob(f"{PREFIX_CHECKPOINT_DIR}-*")
-    steps = {int(number): folder for folder in folders if (number := folder.name.rpartition("-")[2]).isdecimal()}
-    return next((str(steps[number]) for number in sorted(steps, reverse=True) if number <= step), None)
-
-
-class _Quiet(TrainerCallback):
-    def on_step_end(self, args: Any, state: Any, control: TrainerControl, **kwargs: Any) -> None:
-        control.should_save = control.should_evaluate = control.should_log = False
-
-    def on_epoch_end(self, args: Any, state: Any, control: TrainerControl, **kwargs: Any) -> None:
-        self.on_step_end(args, state, control)
+    saved = {int(number): folder for folder in folders if (number := folder.name.rpartition("-")[2]).isdecimal()}
+    if not (earlier := [number for number in saved if number <= step]):
+        return None
+    return str(saved[max((number for number in earlier if number <= step - _STEPS_SEARCHED), default=min(earlier))])
 
 
 @contextmanager
 def trials(trainer: Trainer, checkpoint: str | None) -> Iterator[Callable[[], Any]]:
-    """Gives what trains once. Of the callbacks, those of Transformers go: they log, report, save and stop early."""
+    """Gives what trains once. No callback runs, since those are what logs, evaluates and saves."""
     starts_as_it_is = checkpoint is None and trainer.model_init is None
     if starts_as_it_is and trainer.state.global_step:
         raise LedgerError(
@@ -52,7 +47,7 @@ def trials(trainer: Trainer, checkpoint: str | None) -> Iterator[Callable[[], An
 
     trainer.args = copy.copy(args)
     vars(trainer.args).update(_OFF)
-    handler.callbacks = [one for one in callbacks if not type(one).__module__.startswith("transformers.")] + [_Quiet()]
+    handler.callbacks = []
     try:
         yield train
     finally:

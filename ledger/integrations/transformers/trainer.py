@@ -104,8 +104,8 @@ class LedgerTrainerMixin(_Base):
     ) -> Bisection:
         """`ledger.bisect` for the spike at `step` of the run in `ledger_dir`. Call it in place of `train`.
 
-        Each trial trains from `checkpoint`, by default the newest in `output_dir` before that step. Without any, it
-        starts from the model as it is now. It leaves the model as the last trial has trained it.
+        Each trial trains from `checkpoint`, by default one in `output_dir` from 100 steps or more before. Without any,
+        it starts from the model as it is now. It leaves the model as the last trial has trained it.
         """
         settings = self.__settings
         checkpoint = os.fspath(checkpoint) if checkpoint else checkpoint_before(self, check_int("step", step))

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -248,6 +248,7 @@ class Training(TrainerCallback):
             if self._own_loss.shifts_labels() and (insists or not trainer.args.torch_compile):
                 stack.enter_context(token_losses(model, inputs, driver.give_losses, from_logits=insists))
             loss, own = step()
+        own = cache(own)  # it goes by counters of the Trainer's, which move on
         self._losses.log([driver], own)
         self.losses_of_step.append((loss, own))
         if insists:

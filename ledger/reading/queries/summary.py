@@ -105,17 +105,17 @@ def summarise(history: History) -> Summary:
 
 
 def _why_no_sample_losses(history: History) -> str | None:
-    """The ledger notes that at an attempt's first batch that has none."""
+    """The ledger notes each cause at the first batch that has it."""
     if not history.ancestors:
         return None
-    attempt, why = history.ancestors[-1].attempt, None
+    attempt, noted = history.ancestors[-1].attempt, []
     steps = attempt.first_step, attempt.first_step + _FIRST_STEPS
     for task in history.snapshot.tasks(METRICS, attempt.number, steps, columns=["name", "value", "values"]):
         for rows in task.read():
             if pc.any(pc.and_(pc.equal(rows["name"], "loss"), rows["values"].is_valid())).as_py():
                 return None
-            why = why or next(iter(rows["value"].filter(pc.equal(rows["name"], UNMATCHED)).to_pylist()), None)
-    return next((known.sentence for known in Why if known == why), None)
+            noted += rows["value"].filter(pc.equal(rows["name"], UNMATCHED)).to_pylist()
+    return next((why.sentence for why in Why if why in noted), None)
 
 
 def summarise_loaders(history: History) -> list[LoaderSummary]:
