@@ -6,7 +6,7 @@ ECOSYSTEM_VENV = .venv-ecosystem
 AZURITE = $(VENV)/azurite/node_modules/.bin/azurite-blob
 BUCKET_TESTS = tests/buckets tests/train/test_bucket.py
 
-.PHONY: help demo test chaos bench freeze test-reported test-stores test-tensorflow test-ecosystem
+.PHONY: help demo test chaos bench freeze test-benchmarks test-reported test-stores test-tensorflow test-ecosystem
 .PRECIOUS: %/bin/python
 
 help:  ## list these targets
@@ -34,6 +34,9 @@ freeze: $(VENV)/.has-dev  ## write the runs and states that later releases must 
 	$(BIN)/python -m tests.released.jobs $(VERSION)
 	$(BIN)/python -m tests.released.features $(VERSION)
 	$(BIN)/python -m tests.released.frameworks tests/released/$(VERSION)/frameworks.json
+
+test-benchmarks: $(VENV)/.has-dev  ## run every benchmark at toy sizes, and hold its rows against the docs
+	$(BIN)/pytest tests/benchmarks $(ARGS)
 
 test-reported: $(VENV)/.has-dev  ## audit jobs with the data bugs that people have reported, and the same jobs fixed
 	$(BIN)/pytest tests/reported $(ARGS)
