@@ -24,6 +24,8 @@ _BATCHES_APART, _SECONDS_APART = 256, 30.0
 """How often a whole table is noted. That bounds the search. Time counts only where a model may draw in between."""
 _NEAR = 64
 """A generator that has not come to its table within so many from the last was seeded anew, or draws very much."""
+_seeded: set[tuple[int, int]] = set()
+"""A dataset's id and the path of a generator that it seeds as it loads. That may leave it just where it was."""
 
 
 def _globals() -> list[FoundGenerator]:
@@ -84,9 +86,20 @@ class GeneratorNotes:
         found: tuple[GeneratorPlace, ...] = ()
         tables: list[bytes] = []
         for (path, reader), look in zip(self._readers, self._looks):  # noqa: B905 - this runs for every batch
-            if reader.has_moved(look):
-                found += (self._place(path, reader, reader.state_at(look), tables),)
+            if reader.has_moved(look) or (_seeded and (id(self._dataset), path) in _seeded):
+                state = reader.state_at(look)
+                if reader not in self._chains and self._was_seeded(state, reader):
+                    _seeded.add((id(self._dataset), path))
+                found += (self._place(path, reader, state, tables),)
         return found, tuple(tables)
+
+    def _was_seeded(self, before: State, reader: Reader) -> bool:
+        if not before.table:
+            return False
+        now = reader.state_at(reader.look())
+        if before.kind == TORCH:
+            return before.rest[:8] != now.rest[:8]
+        return not self._leads_to(before.table, places.words_of(now.table))
 
     def _place(self, path: int, reader: Reader, state: State, tables: list[bytes]) -> GeneratorPlace:
         kind, table, rest = state

@@ -39,7 +39,7 @@ class Holding(Augmented):
 
 class Reseeding(Augmented):
     def __getitem__(self, index):
-        seed_all(index + random.randrange(99))
+        seed_all(random.randrange(3) + index % 2)  # so that many batches leave the generators where they found them
         return super().__getitem__(index)
 
 
