@@ -17,10 +17,9 @@ class EarlyCheck:
 
     def __init__(self, directory: RunDirectory) -> None:
         self._directory = RunDirectory(directory.path, directory.run_id, LocalStorage(directory.path))
-        self._looks_left = _MOST_LOOKS
-        self._progress: object = 0
+        self._looks_left, self._progress = _MOST_LOOKS, 0
 
-    def look(self, attempt: int, progress: object) -> str | None:
+    def look(self, attempt: int, progress: int) -> str | None:
         """`progress` changes whenever more of the attempt has arrived. A warning is returned only once."""
         if not self._looks_left or progress == self._progress:
             return None

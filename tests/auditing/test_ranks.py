@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, Samp
 
 import ledger
 from tests.helpers.audited_jobs import Noisy, Rows, Stream, findings, fit, kinds, model_of, points
+from tests.helpers.watched_jobs import watching
 
 
 def on_ranks(rank, loader_of, wrap=DistributedDataParallel, seed_by_rank=False):
@@ -210,15 +211,16 @@ def test_it_says_nothing_of_ranks_with_data_of_their_own(crews, run, loader_of, 
     assert findings(run) == []
 
 
-def going_on_until_told(rank, said):
-    os.dup2(os.open(said, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)  # which the agent inherits
-    on_ranks(rank, unsplit)
-    end = time.monotonic() + 30
-    while "have the same batches" not in said.read_text() and time.monotonic() < end:
-        time.sleep(0.05)
-    return said.read_text()
+def going_on_until_told(rank, run, said):
+    os.dup2(os.open(said, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)  # before the agent can start and inherit it
+    with watching(run, agent=True):
+        on_ranks(rank, unsplit)
+        end = time.monotonic() + 30
+        while "have the same batches" not in said.read_text() and time.monotonic() < end:
+            time.sleep(0.05)
+        return said.read_text()
 
 
 def test_ledger_run_says_so_too_while_the_job_lives(watch, run, tmp_path):
-    said, _ = watch(run, 2, going_on_until_told, tmp_path / "said", agent=True)
+    said, _ = watch(None, 2, going_on_until_told, run, tmp_path / "said")
     assert said.count("Ranks 0 and 1 have the same batches") == 1

@@ -110,8 +110,7 @@ class Lead:
         """`ledger run` audits a job as it ends, so only a live one needs this."""
         attempt = next((one for one in reversed(self._binder.attempts.values()) if one.loader == TRAINED), None)
         if attempt and attempt.watched and attempt.watched.launch in launches and len(attempt.watched.journals) > 1:
-            progress = self._copier.written, attempt  # facts about a rank may come after its last batch
-            self.sealed.problems += filter(None, [self._early_check.look(attempt.number, progress)])
+            self.sealed.problems += filter(None, [self._early_check.look(attempt.number, self._copier.written)])
 
     def _write(self, changed: Iterable[Attempt], processes: Sequence[LooseProcess]) -> None:
         """An attempt is written before any of its frames. What fails is tried again in the next round."""
