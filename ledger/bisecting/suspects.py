@@ -19,7 +19,7 @@ _USUAL_STEPS, _SCATTERS, _LEAST_RISE = 30, 3, 0.15
 
 def threshold_of(history: History, name: str, start: int, step: int) -> float:
     """The value above which a trial has the spike: clearly above the usual ones, and at most halfway to the spike's."""
-    steps = range(max(history.steps.start, min(start, step) - _USUAL_STEPS), step + 1)
+    steps = range(max(history.steps.start, start - _USUAL_STEPS), step + 1)
     rows = pa.concat_tables(scan_metrics(history, Selection(step=steps), name, ["step", "name", "value"]))
     found, at = np.unique(rows["step"].to_numpy(), return_inverse=True)
     means = badness(np.bincount(at, rows["value"].to_numpy()) / np.bincount(at))

@@ -21,7 +21,7 @@ Owner = TypeVar("Owner")
 LOSS, TOKENS = "loss", "tokens"
 _MOST_KEPT, _MOST_BYTES = 1024, 32 << 20
 _PATIENCE = 16
-"""The ledger stops looking once so many more batches have failed than have worked."""
+"""The ledger stops looking once so many batches have failed, unless one has worked."""
 
 
 class _Due(NamedTuple):
@@ -45,7 +45,8 @@ class LossTaker(Generic[Owner]):
         """Why the latest batch has no losses, if it has none."""
         self._glimpses: deque[tuple[np.ndarray, Glimpse]] = deque()
         self._due: deque[_Due | tuple[Owner, Why]] = deque()
-        self._bytes = self._unused = self._worked = self._failed = 0
+        self._bytes = self._unused = self._failed = 0
+        self._has_worked = False
         self._trust, self._noted = Trust(), set[Why]()
         self._held: deque[tuple[Owner, dict[str, Value]]] = deque(maxlen=_MOST_KEPT)
         """The results that wait for that trust."""
@@ -53,7 +54,7 @@ class LossTaker(Generic[Owner]):
 
     @property
     def is_on(self) -> bool:
-        return bool(self._worked) or self._failed < _PATIENCE
+        return self._has_worked or self._failed < _PATIENCE
 
     @property
     def has_due(self) -> bool:
@@ -107,7 +108,7 @@ class LossTaker(Generic[Owner]):
             if isinstance(found, Why):
                 self.why, self._failed = found, self._failed + 1
             else:
-                self.why, self._worked = None, self._worked + 1
+                self.why, self._has_worked = None, True
                 named = {LOSS: found.losses, LOSS + extras.BY_KEY: found.by_key, TOKENS: found.tokens}
                 self._held.append((due[0], {name: _value(name, one) for name, one in named.items() if one is not None}))
             while self._held and self._trust.is_earned:
