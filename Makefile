@@ -5,8 +5,9 @@ TENSORFLOW_VENV = .venv-tensorflow
 ECOSYSTEM_VENV = .venv-ecosystem
 AZURITE = $(VENV)/azurite/node_modules/.bin/azurite-blob
 BUCKET_TESTS = tests/buckets tests/train/test_bucket.py
+GPU_TESTS = tests/gpu tests/conformance/test_frameworks.py tests/watching/test_sample_losses.py
 
-.PHONY: help demo test chaos bench freeze test-benchmarks test-reported test-stores test-tensorflow test-ecosystem
+.PHONY: help demo test chaos bench freeze test-benchmarks test-gpu test-reported test-stores test-tensorflow test-ecosystem
 .PRECIOUS: %/bin/python
 
 help:  ## list these targets
@@ -37,6 +38,11 @@ freeze: $(VENV)/.has-dev  ## write the runs and states that later releases must 
 
 test-benchmarks: $(VENV)/.has-dev  ## run every benchmark at toy sizes, and hold its rows against the docs
 	$(BIN)/pytest tests/benchmarks $(ARGS)
+
+# The check through NVML leaves CUDA unstarted, so that the tests can fork their ranks.
+test-gpu: $(VENV)/.has-dev  ## run the CUDA tests, and time a step on the GPU through each interface
+	LEDGER_TEST_GPU=1 PYTORCH_NVML_BASED_CUDA_CHECK=1 $(BIN)/pytest -n 4 $(GPU_TESTS) $(ARGS)
+	$(BIN)/python -m benchmarks.gpu
 
 test-reported: $(VENV)/.has-dev  ## audit jobs with the data bugs that people have reported, and the same jobs fixed
 	$(BIN)/pytest tests/reported $(ARGS)

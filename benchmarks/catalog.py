@@ -16,6 +16,7 @@ from benchmarks import (
     histories,
     huge_dataset,
     index,
+    interfaces,
     journals,
     keys,
     language,
@@ -36,6 +37,7 @@ from benchmarks.figures import Figure
 from benchmarks.workspace import Workspace
 
 BENCHMARKS: dict[str, Callable[[Workspace], Iterator[Figure]]] = {
+    "interfaces": interfaces.figures,
     "loop": loop.usual,
     "worst-case": loop.worst_case,
     "clock": clock.figures,

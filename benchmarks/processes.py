@@ -21,13 +21,13 @@ _LATE_IMPORTS = "pandas", "pyarrow.vendored.version"
 _CONTEXT.set_forkserver_preload(["benchmarks.catalog", "ledger.loader.api", "ledger.reading.run", *_LATE_IMPORTS])
 
 
-def together(*calls: Callable[[], Any]) -> list[Any]:
+def together(*calls: Callable[[], Any], context: Any = _CONTEXT) -> list[Any]:
     """The results of calls that run side by side. If one fails, the others are ended."""
     processes, pipes = [], []
     try:
         for call in calls:
-            receiving, sending = _CONTEXT.Pipe(duplex=False)
-            process = _CONTEXT.Process(target=_serve, args=(call, sending))
+            receiving, sending = context.Pipe(duplex=False)
+            process = context.Process(target=_serve, args=(call, sending))
             process.start()
             sending.close()
             processes.append(process)
@@ -49,6 +49,12 @@ def together(*calls: Callable[[], Any]) -> list[Any]:
 
 def alone(function: Callable[..., T], *args: Any) -> T:
     result: T = together(partial(function, *args))[0]
+    return result
+
+
+def forked(function: Callable[..., T], *args: Any) -> T:
+    """Like `alone`, with all that this process has imported."""
+    result: T = together(partial(function, *args), context=multiprocessing.get_context("fork"))[0]
     return result
 
 

@@ -23,6 +23,7 @@ class Sizes:
     label_seeds: int
     label_settings: int
     loss_steps: int
+    interface_steps: int
     plants: int
     """The planted causes of each kind."""
     plant_reach: int
@@ -49,6 +50,7 @@ FULL = Sizes(
     label_seeds=5,
     label_settings=5,
     loss_steps=60,
+    interface_steps=200,
     plants=12,
     plant_reach=100,
     stream_samples=16_000,
@@ -73,6 +75,7 @@ TOY = Sizes(
     label_seeds=1,
     label_settings=1,
     loss_steps=1,
+    interface_steps=1,
     plants=1,
     plant_reach=10,
     stream_samples=200,

@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from ledger.cli import main
 from ledger.plans import default_seeds
 from ledger.recording.options import OPTIONS
+from tests.helpers import devices  # noqa: F401 (it hides a GPU)
 from tests.helpers.crew import Crews
 from tests.helpers.launcher import Launcher
 from tests.helpers.stores import QUICK, Server

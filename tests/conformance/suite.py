@@ -9,6 +9,7 @@ import pytest
 import ledger
 from tests.conformance.job import EPOCHS, Job, run_job
 from tests.conformance.randomness import RandomJob, run_jobs
+from tests.helpers.devices import RANKS
 from tests.helpers.framework_oracle import assert_recorded, since
 
 SHAPES = {"1 rank": (1, False), "2 ranks": (2, False), "2 ranks, drop_last": (2, True)}
@@ -43,7 +44,7 @@ class Conformance:
         ranks = launch(job.world_size, run_job, cls.adapter.train, job, grouped=cls.needs_process_group, killed=killed)
         return None if killed else Outcome(*zip(*ranks, strict=True))
 
-    @pytest.fixture(scope="class", params=SHAPES)
+    @pytest.fixture(scope="class", params=[name for name, (ranks, _) in SHAPES.items() if ranks in RANKS])
     @classmethod
     def shape(cls, request):
         return SHAPES[request.param]
@@ -64,7 +65,7 @@ class Conformance:
         assert ours.weights == plain.weights
         assert_record_is(job.run, plain.fed)
 
-    @pytest.mark.parametrize("ranks", [1, 2])
+    @pytest.mark.parametrize("ranks", RANKS)
     def test_with_seeding_off_it_draws_as_the_plain_job_does(self, launch, tmp_path, ranks):
         cases = [*itertools.product([{}], ["shuffle", "own"], [0, 2]), *self.more_cases]
         options = {"seeding": "off"} | self.options

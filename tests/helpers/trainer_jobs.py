@@ -124,7 +124,6 @@ def environment(**more):
         "PYTHONPATH": str(ROOT),
         **NO_DNS,
         "OMP_NUM_THREADS": "1",
-        "CUDA_VISIBLE_DEVICES": "",
         **{name: str(value) for name, value in more.items()},
     }
 

@@ -10,10 +10,12 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint
 
 import ledger
 from ledger.cli import main
+from tests.helpers.devices import DEVICE
 from tests.helpers.watched_jobs import both_ways, loader_of, seed_all
 
 SIZE, WORDS = 62, 11
@@ -35,7 +37,8 @@ class Classifier:
         return torch.randn(1, 5, 5), index % 5
 
     def losses(self, model, batch):
-        loss = partial(F.cross_entropy, model(batch[0]), batch[1], self.weight, label_smoothing=self.smoothing)
+        weight = None if self.weight is None else self.weight.to(DEVICE)
+        loss = partial(F.cross_entropy, model(batch[0]), batch[1], weight, label_smoothing=self.smoothing)
         return loss(), loss(reduction="none")
 
 
@@ -48,7 +51,7 @@ class Distilled(Classifier):
 
     def losses(self, model, batch):
         given = model(batch[0]).log_softmax(1)
-        soft = -(torch.rand(given.shape).softmax(1) * given).sum(1).mean()
+        soft = -(torch.rand_like(given).softmax(1) * given).sum(1).mean()
         return 0.1 * F.nll_loss(given, batch[1]) + 0.9 * soft, F.nll_loss(given, batch[1], reduction="none")
 
 
@@ -60,7 +63,7 @@ class Regularised(Classifier):
 
 class InBfloat16(Classifier):
     def losses(self, model, batch):
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(DEVICE, torch.bfloat16):
             return super().losses(model, batch)
 
 
@@ -139,10 +142,10 @@ class PaddingFree(Padded):
         return {"labels": torch.cat(rows)[None].masked_fill(positions == 0, -100), "position_ids": positions}
 
     def losses(self, model, batch):
-        starts = batch["position_ids"][0].eq(0).nonzero().flatten()[1:]
+        starts = batch["position_ids"][0].eq(0).nonzero().flatten()[1:].cpu()
         logits, labels = model(batch["labels"].clamp(min=0))[0], F.pad(batch["labels"][0, 1:], (0, 1), value=-100)
         pieces = F.cross_entropy(logits, labels, reduction="none").tensor_split(starts)
-        self.tokens = torch.tensor([len(piece) - 1 for piece in pieces])
+        self.tokens = torch.tensor([len(piece) - 1 for piece in pieces], device=DEVICE)
         return F.cross_entropy(logits, labels), torch.stack([piece.sum() for piece in pieces]) / self.tokens
 
 
@@ -179,10 +182,11 @@ class Samples(torch.utils.data.Dataset):
 def train(rank, kind, accumulate=1, scales=False):
     seed_all(0)
     job, expected = kind(), {"loss": [], "tokens": [], "total": [], "documents": []}
-    model = DistributedDataParallel(job.model()) if dist.is_initialized() else job.model()
-    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu", enabled=scales)
+    model = job.model().to(DEVICE)
+    model = DistributedDataParallel(model) if dist.is_initialized() else model
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler(DEVICE, enabled=scales)
     for at, batch in enumerate(loader_of(Samples(job), 4, collate_fn=job.collate)):
-        loss, each = job.losses(model, batch)
+        loss, each = job.losses(model, tree_map(lambda part: part.to(DEVICE), batch))
         scaler.scale(loss / accumulate).backward()
         if (at + 1) % accumulate == 0:
             scaler.step(optimizer)

@@ -3,12 +3,13 @@ from accelerate import Accelerator, DataLoaderConfiguration
 
 from ledger.integrations.accelerate import prepare
 from tests.conformance.job import ACCUMULATE, Regression
+from tests.helpers.devices import HAS_GPU
 from tests.helpers.framework_oracle import steps_taken
 
 
 def train(job):
     seedable = DataLoaderConfiguration(**{"use_seedable_sampler": True} | job.config)
-    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=ACCUMULATE, dataloader_config=seedable)
+    accelerator = Accelerator(cpu=not HAS_GPU, gradient_accumulation_steps=ACCUMULATE, dataloader_config=seedable)
     model = Regression(dropout=0.2)
     adam = torch.optim.Adam(model.parameters(), 0.05)
     model, optimizer = accelerator.prepare(model, adam)

@@ -7,7 +7,7 @@ from tests.ecosystem.cpu_deepspeed import deepspeed
 
 
 def train(job):
-    """The plain side has the loader that `training_data=` gives, and ours the one that docs/deepspeed.md gives."""
+    """The plain side has the loader that `training_data=` gives, and ours the one that the manual gives."""
     config = {"train_micro_batch_size_per_gpu": BATCH_SIZE, "gradient_accumulation_steps": ACCUMULATE}
     config |= {"dataloader_drop_last": job.drop_last, "zero_optimization": {"stage": 1}}
     model, data = Regression(), Samples()

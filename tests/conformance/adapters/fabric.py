@@ -2,11 +2,12 @@ import torch
 from lightning.fabric import Fabric
 
 from tests.conformance.job import ACCUMULATE, SEED, Regression
+from tests.helpers.devices import DEVICE
 from tests.helpers.framework_oracle import steps_taken
 
 
 def train(job):
-    fabric = Fabric(accelerator="cpu", devices=job.world_size, strategy="ddp" if job.world_size > 1 else "auto")
+    fabric = Fabric(accelerator=DEVICE, devices=job.world_size, strategy="ddp" if job.world_size > 1 else "auto")
     fabric.launch()
     fabric.seed_everything(SEED, verbose=False)
     model = Regression(job.dropout)

@@ -4,6 +4,9 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from ledger.integrations.lightning import LedgerCallback
 from tests.conformance.job import ACCUMULATE, SEED, Regression
+from tests.helpers.devices import DEVICE
+
+GENERATORS = torch.cuda if DEVICE == "cuda" else torch
 
 
 class Module(pl.LightningModule):
@@ -26,14 +29,14 @@ class Module(pl.LightningModule):
     # Lightning saves no generator. Rank 0's serves all, since the ranks start alike and draw alike.
 
     def on_save_checkpoint(self, checkpoint):
-        checkpoint["generator"] = torch.get_rng_state()
+        checkpoint["generator"] = GENERATORS.get_rng_state()
 
     def on_load_checkpoint(self, checkpoint):
         self.generator = checkpoint["generator"]
 
     def on_train_start(self):
         if self.job.resumes:  # only now, since Lightning makes its first iterator before it restores the loop
-            torch.set_rng_state(self.generator)
+            GENERATORS.set_rng_state(self.generator)
 
     def configure_optimizers(self):
         optimizer = torch.optim.Adam(self.parameters(), 0.05)
@@ -44,7 +47,7 @@ def train(job):
     pl.seed_everything(SEED, verbose=False)
     saver = ModelCheckpoint(job.checkpoint, "last", every_n_train_steps=job.save_every, enable_version_counter=False)
     trainer = pl.Trainer(
-        accelerator="cpu",
+        accelerator=DEVICE,
         devices=job.world_size,
         strategy="ddp" if job.world_size > 1 else "auto",
         max_epochs=job.epochs,

@@ -4,6 +4,7 @@ from transformers import Trainer, TrainingArguments
 
 from ledger.integrations.transformers import LedgerTrainer
 from tests.conformance.job import ACCUMULATE, BATCH_SIZE, SEED, Regression
+from tests.helpers.devices import HAS_GPU
 
 
 def train(job):
@@ -19,7 +20,7 @@ def train(job):
         learning_rate=0.05,
         save_steps=job.save_every,
         seed=SEED,
-        use_cpu=True,
+        use_cpu=not HAS_GPU,
         ddp_find_unused_parameters=False,
         disable_tqdm=True,
         report_to=[],

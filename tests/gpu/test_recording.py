@@ -1,4 +1,4 @@
-"""What only a GPU can show. These skip where there is none.
+"""What only a GPU can show.
 
 That a call did not wait is shown by an event that is still pending when it returns, behind a kernel that only spins.
 `torch.cuda.set_sync_debug_mode` would not do: it does not see `Event.synchronize`.
@@ -18,8 +18,6 @@ from tests.helpers.default_device import DefaultDeviceTests
 from tests.helpers.loops import Noisy, as_rows, got, indices, oracle, plain, recorded, take
 from tests.helpers.ranks import run_ranks
 from tests.helpers.trained_loops import ahead
-
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 CYCLES_A_SECOND = 2_000_000_000
 """Roughly: GPUs run at 1 to 3 GHz."""

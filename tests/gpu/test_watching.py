@@ -1,12 +1,9 @@
-"""What only a GPU can show of a watched job. These skip where there is none."""
+"""What only a GPU can show of a watched job."""
 
-import pytest
 import torch
 
 import ledger
 from tests.helpers.watched_jobs import Net, assert_recorded, loader_of, seed_all, values_of
-
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def on_gpu(rank):
@@ -40,6 +37,26 @@ def behind_a_long_kernel(rank):
         has_waited.append(free.query())
         torch.cuda.synchronize()
     return has_waited
+
+
+def classify_behind_a_long_kernel(rank):
+    net, has_waited, expected = torch.nn.Linear(4, 5).cuda(), [], []
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    for batch in loader_of([(torch.randn(4), at % 5) for at in range(80)], 8, pin_memory=True):
+        torch.cuda._sleep(400_000_000)
+        (free := torch.cuda.Event()).record()
+        x, labels = (part.cuda(non_blocking=True) for part in batch)
+        torch.nn.functional.cross_entropy(logits := net(x), labels).backward()
+        optimizer.step()
+        has_waited.append(free.query())
+        expected.append(torch.nn.functional.cross_entropy(logits, labels, reduction="none").tolist())
+    return has_waited, expected
+
+
+def test_each_samples_loss_is_taken_without_waiting(watch, run):
+    [(has_waited, expected)] = watch(run, 1, classify_behind_a_long_kernel)
+    assert has_waited[2:] == [False] * 8
+    assert ledger.open(run).metrics("loss")["values"].to_pylist() == expected
 
 
 def test_after_its_first_steps_nothing_waits_for_the_gpu(watch, run):
