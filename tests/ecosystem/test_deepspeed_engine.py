@@ -1,4 +1,4 @@
-"""The recipe of docs/deepspeed.md."""
+"""The recipe of docs/frameworks.md."""
 
 import os
 
@@ -33,11 +33,13 @@ def test_the_loader_of_training_data_is_refused(run, launch):
 
 def page(rank, folder):
     os.chdir(folder)
-    run_page("deepspeed.md")
+    for _ in range(2):
+        page = run_page("frameworks.md", "DeepSpeed")
+        assert page["engine"].global_steps == page["loader"].step == 6
 
 
 def test_the_docs_page(tmp_path, launch):
     launch(2, page, tmp_path)
-    assert_whole_epochs(tmp_path / "runs/deepspeed", 2, 100)
-    # An epoch is 13 batches in 7 steps, so step 10 starts at the 20th batch.
-    assert ledger.open(tmp_path / "runs/deepspeed").batches(rank=0)["attempt"].to_pylist() == [0] * 19 + [1] * 7
+    assert_whole_epochs(tmp_path / "runs/deepspeed", 2, 96)
+    # An epoch is 12 batches in 3 steps, so step 4 starts at the 18th batch.
+    assert ledger.open(tmp_path / "runs/deepspeed").batches(rank=0)["attempt"].to_pylist() == [0] * 17 + [1] * 7

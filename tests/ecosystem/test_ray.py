@@ -1,4 +1,4 @@
-"""The recipe of docs/ray.md."""
+"""The recipe of docs/frameworks.md."""
 
 import pytest
 import torch
@@ -40,7 +40,7 @@ def test_rays_wrapper_around_the_recorded_loader_reads_ahead_and_loses_nothing(t
 
 def page(rank, folder, epochs):
     with as_ray_worker(rank, 2, folder / "storage"):
-        run_page("ray.md")["train_func"]({"ledger_dir": folder / "run", "epochs": epochs})
+        run_page("frameworks.md", "Ray Train")["train_func"]({"ledger_dir": folder / "run", "epochs": epochs})
 
 
 def test_the_docs_page(tmp_path, launch):

@@ -23,7 +23,7 @@ from tests.project.test_docs import blocks
 
 def litdata_view(folder):
     [recipe] = [text for _, text in blocks("docs/libraries.md") if "class LitView" in text]
-    exec(recipe, namespace := {"Dataset": torch.utils.data.Dataset})
+    exec(recipe, namespace := {})
     return namespace["LitView"](folder)
 
 

@@ -98,17 +98,22 @@ def as_launched(rank, world_size):
     os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "OMP_NUM_THREADS": "1"}
 
 
-def blocks_of(name):
-    return re.findall(r"^```(\w*)\n(.*?)^```$", (ROOT / "docs" / name).read_text(), re.DOTALL | re.MULTILINE)
+def blocks_of(name, section=None):
+    """With `section`, only the blocks before the page's first section, and those under that heading."""
+    text = (ROOT / "docs" / name).read_text()
+    if section:
+        opening, *sections = text.split("\n## ")
+        [chosen] = [one for one in sections if one.startswith(f"{section}\n")]
+        text = opening + chosen
+    return re.findall(r"^```(\w*)\n(.*?)^```$", text, re.DOTALL | re.MULTILINE)
 
 
-def run_page(name, script=None):
+def run_page(name, section=None):
     """Run a page's Python blocks and commands in order, in the working directory, and check the output that it shows.
 
-    A `text` block is what the Python block before it prints. A block whose first line names a file is a job of its
-    own, and runs only as the `script` of that name.
+    A `text` block is what the Python block before it prints.
     """
-    blocks = [one for one in blocks_of(name) if next(iter(re.findall(r"\A# (\w+\.py)\n", one[1])), None) == script]
+    blocks = blocks_of(name, section)
     assert blocks
     names = {"__name__": "page"}
     for (language, text), (following, shown) in itertools.pairwise([*blocks, ("", "")]):

@@ -283,8 +283,10 @@ def test_two_ranks_resume_replay_and_go_on_as_one_after_a_kill(tmp_path):
 
 def test_the_docs_page(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    oracle.run_page("accelerate.md")
+    for _ in range(2):
+        oracle.run_page("frameworks.md", "Accelerate")
     assert_whole_epochs("runs/accelerate", 2, 96)
+    assert ledger.open("runs/accelerate").batches()["attempt"].to_pylist() == [0] * 40 + [1] * 8
 
 
 def retried(folder, resume):
@@ -374,12 +376,10 @@ def test_ranks_with_data_of_their_own_each_resume_from_their_own_state(tmp_path)
 
 def with_the_pages_schedule(rank, folder):
     oracle.as_launched(rank, 2)
-    accelerator, page = Accelerator(cpu=True, gradient_accumulation_steps=2), {}
-    [recipe] = [text for _, text in oracle.blocks_of("accelerate.md") if "def scheduler_steps" in text]
-    exec(recipe, page)
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
     with prepare(accelerator, recorded(folder)) as loader:
         optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(()))], 1.0)
-        total = page["scheduler_steps"](accelerator, loader, 2)
+        total = 2 * -(-len(loader) // 2) * accelerator.num_processes  # two epochs, of two batches to a step
         _, scheduler = accelerator.prepare(
             optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda at: at / total)
         )

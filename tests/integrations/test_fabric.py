@@ -1,4 +1,4 @@
-"""The recipe of docs/fabric.md. `tests/conformance/` holds it against plain Fabric under DDP."""
+"""The recipe of docs/frameworks.md. `tests/conformance/` holds it against plain Fabric under DDP."""
 
 import os
 
@@ -123,9 +123,11 @@ def test_tensor_parallel_ranks_share_their_batches_and_resume_from_a_sharded_che
 
 def page(rank, folder):
     os.chdir(folder)
-    oracle.run_page("fabric.md")
+    for _ in range(2):
+        oracle.run_page("frameworks.md", "Fabric")
 
 
 def test_the_docs_page(tmp_path, launch):
-    launch(1, page, tmp_path)  # not in this process, where seed_everything would leave its variables behind
+    launch(1, page, tmp_path)
     oracle.assert_whole_epochs(tmp_path / "runs/fabric", 2, 96)
+    assert ledger.open(tmp_path / "runs/fabric").batches()["attempt"].to_pylist() == [0] * 45 + [1] * 3

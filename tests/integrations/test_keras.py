@@ -336,21 +336,29 @@ def test_every_rank_refuses_a_damaged_backup_and_a_split_model(tmp_path, launch)
     assert_whole_epochs(tmp_path / "split" / "run", 1, SIZE)
 
 
-def page_on_a_rank(rank, folder):
-    os.chdir(folder)
-    oracle.run_page("keras.md", "ranks.py")
+def with_data_parallel(rank, folder):
+    keras.distribution.initialize()
+    keras.distribution.set_distribution(keras.distribution.DataParallel(auto_shard_dataset=False))
+    keras.utils.set_random_seed(0)
+    data = torch.utils.data.TensorDataset(torch.randn(96, 8), torch.randn(96, 1))
+    model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(1)])
+    model.compile("adam", "mse")
+    with ledger.record(DataLoader(data, batch_size=16, sampler=DistributedSampler(data)), folder / "run") as loader:
+        model.fit(loader, epochs=2, shuffle=False, callbacks=[LedgerCallback(loader, backup_dir=folder / "backup")])
 
 
 @needs_torch
-def test_the_docs_script_for_two_ranks(tmp_path, launch):
-    launch(2, page_on_a_rank, tmp_path)
-    assert ledger.open(tmp_path / "runs/ranks").batches()["rank"].to_pylist() == [0, 1] * 6
+def test_the_docs_advice_for_two_ranks(tmp_path, launch):
+    launch(2, with_data_parallel, tmp_path)
+    assert ledger.open(tmp_path / "run").batches()["rank"].to_pylist() == [0, 1] * 6
 
 
 def test_the_docs_page(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    oracle.run_page("keras.md")
-    assert_whole_epochs("runs/keras", 3, 96)
+    for _ in range(2):  # the second launch finds nothing left to train
+        oracle.run_page("frameworks.md", "Keras")
+    assert_whole_epochs("runs/keras", 2, 96)
+    assert set(ledger.open("runs/keras").batches()["attempt"].to_pylist()) == {0}
 
 
 def test_a_url_is_refused_as_backup_dir(tmp_path):

@@ -319,5 +319,6 @@ def test_a_loss_that_the_module_logs_for_each_sample_is_kept(tmp_path):
 
 def test_the_docs_page(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    oracle.run_page("lightning.md")
+    oracle.run_page("frameworks.md", "Lightning")
     assert_whole_epochs("runs/lightning", 2, 96)
+    assert ledger.open("runs/lightning").batches()["attempt"].to_pylist() == [0] * 30 + [1] * 18

@@ -256,8 +256,22 @@ def test_two_ranks_resume_replay_and_change_shape(tmp_path):
 
 def test_the_docs_page(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    oracle.run_page("transformers.md")
+    page = oracle.run_page("frameworks.md", "Transformers")
     assert_whole_epochs("runs/gpt/ledger", 2, 48)
+
+    def trainer(**options):
+        return LedgerTrainer(page["model"], page["arguments"], train_dataset=page["rows"], **options)
+
+    def train(name, **options):
+        trainer(ledger_dir=name, **options).train()
+        return ledger.open(name)
+
+    with ledger.replay(trainer().get_train_dataloader(), "runs/gpt/ledger", start=8, stop=9, into="one") as one_step:
+        trainer(replay=one_step).train("runs/gpt/checkpoint-8")
+    assert ledger.open("one").steps == range(8, 9)
+    assert train("again", replay="runs/gpt/ledger").diff("runs/gpt/ledger") is None
+    samples = train("samples", log_samples=True, ledger_options={"exclude": [3, 17]})
+    assert samples.metrics("loss", per_sample=True).num_rows == 2 * 46
 
 
 def test_the_example_is_killed_resumes_and_finds_the_garbled_text(tmp_path, monkeypatch, capsys):

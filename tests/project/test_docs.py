@@ -19,8 +19,7 @@ from tests.helpers.trainer_jobs import script
 
 ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
-FRAMEWORKS = "accelerate", "deepspeed", "fabric", "keras", "lightning", "ray", "transformers"
-RUN_ELSEWHERE = {f"docs/{name}.md" for name in (*FRAMEWORKS, "libraries", "buckets")}
+RUN_ELSEWHERE = {f"docs/{name}.md" for name in ("frameworks", "libraries", "buckets")}
 
 
 def blocks(page):
@@ -43,12 +42,13 @@ def run_command(line, shown, folder):
     else:
         with script(folder, [program, *arguments]) as started:
             assert started.wait() == 0, f"{line}\n{started.output}"
+        assert_shown(shown or "...", started.output.replace(str(folder), "..."))
 
 
 def run_python(code, shown, namespace):
     """`shown` is what the code prints, or part of a warning that it gives."""
     with warnings.catch_warnings(record=True) as warned, redirect_stdout(io.StringIO()) as printed:
-        warnings.filterwarnings("always", ".*(goes on|is read again)", ledger.LedgerWarning)  # as three pages say
+        warnings.filterwarnings("always", ".*(goes on|is read again)", ledger.LedgerWarning)  # as two pages say
         exec(code, namespace)
     if shown and not any(" ".join(shown.split()) in str(one.message) for one in warned):
         assert_shown(shown, printed.getvalue())
