@@ -11,7 +11,7 @@ from ledger.errors import LedgerError, warn
 SUPPORTED = {
     "lightning": ["lightning>=2.5,<3"],
     "accelerate": ["accelerate>=1.1,<2"],
-    "transformers": ["transformers>=5.27.1,<6", "accelerate>=1.16,<2"],
+    "transformers": ["transformers>=5.20.2,<6", "accelerate>=1.16,<2"],
     "keras": ["keras>=3.16,<4"],
 }
 """The extras of pyproject.toml, which a test holds equal. A copy that is not installed has no metadata to ask."""

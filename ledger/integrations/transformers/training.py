@@ -10,6 +10,7 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+import transformers.trainer
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
@@ -82,6 +83,9 @@ class Training(TrainerCallback):
             stack.callback(trainer.pop_callback, self)
             for name, wrapper in wrappers.items():  # on the instance, since a subclass need not call its base
                 stack.enter_context(replaced(trainer, name, partial(wrapper, getattr(trainer, name))))
+            # Versions before 5.25 call this in place of `get_resumed_dataloader`.
+            skip = partial(_skip_unless_recorded, vars(transformers.trainer)["skip_first_batches"])
+            stack.enter_context(replaced(transformers.trainer, "skip_first_batches", skip))
             yield
 
     def _close(self, *error: Any) -> None:
@@ -264,3 +268,8 @@ class Training(TrainerCallback):
         state = with_all_ranks(driver, driver.state_at_last_step(has_stepped))
         epoch = self.progress.epoch if has_stepped else self._epoch_of_step
         return asdict(replace(self.progress, loader=state, epoch=epoch, global_step=step))
+
+
+def _skip_unless_recorded(skip: Callable[..., Any], loader: Any, *args: Any) -> Any:
+    """A recorded loader's state has put it where the checkpoint was saved."""
+    return loader if isinstance(loader, LedgerLoader) else skip(loader, *args)
