@@ -168,6 +168,27 @@ def last_batch_dropped_after_shuffling():
     fit(shuffled(points(97), drop_last=True), epochs=4)
 
 
+class Buckets:
+    """It drops the short batch of each."""
+
+    def __init__(self, *sizes):
+        self.buckets = [bucket.tolist() for bucket in np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])]
+
+    def __iter__(self):
+        for bucket in self.buckets:
+            yield from torch.utils.data.BatchSampler(SubsetRandomSampler(bucket), 2, drop_last=True)
+
+
+@finds(("unseen", 3))
+def buckets_smaller_than_a_batch():
+    fit(DataLoader(points(129), batch_sampler=Buckets(60, 41, 25, 1, 1, 1)), epochs=5)
+
+
+@finds()
+def buckets_with_remainders():
+    fit(DataLoader(points(129), batch_sampler=Buckets(61, 43, 25)), epochs=5)
+
+
 @finds(("unseen", 56))
 def cut_short_unshuffled():
     fit(DataLoader(points(), 4), epochs=3, limit=10)

@@ -16,9 +16,10 @@ from ledger.reading.auditing.window import Window, name_same_samples
 
 _MOST_RANKS, _MOST_BATCHES, _FEWEST = 16, 128, 3
 _IN_EACH_WORKER = "Seed it in a worker_init_fn from get_worker_info().seed, which differs by worker and by epoch."
+_IN_A_STREAM = "Seed it by the epoch, and see that set_epoch reaches every part of the stream, also in its workers."
 _REMEDIES = {
     "workers": f"Each has a copy of one generator. {_IN_EACH_WORKER}",
-    "ranks": "They have one seed. Add the rank to it once the model is built.",
+    "ranks": "They have one seed. Add the rank to it once the model is built, also in a loader's generator=.",
     "epochs": f"The job seeds alike for each epoch, or each epoch's workers copy one generator. {_IN_EACH_WORKER}",
     "launches": "A relaunch has seeded the generators as at first. Save and restore them, or seed by the epoch.",
     "batches": "Loading seeds a generator, and always alike. Take that call out.",
@@ -117,13 +118,15 @@ def _same_states(evidence: Evidence) -> Iterator[Finding]:
         proven.pop("launches", None)
     for how, same in proven.items():
         (one, other), steps = same[0], [other.step for _, other in same]
-        samples = sum(other.size for _, other in same)
+        samples, use, remedy = sum(other.size for _, other in same), "augmentation", _REMEDIES[how]
+        if other.part.attempt.stream is not None:
+            use, remedy = "shuffling or augmentation", _IN_A_STREAM if how == "epochs" else remedy
         yield Finding(
             "same-draws",
             range(min(steps), max(steps) + 1),
             samples,
-            f"Different {how} had the same random numbers for augmentation, for at least {counted(samples, 'sample')}. "
-            f"At {one} and at {other}, loading began with {_generator(one.place)} in one state. {_REMEDIES[how]}",
+            f"Different {how} had the same random numbers for {use}, for at least {counted(samples, 'sample')}. "
+            f"At {one} and at {other}, loading began with {_generator(one.place)} in one state. {remedy}",
         )
 
 
