@@ -222,7 +222,7 @@ def spikes(
     if as_json:
         show_json(found)
     else:
-        hint = "`ledger worst` finds samples whose values are high without a jump."
+        hint = f"That is, no rise of {threshold:g} times the usual scatter. A lower --threshold shows smaller ones."
         views.spikes(found, limit) if len(found) else say(f"No spikes in {name}.", hint)
 
 

@@ -16,8 +16,8 @@ class Why(IntEnum):
     @property
     def sentence(self) -> str:
         return {
-            Why.UNKNOWN: "it is fused or compiled, or is no cross-entropy, mean squared error or binary cross-entropy",
+            Why.UNKNOWN: "it is fused or compiled, or is no cross-entropy, squared error or Huber loss",
             Why.SEVERAL: "it is a sum of several losses, as under mixup",
-            Why.UNMATCHED: "its targets are no array of the batch in its order, so nothing shows each row's sample",
+            Why.UNMATCHED: "the ledger found a loss function, but not its targets among the batch's arrays",
             Why.ALIKE: "its targets are too much alike to show which row is which sample's",
         }[self]

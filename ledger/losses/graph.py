@@ -4,7 +4,7 @@ Autograd has saved what a loss function was given. The notes on autograd in torc
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import reduce
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -15,7 +15,12 @@ from torch.nn import functional
 from ledger.format.unmatched import Why
 
 _CLASSES = "NllLossBackward0", "NllLoss2DBackward0"
-_LOSSES = {*_CLASSES, "MseLossBackward0", "BinaryCrossEntropyBackward0", "BinaryCrossEntropyWithLogitsBackward0"}
+_DISTANCES: dict[str, Callable[..., torch.Tensor]] = {
+    "MseLossBackward0": functional.mse_loss,
+    "HuberLossBackward0": functional.huber_loss,
+    "SmoothL1LossBackward0": functional.smooth_l1_loss,
+}
+_LOSSES = {*_CLASSES, *_DISTANCES, "BinaryCrossEntropyBackward0", "BinaryCrossEntropyWithLogitsBackward0"}
 _LINEAR = {
     *(f"{name}Backward{form}" for name in ("Add", "Sub", "Sum", "Mean", "Mul", "Div", "Squeeze") for form in (0, 1)),
     *(f"{name}Backward0" for name in ("ToCopy", "View", "UnsafeView", "ReshapeAlias", "Alias", "Clone", "Stack")),
@@ -58,9 +63,10 @@ def elements_in(loss: Any) -> Elements:
     given, targets = _saved(node, "self"), _saved(node, "target")
     if kind in _CLASSES:
         elements = _of_classes(node, given, targets, _smoothing(path, given))
-    elif kind == "MseLossBackward0":
+    elif kind in _DISTANCES:
         targets, given = (given, targets) if node.next_functions[0][0] is None else (targets, given)
-        elements = Elements((given - targets).square_(), targets, None, False)
+        width = {name: _saved(node, name) for name in ("delta", "beta") if hasattr(node, f"_saved_{name}")}
+        elements = Elements(_DISTANCES[kind](given, targets, reduction="none", **width), targets, None, False)
     elif "Logits" in kind:
         weights = {name: _saved(node, name) for name in ("weight", "pos_weight")}
         losses = functional.binary_cross_entropy_with_logits(given, targets, reduction="none", **weights)

@@ -144,12 +144,21 @@ def batches_in_round(loader: Any) -> int | None:
 
 
 def padding_in_pass(loader: Any, repeats: bool) -> int:
-    """1 if this rank's last sample is one that a `DistributedSampler` repeats to even out the ranks."""
+    """How many of this rank's last samples a `DistributedSampler` or Accelerate repeats to even out the ranks."""
     *outer, inner = loaders.samplers_of(loader)[repeats:]
+    if len(outer) == 2 and _is_filled_by_accelerate(*outer, inner):
+        ranks, later = outer[0].num_processes, outer[0].num_processes - 1 - outer[0].process_index
+        share = outer[1].batch_size // (ranks if outer[0].split_batches else 1)
+        return int(np.clip(-len(inner) % (share * ranks) - later * share, 0, share))
     if not (_are_torchs([*outer, inner]) and isinstance(inner, DistributedSampler)):
         return 0
     is_cut_off = any(layer.drop_last and len(inner) % layer.batch_size for layer in outer)
     return int(not is_cut_off and (len(inner) - 1) * inner.num_replicas + inner.rank >= len(inner.dataset))  # type: ignore[arg-type]
+
+
+def _is_filled_by_accelerate(shard: Any, batches: Any, sampler: Any) -> bool:
+    is_shard = type(shard).__name__ == "BatchSamplerShard" and shard.even_batches and not shard.drop_last
+    return is_shard and type(batches) is BatchSampler and isinstance(sampler, RandomSampler | SequentialSampler)
 
 
 def epoch_of(samplers: list[Any]) -> int | None:

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import ledger
+from tests.helpers.framework_oracle import assert_whole_epochs
 from tests.helpers.trained_loops import ahead, on_thread
 from tests.helpers.watched_jobs import (
     Augmented,
@@ -197,11 +198,14 @@ def test_a_loop_of_the_users_own(watch, run, name, ranks):
 @pytest.mark.parametrize("job", [with_trainer, with_lightning, with_keras])
 def test_a_framework(watch, run, tmp_path, job, ranks):
     assert_conforms(watch, run, ranks, job, str(tmp_path))
+    if job is with_trainer:
+        assert sum(ledger.open(run).coverage()["repeated"].to_pylist()) == 0
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_accelerate(watch, run, ranks):
     assert_conforms(watch, run, ranks, with_accelerate, False)
+    assert_whole_epochs(run, 3, len(Augmented()))
 
 
 def test_where_rank_0_reads_for_all_it_has_each_steps_samples(watch, run):

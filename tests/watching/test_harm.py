@@ -70,6 +70,8 @@ def with_lazy_batches(rank):
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 @pytest.mark.parametrize("job", [resizing, scripting, dropping_a_model, with_lazy_batches])
 def test_the_job_gives_what_it_gives_plain(watch, run, job):
+    if job is scripting and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     assert watch(run, 1, job) == watch(None, 1, job)
     assert ledger.open(run).steps
 

@@ -87,6 +87,14 @@ class MaskedRegression(Classifier):
         return losses.sum() / batch[2].sum(), losses.sum((1, 2)) / batch[2].sum((1, 2)) / 5
 
 
+class Huber(Regression):
+    function = staticmethod(partial(F.huber_loss, delta=0.2))
+
+
+class SmoothL1(Regression):
+    function = staticmethod(partial(F.smooth_l1_loss, beta=0.2))
+
+
 class Binary(Regression):
     function = staticmethod(F.binary_cross_entropy)
 
@@ -222,6 +230,8 @@ def assert_has(run, rank, expected):
         InBfloat16,
         Regression,
         MaskedRegression,
+        Huber,
+        SmoothL1,
         Binary,
         BinaryWithLogits,
         Segmentation,
@@ -299,8 +309,8 @@ class Checkpointed(Classifier):
     ("kind", "why"),
     [
         (Mixup, "several losses"),
-        (Reordered, "no array of the batch in its order"),
-        (SortedWithRareLabels, "no array of the batch in its order"),
+        (Reordered, "not its targets among"),
+        (SortedWithRareLabels, "not its targets among"),
         (OneClass, "too much alike"),
         (SoftTargets, "fused or compiled"),
         (Compiled, "fused or compiled"),
