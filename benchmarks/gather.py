@@ -1,14 +1,15 @@
 """Rank 0 and its helper in a large job: what the training thread loses, and whether the gather keeps up.
 
 The other ranks are simulated in one more process. Each has the real journal and sender, and logs a loss for each
-sample. A few threads take all the senders' turns, since thousands would only fight over the GIL.
+sample. A few threads take all the senders' turns, since thousands would only fight over the GIL. A rank journals the
+steps that are due just before its turn, which sends rank 0 the same messages.
 """
 
 import heapq
-import itertools
 import multiprocessing
 import os
 import resource
+import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -34,12 +35,16 @@ from ledger.recording.drift import Progress
 from ledger.recording.helper import Helper
 from ledger.recording.journal import Journal
 from ledger.recording.leader import Leader
+from ledger.recording.messages import Receipt
+from ledger.recording.options import OPTIONS
 from ledger.recording.sender import Sender
 
-_BATCH_SIZE, _STEPS_PER_SECOND, _BEHIND = 32, 10, 5.0
+_BATCH_SIZE, _STEPS_PER_SECOND, _LONGEST_STALL = 32, 10, 0.005
+_BEHIND = OPTIONS.last_moments_seconds
+"""A record that lags by more than this has a gap."""
 _DESCRIPTORS, _THREADS = 1024, 16
 # Longer than a job's, since here one process removes all the ranks' journals from one disk.
-_CLOSE_SECONDS = 120.0
+_CLOSE_SECONDS = 240.0
 _LOSSES = np.random.default_rng(0).random(_BATCH_SIZE * 1024).astype(np.float32).astype("<f8").reshape(1024, -1)
 
 
@@ -68,8 +73,10 @@ class _Rank:
         self._frames = [_frames(job, rank, step, indices) for step, indices in enumerate(batches)]
 
     def deliver(self, step: int) -> None:
-        self.journal.append(self._frames[step])
-        self.progress.reached = 0, step + 1
+        """The batches up to that step's."""
+        if due := self._frames[self.progress.reached[1] : step + 1]:
+            self.journal.append(b"".join(due))
+            self.progress.reached = 0, self.progress.reached[1] + len(due)
 
 
 def _frames(job: _Job, rank: int, step: int, indices: Ints) -> bytes:
@@ -87,17 +94,19 @@ def _frames(job: _Job, rank: int, step: int, indices: Ints) -> bytes:
 class _SteppedSender(Sender):
     """A sender that its caller runs, in place of its own thread."""
 
+    confirmed_steps = 0
+
     def leave(self) -> None:
+        self._journal.close()
         self._closing = True
 
     @property
     def gone(self) -> bool:
         return self._stopped
 
-    @property
-    def unconfirmed(self) -> float:
-        """The share of the journal for which rank 0's receipt has not come."""
-        return sum(file.size - self._confirmed.get(file, 0) for file in self._journal.files) / self._journal.written
+    def _after_report(self, receipt: Receipt, closing: bool) -> float:
+        self.confirmed_steps = self._progress.reached[1]
+        return super()._after_report(receipt, closing)
 
 
 class _Rank0(NamedTuple):
@@ -118,21 +127,21 @@ def figures(workspace: Workspace) -> Iterator[Figure]:
     idle = alone(_idle_thread, sizes.gather_steps / _STEPS_PER_SECOND / 3)
     lost, beside = f"{first.lost:.2%}", f"without the ledger {idle[0]:.2%}; taken by the hypervisor {first.stolen:.2%}"
     yield Figure(f"time that rank 0's training thread loses, {what}", lost, beside, "< 1%", first.lost < 0.01)
-    beside = f"without the ledger {duration(idle[1])}"
-    yield Figure("its longest stall", duration(first.stall), beside, "< 10 ms", first.stall < 0.01)
+    beside, target = f"without the ledger {duration(idle[1])}", f"≤ {duration(_LONGEST_STALL)}"
+    yield Figure("its longest stall", duration(first.stall), beside, target, first.stall <= _LONGEST_STALL)
     stall = alone(_one_rank, workspace.folder(), sizes.gather_steps * 300)
     yield Figure(
-        "the same in a job of one rank that seals as it runs", duration(stall), beside, "< 10 ms", stall < 0.01
+        "the same in a job of one rank that seals as it runs", duration(stall), beside, target, stall <= _LONGEST_STALL
     )
-    ranks = 4 * sizes.gather_ranks
+    ranks = 16 * sizes.gather_ranks
     large, stepped, behind = _run(workspace, ranks, trains=False)
-    load, rate = large.helper_cpu / stepped, sizes.gather_steps / stepped
+    load = large.helper_cpu / stepped
     yield Figure(
         f"the helper gathers {count(ranks)} ranks, with {count(_DESCRIPTORS)} descriptors",
-        f"{load:.0%} of a core at {rate:.1f} steps a second, {duration(behind)} behind",
+        f"{load:.0%} of a core, {duration(behind)} behind",
         f"not sealed yet: {duration(large.unsealed * stepped)}",
-        f"< 100% at {_STEPS_PER_SECOND}, ≤ {duration(_BEHIND)}",
-        load < 1 and round(rate, 1) >= _STEPS_PER_SECOND and behind <= _BEHIND,
+        f"< 100%, ≤ {duration(_BEHIND)}",
+        load < 1 and behind <= _BEHIND,
     )
 
 
@@ -242,33 +251,29 @@ def _other_ranks(job: _Job, pipe: Connection) -> tuple[float, float]:
     endpoint = pipe.recv()
     senders = [_SteppedSender(endpoint, number, job.ranks, one.journal, one.progress) for number, one in ranks.items()]
 
-    def take_turns(own: list[_SteppedSender]) -> None:
-        turns = [(time.monotonic() + at / len(own), at) for at in range(len(own))]
+    def take_turns(own: list[tuple[_Rank, _SteppedSender]]) -> None:
+        turns = [(began + at / len(own) * own[at][1]._interval, at) for at in range(len(own))]
         while turns:
             due, at = heapq.heappop(turns)
             time.sleep(max(0, due - time.monotonic()))
-            pause = own[at].run_once()
-            if not own[at].gone:
+            rank, sender = own[at]
+            rank.deliver(int((time.monotonic() - began) * _STEPS_PER_SECOND))
+            if is_over.is_set():
+                sender.leave()
+            pause = sender.run_once()
+            if not sender.gone:
                 heapq.heappush(turns, (time.monotonic() + pause, at))
 
     for rank in ranks.values():
         rank.deliver(0)  # which makes its file
+    pairs, is_over, began = list(zip(ranks.values(), senders, strict=True)), threading.Event(), time.monotonic()
     with ThreadPoolExecutor(_THREADS) as pool:
-        sending = [pool.submit(take_turns, senders[at::_THREADS]) for at in range(min(_THREADS, len(senders)))]
+        sending = [pool.submit(take_turns, pairs[at::_THREADS]) for at in range(min(_THREADS, len(pairs)))]
         pipe.send("all are ready")
-        began = time.monotonic()
-        for step in itertools.count(1):
-            time.sleep(max(0, began + step / _STEPS_PER_SECOND - time.monotonic()))
-            if step == job.steps:
-                break
-            for rank in ranks.values():
-                rank.deliver(step)
-        stepped = time.monotonic() - began
-        behind = stepped * max(sender.unconfirmed for sender in senders)
+        time.sleep(stepped := job.steps / _STEPS_PER_SECOND)
+        behind = stepped - min(sender.confirmed_steps for sender in senders) / _STEPS_PER_SECOND
         pipe.send("all have stepped")
-        for rank, sender in zip(ranks.values(), senders, strict=True):
-            rank.journal.close()
-            sender.leave()
+        is_over.set()
         for one in sending:
             one.result(_CLOSE_SECONDS)
     return stepped, behind

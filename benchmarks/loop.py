@@ -23,7 +23,7 @@ def usual(workspace: Workspace) -> Iterator[Figure]:
 
 
 def worst_case(workspace: Workspace) -> Iterator[Figure]:
-    return _figures(workspace, 32, {"off": 1.20, "batch": 1.7})
+    return _figures(workspace, 32, {"off": 1.15, "batch": 1.15})
 
 
 def _figures(workspace: Workspace, batch_size: int, limits: dict[str, float]) -> Iterator[Figure]:

@@ -20,7 +20,7 @@ from benchmarks.stream_data import Counter, from_parquet
 from benchmarks.stream_loop import BATCH_SIZE, WORKERS
 from benchmarks.workspace import Workspace
 
-_MOST, _FLAT = 2.0, 1.5
+_MOST, _FLAT = 1.3, 1.5
 _PERCENTS = 10, 90
 
 

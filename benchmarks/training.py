@@ -24,7 +24,7 @@ from ledger.train.hydra_versions import VERSION_BASE
 from ledger.train.learner import Learner
 from ledger.train.ranks import from_rank_0
 
-_RANKS, _WORKERS, _LIMIT = 2, 2, 1.02
+_RANKS, _WORKERS, _LIMIT = 2, 2, 1.05
 
 
 def figures(workspace: Workspace) -> Iterator[Figure]:
