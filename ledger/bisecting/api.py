@@ -14,7 +14,7 @@ import torch.distributed as dist
 from ledger.bisecting import substitutes
 from ledger.bisecting.search import Verdict, search
 from ledger.bisecting.substitutes import Sample
-from ledger.bisecting.suspects import Name, packs_of, ranked, threshold_of
+from ledger.bisecting.suspects import Name, packs_of, ranked, rows_of, threshold_of
 from ledger.errors import LedgerError, check_int
 from ledger.format.extras import flattened
 from ledger.format.paths import PathLike
@@ -87,7 +87,8 @@ def bisect(
     def replay(some: range, alter: Alter | None = None) -> LedgerLoader[Any]:
         return replay_of(loader, history, some.start, some.stop, None, None, key_of, alter=alter)
 
-    suspects, altering = _suspects_and_spares(history, name, steps, replay)
+    rows = rows_of(history, steps)
+    suspects, altering = _suspects_and_spares(history, name, steps, ranked(history, name, rows), replay)
     losses: list[float] = []
 
     def is_gone(numbers: Sequence[int]) -> bool:
@@ -100,7 +101,7 @@ def bisect(
         return loss <= limit
 
     numbers = {suspect: number for number, suspect in enumerate(suspects)}
-    groups = [ranked(history, name, steps[-1:]), *packs_of(history, steps)]
+    groups = [ranked(history, name, rows.filter(rows["step"].to_numpy() == step)), *packs_of(history, rows)]
     at_spike, *packs = ({numbers[one] for one in group if one in numbers} for group in groups)
     verdict, guilty = search(len(suspects), is_gone, at_spike, packs)
     return Bisection(verdict, [suspects[number] for number in guilty], len(losses))  # type: ignore[arg-type]
@@ -118,15 +119,14 @@ def _mean_of_ranks(returned: Any) -> float:
 
 
 def _suspects_and_spares(
-    history: History, name: str, steps: range, replay: Callable[[range], LedgerLoader[Any]]
+    history: History, name: str, steps: range, suspects: list[Name], replay: Callable[[range], LedgerLoader[Any]]
 ) -> tuple[list[Name], Callable[[frozenset[Name]], Alter]]:
     """The suspects, and what replaces some of them. Spares are ordinary samples from just before or after the steps."""
-    suspects, whole = ranked(history, name, steps), history.steps
-    reach = max(len(steps), _SPARE_STEPS)
+    whole, reach = history.steps, max(len(steps), _SPARE_STEPS)
     beside = range(max(whole.start, steps.start - reach), steps.start) or range(steps.stop, whole.stop)[:reach]
     if history.datasets.is_renumbered:  # an index may be of another dataset there
         beside = range(0)
-    others = ranked(history, name, beside)
+    others = ranked(history, name, rows_of(history, beside)) if beside else []
     ordinary = set(others[len(others) // 10 :]).difference(suspects)
     if history.is_stream:
         spares = list(itertools.islice(_batches_without(set(suspects), beside, replay), _SPARE_BATCHES))

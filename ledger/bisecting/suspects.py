@@ -36,13 +36,15 @@ def threshold_of(history: History, name: str, start: int, step: int) -> float:
     return usual + min((float(means[-1]) - usual) / 2, max(_SCATTERS * scatter, _LEAST_RISE * abs(usual)))
 
 
-def ranked(history: History, name: str, steps: range) -> list[Name]:
-    """By how far a sample's value stood above that of its step, then by the value, and then the latest first."""
+def rows_of(history: History, steps: range) -> pa.Table:
+    """One for each sample or key of those steps, with its values."""
     if history.is_stream and not history.records_keys:
         raise CannotRank(f"{history.path} is of a stream without keys, so nothing names its samples. Use key_of=.")
-    if not steps:
-        return []
-    rows = pa.concat_tables(scan_samples_with_values(history, Selection(step=steps)))
+    return pa.concat_tables(scan_samples_with_values(history, Selection(step=steps)))
+
+
+def ranked(history: History, name: str, rows: pa.Table) -> list[Name]:
+    """By how far a sample's value stood above that of its step, then by the value, and then the latest first."""
     step, column = rows["step"].to_numpy(), heading(name)
     values = rows[column].fill_null(0).to_numpy() if column in rows.column_names else np.zeros(len(rows))
     values = np.minimum(badness(values), np.finfo(np.float32).max)
@@ -52,11 +54,10 @@ def ranked(history: History, name: str, steps: range) -> list[Name]:
     return list(dict.fromkeys(index if key is None else key for index, key in zip(indices, keys, strict=True)))
 
 
-def packs_of(history: History, steps: range) -> list[list[Name]]:
+def packs_of(history: History, rows: pa.Table) -> list[list[Name]]:
     """The keys of each sample that has several."""
     if not history.records_keys:
         return []
-    rows = pa.concat_tables(scan_samples_with_values(history, Selection(step=steps)))
     keys = rows.group_by(["step", "rank", "batch", "index"]).aggregate([("key", "list")])["key_list"]
     return [pack for pack in keys.to_pylist() if len(pack) > 1]
 

@@ -2,6 +2,9 @@
 
 Between two epochs the new data simply starts. Within one, a sampler that gives each sample once goes through its new
 order without the samples that the record shows the epoch to have had. Any other goes on from the same position.
+
+A sampler counts as giving each sample once if no index comes twice in its new order, except to fill up the last batch.
+For a batch sampler that splits itself, the new position is worked out from the mean size of its batches.
 """
 
 import dataclasses

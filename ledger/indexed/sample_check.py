@@ -1,6 +1,9 @@
 """Checking, at a resume within an epoch, that the indices which the epoch has had are still the same samples.
 
 The record has marks of each rank's first samples in the pass. Those samples are loaded again in another process.
+
+An array that is as it was, and differs from sample to sample, proves the samples the same whatever the other fields
+say. A key from `key_of` decides alone.
 """
 
 from collections.abc import Iterator, Sequence

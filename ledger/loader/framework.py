@@ -1,4 +1,8 @@
-"""All that an integration may do with a loader, beyond the loader's public members."""
+"""All that an integration may do with a loader, beyond the loader's public members.
+
+An integration declares its framework's accumulation, which foretells where a step ends. `decide_step` then says what
+the optimizer did, and the row is written anew if that differs.
+"""
 
 import inspect
 from collections.abc import Mapping, Sequence

@@ -237,7 +237,7 @@ class Recording:
         if (helper := coordinator.helper) is not None:
             assert self._restorer is not None
             self.journal.restore_run = self._restorer.restore
-            check = EarlyCheck(self.directory) if self.shard.world_size > 1 else None
+            check = EarlyCheck(self.directory) if self.shard.world_size > 1 and not self.facts.each_once else None
             self._gather = Leader(helper, coordinator.size, self.directory, self.journal, self.progress, check)
             return
         # A free lock means that this is not rank 0's directory. Who gets it sends what a dead job left there.

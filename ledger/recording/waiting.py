@@ -2,9 +2,12 @@
 
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 
 from ledger.errors import LedgerError
+
+_GPU_SECONDS = 5.0
 
 
 def setting(name: str, default: float, highest: float) -> float:
@@ -31,6 +34,12 @@ def polls(seconds: float, least_pause: float = 0.001) -> Iterator[None]:
         if waited >= seconds:
             return
         time.sleep(least_pause + min(waited / 10, 0.1))
+
+
+def wait_for_gpu(write_arrived: Callable[[], bool]) -> None:
+    """At a job's end: call that until it says that nothing is left on the GPU, which may be what has ended the job."""
+    with suppress(RuntimeError):
+        any(write_arrived() for _ in polls(_GPU_SECONDS))
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

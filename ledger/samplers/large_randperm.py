@@ -1,4 +1,8 @@
-"""`DistributedSampler`'s order for a large dataset: its start by arithmetic, while torch makes the table."""
+"""`DistributedSampler`'s order for a large dataset: its start by arithmetic, while torch makes the table.
+
+The order's fingerprint is a hash of its first 8,192 indices. A state of release 0.1.0 has a hash of places all over the
+table, which a load accepts too.
+"""
 
 import sys
 from functools import cache, partial

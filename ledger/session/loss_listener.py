@@ -9,10 +9,8 @@ from ledger.losses.taker import LOSS, LossTaker
 from ledger.passes import gradient_events
 from ledger.passes.recent_rows import Counted
 from ledger.passes.rules import PassRules
-from ledger.recording.waiting import polls
+from ledger.recording.waiting import wait_for_gpu
 from ledger.session.guard import Guard
-
-_GPU_SECONDS = 5.0
 
 
 class LossListener:
@@ -42,19 +40,17 @@ class LossListener:
     def step(self, optimizer: Any) -> None:
         return
 
-    def write(self, but: Counted | None = None) -> None:
+    def write(self, but: Counted | None = None) -> bool:
+        """Returns whether nothing is left to write."""
         if self.taker is None or (recording := self._writer.recording) is None:
-            return
+            return True
         if self._attempt != recording.attempt:  # after a rollback, those batches are another attempt's
             self._attempt = recording.attempt
             self.taker.forget()
         for counted, values in self.taker.results(but):
             with suppress(LedgerError):  # the user has not asked for these
                 self._guard.apply(self._rows.add_found, counted, values, LOSS)
+        return not self.taker.has_due
 
     def finish(self) -> None:
-        with suppress(RuntimeError):  # the GPU may be what has ended the job
-            for _ in polls(_GPU_SECONDS):
-                self.write()
-                if self.taker is None or not self.taker.has_due or self._writer.recording is None:
-                    return
+        wait_for_gpu(self.write)

@@ -1,4 +1,8 @@
-"""Turning a sample's fields into the text and pictures of its card, within a size."""
+"""Turning a sample's fields into the text and pictures of its card, within a size.
+
+A sample shows up to 24 fields, 6 pictures and 20,000 characters. Of a video or a volume, the picture is the middle
+slice.
+"""
 
 import io
 import re

@@ -1,6 +1,8 @@
 """One loader's batches through the job's loop. It tells the clock what happens, and keeps the rows in line with that.
 
 Unlike a recorded loader, it has no say in the loop. It only follows, also where several iterators are under way.
+
+Where rank 0 reads for all and deals its batches out, the clock hears of each round of them as one batch.
 """
 
 import itertools

@@ -17,7 +17,7 @@ from ledger.passes.clock import MOST_REVISED
 from ledger.passes.readahead import this_thread
 from ledger.recording.rows import as_recorded
 from ledger.recording.values import Value, capture, is_quick_to_capture
-from ledger.recording.waiting import polls
+from ledger.recording.waiting import wait_for_gpu
 from ledger.watching import job, values
 from ledger.watching.folder import Folder
 from ledger.watching.gradients import Gradients
@@ -40,7 +40,7 @@ _LOSSES, _RATES, _NORMS = (
 _IDLE_WORKS = 64
 """A loader whose pass is over is told of so many more backward passes."""
 _UNSETTLED_SECONDS, _UNSETTLED_ROWS, _STEPLESS_SECONDS, _STEPLESS_WORKS = 600.0, 100_000, 30.0, 8
-_GPU_SECONDS = 5.0
+_LOCK_SECONDS = 5.0
 
 
 class Watcher:
@@ -308,6 +308,13 @@ class Watcher:
             rows, row, value = self._arriving.popleft()
             rows.add_value(row, value.name, memoryview(value.to_bytes()).cast("d")[0])
 
+    def _write_all_arrived(self) -> bool:
+        """Returns whether nothing is left."""
+        self._write_arrived()
+        for watched in self._awake:
+            self._write_sample_losses(watched)
+        return not (self._arriving or any(watched.losses.has_due for watched in self._awake))
+
     # Time, and the end.
 
     def _each_second(self) -> None:
@@ -320,7 +327,7 @@ class Watcher:
             rows.flush()
 
     def close(self, has_failed: bool) -> None:
-        is_locked = this.lock.acquire(timeout=_GPU_SECONDS)  # a thread that reads ahead may have been left in there
+        is_locked = this.lock.acquire(timeout=_LOCK_SECONDS)  # a thread that reads ahead may have been left in there
         try:
             self._end(has_failed)
         finally:
@@ -343,13 +350,7 @@ class Watcher:
             for watched in self._awake:
                 watched.timeline.step(this_thread(), id(gradient_events.hidden), watched is self._latest)
         self.gradients.write_steps()
-        with suppress(RuntimeError):  # the GPU may be what has ended the job
-            for _ in polls(_GPU_SECONDS):
-                self._write_arrived()
-                for watched in (due := [watched for watched in self._awake if watched.losses.has_due]):
-                    self._write_sample_losses(watched)
-                if not (self._arriving or due):
-                    break
+        wait_for_gpu(self._write_all_arrived)
         for watched in sorted(self._roster.all, key=lambda watched: watched not in self._first_work_at):
             if not (watched.facts.is_settled or watched.is_retired):
                 self._settle_as_it_seems(watched)

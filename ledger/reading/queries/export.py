@@ -1,4 +1,8 @@
-"""Writing a history's rows to one Parquet, Arrow or CSV file, piece by piece so that memory stays bounded."""
+"""Writing a history's rows to one Parquet, Arrow or CSV file, piece by piece so that memory stays bounded.
+
+With 1,000 names logged at every batch, `--rows values` as Parquet takes 282 MB for 200,000 rows and 447 MB for a
+million. As `.arrow` it takes about 220 MB for both.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator
