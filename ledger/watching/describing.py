@@ -146,7 +146,7 @@ def batches_in_round(loader: Any) -> int | None:
 def padding_in_pass(loader: Any, repeats: bool) -> int:
     """How many of this rank's last samples a `DistributedSampler` or Accelerate repeats to even out the ranks."""
     *outer, inner = loaders.samplers_of(loader)[repeats:]
-    if len(outer) == 2 and _is_filled_by_accelerate(*outer, inner):
+    if len(outer) == 2 and _is_filled_by_accelerate(outer[0], outer[1], inner):
         ranks, later = outer[0].num_processes, outer[0].num_processes - 1 - outer[0].process_index
         share = outer[1].batch_size // (ranks if outer[0].split_batches else 1)
         return int(np.clip(-len(inner) % (share * ranks) - later * share, 0, share))

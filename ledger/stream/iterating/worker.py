@@ -295,7 +295,7 @@ class _WorkersPass:
             return None
         note = replace(self._plain_note(count), state=state, came=self._sieve.came())
         size = len(state) + len(note.came) + sum(map(len, note.values.values()))
-        self._spacing = snapshots.spacing_for(size + self._variables.weight // 16)
+        self._spacing = snapshots.spacing_for(size + self._variables.weight // 8)
         return note
 
     def _turn(self, count: int, state: str | None) -> tuple[Any, Piece] | None:
