@@ -34,6 +34,7 @@ freeze: $(VENV)/.has-dev  ## write the runs and states that later releases must 
 	$(if $(VERSION),,$(error Give the release, as in make freeze VERSION=1.2.3))
 	$(BIN)/python -m tests.released.jobs $(VERSION)
 	$(BIN)/python -m tests.released.features $(VERSION)
+	$(BIN)/python -m tests.released.watched $(VERSION)
 	$(BIN)/python -m tests.released.frameworks tests/released/$(VERSION)/frameworks.json
 
 test-benchmarks: $(VENV)/.has-dev  ## run every benchmark at toy sizes, and hold its rows against the docs

@@ -11,8 +11,9 @@ import ledger
 from ledger.format.attempts import Attempt
 from ledger.format.states import State
 from ledger.format.tables import TABLES
+from ledger.recording.agent import recovering
 from ledger.recording.recovery import recover
-from tests.released import features
+from tests.released import features, watched
 from tests.released.features import BEFORE_SAVE, CASES
 from tests.released.jobs import HERE
 
@@ -49,11 +50,10 @@ def assert_answers(path, frozen):
 
 
 def test_every_case_is_frozen():
-    assert {path.stem for path in FROZEN.values()} == set(CASES) - {"mixture", "drawn-keys"}  # those are unreleased
+    assert {path.stem for path in FROZEN.values()} == set(CASES)
 
 
-UNRELEASED = {"rhythm", "threads", "parts", "has_changed", "sampler_run", "watched", "saves", "sampling", "paces"}
-UNRELEASED |= {"mixture", "source_of", "excluded_keys_file", "numbers_are_keys", "rows_have_names", "logged_steps"}
+UNRELEASED = set()
 """The fields and tables that no release has written yet. The next release's fixtures must have them."""
 
 
@@ -77,6 +77,17 @@ def test_it_opens_whole_before_and_after_its_journals_are_sealed(released):
     assert_answers(released.path, released.answers)
     assert recover(released.path).batches or released.case.place == "two nodes"
     assert_answers(released.path, released.answers)
+
+
+@pytest.mark.parametrize("frozen", sorted(HERE.glob("*/watched")), ids=lambda path: path.parent.name)
+def test_a_watched_run_opens_and_replays_before_and_after_its_journals_are_sealed(frozen, tmp_path):
+    path, facts = shutil.copytree(frozen / "run", tmp_path / "run"), json.loads((frozen / "facts.json").read_text())
+    for is_sealed in False, True:
+        assert bool(list(path.glob("loose/*/journal/*"))) != is_sealed
+        assert_answers(path, facts["answers"])
+        assert [watched.replayed(path, rank) for rank in range(watched.RANKS)] == facts["fed"]
+        assert len(ledger.open(path, checkpoint=frozen / watched.CHECKPOINT).steps) == len(facts["fed"][0]) // 2
+        recovering.recover(path)
 
 
 def test_each_state_resumes(crews, released):

@@ -12,7 +12,7 @@ from tests.helpers.loops import Got, as_rows, recorded, take
 from tests.released import jobs
 
 
-@pytest.fixture(params=["0.1.0", "0.2.0"])
+@pytest.fixture(params=["0.1.0", "0.2.0", "0.3.0"])
 def release(request, tmp_path):
     folder = shutil.copytree(jobs.HERE / request.param, tmp_path / "release")
     return folder, json.loads((folder / "facts.json").read_text())

@@ -7,13 +7,15 @@ from tests.helpers.ranks import run_ranks
 from tests.released.frameworks import JOBS, SAVED_STEP, SIZE, STEPS_IN_EPOCH
 from tests.released.jobs import HERE
 
-FIRST, SECOND = (json.loads((HERE / version / "frameworks.json").read_text()) for version in ("0.1.0", "0.2.0"))
+FIRST, *LATER = (json.loads(path.read_text()) for path in sorted(HERE.glob("*/frameworks.json")))
 
 
 def unbroken_and_resumed(rank, folder):
     as_launched(rank, 2)
     return {
-        name: [job(folder / name, variant, entry)[0] for entry in (None, FIRST[name]["entry"], SECOND[name]["entry"])]
+        name: [
+            job(folder / name, variant, entry)[0] for entry in (None, *(one[name]["entry"] for one in (FIRST, *LATER)))
+        ]
         for name, (job, variant) in JOBS.items()
     }
 
@@ -30,11 +32,12 @@ def check_the_epoch_is_finished_and_the_next_is_the_frameworks(ranks):
     for name, frozen in FIRST.items():
         epoch = [fed[STEPS_IN_EPOCH:] + rank[name][1][:left] for fed, rank in zip(frozen["fed"], ranks, strict=True)]
         assert sorted(index for fed in epoch for batch in fed for index in batch) == list(range(SIZE)), name
-        for unbroken, resumed, _ in (rank[name] for rank in ranks):
+        for unbroken, resumed, *_ in (rank[name] for rank in ranks):
             assert resumed[left:] == unbroken[2 * STEPS_IN_EPOCH :], name
 
 
 def check_the_job_goes_on_as_the_unbroken_one(ranks):
-    for name, frozen in SECOND.items():
-        for fed, (unbroken, _, resumed) in zip(frozen["fed"], (rank[name] for rank in ranks), strict=True):
-            assert fed + resumed == unbroken, name
+    for at, release in enumerate(LATER, 2):
+        for name, frozen in release.items():
+            for fed, rank in zip(frozen["fed"], ranks, strict=True):
+                assert fed + rank[name][at] == rank[name][0], name

@@ -121,7 +121,7 @@ def test_a_state_or_a_loaded_checkpoint_will_do(job, run, tmp_path):
     assert [ledger.open(run, checkpoint=given).steps for given in (loaded, loaded["data"])] == [range(5)] * 2
 
 
-@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0", "0.3.0"])
 def test_so_does_the_state_of_a_release(release):
     state = json.loads((HERE / release / "facts.json").read_text())["state"]
     run, step = HERE / release / "run", json.loads(state["ledger"])["place"]["step"]

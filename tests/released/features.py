@@ -25,7 +25,8 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Sampler, default_collate, get_worker_info
 
 import ledger
-from ledger.loader.framework import Dealing, Shard, record_dealt
+from ledger.loader.framework import Dealing, FrameworkDriver, Shard, record_dealt, record_options
+from ledger.loader.making import record_with
 from ledger.reading.indexing import build_index
 from ledger.reading.scan.history import open_history
 from ledger.recording.recovery import recover
@@ -200,12 +201,26 @@ class Case:
         if self.dispatch:
             dealing = Dealing(Shard(*reversed(seat())), dispatch=self.dispatch)
             return record_dealt(self.plain(), path, dealing, seed=5, **self.options)
-        return ledger.record(self.plain(), path, seed=5, **self.options)
+        return record_with(self.plain(), path, record_options() | {"seed": 5} | self.options)
 
 
 def mixed(weights):
     data = torch.utils.data.ConcatDataset([range(4 * len(name)) for name in weights])
     return DataLoader(data, 3, sampler=ledger.MixtureSampler(data, weights, 60))
+
+
+def train_on_it(loader):
+    weight = torch.ones((), requires_grad=True)
+    weight.square().backward()
+    torch.optim.SGD([weight]).step()
+
+
+def grow_after_an_epoch(loader):
+    loader.dataset.extend(range(len(loader.dataset), 30) if loader.step == 3 else ())
+
+
+def number_as_a_framework(loader):
+    FrameworkDriver(loader, "loader").number_upcoming(100)
 
 
 CASES = {
@@ -238,6 +253,17 @@ CASES = {
     "drawn-keys": Case(
         lambda: sampled(Data()),
         {"keys": lambda index: [f"doc-{index // 4}"], "exclude": ["doc-2"], "source_of": lambda sample: sample[0] % 2},
+    ),
+    "trained": Case(lambda: sampled(Data()), after_batch=train_on_it),
+    "own-datasets": Case(lambda: DataLoader(range(seat()[1], 30), 3, shuffle=True), {"shard": False}, ranks=2),
+    "changed-in-place": Case(
+        lambda: DataLoader(list(range(30)), 3, shuffle=True),
+        earlier=Case(lambda: DataLoader(list(range(9)), 3, shuffle=True), after_batch=grow_after_an_epoch),
+    ),
+    "named-rows": Case(
+        lambda: sampled(Data()),
+        {"keys": KEYS, "numbers_are_keys": True, "rows_have_names": True},
+        start=number_as_a_framework,
     ),
     "stream": Case(lambda: streamed(Lines(), num_workers=2), {"exclude": ["line-4"], "digest": True}),
     "stream-snapshots": Case(lambda: streamed(LinesWithState())),
@@ -308,6 +334,7 @@ def expecting_warnings(function, *args):
             "Until attempt",
             "The replay was closed",
             "The mixture",
+            "OwnPart uses",
         ):
             warnings.filterwarnings("ignore", start, ledger.LedgerWarning)
         return function(*args)
@@ -350,7 +377,7 @@ def write(folder):
 def resume(rank, name, path, state, count):
     with CASES[name].record(path) as loader:
         expecting_warnings(loader.load_state_dict, state)
-        return take(loader, count)
+        return expecting_warnings(take, loader, count)
 
 
 def replay(rank, name, path, start):
