@@ -130,7 +130,17 @@ def keeps_in_range(loader: Any) -> bool:
 
 
 def batches_in_pass(loader: Any) -> int | None:
-    return len(loaders.samplers_of(loader)[0]) if is_by_torch(loader) else loaders.built(loader).length
+    layers = loaders.samplers_of(loader)
+    return len(layers[0]) if _are_torchs(layers) or _accelerates_shard(layers) else loaders.built(loader).length
+
+
+def _accelerates_shard(layers: list[Any]) -> Any:
+    """Accelerate's layer that takes this rank's batches, if it is around torch's own samplers."""
+    names = [type(layer).__name__ for layer in layers]
+    if names[:-2] not in (["BatchSamplerShard"], ["SkipBatchSampler", "BatchSamplerShard"]):
+        return None
+    is_known = _are_torchs(layers[-2:]) or names[-2:] == ["BatchSampler", "SeedableRandomSampler"]
+    return layers[-3] if is_known else None
 
 
 def batches_in_round(loader: Any) -> int | None:
@@ -146,19 +156,14 @@ def batches_in_round(loader: Any) -> int | None:
 def padding_in_pass(loader: Any, repeats: bool) -> int:
     """How many of this rank's last samples a `DistributedSampler` or Accelerate repeats to even out the ranks."""
     *outer, inner = loaders.samplers_of(loader)[repeats:]
-    if len(outer) == 2 and _is_filled_by_accelerate(outer[0], outer[1], inner):
-        ranks, later = outer[0].num_processes, outer[0].num_processes - 1 - outer[0].process_index
-        share = outer[1].batch_size // (ranks if outer[0].split_batches else 1)
+    if (shard := _accelerates_shard([*outer, inner])) and shard.even_batches and not shard.drop_last:
+        ranks, later = shard.num_processes, shard.num_processes - 1 - shard.process_index
+        share = shard.batch_size // (ranks if shard.split_batches else 1)
         return int(np.clip(-len(inner) % (share * ranks) - later * share, 0, share))
     if not (_are_torchs([*outer, inner]) and isinstance(inner, DistributedSampler)):
         return 0
     is_cut_off = any(layer.drop_last and len(inner) % layer.batch_size for layer in outer)
     return int(not is_cut_off and (len(inner) - 1) * inner.num_replicas + inner.rank >= len(inner.dataset))  # type: ignore[arg-type]
-
-
-def _is_filled_by_accelerate(shard: Any, batches: Any, sampler: Any) -> bool:
-    is_shard = type(shard).__name__ == "BatchSamplerShard" and shard.even_batches and not shard.drop_last
-    return is_shard and type(batches) is BatchSampler and isinstance(sampler, RandomSampler | SequentialSampler)
 
 
 def epoch_of(samplers: list[Any]) -> int | None:

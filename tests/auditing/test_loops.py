@@ -181,7 +181,7 @@ class Buckets:
 
 @finds(("unseen", 3))
 def buckets_smaller_than_a_batch():
-    fit(DataLoader(points(129), batch_sampler=Buckets(60, 41, 25, 1, 1, 1)), epochs=5)
+    fit(DataLoader(points(129), batch_sampler=Buckets(60, 41, 25, 1, 1, 1)), epochs=10)
 
 
 @finds()

@@ -208,6 +208,26 @@ def test_accelerate(watch, run, ranks):
     assert_whole_epochs(run, 3, len(Augmented()))
 
 
+def skipping_with_accelerate(rank, split_batches):
+    settings = accelerate.DataLoaderConfiguration(split_batches=split_batches)
+    accelerator, net = accelerate.Accelerator(cpu=True, dataloader_config=settings), Net()
+    sampler = torch.utils.data.SubsetRandomSampler(range(21))
+    model, optimizer, loader = accelerator.prepare(net, net.optimizer(), DataLoader(Augmented(), 4, sampler=sampler))
+    for epoch in accelerator.skip_first_batches(loader, 1), loader:
+        for batch in epoch:
+            accelerator.backward(model(*batch))
+            optimizer.step()
+
+
+@pytest.mark.parametrize(("split_batches", "padding"), [(False, [0, 3]), (True, [1, 2])])
+def test_accelerates_padding_is_marked_also_after_it_has_skipped(watch, run, split_batches, padding):
+    watch(run, 2, skipping_with_accelerate, split_batches)
+    rows = ledger.open(run).batches().to_pylist()
+    lasts = {(row["epoch"], row["rank"]): row["padding"] for row in rows}
+    assert lasts == {(epoch, rank): padding[rank] for epoch in (0, 1) for rank in (0, 1)}
+    assert sum(row["padding"] for row in rows) == 6
+
+
 def test_where_rank_0_reads_for_all_it_has_each_steps_samples(watch, run):
     plain = watch(None, 2, with_accelerate, True)
     assert watch(run, 2, with_accelerate, True) == plain

@@ -189,6 +189,7 @@ class Samples(torch.utils.data.Dataset):
 
 def train(rank, kind, accumulate=1, scales=False):
     seed_all(0)
+    torch.backends.cudnn.deterministic = True
     job, expected = kind(), {"loss": [], "tokens": [], "total": [], "documents": []}
     model = job.model().to(DEVICE)
     model = DistributedDataParallel(model) if dist.is_initialized() else model

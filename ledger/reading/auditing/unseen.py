@@ -44,9 +44,12 @@ def _same_ones(evidence: Evidence, counts: Counts, reach: Reach) -> Finding | No
     if not (missed := met.length - met.count):
         return None
     if len({epoch[0].opening for epoch in reach.epochs}) > 1:  # a sound shuffle could have done that by chance
-        excluded = met.count - had
-        lacked = (epoch[-1].missed - excluded for epoch in idle)
-        if sum(_ways(count, missed) - _ways(had + missed, missed) for count in lacked) > CHANCE:
+        if all(epoch[-1].missed == met.length - had and not epoch[-1].repeats for epoch in idle):
+            ways = math.lgamma(had + missed + 1) - math.lgamma(had + 1) - math.lgamma(missed + 1)
+            chance = -ways * len(idle)
+        else:
+            chance = math.log(had / (had + missed)) * sum(part.samples for epoch in idle for part in epoch)
+        if chance > CHANCE:
             return None
     heads = [evidence.head(epoch[0]) for epoch in reach.epochs[:2]]
     if name_same_samples(heads, among_ranks=False) is False:  # the dataset shuffles itself
@@ -64,22 +67,15 @@ def _same_ones(evidence: Evidence, counts: Counts, reach: Reach) -> Finding | No
     )
 
 
-def _ways(count: int, chosen: int) -> float:
-    """The logarithm of the number of ways to choose so many."""
-    return math.lgamma(count + 1) - math.lgamma(chosen + 1) - math.lgamma(count - chosen + 1)
-
-
 def _why_never(part: Part, missed: int, counts: Counts) -> str:
     if not part.is_finished:
         return _CUT_SHORT
+    if part.attempt.sampling.each_once is None and missed < _MUCH * part.samples:
+        return "The sampler never gives them. If it drops short batches, such as that of a small bucket, keep those."
     if missed - sum(run.samples for run in counts.passed_over if run.part is part) < part.round:
         return "The same remainder is dropped each time. Shuffle before it is cut off, or keep the last batch."
     if part.attempt.sampling.each_once is False:
         return "The sampler draws from fewer samples than there are. Give it a weight for each sample, not each class."
-    if part.attempt.sampling.each_once is None and missed < _MUCH * part.samples:
-        return (
-            "The sampler never gives them. If it drops each bucket's short batch, a small bucket is lost: keep those."
-        )
     return _why_short(part)
 
 
