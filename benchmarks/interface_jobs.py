@@ -128,7 +128,6 @@ def transformers(net: nn.Module, rows: Rows, device: str, path: Place) -> None:
 
 
 def keras(net: nn.Module, rows: Rows, device: str, path: Place) -> None:
-    os.environ |= {"KERAS_BACKEND": "torch", "KERAS_TORCH_DEVICE": device}
     import keras
 
     from ledger.integrations.keras import LedgerCallback

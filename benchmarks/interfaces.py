@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -46,11 +46,11 @@ INTERFACES = {
 class Net(nn.Sequential):
     """It reads the clock at each step."""
 
-    def __init__(self, width: int, depth: int, length: int, clock: Callable[[], float]) -> None:
+    def __init__(self, width: int, depth: int, length: int, clock: Callable[[], Any]) -> None:
         hidden = (layer for _ in range(depth) for layer in (nn.Linear(width, width), nn.GELU()))
         super().__init__(nn.Linear(_FEATURES, width), *hidden, nn.Linear(width, _CLASSES))
         self._length, self._clock = length, clock
-        self.times: list[float] = []
+        self.times: list[Any] = []
 
     def forward(self, inputs: Tensor) -> Tensor:
         self.times.append(self._clock())
@@ -110,7 +110,8 @@ def compare(
 ) -> tuple[float, float]:
     """The plain job's seconds for a step, and what is added. The hooks stay in a process, so each job has its own."""
     os.chdir(str((new_folder or new_run)()))
-    os.environ |= {"KERAS_BACKEND": "torch", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}  # a fork cannot use a started GPU
+    os.environ |= {"KERAS_BACKEND": "torch", "KERAS_TORCH_DEVICE": device}
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # a fork cannot use a GPU that has been started
     importlib.import_module(interface.module)
     logging.disable(logging.WARNING)
     train = partial(forked, _train, interface.job, make_net, device, steps)

@@ -9,3 +9,8 @@ RANKS = [1] if HAS_GPU else [1, 2]
 
 if not HAS_GPU:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def keep_to_one_gpu():
+    """Call it before CUDA starts. A lone `Trainer` would otherwise spread each batch over all of them."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]

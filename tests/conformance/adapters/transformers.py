@@ -4,10 +4,11 @@ from transformers import Trainer, TrainingArguments
 
 from ledger.integrations.transformers import LedgerTrainer
 from tests.conformance.job import ACCUMULATE, BATCH_SIZE, SEED, Regression
-from tests.helpers.devices import HAS_GPU
+from tests.helpers.devices import HAS_GPU, keep_to_one_gpu
 
 
 def train(job):
+    keep_to_one_gpu()
     arguments = TrainingArguments(
         str(job.folder),
         num_train_epochs=job.epochs,
