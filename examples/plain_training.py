@@ -7,6 +7,7 @@ It needs scikit-learn for the handwritten digits. One of its samples is spoilt, 
 
 import hashlib
 import os
+import time
 
 import torch
 import torch.distributed as dist
@@ -49,6 +50,7 @@ def main() -> None:
     if os.environ["RANK"] == "0":
         weights = nn.utils.parameters_to_vector(model.parameters()).detach().numpy()
         print(f"finished, weights sha256 {hashlib.sha256(weights).hexdigest()}")
+    time.sleep(0.2)  # torch aborts if Python ends while gloo's thread is still letting go of the last collective
     dist.destroy_process_group()
 
 

@@ -21,7 +21,8 @@ from ledger.cli import main
 from ledger.format.attempts import Parent, read_attempt, write_attempt
 from ledger.format.bucket_storage import BucketStorage
 from ledger.format.directory import RunDirectory
-from ledger.format.writers import Writer
+from ledger.format.fixed_view import read_entries
+from ledger.format.writers import WRITERS, Writer, objects_among
 from ledger.loader.mixin import session_of
 from ledger.reading.queries.step import describe_step
 from ledger.recording.mirror import Mirror
@@ -162,7 +163,10 @@ def test_an_outage_is_spooled_and_caught_up(store, url, run, monkeypatch, kind):
     train(run, 75)
     assert answers(url) == answers(run)
     assert {name.rpartition(".")[2] for name in store.names(f"{url}/writers")} == {"entry"}
-    assert len(store.names(f"{url}/writers")) <= 3
+    # How many are left depends on when the files were sealed. None has a journal's frames any more.
+    bucket = BucketStorage(url_in(url))
+    left = read_entries(bucket, objects_among(bucket.list(WRITERS)))
+    assert {len(entry.stretches) for entry in left.values()} == {0}
 
 
 @pytest.mark.parametrize("remedy", ["launch", "recover"])

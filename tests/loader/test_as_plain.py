@@ -47,6 +47,9 @@ class SplitCurriculum(CurriculumWithState):
         super().__init__(size, batches)
         self.num_replicas, self.rank = seat()
 
+    def __iter__(self):
+        return (index - index % 2 + self.rank for index in super().__iter__())
+
 
 def curriculum(kind, size, batch_size, workers=0):
     """Without a batch size, the sampler gives batches."""

@@ -7,6 +7,7 @@ import shutil
 import tempfile
 
 import pytest
+import torch.distributed as dist
 
 import ledger
 from ledger.recording.recovery import recover
@@ -60,6 +61,7 @@ def test_urls_of_another_form_and_a_spool_of_another_user(url, tmp_path, monkeyp
 
 def in_a_step(rank, path, count):
     train(rank, path, accumulate=2)
+    dist.barrier()  # nothing else makes this rank wait until the other has trained
     with told(), ledger.replay(plain(), path) as loader:
         list(itertools.islice(loader, count))
         return loader.state_dict()
