@@ -7,7 +7,7 @@ AZURITE = $(VENV)/azurite/node_modules/.bin/azurite-blob
 BUCKET_TESTS = tests/buckets tests/train/test_bucket.py
 GPU_TESTS = tests/gpu tests/conformance/test_frameworks.py tests/watching/test_sample_losses.py
 
-.PHONY: help demo test chaos bench freeze test-benchmarks test-gpu test-reported test-stores test-tensorflow test-ecosystem
+.PHONY: help demo test chaos bench freeze test-benchmarks test-gpu test-integrations test-reported test-stores test-tensorflow test-ecosystem
 .PRECIOUS: %/bin/python
 
 help:  ## list these targets
@@ -36,6 +36,9 @@ freeze: $(VENV)/.has-dev  ## write the runs and states that later releases must 
 	$(BIN)/python -m tests.released.features $(VERSION)
 	$(BIN)/python -m tests.released.watched $(VERSION)
 	$(BIN)/python -m tests.released.frameworks tests/released/$(VERSION)/frameworks.json
+
+test-integrations: $(VENV)/.has-dev  ## test the frameworks, object storage and the launch scripts
+	$(BIN)/pytest -n 3 --dist worksteal tests/buckets tests/conformance tests/integrations $(ARGS)
 
 test-benchmarks: $(VENV)/.has-dev  ## run every benchmark at toy sizes, and hold its rows against the docs
 	$(BIN)/pytest tests/benchmarks $(ARGS)
