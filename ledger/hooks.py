@@ -3,6 +3,7 @@
 | hook | why |
 | --- | --- |
 | `torch.autograd.backward`, `GradScaler.step` and torch's own hook for optimizers | to hear gradient work |
+| `saved_tensors_hooks`, in older versions of torch | to know whether a graph can be read without running them |
 | `set_epoch`, on the class of a sampler or a dataset, while a loader listens | to hear the job choose an epoch |
 | `map` and `select_columns` of `datasets`, while TRL prepares its data | to follow each row into its pack |
 | the call stack | to warn at the user's line, and to know a signal's handler, a prefetcher and a loader built again |
@@ -57,6 +58,20 @@ def hook_gradient_work(wrap_backward: Wrap, wrap_scaler_step: Wrap, after_step: 
     _wrap(torch.autograd, "backward", wrap_backward)  # `Tensor.backward` calls it
     torch.amp.GradScaler.step = wrap_scaler_step(torch.amp.GradScaler.step)  # type: ignore[method-assign]
     register_optimizer_step_post_hook(_StepHook(after_step))
+    if not hasattr(torch._C._autograd.SavedTensor, "unpack_hook"):  # noqa: SLF001
+        _wrap(torch.autograd.graph.saved_tensors_hooks, "__enter__", _noting_use)
+
+
+saving_hooks_used = False
+
+
+def _noting_use(plain: Callable[..., Any]) -> Callable[..., Any]:
+    def enter(self: Any) -> Any:
+        global saving_hooks_used
+        saving_hooks_used = True
+        return plain(self)
+
+    return enter
 
 
 def _wrap(owner: Any, name: str, wrap: Wrap, *also: Any) -> None:

@@ -13,6 +13,7 @@ import torch
 from torch.nn import functional
 
 from ledger.format.unmatched import Why
+from ledger.saved_tensors import has_hooks
 
 _CLASSES = "NllLossBackward0", "NllLoss2DBackward0"
 _DISTANCES: dict[str, Callable[..., torch.Tensor]] = {
@@ -78,8 +79,7 @@ def elements_in(loss: Any) -> Elements:
 
 
 def _saved(node: Any, name: str) -> Any:
-    """To unpack a tensor that has hooks would run them, as under activation checkpointing or offloading."""
-    if (raw := getattr(node, f"_raw_saved_{name}", None)) is not None and raw.unpack_hook is not None:
+    if has_hooks(getattr(node, f"_raw_saved_{name}", None)):
         raise NoLosses(Why.UNKNOWN)
     saved = getattr(node, f"_saved_{name}")
     if isinstance(saved, torch.Tensor) and type(saved) is not torch.Tensor:  # such as a part of a sharded one

@@ -17,6 +17,7 @@ import torch
 
 from ledger.errors import if_possible
 from ledger.passes.clock import Clock, Evidence, Turn
+from ledger.saved_tensors import tensors_in
 
 _MOST_FIELDS, _MOST_VALUES, _DEEPEST = 8, 32, 3
 _MOST_JOINED = 64
@@ -134,12 +135,9 @@ def _nodes(losses: Any) -> Iterator[Any]:
 def _data_in_graph(losses: Any) -> Iterator[torch.Tensor]:
     """The tensors that the graph has saved and that it did not compute."""
     for node in _nodes(losses):
-        # The autograd notes of torch's manual describe these attributes. To unpack one that has hooks would run them.
         for name in _saved_names(node.__class__):
-            saved = getattr(node, name)
-            for tensor in saved if isinstance(saved, tuple) else [saved]:
-                if tensor is not None and tensor.unpack_hook is None and _is_data(data := tensor.data):
-                    yield from (data,) if data._base is None else (data, data._base)  # noqa: SLF001
+            for data in filter(_is_data, tensors_in(node, name)):
+                yield from (data,) if data._base is None else (data, data._base)  # noqa: SLF001
 
 
 def _is_data(saved: torch.Tensor | None) -> bool:
