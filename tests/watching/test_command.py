@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -79,6 +80,20 @@ def test_each_signal_arrives_once_and_the_end_is_the_jobs(tmp_path):
         os.kill(job.process.pid, signal.SIGUSR2)
         assert job.wait() == -signal.SIGKILL
     assert [line for line in job.output.splitlines() if "got" in line] == [f"got {number}" for _, number in sent]
+
+
+def test_signals_that_the_command_handles_late_and_at_once_are_not_repeated(tmp_path):
+    with script(tmp_path, [*RUN, "python", "-c", COUNTING]) as job:
+        wait_for(lambda: "ready" in job.output, "the job")
+        job.process.send_signal(signal.SIGSTOP)  # as on a machine under load
+        for number in signal.SIGINT, signal.SIGUSR1:
+            os.killpg(job.process.pid, number)
+            wait_for(lambda number=number: f"got {number}" in job.output, "the signal")
+        time.sleep(0.7)
+        job.process.send_signal(signal.SIGCONT)
+        job.process.send_signal(signal.SIGUSR2)
+        assert job.wait() == -signal.SIGKILL
+    assert job.output.count("got") == 2
 
 
 def test_to_kill_the_command_kills_the_job(tmp_path):
