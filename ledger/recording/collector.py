@@ -23,6 +23,7 @@ from ledger.recording.options import OPTIONS
 from ledger.recording.schedule import SealingSchedule
 
 if TYPE_CHECKING:
+    from ledger.recording.early_check import EarlyCheck
     from ledger.recording.sealing import Sealer
 
 
@@ -60,6 +61,8 @@ class Collector:
         self._trouble: str | None = None
         self._problems: list[str] = []
         self._sealer: Sealer | None = None
+        self._checks_early, self._reached = run.checks_early, (0, 0)
+        self._early_check: EarlyCheck | None = None
         with suppress(OSError):
             for line in self._closed_list.read_bytes().split():
                 with suppress(msgspec.MsgspecError):  # a helper died in the middle of it
@@ -100,7 +103,8 @@ class Collector:
                 return Receipt(held, drift=self._drift.finding, upload=upload)
             others = self._standings.copy() if report.wants_all else {}
             problems = self._problems + self._drift.doubts
-            return Receipt(held, self._trouble, self._drift.finding, problems, others, self._slowest(now))
+            self._reached = self._slowest(now)
+            return Receipt(held, self._trouble, self._drift.finding, problems, others, self._reached)
 
     def _slowest(self, now: float) -> tuple[int, int]:
         since = now - OPTIONS.last_moments_seconds / 2
@@ -113,10 +117,23 @@ class Collector:
                 self._caught_up_at = storage.caught_up_at()
             try:
                 self.seal_if_due()
+                self._check_early()
                 self._trouble = None
             except Exception as error:
                 self._trouble = trouble_of(error, "Sealing")
                 time.sleep(min(1.0, 10 * OPTIONS.send_seconds))
+
+    def _check_early(self) -> None:
+        attempt, steps = self._reached
+        if not (self._checks_early and steps and len(self._standings) == self._size):
+            return
+        if self._early_check is None:
+            from ledger.recording.early_check import EarlyCheck  # it needs pyarrow, as sealing does
+
+            self._early_check = EarlyCheck(self._directory)
+        if warning := self._early_check.look(attempt, steps):
+            with self._lock:
+                self._problems.append(warning)
 
     def seal_if_due(self) -> None:
         with self._lock:

@@ -40,7 +40,7 @@ class Leader(Sender):
         directory: RunDirectory,
         journal: Journal,
         progress: Progress,
-        early_check: EarlyCheck | None = None,
+        checks_early: bool = False,
     ) -> None:
         super().__init__(Endpoint("", 0, helper.token), 0, size, journal, progress)
         self._helper, self._directory = helper, directory
@@ -51,7 +51,7 @@ class Leader(Sender):
         """Where this rank stood at recent moments."""
         self._noted = 0, 0
         self._slowest: tuple[int, int] | None = None
-        self._early_check, self._silences = early_check, 0
+        self._checks_early, self._silences = checks_early, 0
         self._is_waiting = False
         self.seals_at_end = True
 
@@ -96,7 +96,7 @@ class Leader(Sender):
     def _call(self, report: Report, chunks: list[bytes]) -> Receipt:
         directory, age = self._directory, time.monotonic() - self._began
         url = directory.named.with_secrets if isinstance(directory.named, Url) else None
-        report.run = RunAddress(str(directory.path), directory.run_id, age, url)
+        report.run = RunAddress(str(directory.path), directory.run_id, age, url, self._checks_early)
         report.wants_all = self._closing or self._is_waiting
         with suppress(ConnectionError):  # it has just died, and the next call starts another
             return self._ask(report)
@@ -115,14 +115,16 @@ class Leader(Sender):
 
     def _after_report(self, receipt: Receipt, closing: bool) -> float:
         for problem in receipt.problems:
-            if problem not in self._problems:
-                self._problems.append(problem)
-                warn_from_thread(problem)
+            self._tell_once(problem)
         self._slowest = receipt.slowest
-        if self._early_check and self._slowest and (warning := self._early_check.look(*self._slowest)):
-            warn_from_thread(warning)
         self._others = {process: standing for process, standing in receipt.others.items() if process}
         return self._interval
+
+    def _tell_once(self, problem: str) -> None:
+        """It is never raised, since only timing decides whether the gather's thread hears of it or `close` does."""
+        if problem not in self._problems:
+            self._problems.append(problem)
+            warn_from_thread(problem)
 
     def _read(self, file: SegmentFile, at: int, length: int) -> bytes | None:
         return b"" if file.path.exists() else None
@@ -201,8 +203,8 @@ class Leader(Sender):
             problems = [f"{error} The journals stay, and the next launch or `ledger recover` seals them."]
         with suppress(OSError):
             closed_list(self._directory, self._helper.token).unlink()
-        if self._early_check and (warning := self._early_check.look(attempt, -1)):  # for a job of a few moments
-            problems.append(warning)
+        if self._checks_early and (warning := EarlyCheck(self._directory).look(attempt, -1)):
+            self._tell_once(warning)  # the helper may not have come to it
         for problem in problems:
             warn(problem)
 

@@ -50,6 +50,8 @@ class RunAddress(NamedTuple):
     age: float
     url: str | None = None
     """If `path` is a spool."""
+    checks_early: bool = False
+    """Whether the helper is to look for ranks with the same batches."""
 
 
 class Report(msgspec.Struct, tag=True):
@@ -79,7 +81,7 @@ class Receipt(msgspec.Struct):
     trouble: str | None = None
     drift: str | None = None
     problems: list[str] = []
-    """For rank 0: the damage that sealing has met."""
+    """For rank 0: the damage that sealing has met, and what the job should be warned of."""
     others: dict[int, Standing] = {}
     """For rank 0, if it `wants_all`."""
     slowest: tuple[int, int] | None = None

@@ -29,7 +29,6 @@ from ledger.reading.scan.snapshot import Snapshot
 from ledger.recording import nodes, spool, startup
 from ledger.recording.coordinator import Coordinator
 from ledger.recording.drift import Progress
-from ledger.recording.early_check import EarlyCheck
 from ledger.recording.journal import Journal
 from ledger.recording.leader import Leader
 from ledger.recording.lock import take_lock_for_job, try_lock
@@ -237,8 +236,8 @@ class Recording:
         if (helper := coordinator.helper) is not None:
             assert self._restorer is not None
             self.journal.restore_run = self._restorer.restore
-            check = EarlyCheck(self.directory) if self.shard.world_size > 1 and not self.facts.each_once else None
-            self._gather = Leader(helper, coordinator.size, self.directory, self.journal, self.progress, check)
+            checks = self.shard.world_size > 1 and not self.facts.each_once
+            self._gather = Leader(helper, coordinator.size, self.directory, self.journal, self.progress, checks)
             return
         # A free lock means that this is not rank 0's directory. Who gets it sends what a dead job left there.
         with disk("write to", self._path):

@@ -211,6 +211,20 @@ def test_it_says_nothing_of_ranks_with_data_of_their_own(crews, run, loader_of, 
     assert findings(run) == []
 
 
+def recording_with_errors(rank, path):
+    torch.manual_seed(0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", ledger.LedgerWarning)
+        with ledger.record(unsplit_stream(rank), path) as loader:
+            return len(list(loader))
+
+
+def test_a_job_that_makes_errors_of_warnings_survives_it_however_short_it_is(crews, run):
+    first, second = crews(2, recording_with_errors, run)
+    assert first == second > 0
+    assert kinds(run) == ["same-batches"]
+
+
 def going_on_until_told(rank, run, said):
     os.dup2(os.open(said, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)  # before the agent can start and inherit it
     with watching(run, agent=True):
