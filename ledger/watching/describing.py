@@ -112,26 +112,25 @@ def root_of(dataset: Any) -> tuple[Any, Ints | None] | None:
     return None
 
 
-def is_by_torch(loader: Any) -> bool:
-    """Whether all its samplers are torch's own, whose length is safe to ask for."""
-    return _are_torchs(loaders.samplers_of(loader))
-
-
 def _are_torchs(layers: list[Any]) -> bool:
+    """Whether all are torch's own samplers, whose length is safe to ask for."""
     *outer, inner = layers
     return torch_twin(type(inner)) in _TORCHS and all(torch_twin(type(layer)) is BatchSampler for layer in outer)
 
 
 def keeps_in_range(loader: Any) -> bool:
     """Whether its sampler is known to give only indices that the dataset has."""
-    inner = loaders.samplers_of(loader)[-1]
-    source = getattr(inner, "data_source", getattr(inner, "dataset", None)) if is_by_torch(loader) else None
+    layers = loaders.samplers_of(loader)
+    source = getattr(layers[-1], "data_source", getattr(layers[-1], "dataset", None)) if _are_torchs(layers) else None
     return source is loader.dataset
 
 
 def batches_in_pass(loader: Any) -> int | None:
     layers = loaders.samplers_of(loader)
-    return len(layers[0]) if _are_torchs(layers) or _accelerates_shard(layers) else loaders.built(loader).length
+    if _are_torchs(layers) or _accelerates_shard(layers) is not None:
+        with if_possible():  # Accelerate may be told to skip more batches than there are
+            return len(layers[0])
+    return loaders.built(loader).length
 
 
 def _accelerates_shard(layers: list[Any]) -> Any:
@@ -156,7 +155,8 @@ def batches_in_round(loader: Any) -> int | None:
 def padding_in_pass(loader: Any, repeats: bool) -> int:
     """How many of this rank's last samples a `DistributedSampler` or Accelerate repeats to even out the ranks."""
     *outer, inner = loaders.samplers_of(loader)[repeats:]
-    if (shard := _accelerates_shard([*outer, inner])) and shard.even_batches and not shard.drop_last:
+    shard = _accelerates_shard([*outer, inner])
+    if shard is not None and shard.even_batches and not shard.drop_last:
         ranks, later = shard.num_processes, shard.num_processes - 1 - shard.process_index
         share = shard.batch_size // (ranks if shard.split_batches else 1)
         return int(np.clip(-len(inner) % (share * ranks) - later * share, 0, share))

@@ -74,10 +74,12 @@ def _reset(plain: Callable[..., None]) -> Callable[..., None]:
 
 @harmless
 def _begin_again(iterator: Any, loader: Any) -> None:
-    """Persistent workers keep their iterator from pass to pass."""
+    """The workers are about to get their first indices. Persistent ones keep their iterator from pass to pass."""
     if (earlier := vars(iterator).get(_PASS)) is not None and earlier.is_begun:
         earlier.iterator = None
         vars(iterator)[_PASS] = this.started().open_pass(iterator, loader, vars(iterator)[_TAPPED])
+    elif earlier is not None:
+        earlier.note_epoch()
 
 
 def _arrival(plain: Callable[..., Any]) -> Callable[..., Any]:

@@ -52,7 +52,7 @@ class Pass:
         self.note_epoch()
 
     def note_epoch(self) -> None:
-        """As late as can be before the sampler has run out, since some then count on by themselves."""
+        """Just before the sampler is first asked, since some count on by themselves as they run out."""
         iterator: Any = self.iterator and self.iterator()
         self.sampler_epoch = describing.epoch_of([*loaders.samplers_in(iterator._index_sampler), iterator._dataset])
 
@@ -124,9 +124,7 @@ class Pass:
         """By now the sampler has begun, and a loader with a state of its own has gone to where that was saved."""
         iterator: Any = self.iterator and self.iterator()
         self._next_number = max(0, iterator._num_yielded - 1) % (self.round or sys.maxsize)
-        if self.round or (
-            self.tapped.in_workers and iterator._send_idx > iterator._prefetch_factor * iterator._num_workers
-        ):
+        if self.round:  # its iterator is older than the job's call of `set_epoch`
             self.note_epoch()
         self._batches = self._batches or self._built.length
         if note.asked is None and self.tapped.in_workers:

@@ -16,9 +16,9 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from accelerate import Accelerator
+from accelerate import Accelerator, DataLoaderConfiguration
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, SequentialSampler
+from torch.utils.data import DataLoader, SequentialSampler, Subset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import ledger
@@ -373,6 +373,25 @@ def test_a_sampler_that_has_counted_on_by_the_first_batch(watch, run, tmp_path, 
     for resumes in False, True:
         watch(run, 1, with_one_batch_left, tmp_path, workers, resumes)
     assert ledger.open(run).batches()["epoch"].to_pylist() == [0] * 9 + [1] * 9
+
+
+def with_seedable_sampler(rank, samples, overshoots):
+    settings = DataLoaderConfiguration(use_seedable_sampler=True)
+    net, accelerator = Net(), Accelerator(cpu=True, dataloader_config=settings)
+    loader = accelerator.prepare(DataLoader(Subset(Augmented(), range(samples)), 3, shuffle=True, num_workers=1))
+    optimizer = net.optimizer()
+    if overshoots:
+        assert next(iter(accelerator.skip_first_batches(loader, 5)), None) is None
+    for epoch in range(2):
+        loader.set_epoch(epoch)
+        for batch in loader:
+            learn(net, optimizer, batch)
+
+
+@pytest.mark.parametrize(("ranks", "samples", "overshoots"), [(1, 8, False), (2, 17, False), (2, 17, True)])
+def test_a_sampler_that_counts_on_as_it_gives_its_last_batch(watch, run, ranks, samples, overshoots):
+    watch(run, ranks, with_seedable_sampler, samples, overshoots)
+    assert ledger.open(run).batches()["epoch"].to_pylist() == [0] * 3 * ranks + [1] * 3 * ranks
 
 
 def one_model_after_another(rank, folder, starts_from_best):
