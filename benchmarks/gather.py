@@ -109,12 +109,24 @@ class _SteppedSender(Sender):
         return super()._after_report(receipt, closing)
 
 
+class _TimedLeader(Leader):
+    longest_turn = 0.0
+
+    def run_once(self) -> float:
+        began = time.thread_time()
+        pause = super().run_once()
+        self.longest_turn = max(self.longest_turn, time.thread_time() - began)
+        return pause
+
+
 class _Rank0(NamedTuple):
     lost: float
     """The share of the time in which the training thread did not run."""
     stolen: float
     """The share of the time in which the hypervisor gave its core to another machine. It is part of `lost`."""
     stall: float
+    longest_turn: float
+    """The most CPU time of the gather's thread at a stretch. Nothing else of the ledger's runs on that core."""
     helper_cpu: float
     unsealed: float
     """The share of the steps that was not in finished files when the last step ended."""
@@ -124,14 +136,19 @@ def figures(workspace: Workspace) -> Iterator[Figure]:
     sizes = workspace.sizes
     first, _, _ = _run(workspace, sizes.gather_ranks, trains=True)
     what = f"{count(sizes.gather_ranks)} ranks of batch {_BATCH_SIZE} at {_STEPS_PER_SECOND} steps a second"
-    idle = alone(_idle_thread, sizes.gather_steps / _STEPS_PER_SECOND / 3)
+    idle = alone(_idle_thread, sizes.gather_steps / _STEPS_PER_SECOND)
     lost, beside = f"{first.lost:.2%}", f"without the ledger {idle[0]:.2%}; taken by the hypervisor {first.stolen:.2%}"
     yield Figure(f"time that rank 0's training thread loses, {what}", lost, beside, "< 1%", first.lost < 0.01)
     beside, target = f"without the ledger {duration(idle[1])}", f"≤ {duration(_LONGEST_STALL)}"
     yield Figure("its longest stall", duration(first.stall), beside, target, first.stall <= _LONGEST_STALL)
+    yield Figure("the longest turn of rank 0's gather thread", duration(first.longest_turn))
     stall = alone(_one_rank, workspace.folder(), sizes.gather_steps * 300)
     yield Figure(
-        "the same in a job of one rank that seals as it runs", duration(stall), beside, target, stall <= _LONGEST_STALL
+        "the longest stall in a job of one rank that seals as it runs",
+        duration(stall),
+        beside,
+        target,
+        stall <= _LONGEST_STALL,
     )
     ranks = 16 * sizes.gather_ranks
     large, stepped, behind = _run(workspace, ranks, trains=False)
@@ -161,7 +178,7 @@ def _create_run(job: _Job) -> str:
     attempt = read_attempt(directory, 0)
     processes = tuple(replace(attempt.processes[0], rank=rank, process=rank) for rank in range(job.ranks))
     shape = {"world_size": job.ranks, "batch_size": _BATCH_SIZE, "batches_per_epoch": job.steps}
-    write_attempt(directory, replace(attempt, processes=processes, **shape))
+    write_attempt(directory, replace(attempt, processes=processes, each_once=False, **shape))
     RunDirectory.create(job.other_nodes, directory.run_id)
     return attempt.id
 
@@ -219,7 +236,7 @@ def _rank_0(job: _Job, pipe: Connection) -> _Rank0:
     _pin(os.getpid(), first)
     directory, helper = RunDirectory.open(job.path), Helper(job.ranks, loopback_only=True)
     rank = _Rank(job, directory, 0, job.batches()[:, 0])
-    leader = Leader(helper, job.ranks, directory, rank.journal, rank.progress)
+    leader = _TimedLeader(helper, job.ranks, directory, rank.journal, rank.progress, checks_early=True)
     pipe.send(helper.endpoint())
     assert helper.process is not None
     _pin(pid := helper.process.pid, rest if job.trains else first)
@@ -234,11 +251,11 @@ def _rank_0(job: _Job, pipe: Connection) -> _Rank0:
     lost = 1 - (time.thread_time() - cpu) / (time.monotonic() - began)
     stolen = (_stolen_seconds(first[0]) - stolen) / (time.monotonic() - began)
     pipe.recv()
-    helper_cpu = _cpu_seconds(pid) - helper_cpu
+    helper_cpu, longest_turn = _cpu_seconds(pid) - helper_cpu, leader.longest_turn
     sealed = max((int(file.name.split("-")[-2]) + 1 for file in job.path.glob("batches/*.arrow")), default=0)
     rank.journal.close()
     expect("what the gather left undone", [leader.finish(_CLOSE_SECONDS, patient=True)], [None])
-    return _Rank0(lost, stolen, stall, helper_cpu, 1 - sealed / job.steps)
+    return _Rank0(lost, stolen, stall, longest_turn, helper_cpu, 1 - sealed / job.steps)
 
 
 def _other_ranks(job: _Job, pipe: Connection) -> tuple[float, float]:

@@ -19,10 +19,11 @@ from benchmarks.answers import expect
 from benchmarks.figures import TIMES, Figure, duration
 from benchmarks.meter import interleave
 from benchmarks.processes import alone, forked
+from benchmarks.watched import STEP_SECONDS, WARM_UP, keep_busy
 from benchmarks.workspace import Workspace
 from tests.helpers.stores import Server
 
-_LIMIT, _STEP_SECONDS, _WARM_UP = 1.01, 0.02, 20
+_LIMIT = 1.01
 _FEATURES, _CLASSES = 16, 10
 
 
@@ -64,10 +65,7 @@ class _BusyClock:
         self._matrix, self._surplus = torch.randn(2048, 2048), 0.0
 
     def __call__(self) -> float:
-        began = time.thread_time()
-        while (spent := time.thread_time() - began) < _STEP_SECONDS:
-            self._matrix.mv(self._matrix[0])
-        self._surplus += spent - _STEP_SECONDS
+        self._surplus += keep_busy(self._matrix, STEP_SECONDS) - STEP_SECONDS
         return time.process_time() - self._surplus
 
 
@@ -126,7 +124,7 @@ def _train(
 ) -> tuple[float, list[float]]:
     """A step's mean time after the first ones, and the last layer's weights."""
     torch.manual_seed(0)
-    net, batches = make_net(), _WARM_UP + steps + 1
+    net, batches = make_net(), WARM_UP + steps + 1
     inputs, labels = torch.randn(count := batches * jobs.BATCH_SIZE, _FEATURES), torch.randint(_CLASSES, (count,))
     job(net, [{"inputs": one, "labels": label} for one, label in zip(inputs, labels, strict=True)], device, path)
     if path is not None:

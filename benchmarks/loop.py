@@ -1,5 +1,7 @@
 """The cost in a loop that does nothing but take batches of an in-memory dataset."""
 
+import os
+import struct
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -9,6 +11,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
+from xxhash import xxh3_64_intdigest
 
 import ledger
 from benchmarks.answers import expect, indices_in, torch_order
@@ -16,6 +19,7 @@ from benchmarks.figures import TIMES, Figure, duration, times
 from benchmarks.meter import Cost, interleave, measure, relative, typical
 from benchmarks.processes import alone
 from benchmarks.workspace import Workspace
+from ledger.randomness import generators
 
 
 def usual(workspace: Workspace) -> Iterator[Figure]:
@@ -35,6 +39,25 @@ def _figures(workspace: Workspace, batch_size: int, limits: dict[str, float]) ->
         ratio = relative(costs[seeding], plain).cpu
         what = f'batch {batch_size}, `seeding="{seeding}"`'
         yield Figure(what, f"{ratio:.3f}{TIMES} plain", beside, f"≤ {times(limit)}", ratio <= limit)
+    floor = relative(costs["floor"], plain).cpu
+    yield Figure(
+        f"batch {batch_size}, the floor: only seeding, a hash and a write", f"{floor:.3f}{TIMES} plain", beside
+    )
+
+
+def _floor_epoch(loader: DataLoader[Any], file: Path) -> list[torch.Tensor]:
+    """What any recorder with the same promises has to do for a batch, with no counting, format or sealing."""
+    batches, received, descriptor = iter(loader.batch_sampler or ()), [], os.open(file, os.O_WRONLY | os.O_CREAT)
+    for seed, indices in enumerate(batches):
+        saved = generators.save_rng()
+        generators.seed_all(seed)
+        batch = loader.collate_fn([loader.dataset[index] for index in indices])
+        generators.restore_rng(saved)
+        digest = sum(xxh3_64_intdigest(part.numpy()) for part in batch)
+        os.write(descriptor, struct.pack(f"{len(indices) + 1}Q", digest % 2**64, *indices))
+        received.append(batch[1])
+    os.close(descriptor)
+    return received
 
 
 def compare(workspace: Workspace, batch_size: int) -> dict[str, list[Cost]]:
@@ -67,7 +90,14 @@ def compare(workspace: Workspace, batch_size: int) -> dict[str, list[Cost]]:
         expect("the record", indices_in(ledger.open(path).batches()), order)
         return cost
 
+    def floor() -> Cost:
+        file = workspace.folder() / "record"
+        cost, received = measure(lambda: _floor_epoch(plain(), file))
+        expect("the samples at the floor", torch.cat(received), order)
+        return cost
+
     contenders = {
+        "floor": floor,
         "plain": partial(peer, "plain"),
         "off": partial(recorded, "off"),
         "torchdata": partial(peer, "torchdata"),

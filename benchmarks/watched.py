@@ -21,7 +21,15 @@ from benchmarks.workspace import Workspace
 from ledger.recording.waiting import polls
 from ledger.watching.process import this
 
-_STEP_SECONDS, _WARM_UP = 0.02, 20
+STEP_SECONDS, WARM_UP = 0.02, 20
+
+
+def keep_busy(matrix: torch.Tensor, seconds: float) -> float:
+    """It stands for a model, which fills the caches. Returns the CPU time that it took."""
+    began = time.thread_time()
+    while (spent := time.thread_time() - began) < seconds:
+        matrix.mv(matrix[0])
+    return spent
 
 
 class _Numbers(Dataset[torch.Tensor]):
@@ -50,8 +58,8 @@ def figures(workspace: Workspace) -> Iterator[Figure]:
         )
         beside = f"plain {duration(plain)} a batch, so {times(1 + added / plain)}"
         yield Figure(f"added to {what}", duration(added), beside, "< 25 µs", added < 25e-6)
-    loop = partial(_loop, sizes.loop_samples, 256, True, True, _STEP_SECONDS)
-    share = (added := _compare(workspace, loop, sizes.rounds)[1]) / _STEP_SECONDS
+    loop = partial(_loop, sizes.loop_samples, 256, True, True, STEP_SECONDS)
+    share = (added := _compare(workspace, loop, sizes.rounds)[1]) / STEP_SECONDS
     yield Figure(
         "added to a step of 20 ms, with the agent's work", f"{share:.2%}", duration(added), "< 1%", share < 0.01
     )
@@ -70,23 +78,20 @@ def _compare(workspace: Workspace, loop: Callable[[Path | None], float], rounds:
 
 
 def _loop(length: int, batch_size: int, trains: bool, is_augmented: bool, busy: float, path: Path | None) -> float:
-    """CPU seconds for a batch, without the `busy` ones. Those stand for a model, which fills the caches."""
+    """CPU seconds for a batch, without the `busy` ones."""
     if path is not None:
         ledger.watch(path)
     order = torch.utils.data.BatchSampler(torch.randperm(length).tolist(), batch_size, drop_last=False)
     loader = DataLoader(_Numbers(length, is_augmented), batch_size=None, sampler=order)
     weight, matrix = torch.nn.Parameter(torch.ones(())), torch.randn(2048, 2048)
-    optimizer, first = torch.optim.SGD([weight], 1e-15), min(_WARM_UP, len(loader) - 2)
+    optimizer, first = torch.optim.SGD([weight], 1e-15), min(WARM_UP, len(loader) - 2)
     began = in_model = 0.0
     for number, batch in enumerate(loader):
         if number == first:
             time.sleep(1)  # the agent starts
             began, in_model = _agents_time(path if busy else None) + time.process_time(), 0.0
         if busy:
-            start = time.thread_time()
-            while time.thread_time() - start < busy:
-                matrix.mv(matrix[0])
-            in_model += time.thread_time() - start
+            in_model += keep_busy(matrix, busy)
         if trains:
             (weight * batch).mean().backward()
             optimizer.step()
