@@ -10,11 +10,22 @@ from pathlib import Path
 # It takes this very package. The job's other folders come last, so that no file of the user's hides a library's.
 _PROGRAM = (
     "import sys; sys.path.insert(0, sys.argv[1]); import ledger; sys.path[:] = sys.path[1:] + sys.argv[2:]; "
-    "from {module} import main; main()"
+    "from ledger.children import hide_pandas; hide_pandas(); from {module} import main; main()"
 )
 # A worker that is forked while a process is being started would inherit its pipes, and hold them open for good.
 _no_forks = threading.RLock()
 _started: "weakref.WeakSet[subprocess.Popen[bytes]]" = weakref.WeakSet()
+
+
+class _WithoutPandas:
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name=name)
+
+
+def hide_pandas() -> None:
+    """For a process of our own. pyarrow imports pandas if it can, which takes 0.2 s and 50 MB."""
+    sys.meta_path.insert(0, _WithoutPandas())
 
 
 def start_child(module: str) -> "subprocess.Popen[bytes]":

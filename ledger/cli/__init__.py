@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from ledger.buckets.urls import Masked
+from ledger.children import hide_pandas
 from ledger.cli.commands import app
 
 __all__ = ["main"]
@@ -19,17 +20,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     app(args=[Masked.of(word) for word in words], prog_name="ledger", obj=job)
 
 
-class _WithoutPandas:
-    """An import hook that hides pandas. pyarrow imports it if it can, which takes a third of a small command's time."""
-
-    def find_spec(self, name: str, path: object, target: object = None) -> None:
-        if name == "pandas":
-            raise ModuleNotFoundError(name=name)
-
-
 def run() -> None:
     """The console script: `main`, with savings that are safe only in a process that does nothing else."""
     if not any(argument.startswith("--data") for argument in sys.argv):  # the user's dataset may need pandas
-        sys.meta_path.insert(0, _WithoutPandas())
+        hide_pandas()
     gc.freeze()  # what the imports have made lasts to the end, so neither a collection nor the exit need look at it
     main()
