@@ -2,8 +2,9 @@
 
 import random
 import time
+import weakref
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import msgspec
@@ -24,8 +25,19 @@ _BATCHES_APART, _SECONDS_APART = 256, 30.0
 """How often a whole table is noted. That bounds the search. Time counts only where a model may draw in between."""
 _NEAR = 64
 """A generator that has not come to its table within so many from the last was seeded anew, or draws very much."""
-_seeded: set[tuple[int, int]] = set()
-"""A dataset's id and the path of a generator that it seeds as it loads. That may leave it just where it was."""
+_seeded_by: dict[int, set[int]] = {}
+"""By the id of a living object, since a dataset need not have a hash."""
+
+
+def _seeded_paths(dataset: Any, collate: Any) -> set[int]:
+    """Those of the generators that loading seeds. A batch may leave one just where it was, even the first of a pass, so
+    they are kept for as long as the dataset lives. Of a list, which runs no code, it is `collate_fn` that seeds."""
+    for owner in dataset, collate:
+        with suppress(TypeError):  # it takes no weak reference
+            if id(owner) not in _seeded_by:
+                weakref.finalize(owner, _seeded_by.pop, id(owner), None).atexit = False
+            return _seeded_by.setdefault(id(owner), set())
+    return set()
 
 
 def _globals() -> list[FoundGenerator]:
@@ -61,6 +73,7 @@ class GeneratorNotes:
         self._chains: dict[Reader, _Chain] = {}
         self._search: Search | None = None
         self._looks: list[Any] = []
+        self._seeded = _seeded_paths(dataset, collate)
 
     def forget_tables(self) -> None:
         """The job may have given its generators other states."""
@@ -86,10 +99,10 @@ class GeneratorNotes:
         found: tuple[GeneratorPlace, ...] = ()
         tables: list[bytes] = []
         for (path, reader), look in zip(self._readers, self._looks):  # noqa: B905 - this runs for every batch
-            if reader.has_moved(look) or (_seeded and (id(self._dataset), path) in _seeded):
+            if reader.has_moved(look) or path in self._seeded:
                 state = reader.state_at(look)
                 if reader not in self._chains and self._was_seeded(state, reader):
-                    _seeded.add((id(self._dataset), path))
+                    self._seeded.add(path)
                 found += (self._place(path, reader, state, tables),)
         return found, tuple(tables)
 
