@@ -10,7 +10,7 @@ import torch
 from msgspec.structs import replace
 from torch.utils.data import Dataset, default_collate, get_worker_info
 
-from ledger.errors import LedgerError, warn
+from ledger.errors import LedgerError, pass_on_if_signalled, warn
 from ledger.format.attempts import SMALL_DIGESTS
 from ledger.format.details import Mark
 from ledger.format.extras import SampleKeys, keys_in
@@ -178,6 +178,7 @@ class BatchDataset(Dataset[Loaded]):
             try:
                 return digest_of(batch)
             except Exception as error:  # a batch may hold anything, and must not end the job
+                pass_on_if_signalled(error)
                 if not self._has_warned:
                     self._has_warned = True
                     warn(f"Some batches have only the small digest. {error}")

@@ -7,6 +7,7 @@ import random
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -180,7 +181,8 @@ def _attributes(owner: Any) -> dict[str, Any]:
             if issubclass(type(value), _GENERATORS):  # MONAI's default generator is a class attribute
                 found[name] = value
             elif type(value) is types.MemberDescriptorType and not name.startswith("__"):  # a slot
-                found[name] = getattr(owner, name, None)
+                with suppress(AttributeError):  # it is empty, and `getattr` would go on to the user's `__getattr__`
+                    found[name] = value.__get__(owner)
             elif name in ("__getitem__", "__call__") and type(value) is types.FunctionType:
                 found[name] = value
     return found | own_attributes(owner)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ledger.errors import LedgerError
+from ledger.errors import LedgerError, pass_on_if_signalled
 from ledger.format import extras
 from ledger.format.attempts import KeyOf
 from ledger.format.extras import SampleKeys
@@ -56,6 +56,8 @@ class KeyFinder:
         if type(sample) is dict or isinstance(sample, Mapping):
             if given in sample:
                 return sample[given]
+        elif given == DEFAULT_FIELD:
+            return _default_key(sample)
         elif hasattr(sample, given):
             return getattr(sample, given)
         if given == DEFAULT_FIELD:
@@ -65,6 +67,16 @@ class KeyFinder:
             f"{list(fields_of(sample) or ())!r:.200}. Keep that field in the samples, or give {self.argument} a "
             "function."
         )
+
+
+def _default_key(sample: Any) -> Any:
+    """Nobody has asked for this attribute, so a method of that name is none, and looking must not end the job."""
+    try:
+        key = getattr(sample, DEFAULT_FIELD, None)
+    except Exception as error:
+        pass_on_if_signalled(error)
+        return None
+    return None if callable(key) else key
 
 
 def sources_of(finder: KeyFinder, samples: Any, count: int, is_list: bool) -> tuple[str | None, ...]:

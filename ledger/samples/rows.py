@@ -24,7 +24,10 @@ def _arrays_in(value: Any, depth: int = _DEEPEST) -> Iterator[Any]:
 
 def row_count(batch: Any) -> int | None:
     """The length of its first array that has rows. A flat one may be a single sequence of tokens."""
-    return next((len(array) for array in _arrays_in(batch) if array.ndim > 1), None)
+    first = next((array for array in _arrays_in(batch) if array.ndim > 1), None)
+    if first is None:
+        return None
+    return first.size(0) if isinstance(first, torch.Tensor) else len(first)  # a nested tensor has no `len`
 
 
 def with_rows(batch: Any, count: int, places: list[int]) -> Any:

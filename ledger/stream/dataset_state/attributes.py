@@ -45,7 +45,7 @@ class Attributes:
     @property
     def hold_iterator(self) -> bool:
         """What has been taken from one cannot be put back."""
-        return any(isinstance(held, Iterator) for own in self._all for held in own.values())
+        return any(issubclass(type(held), Iterator) for own in self._all for held in own.values())
 
     def save(self) -> SavedAttributes:
         return [{name: _held(held) for name, held in own.items()} for own in self._all]

@@ -40,7 +40,9 @@ def shared_number(value: Any) -> int | None:
 
 def size_of(value: Any) -> int:
     kind = type(value)
-    return len(value) if kind in CONTAINERS else int(np.prod(value.shape)) if kind in _ARRAYS else 0
+    if kind in _ARRAYS:
+        return int(value.size if kind is np.ndarray else value.numel())
+    return len(value) if kind in CONTAINERS else 0
 
 
 def copy_of(value: Any, depth: int = 2) -> Any:
@@ -70,7 +72,7 @@ def _looks_plain(value: Any, depth: int = 3) -> bool:
         first = next(iter(value.values() if isinstance(value, dict) else value), None)
         return not depth or _looks_plain(first, depth - 1)
     if kind is torch.Tensor:
-        return bool(value.is_cpu and not value.requires_grad and value.layout is torch.strided)
+        return bool(value.is_cpu and not (value.requires_grad or value.is_nested) and value.layout is torch.strided)
     return kind is np.ndarray or issubclass(kind, _SINGLE)
 
 

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ledger.errors import if_possible
 from ledger.stream.dataset_state.attributes import has_state
 from ledger.stream.dataset_state.values import as_text, from_text
 
@@ -26,11 +27,10 @@ def state_of(dataset: Any) -> str | None:
 
 
 def _as_text(state: Callable[[], Any]) -> str | None:
-    try:
+    with if_possible():  # it needs arguments, it fails, or it is not plain data: the plain loader never calls it
         text = as_text(state())  # at once, since a state may share a list with the running stream
-    except Exception:  # it needs arguments, it fails, or it is not plain data: the plain loader never calls it
-        return None
-    return text if len(text) <= _LARGEST else None
+        return text if len(text) <= _LARGEST else None
+    return None
 
 
 def spacing_for(size: int) -> int:

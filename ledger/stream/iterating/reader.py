@@ -3,13 +3,14 @@
 import copy
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
+from ledger.errors import if_possible
 from ledger.format import bookmarks
 from ledger.format.bookmarks import Bookmark, Note, Opening, Values
 from ledger.order.batches import BatchInfo, LoadFacts, StreamPart
@@ -283,7 +284,7 @@ class _Protector:
     def protect(self, loaded: list[Any]) -> None:
         if self._copies is None:
             self._copies = False
-            with suppress(Exception):  # what cannot be copied or hashed is passed on as it is
+            with if_possible():  # what cannot be copied or hashed is passed on as it is
                 if self._first is None:
                     self._first = (loaded, loaded[0], copy.deepcopy(loaded[0]), digest_of(loaded[0]))
                     self._copies = None

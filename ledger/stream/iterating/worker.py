@@ -13,7 +13,7 @@ import msgspec
 from msgspec.structs import replace
 from torch.utils.data import IterableDataset, get_worker_info
 
-from ledger.errors import LedgerError
+from ledger.errors import LedgerError, pass_on_if_signalled
 from ledger.format.bookmarks import Note, Values
 from ledger.format.extras import SampleKeys, flattened
 from ledger.loading.iterables import Batches
@@ -390,7 +390,8 @@ class _WorkersPass:
     def _hash(self, batch: Any) -> int | None:
         try:
             return digest_of(batch) if self._can_hash else None
-        except Exception:  # a batch may hold anything, and only digest=True promises a hash
+        except Exception as error:  # a batch may hold anything, and only digest=True promises a hash
+            pass_on_if_signalled(error)
             if self._batching.hashes_all:
                 raise
             self._can_hash = False
