@@ -164,14 +164,15 @@ def test_what_would_give_other_indices_is_refused(tmp_path, content, message):
         ledger.read_indices(tmp_path / "list")
 
 
-@pytest.mark.parametrize("first", ["x12", "l2", "O12", "cats/1.png"])
+@pytest.mark.parametrize("first", ["x12", "l2", "O12", "cats/1.png", "NaN", "inf", "None"])
 def test_a_mistyped_first_line_is_not_taken_for_a_heading(tmp_path, first):
     (tmp_path / "bad.txt").write_text(f"{first}\n13\n14\n")
     with pytest.raises(ledger.LedgerError, match=r"line 1: .* is not an index"):
         ledger.read_indices(tmp_path / "bad.txt")
 
 
-def test_a_heading_with_a_number_in_it_is_mentioned(tmp_path):
-    (tmp_path / "bad.txt").write_text("worst10\n13\n14\n")
-    with pytest.warns(ledger.LedgerWarning, match="'worst10', is taken for a heading"):
+@pytest.mark.parametrize("first", ["worst10", "about 17"])
+def test_a_heading_with_a_number_in_it_is_mentioned(tmp_path, first):
+    (tmp_path / "bad.txt").write_text(f"{first}\n13\n14\n")
+    with pytest.warns(ledger.LedgerWarning, match=f"'{first}', is taken for a heading"):
         assert ledger.read_indices(tmp_path / "bad.txt") == [13, 14]

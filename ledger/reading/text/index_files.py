@@ -18,7 +18,8 @@ _INDEX_HEADERS = ("index", "indices", "idx", "sample_index")
 _KEY_HEADERS = ("key", "keys", "path", "paths", "file", "files", "filename", "file_name", "name")
 _NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]*)?([eE][+-]?[0-9]{1,3})?")
 _NUMBERS = re.compile(rf"{_NUMBER.pattern}(\s+{_NUMBER.pattern})+")
-_VALUE = re.compile(r".*\d.*|#.*|[+-]?(?:nan|inf|n/?a|none|null|)", re.IGNORECASE)
+_MISSING = re.compile(r"[+-]?(?:nan|inf|infinity|n/?a|none|null)", re.IGNORECASE)
+_VALUE = re.compile(rf".*\d.*|#.*|[+-]?|{_MISSING.pattern}", re.IGNORECASE)
 """What a column of numbers may hold: anything with a digit, a spreadsheet's error, or a word for a missing value."""
 # Lists as JSON, Python, numpy or torch print them.
 _OPENING = r"\s*(?:tensor\(|array\()?"
@@ -261,10 +262,10 @@ def _has_typo(first: _Line) -> bool:
     text = first.text.strip('"')
     is_like_path = bool(_LIKE_A_PATH.search(text))
     if not is_like_path and not re.search("[0-9]", text):
-        return False
+        return bool(_MISSING.fullmatch(text))
     if " " not in text and (is_like_path or sum(map(str.isalpha, text)) <= 2):
         return True
-    if not _is_title(first):
+    if not _is_title(first) or re.fullmatch(r"\S+ +[0-9]+", text):  # such as `sample 17`
         warn(f"The first line, {text[:80]!r}, is taken for a heading and left out. Write `index` there if it is one.")
     return False
 
