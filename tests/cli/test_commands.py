@@ -235,6 +235,7 @@ def test_a_key_stays_text(command, tmp_path):
         ("export {run} {run}/batches/all.arrow", "among the files of the run"),
         ("report {run} {run}/ledger.json", "among the files of the run"),
         ("report {run} {run}/ledger.lock", "among the files of the run"),
+        ("export {run} {run}/subsets/picked.arrow", "among the files of the run"),
         ("report {run} {tmp}", "not a plain file"),
         ("report {run} {tmp}/out.html --name los", "no logged value"),
         ("recover {run} {tmp}/absent", "not a directory"),

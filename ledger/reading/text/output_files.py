@@ -10,6 +10,9 @@ from typing import BinaryIO
 from ledger.errors import LedgerError
 from ledger.format import lookups
 from ledger.format.atomic import atomic_file
+from ledger.format.directory import LOCK
+from ledger.format.fixed_view import COLUMN_FOLDERS
+from ledger.format.loose import LOOSE
 from ledger.format.paths import expanded
 from ledger.format.storage import MANIFEST, MARKER
 from ledger.format.tables import TABLES
@@ -17,15 +20,14 @@ from ledger.format.tables import TABLES
 _OWN = {
     MARKER,
     MANIFEST,
-    "ledger.lock",
+    LOCK,
     "sealing.lock",
     "attempts",
     "journal",
     "writers",
-    "loose",
+    LOOSE,
     "saves.json",
-    "keys",
-    "excluded",
+    *COLUMN_FOLDERS,
     lookups.FOLDER,
     *(table.name for table in TABLES),
 }
