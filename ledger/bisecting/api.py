@@ -76,10 +76,8 @@ def bisect(
         name: the logged value that has the spike. It orders the suspects, and sets the threshold.
         threshold: the loss above which a trial has the spike, if `trial` returns another value than was logged.
     """
-    history, steps = (
-        open_history(path, attempt, of, quiet=True),
-        range(check_int("start", start), check_int("step", step) + 1),
-    )
+    history = open_history(path, attempt, of, quiet=True)
+    steps = range(check_int("start", start), check_int("step", step) + 1)
     if not (steps and start in history.steps and step in history.steps):
         raise LedgerError(f"bisect needs start <= step, and got {start} and {step}; {history.describe_steps()}.")
     limit = threshold_of(history, name, start, step) if threshold is None else float(threshold)
@@ -87,7 +85,7 @@ def bisect(
     def replay(some: range, alter: Alter | None = None) -> LedgerLoader[Any]:
         return replay_of(loader, history, some.start, some.stop, None, None, key_of, alter=alter)
 
-    rows = rows_of(history, steps)
+    rows = rows_of(history, name, steps)
     suspects, altering = _suspects_and_spares(history, name, steps, ranked(history, name, rows), replay)
     losses: list[float] = []
 
@@ -126,7 +124,7 @@ def _suspects_and_spares(
     beside = range(max(whole.start, steps.start - reach), steps.start) or range(steps.stop, whole.stop)[:reach]
     if history.datasets.is_renumbered:  # an index may be of another dataset there
         beside = range(0)
-    others = ranked(history, name, rows_of(history, beside)) if beside else []
+    others = ranked(history, name, rows_of(history, name, beside)) if beside else []
     ordinary = set(others[len(others) // 10 :]).difference(suspects)
     if history.is_stream:
         spares = list(itertools.islice(_batches_without(set(suspects), beside, replay), _SPARE_BATCHES))

@@ -36,17 +36,16 @@ def threshold_of(history: History, name: str, start: int, step: int) -> float:
     return usual + min((float(means[-1]) - usual) / 2, max(_SCATTERS * scatter, _LEAST_RISE * abs(usual)))
 
 
-def rows_of(history: History, steps: range) -> pa.Table:
-    """One for each sample or key of those steps, with its values."""
+def rows_of(history: History, name: str, steps: range) -> pa.Table:
+    """One for each sample or key of those steps, with its value of `name`, or a null."""
     if history.is_stream and not history.records_keys:
         raise CannotRank(f"{history.path} is of a stream without keys, so nothing names its samples. Use key_of=.")
-    return pa.concat_tables(scan_samples_with_values(history, Selection(step=steps)))
+    return pa.concat_tables(scan_samples_with_values(history, Selection(step=steps), [name]))
 
 
 def ranked(history: History, name: str, rows: pa.Table) -> list[Name]:
     """By how far a sample's value stood above that of its step, then by the value, and then the latest first."""
-    step, column = rows["step"].to_numpy(), heading(name)
-    values = rows[column].fill_null(0).to_numpy() if column in rows.column_names else np.zeros(len(rows))
+    step, values = rows["step"].to_numpy(), rows[heading(name)].fill_null(0).to_numpy()
     values = np.minimum(badness(values), np.finfo(np.float32).max)
     order = np.lexsort([-step, -values, _step_medians(step, values) - values])
     indices = rows["index"].take(order).to_pylist()

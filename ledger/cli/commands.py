@@ -132,10 +132,10 @@ def find(
         warn(f"{finding.never_received(history)}: {', '.join(map(repr, never[:10]))}{more}.")
     if as_json:
         show_json(found)
+    elif len(found):
+        views.rows(found, limit)
     else:
-        views.rows(found, limit) if len(found) else say(
-            f"{finding.never_received(history)}; {history.describe_steps()}."
-        )
+        say(f"{finding.never_received(history)}; {history.describe_steps()}.")
 
 
 @app.command()
@@ -273,10 +273,8 @@ def diff(
     as_json: Json = False,
 ) -> None:
     """Show the first step where two runs differ; exit 1 if they do."""
-    here, there = (
-        open_history(run, attempt, loader, checkpoint),
-        open_history(other, other_attempt, loader, other_checkpoint),
-    )
+    here = open_history(run, attempt, loader, checkpoint)
+    there = open_history(other, other_attempt, loader, other_checkpoint)
     step = arguments.numbers("--step", steps)
     with progress(here.snapshot):
         found = first_difference(here, there, step=step, samples_only=samples_only)

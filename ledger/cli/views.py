@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ledger.cli.terminal import complain, say, show_table
+from ledger.errors import LIMIT
 from ledger.format.attempts import RECORDED
 from ledger.format.tables import BATCHES
 from ledger.format.watched import TRAINED
@@ -38,6 +39,12 @@ def rows(table: pa.Table | Sequence[Mapping[str, object]], limit: int, title: st
     if len(first):
         show_table(first.to_pylist() if isinstance(first, pa.Table) else first, title)
     _say_left_out(len(table), limit)
+
+
+def _lines(lines: list[str], limit: int, title: str) -> None:
+    if lines:
+        say("", title, *lines[: limit or None])
+    _say_left_out(len(lines), limit)
 
 
 def _say_left_out(count: int, limit: int) -> None:
@@ -85,18 +92,9 @@ def summary(found: Summary, limit: int) -> None:
         for attempt in found.attempts
     ]
     rows(attempts[::-1], limit, "Attempts, newest first")
-    if mixes := changes_of_weights(found.attempts):
-        say(
-            "", "Weights, newest first", *(f"Attempt {number}: {text}" for number, text in mixes[::-1][: limit or None])
-        )
-        _say_left_out(len(mixes), limit)
-    if found.changes:
-        say(
-            "",
-            "Changes of the data",
-            *(f"Step {change.step}: {change.what}" for change in found.changes[: limit or None]),
-        )
-        _say_left_out(len(found.changes), limit)
+    mixes = [f"Attempt {number}: {text}" for number, text in changes_of_weights(found.attempts)]
+    _lines(mixes[::-1], limit, "Weights, newest first")
+    _lines([f"Step {change.step}: {change.what}" for change in found.changes], limit, "Changes of the data")
     epochs = [
         {
             "epoch": span(row["epoch"], row["last_epoch"]),
@@ -176,15 +174,11 @@ def step(found: Step, history: History, limit: int) -> None:
     rows(batches, limit)
     for failed, title in (False, "Skipped before this step"), (True, "Failed to load"):
         columns = "rank", "epoch", "batch", *samples
-        rows(
-            [{name: row[name] for name in columns} for row in found.skips if row["failed"] == failed],
-            limit,
-            title,
-        )
+        rows([{name: row[name] for name in columns} for row in found.skips if row["failed"] == failed], limit, title)
 
 
 def _value(history: History, name: str, value: float | None) -> float | str | None:
-    is_moment = history.is_watched and name == "time" and value is not None
+    is_moment = history.is_watched and name == "time"
     return f"{datetime.fromtimestamp(value, UTC):%Y-%m-%d %H:%M:%S}" if is_moment and value else value
 
 
@@ -204,8 +198,11 @@ def seen(totals: Totals, history: History) -> None:
 
 def say_which_history(history: History, steps: range | None) -> None:
     """On standard error, so that it goes with JSON and lists too."""
-    if others := other_histories(history, range(2**62) if steps is None else steps):
-        what = "other steps" if steps is None else f"step{'s' * (len(steps) > 1)} {shown(steps)}"
+    if others := other_histories(history, range(LIMIT) if steps is None else steps):
+        if steps is None:
+            what = "other steps"
+        else:
+            what = f"steps from {steps.start} on" if steps.stop == LIMIT else _steps(steps)
         complain("note", f"{which_history(history, others, what)} To choose, add --checkpoint PATH or --attempt N.")
 
 
@@ -225,7 +222,11 @@ def findings(found: pa.Table, history: History) -> Iterator[str]:
 def finding_heading(row: Mapping[str, Any]) -> str:
     steps, loader = range(row["steps"]["start"], row["steps"]["stop"]), row["loader"]
     whose = "" if loader in (TRAINED, RECORDED) else f" of the loader {loader}"
-    return f"{row['kind']}, in step{'s' * (len(steps) > 1)} {shown(steps)}{whose}:"
+    return f"{row['kind']}, in {_steps(steps)}{whose}:"
+
+
+def _steps(steps: range) -> str:
+    return f"step{'s' * (len(steps) > 1)} {shown(steps)}"
 
 
 def status(found: "Status", limit: int) -> None:

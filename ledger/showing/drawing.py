@@ -61,11 +61,8 @@ class Drawing:
             is_mask = value.mode == "L" and np.asarray(value).max(initial=0) <= pictures.MOST_CLASSES
             if value.mode.startswith(("I", "F")) or is_mask:  # these need stretching
                 return self._array(name, np.asarray(value), may_draw)
-            return Part(
-                name,
-                picture=pictures.from_image(value, _SIDE) if may_draw and value.width * value.height else "",
-                note=note,
-            )
+            picture = pictures.from_image(value, _SIDE) if may_draw and value.width * value.height else ""
+            return Part(name, picture=picture, note=note)
         if isinstance(value, np.ndarray):
             return self._array(name, value, may_draw)
         if isinstance(value, bytes):

@@ -18,7 +18,7 @@ from ledger.loading.users_loader import UsersLoader, examine
 from ledger.loading.worker import Indexing, Request, request_for
 from ledger.order.batches import BatchInfo, Shard, in_order
 from ledger.order.cursor import Cursor
-from ledger.reading.queries.cards import Card, Delivery
+from ledger.reading.queries.cards import OTHER_CONTENT, Card, Delivery
 from ledger.reading.scan.history import History
 from ledger.replaying.recorded_steps import RecordedSteps
 from ledger.replaying.replayed_dataset import attempt_with, check_is_latest
@@ -105,7 +105,7 @@ class IndexedSamples:
             ):
                 card.note = card.note or 'Recorded with seeding="off", so random transforms may differ.'
             elif samples.digest not in (None, batch.facts.digest):
-                card.note = "The batch's content differs from the recorded one: the data or a transform has changed."
+                card.note = OTHER_CONTENT
             yield card, samples.leaves[place]
 
     def _differs_in_marks(self, card: Card, batch: BatchInfo, lookup: Indexing) -> bool:

@@ -57,9 +57,9 @@ def _plane(array: np.ndarray) -> tuple[np.ndarray, list[str]]:
     if array.ndim == 2:
         return array[..., None], notes
     has_channels_first = array.shape[0] in _CHANNELS and array.shape[0] <= array.shape[2]
-    return (np.moveaxis(array, 0, 2) if has_channels_first or array.shape[2] not in _CHANNELS else array)[
-        ..., :3
-    ], notes
+    if has_channels_first or array.shape[2] not in _CHANNELS:
+        array = np.moveaxis(array, 0, 2)
+    return array[..., :3], notes
 
 
 def from_image(image: Image.Image, side: int) -> str:

@@ -14,13 +14,12 @@ from ledger.loader.making import replay_of
 from ledger.loader.stream_loader import has_other_content, stream_of
 from ledger.loading.dataset_epoch import DatasetEpoch
 from ledger.loading.users_loader import examine
-from ledger.reading.queries.cards import Card, Delivery
+from ledger.reading.queries.cards import OTHER_CONTENT, Card, Delivery
 from ledger.reading.scan.history import History
 from ledger.samples.key_of import KeyOfArgument
 from ledger.showing.leaves import Leaves, leaves_of, rows_of
 from ledger.showing.named import described, maker_of
 
-_OTHER_CONTENT = "The batch's content differs from the recorded one: the data or a transform has changed."
 _KEPT_SETTINGS = "collate_fn", "worker_init_fn", "multiprocessing_context", "generator", "num_workers", "timeout"
 
 
@@ -85,7 +84,7 @@ class StreamedSamples:
                 if wanted := by_batch.get((current.epoch, current.step, current.batch)):
                     leaves = rows_of(batch, len(current.indices)) if attempt.stream.is_dispatched else batch
                     for card, place in wanted:
-                        card.note = _OTHER_CONTENT if knows_collate and has_other_content(loader) else card.note
+                        card.note = OTHER_CONTENT if knows_collate and has_other_content(loader) else card.note
                         yield card, leaves[place]
 
 

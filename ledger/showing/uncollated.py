@@ -25,7 +25,7 @@ class Wish(NamedTuple):
 
 @dataclass
 class Samples:
-    """What an `Wish` gives, for each sample that was asked for."""
+    """What a `Wish` gives, for each sample that was asked for."""
 
     leaves: list[Leaves]
     digest: int | None = None
@@ -55,17 +55,17 @@ class _Uncollated(BatchDataset):
 
 @dataclass
 class _Answers(Dataset[Samples]):
-    """A dataset whose indices are orders."""
+    """A dataset whose indices are wishes."""
 
     batches: _Uncollated
     key_finder: KeyFinder | None
 
-    def __getitem__(self, order: Wish) -> Samples:
+    def __getitem__(self, wish: Wish) -> Samples:
         batches = self.batches
-        batches.lookup = order.lookup
-        batches.key_finder = self.key_finder if order.wants_keys else None
+        batches.lookup = wish.lookup
+        batches.key_finder = self.key_finder if wish.wants_keys else None
         try:
-            return batches[order.request][0] or Samples([])
+            return batches[wish.request][0] or Samples([])
         except Exception as error:
             return Samples([], failure=described(error))
 
@@ -75,13 +75,13 @@ class SampleLoader:
 
     def __init__(self, plain: DataLoader[Any], epoch: DatasetEpoch | None, key_finder: KeyFinder | None) -> None:
         self._answers = _Answers(_Uncollated(plain.dataset, plain.collate_fn, "each", epoch), key_finder)
-        self._orders: list[Wish] = []
+        self._wishes: list[Wish] = []
         self._worker: DataLoader[Any] | None = None
         if plain.num_workers and plain.worker_init_fn is not None:
             self._worker = DataLoader(
                 self._answers,
                 batch_size=None,
-                sampler=self._orders,
+                sampler=self._wishes,
                 collate_fn=as_it_is,
                 num_workers=1,
                 persistent_workers=True,
@@ -90,10 +90,10 @@ class SampleLoader:
                 generator=new_generator(),
             )
 
-    def load(self, order: Wish) -> Samples:
+    def load(self, wish: Wish) -> Samples:
         if self._worker is None:
-            return self._answers[order]
-        self._orders[:] = [order]
+            return self._answers[wish]
+        self._wishes[:] = [wish]
         try:
             samples: Samples = list(start_loading(self._worker))[0]  # noqa: RUF015 - the pass must end before the next begins
         except Exception as error:  # `worker_init_fn` has failed, or the worker has died

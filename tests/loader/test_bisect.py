@@ -177,3 +177,12 @@ def test_bad_arguments(run):
 
 def test_a_suspect_in_the_guilty_ones_pack_does_not_stand_for_the_innocent():
     assert search(40, lambda without: not {0, 39}.isdisjoint(without), packs=[{0, 39}]) == ("samples", [0])
+
+
+def test_with_a_threshold_nothing_needs_to_be_logged(run):
+    def trial(batches):
+        return max(targets.max() for _, targets, _ in batches.forever())
+
+    with ledger.record(plain([243]), run) as loader:
+        list(loader)
+    assert ledger.bisect(trial, plain([243]), run, start=START, step=33, threshold=100).samples == [243]

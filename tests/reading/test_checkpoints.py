@@ -214,3 +214,7 @@ def test_a_stream_has_its_keys_in_it(run, tmp_path, command):
         torch.save(loader.state_dict(), tmp_path / "last")
     statement = json.loads(command("attest", run, "--checkpoint", tmp_path / "last").out)
     assert list(map(json.loads, unpacked(statement).splitlines())) == [sample["__key__"] for sample in data[:8]]
+
+
+def test_an_open_range_of_steps_is_named_as_such(job, run, tmp_path, command):
+    assert "Attempt 0 has had steps from 3 on in" in command("export", run, tmp_path / "a.csv", "--step", "3:").err

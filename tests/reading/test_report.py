@@ -122,3 +122,12 @@ def test_a_text_stands_once_and_its_other_cards_lead_to_it(run, tmp_path, comman
     assert [page.text.count(f"text number {at};") for at in range(36, 40)] == [1] * 4
     assert page.links.count("#sample-0") == 4
     assert {link[1:] for link in page.links} <= set(page.ids)
+
+
+def only_read(rank):
+    list(DataLoader(range(40), 2))
+
+
+def test_the_clock_of_a_watched_job_is_not_taken_for_its_loss(watch, run, tmp_path):
+    watch(run, 1, only_read)
+    assert "Nothing was logged." in Page(report(run, tmp_path).read_text()).text

@@ -15,12 +15,14 @@ from ledger.errors import LedgerError, disk
 from ledger.format.attempts import Attempt, Parent
 from ledger.format.tables import BATCHES, SKIPS
 from ledger.reading.numbers.flat import Flat, list_lengths
-from ledger.reading.queries import seen
+from ledger.reading.numbers.index_set import IndexSet
+from ledger.reading.queries import seen, seen_keys
 from ledger.reading.queries.attempts import weights_of
+from ledger.reading.queries.samples import present_indices
 from ledger.reading.scan.checkpoint_files import files_of
 from ledger.reading.scan.checkpoints import tied_files
 from ledger.reading.scan.details import were_trained_on
-from ledger.reading.scan.gaps import find_gaps
+from ledger.reading.scan.gaps import find_gaps, warn_of_gaps
 from ledger.reading.scan.history import History
 from ledger.reading.scan.row_keys import key_columns
 
@@ -36,6 +38,9 @@ def attest(history: History, checkpoint: Path) -> Json:
     assert cut is not None
     files = files_of(checkpoint)
     tied = tied_files(history.snapshot, files, history.is_watched)
+    samples, sources = _samples_and_sources(history, attempt)
+    if gaps := list(_gaps(history)):
+        warn_of_gaps(history)
     predicate = {
         "run": history.snapshot.directory.run_id,
         "loader": attempt.loader,
@@ -43,9 +48,9 @@ def attest(history: History, checkpoint: Path) -> Json:
         "tiedBy": "state" if attempt.watched is None else "mark",
         "tiedFiles": [_name(path, checkpoint) for path in tied],
         "attempts": [_attempt(history, *ancestor) for ancestor in history.ancestors],
-        "samples": _samples(history),
-        "sources": _sources(history, attempt),
-        "gaps": list(_gaps(history)),
+        "samples": samples,
+        "sources": sources,
+        "gaps": gaps,
     }
     subject = _subject(checkpoint, files)
     return {"_type": STATEMENT, "subject": subject, "predicateType": PREDICATE, "predicate": predicate}
@@ -87,10 +92,13 @@ def _attempt(history: History, attempt: Attempt, cut: Parent | None) -> Json:
     }
 
 
-def _samples(history: History) -> Json:
-    """Each column has a hash of its own, so that the result does not depend on how the rows are cut into pieces."""
+def _samples_and_sources(history: History, last: Attempt) -> tuple[Json, list[Json]]:
+    """Both from one scan. The sources are the parts of the last `ConcatDataset`, or else the whole dataset."""
+    # Each column has a hash of its own, so that the result does not depend on how the rows are cut into pieces.
     hashes = {name: hashlib.sha256() for name in ("step", "rank", "size", "indices", "keys", "digest")}
-    untrained = 0
+    tally, untrained = seen.Tally(history), 0
+    parts = () if history.is_stream else last.sampling.sources or ((None, last.dataset_length),)
+    ends, received = np.cumsum([length for _, length in parts]), np.zeros(len(parts) + 1, np.int64)
     columns = ["step", "rank", "indices", "attempt", "seq", "digest", *key_columns(history)]
     for rows in history.scan(BATCHES, columns=columns):
         sizes, digests = list_lengths(rows["indices"]), rows["digest"].fill_null(-1)
@@ -100,8 +108,11 @@ def _samples(history: History) -> Json:
         if history.records_keys:
             hashes["keys"].update(_lines(pc.list_flatten(rows["keys"]).to_pylist()))
         untrained += int(sizes[~were_trained_on(history, rows, False)].sum())
-    totals, skips = seen.totals(history, None), history.read(SKIPS, columns=["indices"])
-    return {
+        tally.add(rows)
+        indices = present_indices(history, rows)
+        received += np.bincount(ends.searchsorted(indices[indices >= 0], "right"), minlength=len(received))
+    totals, skips = tally.totals(history.steps.stop), history.read(SKIPS, columns=["indices"])
+    samples = {
         "received": totals.received,
         "notTrainedOn": untrained,
         "skipped": int(list_lengths(skips["indices"]).sum()),
@@ -109,43 +120,32 @@ def _samples(history: History) -> Json:
         "moreThanOnce": totals.more_than_once,
         "never": totals.unseen,
         "recordSha256": hashlib.sha256(b"".join(one.digest() for one in hashes.values())).hexdigest(),
-        "seen": _seen(history, totals),
+        "seen": _seen(history, tally.met),
     }
+    names = dict(enumerate(last.sampling.names))
+    return samples, [
+        {"source": at, "name": names.get(at), "class": kind, "length": length, "received": int(received[at])}
+        for at, (kind, length) in enumerate(parts)
+    ]
 
 
 def _lines(keys: list[str | None]) -> bytes:
     return "".join(f"{json.dumps(key)}\n" for key in keys).encode()
 
 
-def _seen(history: History, totals: seen.Totals) -> Json | None:
+def _seen(history: History, met: IndexSet) -> Json | None:
     """`data` is unpacked before it is compared, since another zlib may compress it otherwise."""
-    if history.goes_by_keys and (totals.seen or 0) <= _MOST_KEYS:
-        form, data = "keys", _lines(seen.listed_keys(history, None, True).to_pylist())
+    if history.goes_by_keys and met.count <= _MOST_KEYS:
+        form, data = "keys", _lines(seen_keys.counts(history, history.steps)["key"].to_pylist())
     elif not history.counts_keys and history.dataset_length <= _MOST_INDICES:
         bits = np.zeros((history.dataset_length + 7) // 8, np.uint8)
-        for indices in seen.listed(history, None, True):
+        for indices in met.listed(True):
             np.add.at(bits, indices >> 3, (1 << (indices & 7)).astype(np.uint8))
         form, data = "bitmap", bits.tobytes()
     else:
         return None
     packed = base64.b64encode(zlib.compress(data, 1)).decode()
     return {"form": form, "sha256": hashlib.sha256(data).hexdigest(), "data": packed}
-
-
-def _sources(history: History, attempt: Attempt) -> list[Json]:
-    """The parts of the last attempt's `ConcatDataset`, or else its dataset as the only one."""
-    if history.is_stream:
-        return []
-    sources = attempt.sampling.sources or ((None, attempt.dataset_length),)
-    ends = np.cumsum([length for _, length in sources])
-    received = np.zeros(len(sources) + 1, np.int64)
-    for indices in seen.received(history, None):
-        received += np.bincount(ends.searchsorted(indices[indices >= 0], "right"), minlength=len(received))
-    names = dict(enumerate(attempt.sampling.names))
-    return [
-        {"source": at, "name": names.get(at), "class": kind, "length": length, "received": int(received[at])}
-        for at, (kind, length) in enumerate(sources)
-    ]
 
 
 def _gaps(history: History) -> Iterator[Json]:
@@ -188,9 +188,8 @@ def differences(given: Json, true: Json) -> list[str]:
     """What a statement says otherwise than the checkpoint and the run do. A lone file may have been renamed."""
     true = json.loads(json.dumps(true))
     found = list(_differences("", _comparable(given), _comparable(true)))
-    return found[:_MOST_DIFFERENCES] + [f"And {len(found) - _MOST_DIFFERENCES:,} more."] * (
-        len(found) > _MOST_DIFFERENCES
-    )
+    more = len(found) - _MOST_DIFFERENCES
+    return found[:_MOST_DIFFERENCES] + [f"And {more:,} more."] * (more > 0)
 
 
 def _comparable(value: Any) -> Any:

@@ -16,13 +16,14 @@ from ledger.format.tables import BATCHES, SKIPS
 from ledger.reading.numbers.flat import starts_group
 from ledger.reading.queries.finding import never_received, trace
 from ledger.reading.queries.joins import BATCH_ID, batch_ids, rows_at
-from ledger.reading.queries.metrics import badness
+from ledger.reading.queries.metrics import badness, without_timings
 from ledger.reading.queries.sample_values import heading, with_values
 from ledger.reading.queries.samples import loaded_index, sample_source, traced_sample_rows
 from ledger.reading.queries.step import describe_step
 from ledger.reading.queries.wanted import Sample, Wanted
 from ledger.reading.scan.history import History
 
+OTHER_CONTENT = "The batch's content differs from the recorded one: the data or a transform has changed."
 _MOST_PACKS = 16
 """A long document is in many packs, and a page shows only so many of them."""
 _SPIKE_CARDS, _CARDS_OF_A_SPIKE = 100, 8
@@ -104,8 +105,7 @@ def _with_values(history: History, batches: pa.Table) -> tuple[pa.Table, list[st
     """The batches' sample rows with a column for each logged name, and the names of those columns."""
     samples = traced_sample_rows(history, batches)
     rows = with_values(history, samples)
-    names = rows.column_names[samples.num_columns :]
-    return rows, [name for name in names if not (history.is_watched and name in ("time", "wait"))]
+    return rows, without_timings(history, rows.column_names[samples.num_columns :])
 
 
 def _cards(history: History, rows: pa.Table, names: list[str], limit: int) -> dict[Delivery, Card]:
@@ -191,9 +191,8 @@ def sample_cards(
 
 
 def _last_packs(deliveries: list[Delivery]) -> list[Delivery]:
-    return list(dict.fromkeys(delivery for delivery in deliveries if delivery.epoch == deliveries[-1].epoch))[
-        :_MOST_PACKS
-    ]
+    latest = dict.fromkeys(delivery for delivery in deliveries if delivery.epoch == deliveries[-1].epoch)
+    return list(latest)[:_MOST_PACKS]
 
 
 def _cards_at(history: History, deliveries: list[Delivery]) -> dict[Delivery, Card]:

@@ -18,7 +18,7 @@ from ledger.errors import check_int
 from ledger.format.tables import METRICS, PACES
 from ledger.format.watched import TIMINGS
 from ledger.reading.queries.cards import Fill, main_name
-from ledger.reading.queries.metrics import metric_names, scan_metrics
+from ledger.reading.queries.metrics import metric_names, scan_metrics, without_timings
 from ledger.reading.queries.sources import how_to_log, sources_by
 from ledger.reading.queries.spike_texts import spike_texts
 from ledger.reading.queries.spikes import find_spikes, highest
@@ -46,7 +46,7 @@ def dashboard(
     every = max(1, -(-len(history.steps) // _POINTS)) if every is None else check_int("every", every, 1)
     step_offset = None if step_offset is None else check_int("step_offset", step_offset)
     if name is None:
-        name = main_name(set(metric_names(history)).difference(TIMINGS * history.is_watched))
+        name = main_name(without_timings(history, metric_names(history)))
     warn_of_gaps(history)
     stretches, notes = _Stretches(history.steps, every), list[str]()
     pieces = [_ROWS.empty_table(), *_waits(history, stretches)]

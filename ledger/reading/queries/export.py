@@ -31,10 +31,16 @@ class Rows(StrEnum):
     SKIPS = "skips"
 
 
+def _scan_values(history: History, selection: Selection) -> Iterator[pa.Table]:
+    if not (names := metrics.metric_names(history, selection.superseded)):
+        raise LedgerError(f"Nothing was logged in {history.path}. Call loader.log(loss=losses), or use --rows samples.")
+    return sample_values.scan_samples_with_values(history, selection, names)
+
+
 _SCANS: dict[Rows, Callable[[History, Selection], Iterator[pa.Table]]] = {
     Rows.BATCHES: samples.scan_batches,
     Rows.SAMPLES: samples.scan_samples,
-    Rows.VALUES: sample_values.scan_samples_with_values,
+    Rows.VALUES: _scan_values,
     Rows.METRICS: metrics.scan_metrics,
     Rows.SKIPS: samples.scan_skips,
 }

@@ -153,8 +153,5 @@ def _search(tasks: list[ScanTask], wanted: Ints, superseded: bool) -> list[pa.Ta
 
 
 def _on_threads(search: Callable[[ScanTask], list[pa.Table]], tasks: list[ScanTask]) -> list[pa.Table]:
-    pool = ThreadPoolExecutor(min(_THREADS, pa.cpu_count()))
-    try:
+    with ThreadPoolExecutor(min(_THREADS, pa.cpu_count())) as pool:
         return [piece for found in pool.map(search, tasks) for piece in found]
-    finally:
-        pool.shutdown(cancel_futures=True)

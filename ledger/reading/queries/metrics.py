@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from ledger.arrays import Bools, Floats
 from ledger.errors import CannotRank, LedgerError
 from ledger.format.tables import BATCHES, METRICS
+from ledger.format.watched import TIMINGS
 from ledger.reading.numbers.flat import Flat, as_singletons
 from ledger.reading.queries.joins import StepCursor, check_fit, match_batches
 from ledger.reading.queries.samples import PLACE, placed_sample_rows, sample_source
@@ -32,6 +33,11 @@ def badness(values: Floats) -> Floats:
 def metric_names(history: History, superseded: bool = False) -> list[str]:
     pieces = (rows for task in history.tasks(METRICS, columns=["name"], superseded=superseded) for rows in task.read())
     return sorted({name for rows in pieces for name in pc.unique(rows["name"]).to_pylist()})
+
+
+def without_timings(history: History, names: Sequence[str]) -> list[str]:
+    """A watched job has a time and a wait for each batch, which say nothing about its samples."""
+    return [name for name in names if not (history.is_watched and name in TIMINGS)]
 
 
 def scan_metrics(

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ledger.arrays import Ints
-from ledger.errors import LedgerError, warn
+from ledger.errors import LIMIT, LedgerError, warn
 from ledger.format.tables import BATCHES
 from ledger.reading.numbers.flat import Flat
 from ledger.reading.numbers.index_set import IndexSet
@@ -17,7 +17,6 @@ from ledger.reading.queries.wanted import Samples, as_list
 from ledger.reading.scan.history import History
 from ledger.reading.scan.row_keys import all_keys, key_columns, numbers_of
 
-_OPEN_END = 2**62
 _MOST_LISTED = 100_000
 """Of a longer range, only the numbers that were received are named."""
 _MOST_NAMED = 5_000_000
@@ -28,7 +27,7 @@ _MOST_PATTERNS = 64
 def range_in(text: str) -> range | None:
     """From a slice such as `10:20`, `10:` or `:20`."""
     match = re.fullmatch(r"([0-9]{0,18}):([0-9]{0,18})", text)
-    return range(int(match[1] or 0), int(match[2] or _OPEN_END)) if match else None
+    return range(int(match[1] or 0), int(match[2] or LIMIT)) if match else None
 
 
 def expanded(history: History, samples: Samples, superseded: bool = False, reads_ranges: bool = False) -> list[Any]:
@@ -105,7 +104,7 @@ def _regex(text: str, has_wildcards: bool) -> str:
 
 
 def _numbers(history: History, numbers: range, superseded: bool) -> list[int]:
-    if numbers.stop == _OPEN_END and not history.counts_keys:
+    if numbers.stop == LIMIT and not history.counts_keys:
         numbers = range(numbers.start, max(numbers.start + 1, history.dataset_length), numbers.step)
     if not numbers[_MOST_LISTED:]:
         return list(numbers)
@@ -113,8 +112,8 @@ def _numbers(history: History, numbers: range, superseded: bool) -> list[int]:
     if numbers[0] < 0 or not (history.counts_keys or numbers[-1] < history.dataset_length):
         return [numbers[0], numbers[-1]]  # which are refused like any index that the dataset lacks
     met, next_count = IndexSet(2**63 - 1), _MOST_NAMED
-    met.add(np.array([min(numbers[0], _OPEN_END)]))  # so that there is an answer even if none has come
-    low, high, step = (min(number, _OPEN_END) for number in (numbers[0], numbers[-1], numbers.step))
+    met.add(np.array([min(numbers[0], LIMIT)]))  # so that there is an answer even if none has come
+    low, high, step = (min(number, LIMIT) for number in (numbers[0], numbers[-1], numbers.step))
     for some in _received_numbers(history, superseded):
         some = some[(some >= low) & (some <= high)]
         met.add(some[(some - low) % step == 0])

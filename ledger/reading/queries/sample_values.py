@@ -14,7 +14,6 @@ from ledger.format.storage import RESTORE
 from ledger.format.tables import BATCHES, METRICS
 from ledger.reading.numbers.flat import Flat, starts_group
 from ledger.reading.queries.joins import BATCH_ID, StepCursor, batch_ids, rows_at
-from ledger.reading.queries.metrics import metric_names
 from ledger.reading.queries.samples import ORIGIN, PLACE, sample_source, traced_sample_rows
 from ledger.reading.scan.history import History, Selection, empty
 from ledger.reading.scan.key_values import KEY_VALUES, finest_values
@@ -50,10 +49,8 @@ def with_values(history: History, samples: pa.Table) -> pa.Table:
     return _joined(history, samples, logged, sorted(pc.unique(logged["name"]).to_pylist()))
 
 
-def scan_samples_with_values(history: History, selection: Selection) -> Iterator[pa.Table]:
-    """In pieces that have fewer rows the more names there are."""
-    if not (names := metric_names(history, selection.superseded)):
-        raise LedgerError(f"Nothing was logged in {history.path}. Call loader.log(loss=losses), or use --rows samples.")
+def scan_samples_with_values(history: History, selection: Selection, names: list[str]) -> Iterator[pa.Table]:
+    """With a column for each of `names`, in pieces that have fewer rows the more names there are."""
     cursor = StepCursor(history.pieces(METRICS, _LOGGED, selection))
     logged = empty(METRICS, _LOGGED, selection.superseded)
     most_rows = max(1, _MOST_CELLS // len(names))

@@ -34,6 +34,14 @@ def unpadded(rows: pa.Table) -> Ints:
     return Flat.of(rows["indices"]).without(rows["padding"].to_numpy())
 
 
+def present_indices(history: History, batches: pa.Table) -> Ints:
+    """The samples of a history's batches by their index in the present dataset; -1 for those that it lacks."""
+    datasets, flat = history.datasets, Flat.of(batches["indices"])
+    if history.is_stream or not datasets.is_renumbered:
+        return flat.values
+    return datasets.translate_each(flat.values, batches["attempt"].to_numpy()[flat.rows()], datasets.present)
+
+
 def index_now(history: History, indices: Ints, attempts: Ints) -> dict[str, pa.Array]:
     """The column `index_now`, with each sample's index in the present dataset, if the run's indices have changed."""
     datasets = history.datasets

@@ -11,15 +11,16 @@ import pyarrow as pa
 
 from ledger.arrays import Ints
 from ledger.errors import LedgerError, check_int, disk
-from ledger.format.tables import BATCHES
 from ledger.reading.numbers.flat import Flat
 from ledger.reading.numbers.index_set import IndexSet, inside
+from ledger.reading.numbers.key_hashes import hash_set, hashed
 from ledger.reading.queries import seen_keys
 from ledger.reading.queries.finding import deliveries, find_and_count
+from ledger.reading.queries.samples import present_indices
 from ledger.reading.queries.wanted import Wanted
 from ledger.reading.scan.gaps import warn_of_gaps
 from ledger.reading.scan.history import History
-from ledger.reading.scan.row_keys import steps_without_keys
+from ledger.reading.scan.row_keys import all_keys, has_packs, steps_without_keys
 
 # A longer dataset is counted in a sparse file, since the system refuses an allocation beyond its memory even if little
 # of it is ever touched.
@@ -57,16 +58,13 @@ def _counted_steps(history: History, stop: int | None) -> range:
     return _steps_before(history, stop)
 
 
-def received(history: History, stop: int | None) -> Iterator[Ints]:
-    """The samples received before `stop`, as indices of the present dataset, with -1 for one that it lacks."""
-    datasets = history.datasets
-    for task in history.tasks(BATCHES, step=_counted_steps(history, stop), columns=["indices"]):
-        for rows in task.read():
-            yield datasets.translate(Flat.of(rows["indices"]).values, datasets.of(task.attempt), datasets.present)
-
-
-def _still_there(history: History, indices: Ints) -> Ints:
+def _still_there(history: History, batches: pa.Table) -> Ints:
+    indices = present_indices(history, batches)
     return indices[indices >= 0] if history.datasets.is_renumbered else indices
+
+
+def _received(history: History, stop: int | None) -> Iterator[Ints]:
+    return (_still_there(history, rows) for rows in seen_keys.batches_in(history, _counted_steps(history, stop)))
 
 
 def counts(history: History, stop: int | None) -> npt.NDArray[np.int32] | pa.Table:
@@ -78,8 +76,8 @@ def counts(history: History, stop: int | None) -> npt.NDArray[np.int32] | pa.Tab
     else:
         with disk("count in", tempfile.gettempdir()), tempfile.TemporaryFile() as sparse:
             times = np.asarray(np.memmap(sparse, np.int32, "w+", shape=(length,)))
-    for indices in received(history, stop):
-        np.add.at(times, inside(_still_there(history, indices), len(times)), np.int32(1))
+    for indices in _received(history, stop):
+        np.add.at(times, inside(indices, len(times)), np.int32(1))
     return times
 
 
@@ -118,17 +116,35 @@ def _counts_by_index(history: History, wanted: Wanted, stop: int | None) -> pa.T
     return pa.concat_tables([table, pa.Table.from_pylist(rows, table.schema)])
 
 
+class Tally:
+    """Adds up batches into `Totals`. `met` has their indices in the present dataset, or the hashes of their keys."""
+
+    def __init__(self, history: History) -> None:
+        self._history, self._received, self._has_packs = history, 0, False
+        self.met = hash_set(repeats=True) if history.counts_keys else IndexSet(history.dataset_length, repeats=True)
+
+    def add(self, batches: pa.Table) -> None:
+        self._received += len(Flat.of(batches["indices"]).values)
+        if not self._history.counts_keys:
+            self.met.add(_still_there(self._history, batches))
+        elif self._history.records_keys:
+            self.met.add(hashed(all_keys(self._history, batches)))
+            self._has_packs |= has_packs(batches)
+
+    def totals(self, stop: int) -> Totals:
+        met = self.met
+        if not self._history.counts_keys:
+            return Totals(stop, met.length, self._received, met.count, met.length - met.count, met.more_than_once)
+        if not self._history.records_keys:
+            return Totals(stop, None, self._received, None, None, None)
+        return Totals(stop, None, self._received, met.count, None, None if self._has_packs else met.more_than_once)
+
+
 def totals(history: History, stop: int | None) -> Totals:
-    if history.counts_keys:
-        count, seen, again = seen_keys.totals(history, _counted_steps(history, stop))
-        return Totals(_steps_before(history, stop).stop, None, count, seen, None, again)
-    length, count = history.dataset_length, 0
-    met = IndexSet(length, repeats=True)
-    for indices in received(history, stop):
-        count += len(indices)
-        met.add(_still_there(history, indices))
-    stop = _steps_before(history, stop).stop
-    return Totals(stop, length, count, met.count, length - met.count, met.more_than_once)
+    tally, steps = Tally(history), _counted_steps(history, stop)
+    for batches in seen_keys.batches_in(history, steps):
+        tally.add(batches)
+    return tally.totals(steps.stop)
 
 
 def listed_keys(history: History, stop: int | None, seen: bool) -> pa.ChunkedArray:
@@ -144,6 +160,6 @@ def listed_keys(history: History, stop: int | None, seen: bool) -> pa.ChunkedArr
 def listed(history: History, stop: int | None, seen: bool) -> Iterator[Ints]:
     """The indices that were received, or those that were not, in order and in pieces."""
     once = IndexSet(history.dataset_length)
-    for indices in received(history, stop):
-        once.add(_still_there(history, indices))
+    for indices in _received(history, stop):
+        once.add(indices)
     return once.listed(seen)

@@ -8,17 +8,19 @@ import pyarrow.compute as pc
 
 from ledger.errors import LedgerError
 from ledger.format.tables import BATCHES
-from ledger.reading.numbers.key_hashes import hash_set, hashed
 from ledger.reading.scan.history import History
-from ledger.reading.scan.row_keys import all_keys, has_packs, key_columns, warn_of_missing_keys
+from ledger.reading.scan.row_keys import all_keys, key_columns, warn_of_missing_keys
 
 _COUNTS = pa.schema([("key", pa.large_string()), ("times", pa.int64())])
 
 
-def _pieces(history: History, steps: range) -> Iterator[pa.Table]:
-    warn_of_missing_keys(history, steps.stop)
-    tasks = history.tasks(BATCHES, step=steps, columns=["indices", *key_columns(history)])
-    return (rows for task in tasks for rows in task.read())
+def batches_in(history: History, steps: range) -> Iterator[pa.Table]:
+    """In any order, with their indices, and their keys where those are what is counted."""
+    columns = ["indices"]
+    if history.counts_keys:
+        warn_of_missing_keys(history, steps.stop)
+        columns += key_columns(history)
+    return (rows for task in history.tasks(BATCHES, step=steps, columns=columns) for rows in task.read())
 
 
 def require_keys(history: History) -> None:
@@ -32,7 +34,7 @@ def counts(history: History, steps: range) -> pa.Table:
     """Each `key` that came in those steps and the `times` that it did, sorted by key."""
     require_keys(history)
     held, waiting = [_COUNTS.empty_table()], 0
-    for rows in _pieces(history, steps):
+    for rows in batches_in(history, steps):
         found = pc.value_counts(all_keys(history, rows).drop_null())
         held.append(pa.table([found.field("values"), found.field("counts")], _COUNTS.names).cast(_COUNTS))
         if (waiting := waiting + len(found)) > len(held[0]):  # so that memory goes by the distinct keys
@@ -48,16 +50,3 @@ def _added_up(tables: list[pa.Table]) -> pa.Table:
     coded = pc.dictionary_encode(rows["key"].combine_chunks())
     times = np.bincount(coded.indices.to_numpy(), rows["times"].to_numpy()).astype(np.int64)
     return pa.table([coded.dictionary, times], schema=_COUNTS)
-
-
-def totals(history: History, steps: range) -> tuple[int, int | None, int | None]:
-    """The samples received, the distinct keys, and those that came again, as far as keys tell."""
-    received, is_packed, met = 0, False, hash_set(repeats=True)
-    for rows in _pieces(history, steps):
-        received += len(pc.list_flatten(rows["indices"]))
-        if history.records_keys:
-            met.add(hashed(all_keys(history, rows)))
-            is_packed |= has_packs(rows)
-    if not history.records_keys:
-        return received, None, None
-    return received, met.count, None if is_packed else met.more_than_once

@@ -221,10 +221,8 @@ def _add_per_sample(history: History, tally: _Tally, name: str, logged: pa.Table
     if not len(logged):
         return
     rows = logged["row"].to_numpy()
-    batches, at = (
-        samples.batches if len(rows) == len(samples.sizes) else samples.batches.take(rows),
-        samples.places(rows),
-    )
+    batches = samples.batches if len(rows) == len(samples.sizes) else samples.batches.take(rows)
+    at = samples.places(rows)
     check_fit(history, logged, batches)
     values, is_real = np.asarray(Flat.of(logged["values"]).values, np.float64), samples.is_real[at]
     counts = np.ones(len(values))

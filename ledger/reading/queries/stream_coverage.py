@@ -59,10 +59,8 @@ class _Tally:
 
 def stream_passes(history: History) -> Iterator[dict[str, Any]]:
     """The rows of `coverage`, in no particular order. Only the passes that are under way hold their keys."""
-    outlines, columns = (
-        _outlines(history),
-        ["attempt", "pass", "epoch", "step", "indices", "padding", *key_columns(history)],
-    )
+    outlines = _outlines(history)
+    columns = ["attempt", "pass", "epoch", "step", "indices", "padding", *key_columns(history)]
     latest = {rank: number for number, epoch in sorted(outlines) for _, rank in outlines[number, epoch].ended}
     tallies: dict[tuple[int, int], _Tally] = defaultdict(_Tally)
 

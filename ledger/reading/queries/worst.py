@@ -21,7 +21,7 @@ from ledger.reading.numbers.index_set import inside
 from ledger.reading.numbers.key_hashes import hashed
 from ledger.reading.queries.finding import trace
 from ledger.reading.queries.metrics import check_name, scan_sample_values
-from ledger.reading.queries.samples import sample_source
+from ledger.reading.queries.samples import present_indices, sample_source
 from ledger.reading.queries.tallies import IndexTally, SparseTally
 from ledger.reading.queries.usual import Usual
 from ledger.reading.queries.wanted import Wanted
@@ -95,7 +95,7 @@ def to_exclude(history: History, found: pa.Table) -> list[int] | pa.ChunkedArray
         return found["key"]
     indices = found["index"].drop_null().to_pylist()
     if history.records_keys:
-        indices += _present_indices(history, _deliveries(history, found["key"])).drop_null().to_pylist()
+        indices += _indices_now(_deliveries(history, found["key"])).drop_null().to_pylist()
     return list(dict.fromkeys(indices))
 
 
@@ -164,12 +164,9 @@ def _names(history: History, batches: pa.Table, logged: pa.Table | None = None) 
 
     A sample that has neither is left out.
     """
-    datasets, flat = history.datasets, Flat.of(batches["indices"])
-    indices = flat.values
-    if datasets.is_renumbered and not history.is_stream:
-        indices = datasets.translate_each(indices, batches["attempt"].to_numpy()[flat.rows()], datasets.present)
+    indices = present_indices(history, batches)
     if not history.records_keys:
-        sample = np.flatnonzero(indices >= 0) if datasets.is_renumbered else slice(None)
+        sample = np.flatnonzero(indices >= 0) if history.datasets.is_renumbered else slice(None)
         return inside(indices[sample], history.dataset_length), sample
     keys, sample = keys_of_rows(history, batches)
     if keys.null_count and not history.counts_keys:
@@ -219,7 +216,7 @@ def _index_and_key(history: History, selection: Selection, numbers: Ints) -> dic
     if not history.is_stream:
         found = _deliveries(history, keys)
         delivered = found["key"].cast(pa.binary()).to_pylist()
-        indices |= zip(delivered, _present_indices(history, found).to_pylist(), strict=True)
+        indices |= zip(delivered, _indices_now(found).to_pylist(), strict=True)
     return {"index": pa.array(map(indices.get, texts), pa.int64()), "key": keys}
 
 
@@ -236,5 +233,5 @@ def _deliveries(history: History, keys: pa.Array | pa.ChunkedArray) -> pa.Table:
     return trace(history, Wanted(history, keys.drop_null().to_pylist()))
 
 
-def _present_indices(history: History, samples: pa.Table) -> pa.ChunkedArray:
+def _indices_now(samples: pa.Table) -> pa.ChunkedArray:
     return samples["index_now" if "index_now" in samples.column_names else "index"]

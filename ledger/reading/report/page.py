@@ -11,7 +11,7 @@ from ledger.reading.auditing.audit import audit
 from ledger.reading.queries.attempts import changes_of_weights
 from ledger.reading.queries.cards import Card, Fill, cards_of, cards_of_a_spike, main_name, sample_cards
 from ledger.reading.queries.joins import batches_behind
-from ledger.reading.queries.metrics import badness
+from ledger.reading.queries.metrics import badness, without_timings
 from ledger.reading.queries.spikes import find_spikes, highest
 from ledger.reading.queries.summary import alike_epochs, summarise
 from ledger.reading.queries.wanted import as_list
@@ -46,7 +46,7 @@ class _Worst:
 
 def render(history: History, name: str | None, fill: Fill | None) -> str:
     summary = summarise(history)
-    name = main_name(summary.metrics) if name is None else name
+    name = main_name(without_timings(history, summary.metrics)) if name is None else name
     parts: dict[str, Any] = {"summary": summary, "title": job_name(history.path), "name": name, "most": _ROWS}
     parts |= {"most_keys": _KEYS, "by_keys": history.goes_by_keys, "findings": audit(history).to_pylist()}
     if name is not None:
