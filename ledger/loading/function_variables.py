@@ -1,6 +1,5 @@
 """The global and enclosed variables that a function of the user's works with."""
 
-import contextlib
 import functools
 import math
 from collections import deque
@@ -12,7 +11,7 @@ import numpy as np
 import torch
 
 from ledger.samples.fields import array_of
-from ledger.samples.held_generators import is_held_generator, own_attributes, walk
+from ledger.samples.held_generators import enclosed_by, is_held_generator, own_attributes, walk
 
 _MOST_FUNCTIONS = _GLANCE = 64
 
@@ -23,10 +22,7 @@ def _variables_of(function: Any) -> dict[str, Any]:
     functions = list(filter(None, [_inner(function)]))
     for one in functions:
         named = {name: one.__globals__[name] for name in _names_in(one.__code__) if name in one.__globals__}
-        for name, cell in zip(one.__code__.co_freevars, one.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # it is not assigned yet
-                named[name] = cell.cell_contents
-        for name, value in named.items():
+        for name, value in (named | enclosed_by(one)).items():
             if not isinstance(value, FunctionType | ModuleType | type):
                 found[f"{one.__name__} {name}"] = value
             called = _inner(value)

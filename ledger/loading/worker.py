@@ -125,7 +125,7 @@ class BatchDataset(Dataset[Loaded]):
         for threads in dict.fromkeys([self._threads or own, own, 1, jobs]):
             with _on_threads(threads):
                 batch, facts = self._load(request)
-            if facts is None or facts.digest in (digest, None):
+            if facts.digest in (digest, None):
                 self._threads = None if threads == own else threads
                 break
         return batch, facts

@@ -21,6 +21,7 @@ from ledger.randomness.devices import gpu_generator
 RngStates = tuple[torch.Tensor, Any, Any, Any, bytes]
 
 NAMES = "torch", "random", "numpy", "gpu"
+GLOBALS = torch.default_generator, random.seed.__self__, np.random.mtrand._rand  # type: ignore[attr-defined]
 
 _MT_BYTES = 625 * 4
 _get_bit_generator: Any = np.random.get_bit_generator  # type: ignore[attr-defined]
@@ -96,10 +97,10 @@ def kept() -> ExitStack:
 
 def _set_gpu_state(state: bytes) -> None:
     if state and (generator := gpu_generator()) is not None:
-        generator.set_state(_as_tensor(state))
+        generator.set_state(as_tensor(state))
 
 
-def _as_tensor(state: bytes) -> torch.Tensor:
+def as_tensor(state: bytes) -> torch.Tensor:
     return torch.frombuffer(bytearray(state), dtype=torch.uint8)
 
 
@@ -172,7 +173,7 @@ def load_texts(texts: Mapping[str, str], own: Mapping[str, torch.Generator] | No
     for name, text in texts.items():
         state = msgspec.msgpack.decode(zlib.decompress(base64.b64decode(text)))
         if name == "torch":
-            torch.set_rng_state(_as_tensor(state))
+            torch.set_rng_state(as_tensor(state))
         elif name == "gpu":
             _set_gpu_state(state)
         elif name == "random":
@@ -180,4 +181,4 @@ def load_texts(texts: Mapping[str, str], own: Mapping[str, torch.Generator] | No
         elif name == "numpy":
             np.random.set_state(tuple(state))
         elif own and name in own:
-            own[name].set_state(_as_tensor(state))
+            own[name].set_state(as_tensor(state))

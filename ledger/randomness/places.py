@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from ledger import plain_data
-from ledger.randomness.generators import twister_memory
+from ledger.randomness.generators import as_tensor, twister_memory
 
 TORCH, PYTHON, NUMPY, OTHER = "torch", "random", "numpy", "other"
 
@@ -76,7 +76,7 @@ class _TorchReader(Reader):
 
     def state_at(self, look: bytes) -> State:
         if self._size != _TORCH_BYTES:
-            return super().state_at(torch.frombuffer(bytearray(look), dtype=torch.uint8))
+            return super().state_at(as_tensor(look))
         table = array("I", look[_TORCH_TABLE])[::2].tobytes()
         return State(TORCH, table, look[: _TORCH_TABLE.start] + look[_TORCH_TABLE.stop :])
 
@@ -104,7 +104,8 @@ class _GlobalNumpyReader(Reader):
 
     def __init__(self, generator: np.random.RandomState, bit_generator: Any, memory: memoryview) -> None:
         super().__init__(generator)
-        self._bit_generator, self._memory, self._is_used = bit_generator, memory, True
+        self._memory, self._is_used = memory, True
+        self._bit_generator = bit_generator  # it owns that memory, and the job may put another in its place
 
     def look(self) -> Any:
         return super().look() if self._is_used else self._memory.tobytes()
@@ -153,8 +154,7 @@ def as_argument(state: State) -> Any:
         return plain_data.from_json(msgspec.json.decode(rest))
     words = np.frombuffer(table, "<u4")
     if kind == TORCH:
-        data = rest[: _TORCH_TABLE.start] + words.astype("<u8").tobytes() + rest[_TORCH_TABLE.start :]
-        return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+        return as_tensor(rest[: _TORCH_TABLE.start] + words.astype("<u8").tobytes() + rest[_TORCH_TABLE.start :])
     position, has_deviate, deviate = _POSITION_AND_DEVIATE.unpack(rest)
     if kind == PYTHON:
         return random.Random.VERSION, (*words.tolist(), position), deviate if has_deviate else None

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import logging
+import pickle
 import random
 import types
 from collections import deque
@@ -18,6 +19,7 @@ from xxhash import xxh3_64_intdigest
 from ledger.errors import warn
 from ledger.format.sampling import Sampling
 from ledger.order import seeds
+from ledger.randomness.generators import GLOBALS
 from ledger.samples.parts import part_with, parts_of
 
 FoundGenerator = tuple[int, Any]
@@ -125,14 +127,19 @@ def state_of(generator: Any) -> Any:
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
 
+def state_mark(generator: Any) -> bytes:
+    """A value that changes when it is drawn from or seeded."""
+    state = state_of(generator)
+    return state.numpy().tobytes() if isinstance(state, torch.Tensor) else pickle.dumps(state)
+
+
 def is_held_generator(generator: Any) -> bool:
     """Whether it is a generator that can be seeded, and none of the global ones."""
-    if not issubclass(type(generator), _GENERATORS):
+    if not issubclass(type(generator), _GENERATORS) or any(generator is known for known in GLOBALS):
         return False
     if isinstance(generator, np.random.RandomState):
-        return generator is not np.random.mtrand._rand and "MT19937" in str(generator)
-    is_global = generator is torch.default_generator or generator is random.seed.__self__  # type: ignore[attr-defined]
-    return not is_global and not isinstance(generator, random.SystemRandom)
+        return "MT19937" in str(generator)
+    return not isinstance(generator, random.SystemRandom)
 
 
 def walk(roots: dict[str, Any]) -> Iterator[tuple[tuple[Any, ...], Any]]:
@@ -194,15 +201,18 @@ def own_attributes(owner: Any) -> dict[str, Any]:
     return object.__getattribute__(owner, "__dict__") if has_them else {}
 
 
+def enclosed_by(function: types.FunctionType) -> dict[str, Any]:
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # the variable is not assigned yet
+            found[name] = cell.cell_contents
+    return found
+
+
 def _used_by(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
     """What a function has closed over, and the global generators and transforms that it names."""
-    code = function.__code__
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            yield name, cell.cell_contents
-        except ValueError:  # the variable is not assigned yet
-            continue
-    for name in code.co_names:
+    yield from enclosed_by(function).items()
+    for name in function.__code__.co_names:
         value = function.__globals__.get(name)
         if issubclass(type(value), _GENERATORS) or (callable(value) and type(value) is not types.FunctionType):
             yield name, value

@@ -18,6 +18,7 @@ from ledger.errors import LedgerError
 from ledger.order.batches import NO_INDICES
 from ledger.randomness.devices import to_numpy
 from ledger.reading.scan.key_lookup import indices_by_key, root_of
+from ledger.samples.key_of import storable
 
 KeysArgument = Iterable[Any] | Callable[[int], Any] | Literal[False] | None
 _FILE_NAME = re.compile(r"[^\s@]{1,1024}\.\w{1,8}")
@@ -130,9 +131,8 @@ def _text(names: Iterable[Any]) -> pa.Array:
     try:
         return names.cast(_TEXT) if isinstance(names, pa.Array) else pa.array(names, _TEXT)
     except (pa.ArrowException, UnicodeError):
-        # A file name need not be UTF-8.
         texts = (os.fsdecode(name) if isinstance(name, bytes | os.PathLike) else str(name) for name in names)
-        return pa.array([text.encode(errors="backslashreplace").decode() for text in texts], _TEXT)
+        return pa.array(list(map(storable, texts)), _TEXT)
 
 
 def _fingerprint(values: pa.Array) -> str:
@@ -164,22 +164,22 @@ def to_indices(name: str, samples: Iterable[Any], length: int, keys: Keys | None
     return np.array([int(item) for item in items], np.int64)
 
 
+def _is_list(samples: Any) -> bool:
+    return isinstance(samples, Iterable) and not isinstance(samples, str | bytes) and getattr(samples, "ndim", 1) > 0
+
+
 def only_keys(samples: Any) -> frozenset[str]:
     """The keys in a list that has nothing else. Any other is left for `to_indices` to judge."""
-    is_list = isinstance(samples, Iterable) and not isinstance(samples, str | bytes) and getattr(samples, "ndim", 1) > 0
     items = samples.to_pylist() if isinstance(samples, pa.Array | pa.ChunkedArray) else samples
-    are_keys = is_list and all(isinstance(item, str | os.PathLike) for item in items)
+    are_keys = _is_list(samples) and all(isinstance(item, str | os.PathLike) for item in items)
     return frozenset(_text(list(items)).to_pylist() if are_keys else ())
 
 
 def unknown_keys(samples: Any, keys: Keys | None) -> list[Any]:
     """Those in a list of keys that name no sample. Anything else is left for `to_indices` to judge."""
-    is_list = isinstance(samples, Iterable) and not isinstance(samples, str | bytes) and getattr(samples, "ndim", 1) > 0
-    if (
-        keys is None
-        or not is_list
-        or not (named := [sample for sample in samples if isinstance(sample, str | os.PathLike)])
-    ):
+    if keys is None or not _is_list(samples):
+        return []
+    if not (named := [sample for sample in samples if isinstance(sample, str | os.PathLike)]):
         return []
     texts = _text(named).to_pylist()
     found = indices_by_key(keys.values, texts)

@@ -1,7 +1,6 @@
 """Marks: short hashes of each field of a sample, by which a resume tells whether an index is still that sample."""
 
 import math
-import pickle
 from collections.abc import Sequence
 from itertools import islice
 from typing import Any
@@ -15,7 +14,7 @@ from ledger.format.details import Mark
 from ledger.randomness import generators
 from ledger.samples.collating.columns import leaves_in
 from ledger.samples.fields import array_of
-from ledger.samples.held_generators import HeldGenerators
+from ledger.samples.held_generators import HeldGenerators, state_mark
 from ledger.samples.small_digest import small_digest_of, spread
 
 MARKED = 16
@@ -57,8 +56,8 @@ def _content(leaf: Any) -> int | None:
 
 def generator_states(held: HeldGenerators | None) -> list[Any]:
     """A value that changes when a global generator or one of those is drawn from."""
-    states = [state.numpy() if isinstance(state, torch.Tensor) else state for state in (held.save() if held else ())]
-    return [*map(generators.bare_state, generators.NAMES), pickle.dumps(states)]
+    of_held = (state_mark(generator) for _, generator in (held.found if held else ()))
+    return [*map(generators.bare_state, generators.NAMES), *of_held]
 
 
 def differing(recorded: Sequence[Mark], loads: Sequence[Sequence[Mark]]) -> list[int]:

@@ -1,6 +1,5 @@
 """Noting where the job's own generators stand as a batch is loaded, and putting them there again for a replay."""
 
-import random
 import time
 import weakref
 from collections.abc import Sequence
@@ -8,12 +7,11 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 import msgspec
-import numpy as np
-import torch
 
 from ledger.format.details import GeneratorPlace
 from ledger.randomness import places
 from ledger.randomness.devices import gpu_generator
+from ledger.randomness.generators import GLOBALS
 from ledger.randomness.places import TORCH, Reader, Search, State
 from ledger.samples.held_generators import FoundGenerator, GeneratorFinder, set_state
 
@@ -41,8 +39,7 @@ def _seeded_paths(dataset: Any, collate: Any) -> set[int]:
 
 
 def _globals() -> list[FoundGenerator]:
-    found = torch.default_generator, random.seed.__self__, np.random.mtrand._rand, gpu_generator()  # type: ignore[attr-defined]
-    return [(path, generator) for path, generator in enumerate(found) if generator is not None]
+    return [(path, generator) for path, generator in enumerate([*GLOBALS, gpu_generator()]) if generator is not None]
 
 
 def _held(finder: GeneratorFinder, items: Sequence[Any]) -> list[FoundGenerator]:

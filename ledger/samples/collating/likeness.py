@@ -3,7 +3,7 @@
 import bisect
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from ledger.samples.small_digest import spread
 
 Way = Literal["values", "lengths", "start", "end", "start, time first", "end, time first"]
 """How a row may show its sample: as it is, by its length, or at one end of the row, with padding at the other."""
-WAYS: tuple[Way, ...] = "values", "lengths", "start", "end", "start, time first", "end, time first"
+WAYS: tuple[Way, ...] = get_args(Way)
 
 _LONGEST, _LONGEST_OF_MANY, _WIDEST, _ELEMENTS = 8192, 32, 8, 256
 _PADDED: dict[Way, tuple[int, bool]] = {

@@ -5,7 +5,6 @@ has changed while the stream was being read. One that has changed at another tim
 """
 
 import operator
-import pickle
 import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
@@ -14,13 +13,12 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
 from ledger.format.bookmarks import Values
 from ledger.randomness import generators
-from ledger.samples.held_generators import is_held_generator, own_attributes, set_state, state_of, walk
+from ledger.samples.held_generators import is_held_generator, own_attributes, set_state, state_mark, state_of, walk
 from ledger.stream.dataset_state import snapshots
 from ledger.stream.dataset_state.attributes import Attributes, has_state
 from ledger.stream.dataset_state.copies import CONTAINERS, Opaque, copy_of, is_same, put_back, shared_number, size_of
@@ -113,7 +111,6 @@ class Variables:
     """Those of one process's copy of a dataset, as it is now."""
 
     def __init__(self, roots: dict[str, Any], memory: Memory, in_worker: bool = False) -> None:
-        """A worker leaves the numbers in shared memory to the training process."""
         self._memory, self._in_worker = memory, in_worker
         self._generators: dict[str, Any] = {}
         self._owners: dict[str, Any] = {}
@@ -143,12 +140,15 @@ class Variables:
         owner, first = self._owners[where], self._memory.first[where]
         return _Attribute(owner, name, first[name] if name in first else _default(owner, name))
 
+    def _is_followed_here(self, attribute: _Attribute) -> bool:
+        """A worker leaves the numbers in shared memory to the training process."""
+        return not self._in_worker or shared_number(attribute.get()) is None
+
     def _attributes(self) -> dict[str, _Attribute]:
         found = {}
         for where, owner in self._owners.items():
             for name in {**self._memory.first[where], **own_attributes(owner)}:
-                attribute = self._attribute(where, name)
-                if not (self._in_worker and shared_number(attribute.get()) is not None):
+                if self._is_followed_here(attribute := self._attribute(where, name)):
                     found[f"{where}.{name}"] = attribute
         return found
 
@@ -197,7 +197,7 @@ class Variables:
         return values | generators.as_texts(names)
 
     def _mark_generators(self) -> dict[str, Any]:
-        held = {name: _mark(generator) for name, generator in self._generators.items()}
+        held = {name: state_mark(generator) for name, generator in self._generators.items()}
         return {name: generators.mark(name) for name in generators.NAMES} | held
 
     # Reading.
@@ -286,11 +286,9 @@ class Variables:
         for name in sorted(values, key=lambda name: values[name] != AS_AT_FIRST):
             kind, _, path = name.partition(" ")
             where, _, attribute = path.rpartition(".")
-            if where in self._owners:
-                found = self._attribute(where, attribute)
-                if not (self._in_worker and shared_number(found.get()) is not None):
-                    self._put_one(found, kind, values[name])
-                    done[name] = values[name]
+            if where in self._owners and self._is_followed_here(found := self._attribute(where, attribute)):
+                self._put_one(found, kind, values[name])
+                done[name] = values[name]
         return done
 
     @staticmethod
@@ -313,13 +311,13 @@ class Variables:
         """
         due = [(owner, values[name]) for name, owner in self._stateful.items() if name in values]
         self._memory.has_read |= bool(due)
-        if due := [(attribute, text) for attribute, text in due if snapshots.state_of(attribute) != text]:
+        if due := [(owner, text) for owner, text in due if snapshots.state_of(owner) != text]:
             held = {path: attribute.get() for path, attribute in self._attributes().items()}
             numbers = [(value, number) for value in held.values() if (number := shared_number(value)) is not None]
             attributes = Attributes(self._owners.get("dataset", due[0][0]))
             before = attributes.save()
-            for attribute, text in due:
-                attribute.load_state_dict(from_text(text))
+            for owner, text in due:
+                owner.load_state_dict(from_text(text))
             for value, number in numbers:
                 put_back(value, number)
             after = attributes.save()
@@ -394,11 +392,6 @@ def _holds_object(value: Any) -> bool:
 
 def _is_opaque(value: Any) -> bool:
     return type(copy_of(value, 0)) is Opaque
-
-
-def _mark(generator: Any) -> bytes:
-    state = state_of(generator)
-    return np.asarray(state).tobytes() if isinstance(state, torch.Tensor) else pickle.dumps(state)
 
 
 def _order(value: Any, first: Any) -> str | None:
