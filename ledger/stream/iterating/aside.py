@@ -26,10 +26,10 @@ class Aside(NamedTuple):
 
     def changed_by(self, newer: StreamReader | None, now: Values, built_with: dict[str, int]) -> Later:
         """`now` has the stream's own attributes as the newer pass has left them."""
-        left, start = self.left, self.reader.start
-        if newer is not None and newer.start.reading == start.reading and start.opening is not None:
+        left, older = self.left, self.reader
+        if newer is not None and newer.start.reading == older.start.reading:
             # It has read the resumed pass again. A fresh one would have counted on from where that stands.
-            was = {name: str(number) for name, number in built_with.items()} | start.opening.values
+            was = {name: str(number) for name, number in built_with.items()} | older.opening.values
             counts = {name: text for name, text in left.items() if is_count(text) and is_count(was.get(name, "0"))}
             now = left | {name: str(2 * int(text) - int(was.get(name, 0))) for name, text in counts.items()}
         changed = (name for name in now.keys() | left.keys() if now.get(name) != left.get(name))

@@ -52,7 +52,7 @@ class StreamReader:
         reading: int,
     ) -> None:
         """`at` is the snapshot that the workers start from, if any."""
-        self.start = Bookmark([], opening=opening, reading=reading)
+        self.opening, self.start = opening, Bookmark([], opening=opening, reading=reading)
         self.latest = at or Bookmark([])
         """With `start`, all that a later pass can take over from this one."""
         self.writes_start = at is None
@@ -186,7 +186,7 @@ class StreamReader:
         """The rest of the pass. With `together` it ends as soon as that of any rank does."""
         try:
             first = self.count - len(self._ahead)
-            needs_data = not first and self.start.opening is not None and self.start.opening.had_before is None
+            needs_data = not first and self.opening.had_before is None
             goes_on = together.ask(self._has(1), first, needs_data)() if together else self._has(1)
             answer = together.ask(self._has(2), first + 1) if together and goes_on else None
             while goes_on and (batch := self.take()) is not None:

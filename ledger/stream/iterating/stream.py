@@ -182,15 +182,25 @@ class Stream:
         if earlier.dataset is self.dataset:
             self._memory = earlier._memory  # noqa: SLF001
 
+    def keep(self) -> Callable[[], None]:
+        """Returns what makes this process's dataset again what it is now, as often as it is called."""
+        restore_variables, attributes = self.variables().keep(), Attributes(self.dataset)
+        saved = attributes.save()
+
+        def restore() -> None:
+            attributes.undo(saved)
+            restore_variables()
+
+        return restore
+
     def left_as_found(self) -> ExitStack:
         """Afterwards, undo what reading has done to this process's dataset."""
         if self._reader is not None:
             self._reader.look()
-        attributes, memory, undo = Attributes(self.dataset), self._memory, ExitStack()
+        undo = ExitStack()
         undo.callback(self._look_away, self._reader)
-        undo.callback(setattr, memory, "forget_load", memory.forget_load)
-        undo.callback(self.variables().keep())
-        undo.callback(attributes.undo, attributes.save())
+        undo.callback(setattr, self._memory, "forget_load", self._memory.forget_load)
+        undo.callback(self.keep())
         return undo
 
     @staticmethod
@@ -288,13 +298,9 @@ class Stream:
         if (older := self._reader) is None or not older.is_open:
             return
         older.look()
-        variables, attributes = self.variables(), Attributes(self.dataset)
-        restore = ExitStack()
-        restore.callback(variables.keep())
-        restore.callback(attributes.undo, attributes.save())
-        own = self._own_attributes()
+        restore, own = self.keep(), self._own_attributes()
         older.step_aside()
-        self._aside = Aside(older, restore.close, own, self._own_attributes(), dict(self._later), self._inner)
+        self._aside = Aside(older, restore, own, self._own_attributes(), dict(self._later), self._inner)
         self._reader = self._inner = None
 
     def return_to(self, reader: StreamReader) -> bool:
@@ -417,8 +423,7 @@ class Stream:
 
     def adopt(self, reader: StreamReader) -> None:
         """That is the pass under way."""
-        assert reader.start.opening is not None
-        self._reader, self._workers_seeder = reader, reader.start.opening.seeder
+        self._reader, self._workers_seeder = reader, reader.opening.seeder
         self.waiting = None
         self._generators.note_pass()
 
@@ -484,13 +489,14 @@ class Stream:
         self._generators.restore_drawn()  # at once, since the loop may seed them for its next epoch
         counts = partial(counts_of_passes, built_with=opening.built_with, now_built_with=self._memory.numbers)
         epoch = self.epoch.now() if self.epoch else None
-        variables.write(without_globals(values) if is_same_shape else counts(values))
+        taken_over = without_globals(values) if is_same_shape else counts(values)
+        variables.write(taken_over)
         if is_same_shape:
             variables.load_states(values)
         if self.epoch is not None:  # a call of the job's stands, and otherwise the last one does
             self.epoch.put_in(opening.dataset_epoch if epoch is None else epoch)
             if epoch is None:
-                variables.update(without_globals(values) if is_same_shape else counts(values))
+                variables.update(taken_over)
         if self._is_persistent and workers:
             self._workers_seeder = opening.seeder if is_same_shape else None
             kept = [of_worker | only(launched_with, SET) for of_worker in workers]

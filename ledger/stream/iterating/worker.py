@@ -250,14 +250,13 @@ class _WorkersPass:
         dataset: Iterable[Any] = self._dataset
         if self._source.memory.forget_load is None:
             return iter(dataset)
-        restore, drawn = self._variables.keep(), generators.save_rng()
-        generators.restore_rng(drawn)
+        restore, drawn = self._variables.keep(), generators.kept()
         samples = iter(dataset)
         try:
             self._first = [next(samples)]
         except StopIteration:
             restore()
-            generators.restore_rng(drawn)
+            drawn.close()
             self._forget_load()
             return iter(dataset)
         return samples

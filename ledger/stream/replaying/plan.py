@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from ledger.errors import LedgerError
 from ledger.format.attempts import Attempt
+from ledger.format.bookmarks import Cut
 from ledger.format.extras import keys_in
 from ledger.format.storage import RESTORE
 from ledger.order.batches import BatchInfo, BatchRow
@@ -24,7 +25,7 @@ from ledger.stream.iterating.reader import Failure, StreamReader
 from ledger.stream.replaying.setup import StreamReplaySetup, dispatch_of
 from ledger.stream.resuming import keys_so_far, places
 from ledger.stream.resuming.catching_up import CatchUp, how_it_differs
-from ledger.stream.resuming.places import HistorySpan, OtherBatch, Place, Target
+from ledger.stream.resuming.places import HistorySpan, OtherBatch, Target
 
 _REMEDY = "Replay with the same files and seeds, and with the dataset as rank {rank} of {size} had it."
 _OTHER_CONTENT = (
@@ -83,8 +84,7 @@ class StreamReplayPlan(ReplayPlan):
         try:
             while coming is not None:
                 batch, coming = coming, next(recorded, None)
-                assert batch.recorded is not None
-                row = batch.recorded.row
+                row = row_of(batch)
                 attempt = self._attempt_at(row.serial)
                 if opened is not None:
                     self._stream.return_to(opened.reader)
@@ -92,15 +92,10 @@ class StreamReplayPlan(ReplayPlan):
                     if opened is not None:
                         opened.reader.close()
                     opened = _Open(attempt, self._open(attempt, batch, row))
-                loaded = self._take(opened.reader, batch, row)
+                taken = self._take(opened.reader, batch, row)
                 if row.ends_pass:  # as the job did: a dataset may get ready for its next pass only as it runs out
                     opened.reader.fill(1)
-                yield replace(
-                    batch,
-                    last=coming is None,
-                    stream=loaded.stream,
-                    facts=replace(batch.facts, digest=loaded.facts.digest),
-                )
+                yield replace(taken, last=coming is None)
         finally:
             if opened is not None:
                 opened.reader.close()
@@ -123,15 +118,17 @@ class StreamReplayPlan(ReplayPlan):
         found = places.find_places(span, dict.fromkeys((reading, row.rank), target), max(1, stream.workers), attempt)
         place = replace(found[row.rank], start=found[reading].start)
         stream.dispatcher = rounds and partial(rounds.share_of, row.rank)
-        if place.start is None or place.start.opening is None:
+        if (opening := place.opening) is None:
             raise LedgerError(
                 f"{history.path} lacks the start of rank {reading}'s stream in epoch {row.epoch}, so that epoch "
                 "cannot be read again as it was. Replay from the next epoch on, with start=."
             )
-        stream.read_as(attempt, place.start.opening, history.excluded_keys(attempt))
+        stream.read_as(attempt, opening, history.excluded_keys(attempt))
         if not self._checks(batch):
             place = replace(place, checks={}, latest=None)
-        with CatchUp(stream, place, self._had(place, row), 0, False, lambda _: 1, is_replay=True) as catch_up:
+        with CatchUp(
+            stream, place, self._had(opening.had_before, row), 0, False, lambda _: 1, is_replay=True
+        ) as catch_up:
             catch_up.run()
             if catch_up.differs:
                 other = places.first_other_batch(span, row.rank, target, catch_up.checks)
@@ -141,14 +138,14 @@ class StreamReplayPlan(ReplayPlan):
                     f"The steps before {row.step} of rank {row.rank} had the same samples, with other content. "
                     f"{_OTHER_CONTENT}"
                 )
-        return catch_up.adopt(moves_generators=False)()
+        return catch_up.adopt()()
 
     def _checks(self, recorded: BatchInfo) -> bool:
         """Whether the record's checks have to hold. Without keys, they are of the content."""
         return self._recorded.is_exact or recorded.facts.keys is not None
 
-    def _had(self, place: Place, row: BatchRow) -> HadKeys | None:
-        if place.start is None or place.start.opening is None or (cut := place.start.opening.had_before) is None:
+    def _had(self, cut: Cut | None, row: BatchRow) -> HadKeys | None:
+        if cut is None:
             return None
         self._setup.scratch = scratch = tempfile.TemporaryDirectory()
         path, passes = Path(scratch.name, "had"), range(row.pass_number, row.pass_number + 1)
@@ -164,6 +161,7 @@ class StreamReplayPlan(ReplayPlan):
         return self._checked(loaded, recorded, row)
 
     def _checked(self, loaded: BatchInfo | None, recorded: BatchInfo, row: BatchRow) -> BatchInfo:
+        """The recorded batch, with what was loaded for it."""
         if loaded is None or loaded.stream is None or not self._is_recorded(loaded, recorded):
             if loaded and loaded.stream and isinstance(failure := loaded.stream.loaded[0], Failure):
                 raise failure.error
@@ -179,7 +177,8 @@ class StreamReplayPlan(ReplayPlan):
                 f"Step {row.step} of rank {row.rank} had the same samples, with other content: its hash was "
                 f"{other[0]:x}, and now is {other[1]:x}. {_OTHER_CONTENT}"
             )
-        return replace(loaded, stream=replace(loaded.stream, bookmarks=(), has_other_content=other is not None))
+        part = replace(loaded.stream, bookmarks=(), has_other_content=other is not None)
+        return replace(recorded, stream=part, facts=replace(recorded.facts, digest=loaded.facts.digest))
 
     def _is_recorded(self, loaded: BatchInfo, recorded: BatchInfo) -> bool:
         assert loaded.stream is not None
@@ -187,6 +186,11 @@ class StreamReplayPlan(ReplayPlan):
         if self._checks(recorded):
             return loaded.stream.checks[1] == recorded.stream.checks[1]
         return len(loaded.indices) == len(recorded.indices) and not isinstance(loaded.stream.loaded[0], Failure)
+
+
+def row_of(batch: BatchInfo) -> BatchRow:
+    assert batch.recorded is not None
+    return batch.recorded.row
 
 
 def _reads_alike(earlier: Attempt, later: Attempt, recorded: RecordedSteps) -> bool:

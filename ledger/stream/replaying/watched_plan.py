@@ -23,7 +23,7 @@ from ledger.samples.noted_generators import States, set_to
 from ledger.stream.dataset_state.values import as_text
 from ledger.stream.iterating.reader import StreamReader
 from ledger.stream.iterating.worker import Instructions
-from ledger.stream.replaying.plan import StreamReplayPlan
+from ledger.stream.replaying.plan import StreamReplayPlan, row_of
 
 
 @dataclass
@@ -51,21 +51,13 @@ class WatchedStreamPlan(StreamReplayPlan):
 
     def _play(self, start: Cursor) -> Iterator[BatchInfo]:
         wanted, stream = self.recorded_batches(start), self._stream
-        if (coming := next(wanted, None)) is None:
-            return
-        settings = stream.settings
+        coming, settings = next(wanted, None), stream.settings
         try:
             while coming is not None:
-                assert coming.recorded is not None
-                for loaded, batch in self._read_again(coming.recorded.row):
-                    assert batch.recorded is not None
-                    assert coming.recorded is not None
-                    if batch.recorded.row.serial == coming.recorded.row.serial:
+                for loaded, batch in self._read_again(row_of(coming)):
+                    if row_of(batch).serial == row_of(coming).serial:
                         batch, coming = coming, next(wanted, None)
-                        assert batch.recorded is not None
-                        checked = self._checked(loaded, batch, batch.recorded.row)
-                        facts = replace(batch.facts, digest=checked.facts.digest)
-                        yield replace(batch, last=coming is None, stream=checked.stream, facts=facts)
+                        yield replace(self._checked(loaded, batch, row_of(batch)), last=coming is None)
                         if coming is None:
                             return
         finally:
@@ -79,7 +71,7 @@ class WatchedStreamPlan(StreamReplayPlan):
         recorded = (
             batch
             for batch in since.batches(steps, self._setup.shard, row.pass_number)
-            if batch.recorded is not None and self._attempt_at(batch.recorded.row.serial) is attempt
+            if self._attempt_at(row_of(batch).serial) is attempt
         )
         first = next(recorded)
         workers, seed = first.facts.workers or (0, 0)

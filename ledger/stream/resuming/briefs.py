@@ -207,20 +207,20 @@ def _has_unnoted_place(place: Place) -> bool:
 
     Workers cannot be asked for a note as a pass is cut short. Without any, the rank notes its place if it saves too.
     """
-    assert place.start is not None
-    assert place.start.opening is not None
-    if not place.start.opening.workers and place.saved is not None:
+    assert place.opening is not None
+    has_workers = bool(place.opening.workers)
+    if not has_workers and place.saved is not None:
         return False
     if place.latest is None:
-        return bool(place.start.opening.workers)
+        return has_workers
     cut = [note for note in place.latest.workers if not note.has_ended]
-    has_drawn = any(only(note.values, "generator ", *generators.NAMES) for note in cut if place.start.opening.workers)
+    has_drawn = has_workers and any(only(note.values, "generator ", *generators.NAMES) for note in cut)
     return has_drawn or any(note.keeps_place or has_pointer(note.values) for note in cut)
 
 
 def _other_workers(found: dict[int, Place], offers: Offers) -> str | None:
     for offer in offers:
-        start = found[offer["rank"]].start
-        if start is not None and start.opening is not None and start.opening.workers != offer["workers"]:
-            return f"The state was saved with num_workers={start.opening.workers}, and this job has {offer['workers']}."
+        opening = found[offer["rank"]].opening
+        if opening is not None and opening.workers != offer["workers"]:
+            return f"The state was saved with num_workers={opening.workers}, and this job has {offer['workers']}."
     return None

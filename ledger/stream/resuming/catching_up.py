@@ -15,7 +15,6 @@ from ledger.format.bookmarks import Bookmark, Values, damaged
 from ledger.format.extras import keys_in
 from ledger.order.batches import BatchInfo
 from ledger.randomness import generators
-from ledger.stream.dataset_state.attributes import Attributes
 from ledger.stream.dataset_state.values import SET, only, only_globals, without, without_globals
 from ledger.stream.iterating.key_hashes import HadKeys
 from ledger.stream.iterating.reader import Failure, StreamReader
@@ -56,7 +55,7 @@ class CatchUp:
 
         In a replay, the dataset keeps the settings that the recorded job gave it.
         """
-        self._keeps_settings = is_replay
+        self._is_replay = is_replay
         self.target: Target = place.target
         self.is_over = self.differs = False
         self.varies = False
@@ -82,11 +81,8 @@ class CatchUp:
     def __enter__(self) -> "CatchUp":
         self._stream.require_unused()
         self._stream.make_way()
-        self._restore = self._stream.variables().keep()
-        self._attributes = Attributes(self._stream.dataset)
-        self._untried = self._attributes.save()
-        self._saved = generators.save_rng()
-        generators.restore_rng(self._saved)
+        self._restore = self._stream.keep()
+        self._jobs_generators = generators.kept()
         self._keys = tempfile.SpooledTemporaryFile(1 << 20)
         return self
 
@@ -99,9 +95,9 @@ class CatchUp:
             assert self._reader is not None
             self._reader.look()
             self._reached = self._stream.variables().read()
-            if not self._keeps_settings:
+            if not self._is_replay:
                 self._give_back()
-        generators.restore_rng(self._saved)
+        self._jobs_generators.close()
 
     @property
     def has_failed(self) -> bool:
@@ -118,20 +114,20 @@ class CatchUp:
         if stream.workers:
             stream.follow_workers(reader, self._place.saved)
         else:
-            stream.start_over(reader.start.opening, only_globals(self._reached), self._place.saved)
+            stream.start_over(reader.opening, only_globals(self._reached), self._place.saved)
 
     def run(self, batches: int | None = None) -> None:
         for _ in itertools.islice(self._work, batches):
             pass
 
-    def adopt(self, moves_generators: bool = True) -> Callable[[], StreamReader]:
+    def adopt(self) -> Callable[[], StreamReader]:
         """Returns what gives the reader, once the loop asks for a batch."""
         stream, reader = self._stream, self._reader
         assert reader is not None
-        stream.start_over(
-            reader.start.opening,
-            *((only_globals(self._reached), self._place.saved) if moves_generators else ({}, None)),
-        )
+        if self._is_replay:  # the recorded job's generators are not this job's
+            stream.start_over(reader.opening, {})
+        else:
+            stream.start_over(reader.opening, only_globals(self._reached), self._place.saved)
         stream.waiting = reader
 
         def take() -> StreamReader:
@@ -140,7 +136,7 @@ class CatchUp:
             variables.update(without_globals(self._reached))
             variables.put_settings(only(self._reached, f"{SET}order "))
             reader.come_back()
-            if not self._keeps_settings:
+            if not self._is_replay:
                 stream.settle_settings(is_saved_epoch=True)
             stream.settle_generators()
             stream.adopt(reader)
@@ -165,7 +161,7 @@ class CatchUp:
         if self.differs and may_try_again and self._has_states:  # loading one may not lead to a pass's start
             self.differs = self._with_states = False
             outcome = yield from self._try(None)
-        if self.differs and may_try_again and not self._keeps_settings:
+        if self.differs and may_try_again and not self._is_replay:
             yield from self._read_again()
         self.has_other_content = outcome is _Outcome.OTHER_CONTENT
         if (
@@ -250,14 +246,13 @@ class CatchUp:
         opening = place.start.opening
         if any(bookmark and 0 < len(bookmark.workers) < opening.workers for bookmark in (place.start, snapshot)):
             raise damaged(f"it lacks some of its {opening.workers} workers")
-        self._give_back = stream.put_in(opening, self._with_states and snapshot is None)
+        with_states = self._with_states and snapshot is None
+        self._give_back = stream.put_in(opening, with_states)
         values = [note.values for note in place.start.workers] if opening.workers else []
         instructions = Instructions(
             exclusions,
             self._had,
-            values=values
-            if self._with_states and snapshot is None
-            else [without(of_worker, "whole ") for of_worker in values],
+            values=values if with_states else [without(of_worker, "whole ") for of_worker in values],
             notes=snapshot.workers if snapshot else [],
             quiet_rounds=0 if stream.dispatcher else place.quiet_turns // max(1, opening.workers),
         )
@@ -280,7 +275,6 @@ class CatchUp:
             self._reader.close()
             self._stream.drop_workers()
             self._stream.forget_load()
-            self._attributes.undo(self._untried)
             self._restore()
         self._reader = None
 

@@ -4,7 +4,7 @@ Only the rows near that point and near the pass's start are read, so the time do
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from ledger.errors import LedgerError
 from ledger.format.attempts import Attempt
-from ledger.format.bookmarks import Bookmark, Saved
+from ledger.format.bookmarks import Bookmark, Opening, Saved
 from ledger.format.storage import RESTORE
 from ledger.format.tables import BATCHES, BOOKMARKS, SKIPS
 from ledger.order.cursor import Cursor
@@ -61,6 +61,10 @@ class Place(msgspec.Struct):
     """Or whether another rank that had run dry ended it there."""
     dataset_epoch: int | None = None
     """And what the state says that the dataset's `set_epoch` was given."""
+
+    @property
+    def opening(self) -> Opening | None:
+        return None if self.start is None else self.start.opening
 
 
 class HistorySpan(NamedTuple):
@@ -130,7 +134,7 @@ def _before(target: Target, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [row for row in rows if row["pass"] == target.number and row["batch"] < target.batches]
 
 
-def _add_checks(span: HistorySpan, places: dict[int, Place], windows: Iterator[range] | list[range]) -> dict[int, Any]:
+def _add_checks(span: HistorySpan, places: dict[int, Place], windows: Iterable[range]) -> dict[int, Any]:
     """Returns the last row of each rank that has any."""
     last: dict[int, dict[str, Any]] = {}
     for steps in windows:
@@ -177,15 +181,10 @@ def _add_bookmarks(
         place = places[rank]
         assert place.start is not None
         if place.latest is not None and place.latest.reading != place.start.reading:  # its pass was taken back
-            later = (
-                later_row
-                for later_row in span.bookmarks(range(row["step"], whole.stop), [rank])
-                if not later_row["starts"]
-            )
             usable = (
-                _usable(later_row, place.target, last.get(rank))
-                for later_row in later
-                if later_row["pass"] == row["pass"]
+                _usable(later, place.target, last.get(rank))
+                for later in span.bookmarks(range(row["step"], whole.stop), [rank])
+                if not later["starts"] and later["pass"] == row["pass"]
             )
             place.latest = next(
                 (bookmark for bookmark in usable if bookmark and bookmark.reading == place.start.reading), None

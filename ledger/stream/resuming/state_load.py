@@ -134,9 +134,9 @@ class StreamStateLoad:
         return replace(place, target=replace(place.target, is_done=bool(place.target.batches))) if refusal else place
 
     def _take_over_settings(self, place: Place, is_same_shape: bool) -> None:
-        if place.start is not None and place.start.opening is not None:
+        if place.opening is not None:
             is_within = bool(place.target.batches) or place.target.is_done
-            self._stream.take_over_settings(place.start.opening, place.saved, is_within, is_same_shape)
+            self._stream.take_over_settings(place.opening, place.saved, is_within, is_same_shape)
 
     def _follow(self, place: Place, is_same_shape: bool) -> None:
         if place.start is None and place.before is not None:
