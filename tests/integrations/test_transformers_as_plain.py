@@ -200,8 +200,27 @@ def test_skip_leaves_max_steps_and_the_schedule_as_they_are(tmp_path, at, steps)
 def test_the_mixin_has_no_name_that_a_subclass_could_have(tmp_path):
     plain, ours = train(tmp_path / "plain", Trainer, max_steps=1), train(tmp_path, max_steps=1)
     added = {name for name in set(dir(ours)) - set(dir(plain)) if not name.startswith("_LedgerTrainerMixin__")}
-    # The others override TRL's, and that of the Trainer from 5.25 on.
-    assert added - {"get_resumed_dataloader"} == {"bisect", "_prepare_dataset"}
+    assert added == {"bisect", "_prepare_dataset"}  # the second overrides TRL's
+
+
+class SkippingByItself(LedgerTrainer):
+    def get_resumed_dataloader(self, dataloader, num_batches):
+        return self.accelerator.skip_first_batches(dataloader, num_batches)
+
+
+class SkippingAsBefore525(LedgerTrainer):
+    def get_resumed_dataloader(self, dataloader, num_batches):
+        return transformers.trainer.skip_first_batches(dataloader, num_batches)
+
+
+@pytest.mark.parametrize("kind", [SkippingByItself, SkippingAsBefore525])
+def test_a_trainer_that_skips_batches_at_a_resume_does_not_skip_them_again(tmp_path, monkeypatch, kind):
+    if kind is SkippingAsBefore525:
+        monkeypatch.delattr(Trainer, "get_resumed_dataloader", raising=False)
+    whole = train(tmp_path, kind, num_train_epochs=1, **saving(2))
+    resumed = train(tmp_path, kind, num_train_epochs=1, resume=tmp_path / "checkpoint-2")
+    assert_goes_on(whole, resumed, 2)
+    assert_recorded(tmp_path / "ledger", whole.fed)
 
 
 class Scattering(torch.nn.DataParallel):

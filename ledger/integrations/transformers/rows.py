@@ -56,7 +56,8 @@ class Layout:
         """Their keys, and the rows of those that are numbers. A number is a row's, unless a row has it as its name."""
         keys, rows = [], []
         texts = [str(getattr(sample, "key", sample)) for sample in samples]
-        known = set() if self.names is None else set(self.names.filter(pc.is_in(self.names, _text(texts))).to_pylist())
+        asked = pa.array(texts, pa.large_string())
+        known = set() if self.names is None else set(self.names.filter(pc.is_in(self.names, asked)).to_pylist())
         for sample, text in zip(samples, texts, strict=True):
             if text in known or (by_loader and isinstance(sample, str)):
                 keys.append(text)
@@ -72,10 +73,6 @@ class Layout:
                 return row
         named = "" if self.names is None else f", and have names such as {str(self.names[0])!r}"
         raise LedgerError(f"exclude has {sample!r:.60}, and the dataset's rows are 0 to {self.count - 1}{named}.")
-
-
-def _text(texts: list[str]) -> pa.Array:
-    return pa.array(texts, pa.large_string())
 
 
 def as_list(name: str, given: Any) -> list[Any]:

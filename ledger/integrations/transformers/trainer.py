@@ -156,10 +156,6 @@ class LedgerTrainerMixin(_Base):
         self.state.num_train_epochs = training.planned_epochs
         return training.progress.epoch, training.batches_in_epoch
 
-    def get_resumed_dataloader(self, dataloader: DataLoader[Any], num_batches: int) -> DataLoader[Any]:
-        """The loader as it is: its state has put it where the checkpoint was saved."""
-        return dataloader
-
 
 class LedgerTrainer(LedgerTrainerMixin, Trainer):
     """A `Trainer` that records its batches and their losses, and resumes without loading those it has had."""

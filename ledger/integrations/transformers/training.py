@@ -35,7 +35,7 @@ from ledger.loader.framework import FrameworkDriver, SavedAt, Start, record_deal
 
 
 class Training(TrainerCallback):
-    """Records one call of `train`, as a callback and by wrapping three of the Trainer's methods.
+    """Records one call of `train`, as a callback and by wrapping some of the Trainer's methods.
 
     It is an object of its own, and no part of the mixin, so that its names cannot clash with a Trainer subclass's.
     """
@@ -72,20 +72,21 @@ class Training(TrainerCallback):
     @contextmanager
     def running(self, batch_size: Callable[[], int]) -> Iterator[None]:
         trainer = self._trainer
-        wrappers: dict[str, Callable[..., Any]] = {
-            "get_train_dataloader": lambda make: self._open(make, batch_size()),
-            "get_batch_samples": self._take_batches,
-            "training_step": self._step,
-        }
+        # On the instance, since a subclass need not call its base.
+        wrappers: list[tuple[object, str, Callable[..., Any]]] = [
+            (trainer, "get_train_dataloader", lambda make: self._open(make, batch_size())),
+            (trainer, "get_batch_samples", self._take_batches),
+            (trainer, "training_step", self._step),
+            (trainer, "get_resumed_dataloader", _skip_unless_recorded)
+            if hasattr(Trainer, "get_resumed_dataloader")
+            else (transformers.trainer, "skip_first_batches", _skip_unless_recorded),  # before 5.25
+        ]
         with ExitStack() as stack:
             stack.push(self._close)
             trainer.add_callback(self)
             stack.callback(trainer.pop_callback, self)
-            for name, wrapper in wrappers.items():  # on the instance, since a subclass need not call its base
-                stack.enter_context(replaced(trainer, name, partial(wrapper, getattr(trainer, name))))
-            # Versions before 5.25 call this in place of `get_resumed_dataloader`.
-            skip = partial(_skip_unless_recorded, vars(transformers.trainer)["skip_first_batches"])
-            stack.enter_context(replaced(transformers.trainer, "skip_first_batches", skip))
+            for owner, name, wrapper in wrappers:
+                stack.enter_context(replaced(owner, name, partial(wrapper, getattr(owner, name))))
             yield
 
     def _close(self, *error: Any) -> None:
@@ -270,6 +271,6 @@ class Training(TrainerCallback):
         return asdict(replace(self.progress, loader=state, epoch=epoch, global_step=step))
 
 
-def _skip_unless_recorded(skip: Callable[..., Any], loader: Any, *args: Any) -> Any:
+def _skip_unless_recorded(skip: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> Any:
     """A recorded loader's state has put it where the checkpoint was saved."""
-    return loader if isinstance(loader, LedgerLoader) else skip(loader, *args)
+    return loader if isinstance(loader, LedgerLoader) else skip(loader, *args, **kwargs)
