@@ -12,6 +12,9 @@ from ledger.train.checkpoint_file import Checkpoint
 from ledger.train.config import Config
 from ledger.train.run_files import read_file
 
+_STEPS_SEARCHED = 100
+"""A spike's cause can lie this far before it. A later checkpoint would have its effect, and so clear it untried."""
+
 
 class Launch(NamedTuple):
     """What a launch starts from."""
@@ -88,8 +91,9 @@ def _for_replay(config: Config, replayed: str | Url) -> Checkpoint | None:
                 "Give bisect a step that `ledger spikes` lists."
             )
         if start is None:
-            # Not the spike's own checkpoint, which would clear every earlier sample untried.
-            start = max((step for step in checkpoints.steps() if step < config.bisect), default=0)
+            earlier = [step for step in checkpoints.steps() if step < config.bisect]
+            far_enough = [step for step in earlier if step <= config.bisect - _STEPS_SEARCHED]
+            start = max(far_enough, default=min(earlier, default=0))
     if not start:
         return checkpoints.load(0) if 0 in checkpoints.steps() else None
     if start not in run.steps:
