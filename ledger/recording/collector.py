@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from ledger.buckets.urls import url_in
+from ledger.buckets.urls import Url, url_in
 from ledger.errors import LedgerError, disk
 from ledger.format.bucket_storage import BucketStorage
 from ledger.format.directory import RunDirectory
@@ -25,6 +25,12 @@ from ledger.recording.schedule import SealingSchedule
 if TYPE_CHECKING:
     from ledger.recording.early_check import EarlyCheck
     from ledger.recording.sealing import Sealer
+
+
+def directory_at(path: Path, run_id: str, url: Url | None) -> RunDirectory:
+    """With a `url`, the path is that run's spool."""
+    storage = LocalStorage(path) if url is None else SpooledStorage(path, BucketStorage(url))
+    return RunDirectory(path, run_id, storage, url)
 
 
 def closed_list(directory: RunDirectory, token: str) -> Path:
@@ -46,9 +52,8 @@ class Collector:
     """Takes reports on several threads, and seals on another. All that it must not lose is on disk."""
 
     def __init__(self, run: RunAddress, size: int, token: str) -> None:
-        path, url = Path(run.path), url_in(run.url)
-        storage = LocalStorage(path) if url is None else SpooledStorage(path, BucketStorage(url))
-        self._directory = directory = RunDirectory(path, run.run_id, storage, url)
+        url = url_in(run.url)
+        self._directory = directory = directory_at(Path(run.path), run.run_id, url)
         self._size, self._closed_list = size, closed_list(directory, token)
         self._lock = threading.Lock()
         self._drift, self._schedule = Drift(), SealingSchedule(size, url is not None, run.age)

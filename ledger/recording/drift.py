@@ -85,13 +85,10 @@ class Progress:
         self.own_epochs = self.must_be_even = False
 
     def take(self) -> Status:
-        marks, counts, left_out = ([some.popleft() for _ in range(len(some))] for some in self._queues)
+        queues: list[deque[Any]] = [self.marks, self.ends, self.left_out]
+        marks, counts, left_out = ([some.popleft() for _ in range(len(some))] for some in queues)
         counts += filter(None, [self.count])
         return Status(marks, self.passes_ended, *self.reached, counts, left_out, self.own_epochs, self.must_be_even)
-
-    @property
-    def _queues(self) -> tuple[deque[Any], ...]:
-        return self.marks, self.ends, self.left_out
 
     def put_back(self, status: Status) -> None:
         self.marks.extend(status.marks)

@@ -21,7 +21,7 @@ from ledger.recording.options import OPTIONS
 from ledger.recording.schedule import SealingSchedule
 from ledger.recording.sealing import Sealer
 from ledger.recording.sender import Sender
-from ledger.recording.trouble import warn_from_thread
+from ledger.recording.trouble import warn_of_new
 from ledger.recording.waiting import name_ranks, polls
 
 _MOST_SILENCES = 3
@@ -46,7 +46,7 @@ class Leader(Sender):
         self._helper, self._directory = helper, directory
         self._began, self._first_sealing = time.monotonic(), SealingSchedule(size, directory.named is not None)
         self._others: dict[int, Standing] = {}
-        self._problems: list[str] = []
+        self._told: set[str] = set()
         self._reached: deque[tuple[float, tuple[int, int]]] = deque()
         """Where this rank stood at recent moments."""
         self._noted = 0, 0
@@ -83,15 +83,12 @@ class Leader(Sender):
                 self._write_reach(attempt, steps - 1)
 
     def _write_reach(self, attempt: int, steps: int) -> None:
+        reach = min((attempt, steps), self._progress.reached)  # rows may have been taken back since
+        is_news = (reach > self._noted and reach[1] > 0) or self._progress.reached < self._noted
         # A folder that has been removed is not made again for this.
-        attempt, steps = min((attempt, steps), self._progress.reached)  # rows may have been taken back since
-        is_news = ((attempt, steps) > self._noted and steps > 0) or (
-            attempt,
-            steps,
-        ) <= self._progress.reached < self._noted
-        if is_news and steps >= 0 and self._directory.storage.exists("attempts"):
-            write_reach(self._directory, attempt, steps)
-            self._noted = attempt, steps
+        if is_news and reach[1] >= 0 and self._directory.storage.exists("attempts"):
+            write_reach(self._directory, *reach)
+            self._noted = reach
 
     def _call(self, report: Report, chunks: list[bytes]) -> Receipt:
         directory, age = self._directory, time.monotonic() - self._began
@@ -114,17 +111,11 @@ class Leader(Sender):
         return receipt
 
     def _after_report(self, receipt: Receipt, closing: bool) -> float:
-        for problem in receipt.problems:
-            self._tell_once(problem)
+        # They are never raised, since only timing decides whether the gather's thread hears of one or `close` does.
+        warn_of_new(receipt.problems, self._told)
         self._slowest = receipt.slowest
         self._others = {process: standing for process, standing in receipt.others.items() if process}
         return self._interval
-
-    def _tell_once(self, problem: str) -> None:
-        """It is never raised, since only timing decides whether the gather's thread hears of it or `close` does."""
-        if problem not in self._problems:
-            self._problems.append(problem)
-            warn_from_thread(problem)
 
     def _read(self, file: SegmentFile, at: int, length: int) -> bytes | None:
         return b"" if file.path.exists() else None
@@ -181,9 +172,8 @@ class Leader(Sender):
                 (self._directory.path / SEALING_LOCK).unlink()
 
     def _have_all_caught_up(self) -> bool:
-        attempt, steps = self._progress.reached
         reached = [(standing.status.attempt, standing.status.steps) for standing in self._others.values()]
-        return len(reached) == self._size - 1 and min(reached) >= (attempt, steps)
+        return len(reached) == self._size - 1 and min(reached) >= self._progress.reached
 
     def _seal_the_rest(self, is_whole: bool) -> None:
         """Seal all journals. `is_whole` says that the job has ended in order, so that nothing should be missing."""
@@ -204,7 +194,7 @@ class Leader(Sender):
         with suppress(OSError):
             closed_list(self._directory, self._helper.token).unlink()
         if self._checks_early and (warning := EarlyCheck(self._directory).look(attempt, -1)):
-            self._tell_once(warning)  # the helper may not have come to it
+            warn_of_new([warning], self._told)  # the helper may not have come to it
         for problem in problems:
             warn(problem)
 

@@ -6,7 +6,11 @@ helper needs no descriptor for each rank. Every message may be sent twice withou
 
 import socket
 import struct
-from typing import Annotated, NamedTuple, TypeVar
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -19,6 +23,7 @@ T = TypeVar("T")
 _HEADER = struct.Struct("<32sII")
 _LONGEST = 1 << 28
 _NO_LINGER = struct.pack("ii", 1, 0)
+_SILENCE_SECONDS = 5.0
 SHARED_PREFIX = "ledger-shared-"
 
 
@@ -141,6 +146,42 @@ def exchange(
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER)
         send(connection, endpoint.token, message, body)
         return receive(connection, endpoint.token, answer)
+
+
+class Service:
+    """Answers the messages of a `kind`, each on one of a few threads. An answer of bytes follows its length."""
+
+    def __init__(
+        self, listener: socket.socket, token: str, kind: Any, answer: Callable[[Any, memoryview], object], threads: int
+    ) -> None:
+        self._listener, self._token, self._kind, self._answer = listener, token, kind, answer
+        self._is_closed = False
+        for _ in range(threads):
+            threading.Thread(target=self._serve, daemon=True).start()
+
+    def _serve(self) -> None:
+        while not self._is_closed:
+            try:
+                connection, _ = self._listener.accept()
+            except OSError:
+                time.sleep(0.01)
+                continue
+            with connection, suppress(OSError):  # its sender tries again
+                connection.settimeout(_SILENCE_SECONDS)
+                message, body = receive(connection, self._token, self._kind)
+                if self._is_closed:
+                    return
+                if isinstance(answer := self._answer(message, body), bytes):
+                    send(connection, self._token, len(answer), answer)
+                else:
+                    send(connection, self._token, answer)
+                connection.recv(1)  # the sender closes first, which leaves no port taken here
+
+    def close(self) -> None:
+        self._is_closed = True
+        with suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
 
 
 def send(connection: socket.socket, token: str, message: object, body: bytes = b"") -> None:

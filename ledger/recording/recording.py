@@ -15,18 +15,16 @@ import pyarrow as pa
 from ledger.buckets.urls import Url
 from ledger.errors import LedgerError, disk, warn
 from ledger.format.attempts import Attempt, KeyOf, Parent, Process, attempt_file, attempt_id_in, attempt_numbers
-from ledger.format.bucket_storage import BucketStorage
 from ledger.format.columns import write_column
 from ledger.format.directory import Location, RunDirectory
 from ledger.format.fixed_view import settle_copy
-from ledger.format.spooled_storage import SpooledStorage
 from ledger.format.states import Origin
-from ledger.format.storage import LocalStorage
 from ledger.format.writers import Writer
 from ledger.order.batches import Shard
 from ledger.reading.scan.history import History
 from ledger.reading.scan.snapshot import Snapshot
 from ledger.recording import nodes, spool, startup
+from ledger.recording.collector import directory_at
 from ledger.recording.coordinator import Coordinator
 from ledger.recording.drift import Progress
 from ledger.recording.journal import Journal
@@ -105,9 +103,7 @@ class Recording:
         return Holding(run_id, Writer(*writer)).spool_in(spool.spool_root(), url)
 
     def _directory_of(self, run_id: str) -> RunDirectory:
-        if isinstance(url := self._location, Url):
-            return RunDirectory(self._path, run_id, SpooledStorage(self._path, BucketStorage(url)), url)
-        return RunDirectory(self._path, run_id, LocalStorage(self._path))
+        return directory_at(self._path, run_id, self._location if isinstance(self._location, Url) else None)
 
     def _compare_settings(self, make_info: Callable[[], StartupInfo], occasion: str) -> tuple[int, int]:
         """Take on this process's shard. Returns the seed, and the process that knows most of the run."""
@@ -216,9 +212,7 @@ class Recording:
         self._restorer.write(self.facts, info.columns)
         had_history = _has_history(snapshot)
         if self._upload is not None:
-            self._upload.publish(self.coordinator.seconds)
-        for earlier in taken:
-            spool.remove(earlier)
+            self._upload.publish(taken)
         return {
             "run_id": directory.run_id,
             "attempt": number,
@@ -259,8 +253,7 @@ class Recording:
 
     def raise_drift(self) -> None:
         """Raise if there is proof that the ranks have drifted apart. Nothing else in the gather is ever raised."""
-        gather = self.gather
-        if (error := gather.drift) is not None:
+        if (error := self.gather.drift) is not None:
             self._has_raised_drift = True
             raise LedgerError(str(error))
 

@@ -53,16 +53,12 @@ def recover(path: PathLike, journals: Iterable[PathLike] = ()) -> Sealed:
 def _recover_in_bucket(url: Url, others: list[Location]) -> Sealed:
     upload = spool.Upload(url, must_exist=True)
     try:
-        directory = RunDirectory(upload.spool, upload.holding.run_id, upload.storage, url)
-        sealed = _take_in(directory, *_find_others(directory, others))
-        taken = take_earlier_spools(directory, sealed)
-        upload.publish(deadline_seconds())
+        sealed = _take_in(upload.directory, *_find_others(upload.directory, others))
+        upload.publish(take_earlier_spools(upload.directory, sealed))
     finally:
         trouble = upload.close(deadline_seconds())
     if trouble is not None:
         raise LedgerError(trouble)
-    for folder in taken:
-        spool.remove(folder)
     return sealed
 
 

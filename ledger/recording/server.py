@@ -5,10 +5,8 @@ starts another, and the processes send again what has no receipt.
 """
 
 import os
-import socket
 import sys
 import threading
-import time
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +20,6 @@ from ledger.recording.messages import Announce, Collect, Download, Message, Offe
 from ledger.recording.options import RecordingOptions, use_options
 from ledger.recording.ports import listen
 
-_SILENCE_SECONDS = 5.0
 _MOST_THREADS = 32
 
 
@@ -40,11 +37,11 @@ class Settings:
 
 
 class Server:
-    """Answers messages, each on one of a few threads."""
+    """What the helper answers to each kind of message."""
 
     def __init__(self, settings: Settings) -> None:
-        self._settings, self._listener = settings, listen(settings.ports, settings.loopback_only)
-        self.port: int = self._listener.getsockname()[1]
+        self._settings, listener = settings, listen(settings.ports, settings.loopback_only)
+        self.port: int = listener.getsockname()[1]
         self._lock, self._stopped = threading.Lock(), threading.Event()
         self._collector: Collector | None = None
         self._trouble: str | None = None
@@ -53,28 +50,12 @@ class Server:
         self._offers: dict[int, dict[int, str]] = {}
         self._verdicts: dict[int, tuple[Announce, set[int]]] = {}
         """By round, with the processes that have fetched each."""
-        for _ in range(min(_MOST_THREADS, settings.size + 1)):
-            threading.Thread(target=self._serve, daemon=True).start()
+        threads = min(_MOST_THREADS, settings.size + 1)
+        self._service = messages.Service(listener, settings.token, Message, self._answer, threads)
 
-    def _serve(self) -> None:
-        token = self._settings.token
-        while not self._stopped.is_set():
-            try:
-                connection, _ = self._listener.accept()
-            except OSError:
-                time.sleep(0.01)
-                continue
-            with connection, suppress(OSError):  # its sender tries again
-                connection.settimeout(_SILENCE_SECONDS)
-                message, body = messages.receive(connection, token, Message)  # type: ignore[arg-type,var-annotated]
-                if isinstance(message, Download):
-                    part = shared_files.read_part(message)
-                    messages.send(connection, token, len(part), part)
-                else:
-                    messages.send(connection, token, self._answer(message, body))
-                connection.recv(1)  # the sender closes first, which leaves no port taken here
-
-    def _answer(self, message: Report | Offer | Collect | Announce, body: memoryview) -> Any:
+    def _answer(self, message: Message, body: memoryview) -> Any:
+        if isinstance(message, Download):
+            return shared_files.read_part(message)
         if isinstance(message, Report):
             try:
                 collector = self._collector or self._start_collector(message)
@@ -112,9 +93,7 @@ class Server:
     def stop(self, seconds: float) -> None:
         """A sealing that takes longer is cut off, which loses nothing."""
         self._stopped.set()
-        with suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)
-        self._listener.close()
+        self._service.close()
         with self._lock:  # a report may be starting them just now
             collector, sealing = self._collector, self._sealing
         if collector is not None and sealing is not None:

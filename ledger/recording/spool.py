@@ -8,6 +8,7 @@ import shlex
 import shutil
 import threading
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,13 +17,14 @@ from ledger.buckets.spools import given_spool_root
 from ledger.buckets.urls import Url
 from ledger.errors import LedgerError, warn
 from ledger.format.attempts import attempt_numbers, read_attempt
-from ledger.format.bucket_storage import BucketStorage, bucket_errors
+from ledger.format.bucket_storage import bucket_errors
 from ledger.format.directory import Location, RunDirectory
 from ledger.format.paths import expanded
 from ledger.format.segments import segments_in
-from ledger.format.spooled_storage import SpooledStorage, read_uploaded
+from ledger.format.spooled_storage import read_uploaded
 from ledger.format.storage import LocalStorage, list_folder
 from ledger.format.tables import TABLES
+from ledger.recording.collector import directory_at
 from ledger.recording.lock import try_lock
 from ledger.recording.options import OPTIONS
 from ledger.recording.trouble import Trouble, warn_from_thread
@@ -51,8 +53,8 @@ class Upload:
         try:
             self.holding = self._attach(must_exist)
             self.spool = self.holding.spool_in(root, url)
-            self.storage = SpooledStorage(self.spool, BucketStorage(url))
-            self.storage.put(_STARTING, b"")
+            self.directory = directory_at(self.spool, self.holding.run_id, url)
+            self.directory.storage.put(_STARTING, b"")
         except BaseException:
             self.remote.close()
             raise
@@ -77,14 +79,16 @@ class Upload:
                 warn_from_thread(f"{found.message} Start-up goes on trying for up to {self._patience:g} s.")
                 has_warned = True
 
-    def publish(self, seconds: float) -> None:
-        """Start-up has written its attempt. It is an error if the bucket does not take that."""
+    def publish(self, taken: Iterable[Path] = ()) -> None:
+        """Start-up has written its attempt, and has `taken` in earlier spools. It raises if the bucket refuses that."""
         url, root, *_ = self.remote.arguments
         self.remote.arguments = url, root, OPTIONS, self.holding
-        if trouble := self.flush(min(seconds, self._patience), is_patient=True):
+        if trouble := self.flush(self._patience, is_patient=True):
             raise LedgerError(trouble)
         (self.spool / _STARTING).unlink(missing_ok=True)
         self._watcher.start()
+        for earlier in taken:
+            remove(earlier)
 
     def flush(self, seconds: float, is_last: bool = False, is_patient: bool = False) -> str | None:
         """Returns why the bucket lacks something, if it does. With `is_patient` it waits for an outage to end."""
@@ -190,11 +194,7 @@ def take_journals(directory: RunDirectory) -> None:
         if (is_known or not _segments(earlier)) and not _unsent_files(earlier):
             remove(earlier)
         else:
-            warn(left_over(directory, earlier))
-
-
-def left_over(directory: RunDirectory, earlier: Path) -> str:
-    return (
-        f"{earlier} holds batches that {directory.location} lacks. Once this job has ended, add them with "
-        f"{_recover_command(directory.location, earlier)}, or remove that folder."
-    )
+            warn(
+                f"{earlier} holds batches that {directory.location} lacks. Once this job has ended, add them with "
+                f"{_recover_command(directory.location, earlier)}, or remove that folder."
+            )

@@ -1,6 +1,7 @@
 """Saying once that something fails, and once that it works again."""
 
 import sys
+from collections.abc import Iterable
 
 from ledger.errors import LedgerWarning, warn
 
@@ -11,6 +12,13 @@ def warn_from_thread(message: str) -> None:
         warn(message)
     except LedgerWarning:
         print(f"ledger: {message}", file=sys.stderr)
+
+
+def warn_of_new(problems: Iterable[str], told: set[str]) -> None:
+    for problem in problems:
+        if problem not in told:
+            told.add(problem)
+            warn_from_thread(problem)
 
 
 class Trouble:

@@ -127,7 +127,7 @@ class Uploader:
     def standing(self) -> UploadStatus:
         return UploadStatus(self._trouble, self._over.is_set() and self._lease.is_taken_over)
 
-    def flush(self, seconds: float, is_last: bool = False, is_patient: bool = True) -> str | None:
+    def flush(self, seconds: float, is_last: bool, is_patient: bool) -> str | None:
         """Upload now. Returns what has kept it from finishing in time, if anything. The first call publishes the run,
         and the last gives the lease back."""
         with self._changed:
@@ -152,7 +152,7 @@ class Uploader:
             with suppress(LedgerError):
                 self._mirror.segments.look()  # at once, since whoever has ended the job may be removing its spool
             time.sleep(OPTIONS.send_seconds / 2)  # rank 0's helper is ending too
-            self.flush(OPTIONS.linger_seconds, is_last=True)
+            self.flush(OPTIONS.linger_seconds, is_last=True, is_patient=True)
         if self._is_holding:
             self._lease.release()
 

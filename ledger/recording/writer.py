@@ -72,8 +72,10 @@ class RowWriter:
             self._backlog.finish()
 
     def become_origin(self) -> None:
-        """Whatever resumes from here descends from this attempt, which has noted a change or where it joined a job."""
-        self._use()
+        """Whatever resumes from here descends from this attempt, which has delivered, skipped or noted something."""
+        if (recording := self.recording) is not None:
+            self.origin = Origin(recording.directory.run_id, recording.attempt, recording.attempt_id)
+        self.used = True
 
     # Batches.
 
@@ -91,12 +93,12 @@ class RowWriter:
         if not seq or self._lone is not None:
             self._lone = (row.serial, row_id) if self._lone is None or self._lone[0] == row.serial else None
         if not self.used:
-            self._use()
+            self.become_origin()
         return row_id
 
     def skips(self, skips: Iterable[Skip]) -> None:
         self._append([rows.encode_skip(*skip) for skip in skips])
-        self._use()
+        self.become_origin()
 
     def copy_skips(self, skips: Iterable[Skip]) -> None:
         """Write another run's skips. They do not make this attempt one that has delivered something."""
@@ -125,11 +127,6 @@ class RowWriter:
         """A state was saved after that batch, which may yet be taken back to `step`. A resume can then tell."""
         with suppress(LedgerError):
             self._append([frames.encode(frames.PEEK, frames.KEPT, (last.epoch, step, last.rank, self.seq - 1))])
-
-    def _use(self) -> None:
-        if (recording := self.recording) is not None:
-            self.origin = Origin(recording.directory.run_id, recording.attempt, recording.attempt_id)
-        self.used = True
 
     def _append(self, encoded: Sequence[bytes]) -> None:
         if self.recording is not None and self._writes_batches and encoded:

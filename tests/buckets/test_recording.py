@@ -281,7 +281,7 @@ def race(rank, init, url, environment):
         except ledger.LedgerError as error:
             return str(error)
         RunDirectory.create(upload.spool, upload.holding.run_id)
-        upload.publish(30)
+        upload.publish()
         return upload
 
     os.environ |= environment

@@ -21,7 +21,7 @@ from ledger.recording.agent.survey import Survey
 from ledger.recording.collector import trouble_of
 from ledger.recording.lock import LOCK, WANTED
 from ledger.recording.options import OPTIONS
-from ledger.recording.trouble import Trouble, warn_from_thread
+from ledger.recording.trouble import Trouble, warn_of_new
 
 
 class Agent:
@@ -34,7 +34,7 @@ class Agent:
         self._processes: list[LooseProcess] = []
         self._first_seen: dict[object, float] = {}
         self._lead: Lead | None = None
-        self._receivers: dict[int, Receiver] = {}
+        self._receiver: Receiver | None = None
         self._line: Line | None = None
         self._told: set[str] = set()
         self._trouble = Trouble(
@@ -73,13 +73,7 @@ class Agent:
             self._trouble.clear()
         except Exception as error:
             self._trouble.note(trouble_of(error, "Taking in the journals"))
-        self._tell(self._lead.sealed.problems if self._lead else [])
-
-    def _tell(self, problems: list[str]) -> None:
-        for problem in problems:
-            if problem not in self._told:
-                self._told.add(problem)
-                warn_from_thread(problem)
+        warn_of_new(self._lead.sealed.problems if self._lead else [], self._told)
 
     # The role.
 
@@ -128,7 +122,7 @@ class Agent:
 
     def _work(self) -> None:
         self._processes = self._survey.processes(problems := list[str]())
-        self._tell(problems)
+        warn_of_new(problems, self._told)
         if self._leads:
             self._listen()
             if self._lead is not None or self._has_heard_all or self._has_waited_for(self._launch[0].launch):
@@ -142,13 +136,14 @@ class Agent:
     def _listen(self) -> None:
         address = self._rank_0.address if self._rank_0 else None
         needs_port = not self._has_heard_all or any(facts.is_copy for facts in self._launch)
-        if address is not None and needs_port and address.port not in self._receivers:
-            self._close_receivers()
-            self._receivers[address.port] = Receiver(self._folder, address)
+        if address is not None and needs_port and not (self._receiver and self._receiver.port == address.port):
+            self._close_receiver()
+            self._receiver = Receiver(self._folder, address)
 
-    def _close_receivers(self) -> None:
-        while self._receivers:
-            self._receivers.popitem()[1].close()
+    def _close_receiver(self) -> None:
+        receiver, self._receiver = self._receiver, None
+        if receiver is not None:
+            receiver.close()
 
     def _opened(self) -> Lead | None:
         """The run is opened only once there is something to write, since `record` may be given the same path."""
@@ -157,14 +152,14 @@ class Agent:
             return None
         is_free = not (isinstance(self._location, Path) and self._lead is None and is_held(self._location, LOCK))
         if self._lead is None and is_free and any(facts.journals for _, facts in self._processes):
-            self._lead = Lead(self._location, [known for some in self._receivers.values() for known in some.known])
+            self._lead = Lead(self._location, self._receiver.known if self._receiver else ())
         return self._lead
 
     def _take(self) -> None:
         if (lead := self._opened()) is not None:
             lead.take(self._processes, self._is_overdue)
-            for receiver in self._receivers.values() if isinstance(self._location, Path) else ():
-                receiver.offer(lead.knowledge())
+            if self._receiver is not None and isinstance(self._location, Path):
+                self._receiver.offer(lead.knowledge())
 
     def _is_overdue(self, member: Member) -> bool:
         has_ended = all(facts.has_ended for _, facts in self._processes if facts.launch == member.process.launch)
@@ -174,7 +169,7 @@ class Agent:
     def _finish(self) -> None:
         if not self._leads:
             return
-        self._close_receivers()
+        self._close_receiver()
         self._processes = self._survey.processes([])
         if (lead := self._opened()) is not None:
             lead.finish(self._processes)
@@ -183,12 +178,12 @@ class Agent:
                 shutil.rmtree(path, ignore_errors=True)
 
     def _stop_leading(self) -> None:
-        self._close_receivers()
+        self._close_receiver()
         if (lead := self._lead) is not None:
             self._lead = None
             with suppress(LedgerError):
                 lead.close()
-            self._tell(lead.sealed.problems)
+            warn_of_new(lead.sealed.problems, self._told)
 
     # Forwarding.
 

@@ -3,7 +3,6 @@
 import os
 import shutil
 import socket
-import threading
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -134,24 +133,14 @@ class Receiver:
         self.known: list[Knowledge] = []
         """What those nodes have of the run."""
         self._knowledge: tuple[float, Knowledge] | None = None
-        self._folder, self._token, self._listener = folder, address.token, listen([address.port], False)
+        self._folder, self.port = folder, address.port
         self._written: dict[str, ProcessFacts] = {}
-        self._is_closed = False
-        for _ in range(_THREADS):
-            threading.Thread(target=self._serve, daemon=True).start()
+        listener = listen([address.port], False)
+        self._service = messages.Service(listener, address.token, _Forward | _Exchange, self._answer, _THREADS)
 
     def offer(self, known: Knowledge) -> None:
         if self._knowledge is None or self._knowledge[1] is not known:
             self._knowledge = time.time(), known
-
-    def _serve(self) -> None:
-        while not self._is_closed:
-            with suppress(OSError), self._listener.accept()[0] as connection:  # its sender tries again
-                connection.settimeout(OPTIONS.silence_seconds)
-                message, body = messages.receive(connection, self._token, _Forward | _Exchange)  # type: ignore[arg-type]
-                if not self._is_closed:
-                    messages.send(connection, self._token, self._answer(message, body))
-                    connection.recv(1)  # the sender closes first, which leaves no port taken here
 
     def _answer(self, message: _Forward | _Exchange, body: memoryview) -> object:
         if isinstance(message, _Exchange):
@@ -184,7 +173,4 @@ class Receiver:
             self._written[facts.id] = facts
 
     def close(self) -> None:
-        self._is_closed = True
-        with suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)
-        self._listener.close()
+        self._service.close()

@@ -52,7 +52,7 @@ class Lead:
             self._upload = upload = spool.Upload(location)
             undo.callback(self._close_upload, upload)
             undo.callback(take_lock(upload.spool).release)
-            directory = RunDirectory(upload.spool, upload.holding.run_id, upload.storage, location)
+            directory = upload.directory
         else:
             undo.callback(take_lock(location).release)
             settle_copy(location)
@@ -64,10 +64,7 @@ class Lead:
         seal_leftovers(directory, (), self.sealed)
         self.sealed.problems += nodes.take_over(directory)
         if self._upload is not None:
-            taken = take_earlier_spools(directory, self.sealed)
-            self._upload.publish(deadline_seconds())
-            for earlier in taken:
-                spool.remove(earlier)
+            self._upload.publish(take_earlier_spools(directory, self.sealed))
         return directory
 
     def _close_upload(self, upload: spool.Upload) -> None:
