@@ -2,6 +2,7 @@
 
 import itertools
 import weakref
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -20,41 +21,33 @@ class DefaultSeed:
     """
 
     def __init__(self, generator: torch.Generator, path: object) -> None:
-        self._generator, self._path, self._number = generator, path, next(_numbers)
+        self.generator, self.path, self.number = generator, path, next(_numbers)
         self._own = generator is not torch.default_generator
-        self._taken: int | None = None
-        self._open = True
+        self.taken: int | None = None
+        """The seed that its loader uses, from start-up or a load on."""
+        self.is_open = True
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_generator": self._generator if self._own else None}
+        return {**vars(self), "generator": self.generator if self._own else None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _generator=state["_generator"] or torch.default_generator)
+        vars(self).update(state, generator=state["generator"] or torch.default_generator)
 
     def value(self) -> int:
-        if self._taken is not None:
-            return self._taken
-        others = {other.value() for other in list(_in_use.values()) if other.comes_before(*self._identity)}
-        base = self._generator.initial_seed()
-        choices = itertools.chain([base], (seeds.derive(base, seeds.LOADER, turn) for turn in itertools.count()))
-        return next(seed for seed in choices if seed not in others)
-
-    @property
-    def _identity(self) -> tuple[torch.Generator, object, int]:
-        return self._generator, self._path, self._number
-
-    def comes_before(self, generator: torch.Generator, path: object, number: int) -> bool:
-        """Whether that loader has to avoid this one's seed. One on the same path takes this one's place."""
-        related = self._open and self._generator is generator and self._path != path
-        return related and (self._taken is not None or self._number < number)
+        if self.taken is not None:
+            return self.taken
+        related = [other for other in list(_in_use.values()) if other.is_open and other.generator is self.generator]
+        found = {other: other.taken for other in related if other.taken is not None}
+        earlier = [other for other in related if other not in found and other.number < self.number]
+        base = self.generator.initial_seed()
+        choices = [base, *(seeds.derive(base, seeds.LOADER, turn) for turn in range(len(related)))]
+        for loader in *sorted(earlier, key=attrgetter("number")), self:
+            # One on the same path takes the other's place, and so may have its seed.
+            avoided = {seed for other, seed in found.items() if other.path != loader.path}
+            found[loader] = next(seed for seed in choices if seed not in avoided)
+        return found[self]
 
     def hold(self, loader: Any) -> None:
         """Keep other loaders off this seed for as long as `loader` lives."""
         _in_use[id(loader)] = self
         weakref.finalize(loader, _in_use.pop, id(loader), None)
-
-    def take(self, seed: int) -> None:
-        self._taken = seed
-
-    def release(self) -> None:
-        self._open = False

@@ -144,8 +144,7 @@ class RecordingSetup(Setup):
         self._default_seed.hold(loader)
 
     def use_seed(self, seed: int) -> None:
-        self._seed = seed
-        self._default_seed.take(seed)
+        self._seed = self._default_seed.taken = seed
 
     @property
     def shard(self) -> Shard:
@@ -187,6 +186,6 @@ class RecordingSetup(Setup):
             self._level = Level(self.recording.coordinator)
 
     def close(self) -> None:
-        self._default_seed.release()
+        self._default_seed.is_open = False
         if self._level is not None:
             self._level.close()
