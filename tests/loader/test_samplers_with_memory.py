@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -415,3 +416,35 @@ def test_a_rollback_to_an_earlier_pass_is_exact_or_refused(run, kind):
         else:
             loader.load_state_dict(state)
             assert indices(take(loader, 12)) == first
+
+
+def from_inference():
+    """It is sparse, which is looked at as a tensor on a GPU is."""
+    with torch.inference_mode():
+        return torch.ones(3).to_sparse()
+
+
+UNREADABLE = {
+    "an inference tensor": from_inference,
+    "a masked array": lambda: np.ma.array([1, 2], mask=[False, True]),
+    "a lazy module": lambda: torch.nn.LazyLinear(2),
+    "a dead proxy": lambda: weakref.proxy(OwnGenerator(1)),
+}
+
+
+class Holds(OwnGenerator):
+    def __init__(self, size, what):
+        self.size, self.held = size, UNREADABLE[what]()
+        self.state = {"held": self.held, "passes": 0}
+
+    def __iter__(self):
+        self.state["passes"] += 1
+        return iter(random.Random(self.state["passes"]).sample(range(self.size), self.size))
+
+
+@pytest.mark.parametrize("what", UNREADABLE)
+def test_a_member_that_cannot_be_read_stops_nothing_and_hides_no_other(run, what):
+    options = {"make": loader_of, "loader": {"kind": Holds, "what": what}}
+    first, state = train(0, run, 13, **options)
+    rest, _ = train(0, run, 12, state, **options)
+    assert indices(first + rest) == list(itertools.islice(plain_batches(loader_of(Holds, what=what)), 25))
