@@ -128,35 +128,35 @@ def adapt(load: LoadRequest, restorer: SamplerRestorer, has_other_samples: bool)
         rest=rest if rest is not None and cursor.phase == "under way" else UNSET,
     )
     resumption, _ = restorer.resumption(state, present, had)
+    what = f"{found.sentence} {_what_follows(cursor, is_within, had is not None, present)}"
+    return _with_change(resumption, load, what, found.keeps_indices)
+
+
+def _with_change(resumption: Resumption, load: LoadRequest, what: str, keeps_indices: bool) -> Resumption:
+    """Say what has changed, in the attempt and in a warning."""
+    cursor, is_within = resumption.cursor, load.cursor.phase == "under way"
     change = Change(
-        what=f"{found.sentence} {_what_follows(cursor, is_within, had is not None, present)}",
-        keeps_indices=found.keeps_indices,
+        what,
+        keeps_indices=keeps_indices,
         within_pass=cursor.passes if is_within else None,
         ends_pass=is_within and cursor.phase == "done",
     )
-    warnings = [" ".join([change.what, *compatibility.other_step_count(saved, present)]), *resumption.warnings]
-    return resumption._replace(warnings=warnings, change=change)
+    warning = " ".join([what, *compatibility.other_step_count(load.saved, load.present)])
+    return resumption._replace(warnings=[warning, *resumption.warnings], change=change)
 
 
 def _mixed_anew(
     load: LoadRequest, restorer: SamplerRestorer, adapter: MixtureAdapter, earlier: SavedMixture
 ) -> Resumption:
     """The state says where each source stands, so the record is not needed."""
-    saved, present, is_within = load.saved, load.present, load.cursor.phase == "under way"
+    saved, present = load.saved, load.present
     if saved.dataset_length == present.dataset_length and adapter.has_sources_of(earlier):
         compatibility.check(saved, present)  # no weight is at fault for a source with other samples
     mixture, cursor, sentence = adapter.adapted(earlier, load.cursor)
     cursor = compatibility.on_shape(cursor, saved.shape, present.shape)
     resumption, _ = restorer.resumption(load.adapted_state(cursor, mixture=mixture, ordering=saved.ordering), present)
     before, after = ([(source.name, source.length) for source in each.sources] for each in (earlier, mixture))
-    change = Change(
-        sentence,
-        keeps_indices=after[: len(before)] == before,
-        within_pass=cursor.passes if is_within else None,
-        ends_pass=is_within and cursor.phase == "done",
-    )
-    warning = " ".join([sentence, *compatibility.other_step_count(saved, present)])
-    return resumption._replace(warnings=[warning, *resumption.warnings], change=change)
+    return _with_change(resumption, load, sentence, keeps_indices=after[: len(before)] == before)
 
 
 def _without_sampler_state(saved: State) -> State:

@@ -1,7 +1,5 @@
 """`start_at`: working out where a job stands that has no state, from its count of epochs, batches and steps."""
 
-from typing import NamedTuple
-
 from msgspec.structs import replace
 
 from ledger.errors import LIMIT, LedgerError
@@ -16,16 +14,8 @@ _OTHER_ORDER = (
 )
 
 
-class Located(NamedTuple):
-    """What a state of that job would hold."""
-
-    cursor: Cursor
-    joined: Joined
-    warnings: list[str]
-
-
-def locate(adapter: SamplerAdapter, key: PassKey, start: Start, accumulate: int) -> Located:
-    """Work out where that job stands.
+def locate(adapter: SamplerAdapter, key: PassKey, start: Start, accumulate: int) -> tuple[Cursor, Joined, list[str]]:
+    """Where that job stands, what its attempt says of that, and warnings.
 
     Serials count as if every epoch had been recorded, so that `current.seed` is what it would have been.
     """
@@ -36,7 +26,7 @@ def locate(adapter: SamplerAdapter, key: PassKey, start: Start, accumulate: int)
     length = as_it_was.length(key)
     fresh = replace(fresh, serial=(epoch * (length or 0) + batch) % LIMIT)
     if not batch:
-        return Located(fresh, Joined(epoch, 0, 0), [])
+        return fresh, Joined(epoch, 0, 0), []
     if (last := as_it_was.order(key).pick({batch - 1}).get(batch - 1)) is None:
         raise LedgerError(
             f"start_at got batch={batch}, and epoch {epoch} has {length or 'fewer'} batches on each rank. Count one "
@@ -52,4 +42,4 @@ def locate(adapter: SamplerAdapter, key: PassKey, start: Start, accumulate: int)
         microbatch=0 if is_done else batch % accumulate,
     )
     warnings = [] if is_done or adapter.is_plain_order(key) else [_OTHER_ORDER.format(epoch=epoch)]
-    return Located(cursor, Joined(epoch, batch, adapter.order(key).samples_before(last.end)), warnings)
+    return cursor, Joined(epoch, batch, adapter.order(key).samples_before(last.end)), warnings

@@ -34,6 +34,7 @@ class Naming(NamedTuple):
     finds_keys: bool
     """Whether loading is known to give keys."""
     does_loading: bool
+    """A `LedgerSampler` leaves that to the user's loader."""
     excluded_indices: Ints
     """Those that an integration has worked out from `exclude`."""
 

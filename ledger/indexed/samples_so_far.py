@@ -47,7 +47,11 @@ def samples_had(history: History | None, cursor: Cursor, present: Attempt, numbe
             source = datasets.of(attempt)
             indices = unpadded(rows if (attempts == attempt).all() else rows.filter(attempts == attempt))
             if source != target and not datasets.can_follow(indices, source, target):
-                raise without_keys(cursor.epoch)
+                raise LedgerError(
+                    "The dataset has not only grown at its end, and without a key for each sample nothing says which "
+                    f"of them epoch {cursor.epoch} has had. Resume once with the earlier dataset and keys=, train a "
+                    f"step and save, and then change the data. Or {BETWEEN_EPOCHS}."
+                )
             indices = datasets.translate(indices, source, target)
             had[inside(indices if source == target else indices[indices >= 0], len(had))] = True
     if rounds != cursor.batch:
@@ -71,14 +75,6 @@ def _rounds_in(rows: pa.Table) -> Fraction:
 
 def _rows_before(history: History, cursor: Cursor) -> Iterator[pa.Table]:
     return (rows for _, rows in rows_before(history, cut_at(cursor), cursor.epoch, cursor.passes, _COLUMNS))
-
-
-def without_keys(epoch: int) -> LedgerError:
-    return LedgerError(
-        "The dataset has not only grown at its end, and without a key for each sample nothing says which of them "
-        f"epoch {epoch} has had. Resume once with the earlier dataset and keys=, train a step and save, and then "
-        f"change the data. Or {BETWEEN_EPOCHS}."
-    )
 
 
 def _incomplete(history: History, cursor: Cursor) -> LedgerError:

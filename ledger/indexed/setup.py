@@ -32,8 +32,7 @@ class AdaptedPass(NamedTuple):
 class IndexedSetup(RecordingSetup):
     """`options` and `adapter` are made anew when the job changes its dataset or its batching in place."""
 
-    def __init__(self, options: Options, does_loading: bool) -> None:
-        """A `LedgerSampler` leaves the loading to the user's loader."""
+    def __init__(self, options: Options) -> None:
         adapter = options.adapter
         super().__init__(options, named_shard(adapter.sampler), adapter.generator)
         self.options, self.adapter, self.keys, self.sampler = options, adapter, options.keys, adapter.sampler
@@ -41,7 +40,6 @@ class IndexedSetup(RecordingSetup):
         """After start-up, if each rank has an order of its own."""
         self.is_changed_in_place = False
         """Whether the job changes its dataset or its batching between epochs."""
-        self._does_loading = does_loading
         self._adapted: AdaptedPass | None = None
         self._has_split_of_state = self._has_told_of_generators = False
         self._seed_at_start_up: int | None = None
@@ -100,7 +98,7 @@ class IndexedSetup(RecordingSetup):
         """Under seeding="off" the job's generators decide the order, unless several ranks have to agree on one."""
         is_own = self.shard.world_size == 1 or self.splits_itself
         dealt = Shuffling() if self.dealing is None else self.dealing.shuffling
-        as_plain = dealt.as_plain or (is_own and not self.seeds_loading and self._does_loading)
+        as_plain = dealt.as_plain or (is_own and not self.seeds_loading and self.options.naming.does_loading)
         own_draws = as_plain or dealt.own_draws
         apart = () if self.parts is None or own_draws else self.parts.generators_apart
         self.shufflings.amend(as_plain=as_plain, own_draws=own_draws, apart=apart)

@@ -31,13 +31,10 @@ class SingleSamples:
     def explain(self, loader: DataLoader[Any], index: int | str) -> Explanation:
         indices, request = self._request("explain", [index], first_only=True)
         items, seed = request.items, request.seed
-        saved = generators.save_rng()
-        try:
+        with generators.kept():
             generators.seed_all(seed or 0)
             # Loaded on its own, since a collate_fn may take fields out of the samples that it is given.
             sample = self.fetcher.dataset[items if self.fetcher.lookup == "list" else items[0]]
-        finally:
-            generators.restore_rng(saved)
         return compare(indices[0], sample, self.fetch(loader, items))
 
     def _request(self, caller: str, samples: Iterable[Any], first_only: bool = False) -> tuple[list[int], Request]:

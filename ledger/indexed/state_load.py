@@ -194,8 +194,6 @@ def _dropped_exclusions(load: LoadRequest, excluded: Ints, keys: frozenset[str],
             back = sorted(set(history.excluded_keys(history.ancestors[-1].attempt)) - keys) or back
             found = f"{len(back)} sample(s) that were excluded are trained on again, such as {back[:8]}."
             return [f"{found} {remedy}"] if back else []
-    return (
-        []
-        if excluded.size or keys
-        else [f"The state was saved with exclude=, and this loader excludes nothing. {remedy}"]
-    )
+    if excluded.size or keys:
+        return []
+    return [f"The state was saved with exclude=, and this loader excludes nothing. {remedy}"]

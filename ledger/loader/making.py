@@ -77,7 +77,7 @@ _Recorder = tuple[RecordingSetup, DataKind, Callable[[Session], LedgerLoader[Any
 def _indexed_recorder(users: UsersLoader, path: PathLike, arguments: dict[str, Any]) -> _Recorder:
     lookup = users.lookup(arguments["index_of"] is not None)
     options = _sampler_options(path, users, lookup, arguments)
-    setup = IndexedSetup(options, does_loading=True)
+    setup = IndexedSetup(options)
 
     def wrap_session(session: Session) -> LedgerLoader[Any]:
         hashing: Hashing = "whole" if options.digest else "small"

@@ -67,7 +67,7 @@ class LedgerSampler(LoaderMixin, Sampler[list[int]]):
                 on_error=on_error,
                 resume=resume,
             )
-            setup = IndexedSetup(checked, does_loading=False)
+            setup = IndexedSetup(checked)
         attach_session(self, start_recording(indexed_kind(setup, None), local))
         setup.hold_seed_for(self)
         self._tracking.change_mode(Mode.MANUAL)

@@ -1,13 +1,11 @@
 """`ledger.zip`: several recorded loaders side by side, whose epochs end together."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from ledger.errors import LedgerError
 from ledger.loader.loader import LedgerLoader
 from ledger.loader.mixin import session_of
-
-_END = object()
 
 
 class _Member:
@@ -59,7 +57,8 @@ class Zipped:
         members = [_Member(loader) for loader in self._loaders]
         try:
             iterators, is_last = [iter(loader) for loader in self._loaders], False
-            while not is_last and (row := _next_row(iterators)) is not None:
+            # A row ends at the first loader that has run out. The built-in `zip` would keep an old one in memory.
+            while not is_last and len(row := tuple(map(next, iterators))) == len(iterators):
                 is_last = any(member.is_at_last_batch() for member in members)
                 for member in members if is_last else ():
                     member.cut_epoch()
@@ -74,15 +73,6 @@ class Zipped:
         finally:
             for member in members:
                 member.leave()
-
-
-def _next_row(iterators: Sequence[Iterator[Any]]) -> tuple[Any, ...] | None:
-    row = []
-    for iterator in iterators:
-        if (batch := next(iterator, _END)) is _END:
-            return None
-        row.append(batch)
-    return tuple(row)
 
 
 def zip(*loaders: LedgerLoader[Any]) -> Zipped:

@@ -41,13 +41,7 @@ class RecordedPass:
 class RecordedSteps:
     """A range of a history's steps, checked to have no gap for the ranks that are asked for."""
 
-    def __init__(
-        self,
-        history: History,
-        start: int,
-        stop: int | None,
-        ranks: Iterable[int] | int | None,
-    ) -> None:
+    def __init__(self, history: History, start: int, stop: int | None, ranks: Iterable[int] | int | None) -> None:
         self.history = history
         self.path = history.path
         if ranks is not None:
@@ -58,7 +52,6 @@ class RecordedSteps:
         self.passes: list[RecordedPass] = []
         self.attempts: dict[int, Attempt] = {}
         self.world_sizes: set[int] = set()
-        self.first_serial = 0
         self.is_exact = True
         """Whether each batch has to have its recorded digest."""
         self._generators = RecordedGenerators(history)
@@ -105,8 +98,6 @@ class RecordedSteps:
             }
             firsts = np.flatnonzero(np.diff(number, prepend=-1))
             for first, last in zip(firsts.tolist(), np.append(firsts[1:], len(rows)) - 1, strict=False):
-                if not self.passes:
-                    self.first_serial = int(serial[first])
                 while self.passes and 1 < number[first] - (last_pass := self.passes[-1]).number <= _MOST_EMPTY:
                     # A pass that was skipped whole is played as it was: without a batch.
                     empty = last_pass.number + 1, last_pass.epoch + 1, int(step[first]), int(step[first]) - 1

@@ -52,7 +52,6 @@ def _compare(attempt: Attempt, dataset: Any, keys: Keys | None) -> None:
     """Raise if the attempt had another dataset, as far as that shows without loading from it."""
     length = len(dataset) if len(dataset) in attempt.parts else attempt.dataset_length
     recorded = DatasetFingerprint(length, attempt.keys_fingerprint, attempt.subset, attempt.rows)
-    compatibility.check_length(recorded.length, len(dataset))
     # Keys that were given to `record` say nothing about the paths found in a dataset.
     fingerprint = keys.fingerprint if keys is not None and (keys.given or not attempt.keys_given) else None
     compatibility.check_dataset(

@@ -16,7 +16,7 @@ class ReplaySchedule(Schedule):
     def __init__(self, setup: ReplaySetup, plan: ReplayPlan) -> None:
         self._setup, self._plan, self._recorded = setup, plan, setup.recorded
         first = self._recorded.passes[0]
-        self.first_cursor = Cursor(first.epoch, step=first.first_step, serial=self._recorded.first_serial)
+        self.first_cursor = Cursor(first.epoch, step=first.first_step, serial=first.first_serial)
         self.pass_count = len(self._recorded.passes)
 
     def row(self, batch: BatchInfo, cursor: Cursor) -> BatchRow:

@@ -104,7 +104,7 @@ class ReplaySetup(Setup):
         recorded, first = self.recorded, self.first
         facts = {name: getattr(first, name) for name in _COPIED_FACTS}
         facts |= {name: getattr(self.given, name) for name in _DATASET_FACTS}
-        facts |= {"first_step": recorded.steps.start, "first_serial": recorded.first_serial}
+        facts |= {"first_step": recorded.steps.start, "first_serial": recorded.passes[0].first_serial}
         facts["sampling"] = Sampling(sources=first.sampling.sources, names=first.sampling.names)
         datasets = recorded.history.datasets
         keys = datasets.keys(datasets.of(first.number))

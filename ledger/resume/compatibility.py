@@ -66,23 +66,22 @@ def check_length(recorded: int, present: int) -> None:
 
 def check_dataset(recorded: DatasetFingerprint, present: DatasetFingerprint) -> None:
     """Raise `DataChanged` unless the two are the same dataset, as far as their fingerprints show."""
-    remedy = _SAME_DATASET
     check_length(recorded.length, present.length)
     if recorded.keys and present.keys and recorded.keys != present.keys:
         raise DataChanged(
             f"The dataset's keys had the fingerprint {recorded.keys}, and now have {present.keys}: it has other "
-            f"samples, or the same in another order. {remedy}"
+            f"samples, or the same in another order. {_SAME_DATASET}"
         )
     keys_vouch = recorded.keys and present.keys
     if recorded.subset and present.subset and recorded.subset != present.subset and not keys_vouch:
         raise DataChanged(
             f"The dataset is a Subset whose indices had the fingerprint {recorded.subset}, and now have "
-            f"{present.subset}. Seed what picks them, such as random_split or shuffle. {remedy}"
+            f"{present.subset}. Seed what picks them, such as random_split or shuffle. {_SAME_DATASET}"
         )
     if recorded.rows and present.rows and all(map(operator.ne, recorded.rows, present.rows)) and not keys_vouch:
         raise DataChanged(
             f"The dataset's rows were picked in an order with the fingerprint {recorded.rows[0]}, and now in one with "
-            f"{present.rows[0]}. Give shuffle and train_test_split the seed that they had. {remedy}"
+            f"{present.rows[0]}. Give shuffle and train_test_split the seed that they had. {_SAME_DATASET}"
         )
 
 

@@ -1,4 +1,4 @@
-"""What the loader needs from any sampler. `builtin.py` and `custom.py` provide it."""
+"""What the loader needs from any sampler. `builtin.py`, `custom.py` and `mixture.py` provide it."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -73,12 +73,12 @@ class SamplerAdapter(ABC):
     def order(self, key: PassKey) -> Order:
         """That of a pass which has begun, or is about to."""
 
-    @abstractmethod
-    def order_for_new_pass(self, key: PassKey) -> Order: ...
+    def order_for_new_pass(self, key: PassKey) -> Order:
+        return self.order(key)
 
-    @abstractmethod
     def preview(self, key: PassKey) -> Order:
         """An order to look at, which leaves the coming passes as they are."""
+        return self.order(key)
 
     @abstractmethod
     def is_plain_order(self, key: PassKey) -> bool:
@@ -96,17 +96,17 @@ class SamplerAdapter(ABC):
 
     # Drawing from the job's generators, under `Shuffling.own_draws`.
 
-    @abstractmethod
     def begin_drawing(self, key: PassKey) -> None:
         """Call `iter` on the sampler for that pass."""
+        return
 
-    @abstractmethod
     def draw(self, key: PassKey, batches: int) -> Draws:
         """Run the sampler for that pass until it has given so many of each rank's batches."""
+        return {}
 
-    @abstractmethod
     def draws(self, key: PassKey) -> tuple[Draws, set[str]]:
         """For a pass that has begun: its `Draws`, and all the generators that its start drew from."""
+        return {}, set()
 
     # Lengths.
 
@@ -130,15 +130,18 @@ class SamplerAdapter(ABC):
         return
 
     @abstractmethod
-    def settings(self) -> dict[str, Any]:
+    def settings(self, epoch: int | None = None) -> dict[str, Any]:
         """What decides the order, by name."""
 
     def describe(self, epoch: int) -> str:
-        return describe(self.settings())
+        """The settings as attempts and states hold them."""
+        settings = self.settings(epoch)
+        listed = (f"{key.split()[-1]}={value}" for key, value in settings.items() if key != "sampler")
+        return f"{settings['sampler']}({', '.join(listed)})"
 
-    @abstractmethod
     def save(self, key: PassKey, cursor: Cursor) -> SavedRun | None:
         """What a state needs besides its cursor."""
+        return None
 
     def saved_mixture(self, key: PassKey, cursor: Cursor) -> SavedMixture | None:
         return None
@@ -200,9 +203,3 @@ class SamplerAdapter(ABC):
     def generator(self) -> torch.Generator:
         """The one that the plain loader would shuffle with."""
         return next(iter(own_generators(self.sampler)), torch.default_generator)
-
-
-def describe(settings: dict[str, Any]) -> str:
-    """A sampler's settings as attempts and states hold them."""
-    listed = (f"{key.split()[-1]}={value}" for key, value in settings.items() if key != "sampler")
-    return f"{settings['sampler']}({', '.join(listed)})"

@@ -16,7 +16,7 @@ from ledger.order.permutations import Feistel, Permutation, Randperm, Unshuffled
 from ledger.order.shuffle import ShuffleSampler
 from ledger.order.strided import PermutationBlocks, Split, StridedOrder
 from ledger.randomness.devices import CPU, new_generator
-from ledger.samplers.adapter import Adapter, PassKey, SamplerAdapter, SavedSampler, ShardArgument, describe
+from ledger.samplers.adapter import Adapter, PassKey, SamplerAdapter, SavedSampler
 from ledger.samplers.custom import CustomSampler
 from ledger.samplers.large_randperm import randperm
 from ledger.samplers.running.reader import Draws
@@ -48,10 +48,6 @@ class BuiltinSampler(SamplerAdapter):
     @property
     def _shuffles(self) -> bool:
         return bool(self.sampler.shuffle) if self._distributed else torch_twin(type(self.sampler)) is RandomSampler
-
-    @property
-    def _shuffles_with(self) -> set[str]:
-        return {"torch"} if self._shuffles and self.generator is torch.default_generator else set()
 
     def _own_seed(self, epoch: int | None) -> int | None:
         """None stands for the run's seed."""
@@ -88,13 +84,10 @@ class BuiltinSampler(SamplerAdapter):
         """What runs that `RandomSampler`. A `DistributedSampler` that finishes such an epoch gets one for that."""
         if self._running is None:
             sampler = RandomSampler(range(self.dataset_length)) if self._distributed else self.sampler
-            self._running = CustomSampler(sampler, *self._arguments)
+            batching = self.batch_size, self.drop_last, self.split, self.excluded
+            self._running = CustomSampler(sampler, self.dataset, self.dataset_length, *batching)
         vars(self._running).update(excluded=self.excluded, dealing=self.dealing, split=self.split)
         return self._running
-
-    @property
-    def _arguments(self) -> tuple[Any, int, int | None, bool, ShardArgument, Ints]:
-        return self.dataset, self.dataset_length, self.batch_size, self.drop_last, self.split, self.excluded
 
     def is_plain_order(self, key: PassKey) -> bool:
         return self._distributed or not self._shuffles or self._frameworks_seed(key) is not None
@@ -123,7 +116,9 @@ class BuiltinSampler(SamplerAdapter):
         return self._in_place().draw(key, batches) if self._is_drawn_by_job(key) else {}
 
     def draws(self, key: PassKey) -> tuple[Draws, set[str]]:
-        return self._in_place().draws(key) if self._is_drawn_by_job(key) else ({}, self._shuffles_with)
+        if self._is_drawn_by_job(key):
+            return self._in_place().draws(key)
+        return {}, {"torch"} if self._shuffles and self.generator is torch.default_generator else set()
 
     def permutation(self, key: PassKey) -> Permutation:
         shuffle = self._shuffle(key)
@@ -159,9 +154,6 @@ class BuiltinSampler(SamplerAdapter):
             "sampler seed": self._own_seed(epoch),
             "sampler drop_last": bool(self._distributed and self.sampler.drop_last),
         }
-
-    def describe(self, epoch: int) -> str:
-        return describe(self.settings(epoch))
 
     def save(self, key: PassKey, cursor: Cursor) -> SavedRun | None:
         return self._in_place().save(key, cursor) if self._is_drawn_by_job(key) else None

@@ -7,7 +7,6 @@ from torch.utils.data import BatchSampler
 
 from ledger.arrays import Ints
 from ledger.errors import LedgerError
-from ledger.order.batches import NO_INDICES
 from ledger.samplers.adapter import SamplerAdapter, ShardArgument
 from ledger.samplers.builtin import BuiltinSampler, is_builtin
 from ledger.samplers.custom import CustomSampler
@@ -24,8 +23,8 @@ def adapt_sampler(
     dataset: Any,
     batch_size: int | None,
     drop_last: bool,
-    split: ShardArgument = None,
-    excluded: Ints = NO_INDICES,
+    split: ShardArgument,
+    excluded: Ints,
     index_of: Callable[[Any], int] | None = None,
 ) -> SamplerAdapter:
     """`batch_size=None` says that `sampler` gives batches."""

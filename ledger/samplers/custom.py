@@ -10,7 +10,7 @@ from xxhash import xxh3_64_hexdigest
 
 from ledger.errors import LedgerError
 from ledger.format.states import SavedRun
-from ledger.order.batches import Order
+from ledger.order.batches import Order, Shard
 from ledger.order.cursor import Cursor
 from ledger.samplers.adapter import Adapter, Differing, PassKey, SamplerAdapter, SavedSampler
 from ledger.samplers.running.own_state import state_of
@@ -48,8 +48,13 @@ class CustomSampler(SamplerAdapter):
             shuffling=key.shuffling,
         )
 
+    def _sharers(self, shard: Shard) -> int:
+        """How many ranks take their batches from one run."""
+        return 1 if self.splits_itself(shard) else shard.world_size
+
     def run_of(self, key: PassKey) -> SamplerRun:
-        return self._runs.of_pass(key.number, self.epoch_settings(key))
+        settings = self.epoch_settings(key)
+        return (self._runs.find(key.number, settings) or self._runs.add(key.number, settings)).run
 
     # Orders.
 
@@ -77,9 +82,7 @@ class CustomSampler(SamplerAdapter):
 
     def draw(self, key: PassKey, batches: int) -> Draws:
         run = self.run_of(key)
-        run.draw_items(
-            batches * (self.batch_size or 1) * (1 if self.splits_itself(key.shard) else key.shard.world_size)
-        )
+        run.draw_items(batches * (self.batch_size or 1) * self._sharers(key.shard))
         return run.reader.draws
 
     def draws(self, key: PassKey) -> tuple[Draws, set[str]]:
@@ -115,8 +118,8 @@ class CustomSampler(SamplerAdapter):
     # Lengths.
 
     def declared_length(self, key: PassKey) -> int | None:
-        count, ranks = declared_length(self.sampler), 1 if self.splits_itself(key.shard) else key.shard.world_size
-        return None if count is None else self.batching.per_rank(count, ranks)
+        count = declared_length(self.sampler)
+        return None if count is None else self.batching.per_rank(count, self._sharers(key.shard))
 
     def length(self, key: PassKey) -> int | None:
         """With exclusions, only the order itself shows how many batches are left."""
@@ -180,7 +183,7 @@ class CustomSampler(SamplerAdapter):
         is_within = cursor.phase == "under way"
         return Restoring(self._runs, saved.counts).restore(run, key.number, self.epoch_settings(key), is_within)
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self, epoch: int | None = None) -> dict[str, Any]:
         seed = getattr(self.sampler, "seed", None) if isinstance(self.sampler, DistributedSampler) else None
         return {
             "sampler": type(self.sampler).__name__,

@@ -15,7 +15,6 @@ from ledger.order.mixture import ENDLESS, FIRST_WAIT, Mixture, MixtureEpoch, Sta
 from ledger.order.mixture_sampler import MixtureSampler
 from ledger.order.strided import PermutationBlocks, Split, StridedOrder
 from ledger.samplers.adapter import Adapter, PassKey, SamplerAdapter, SavedSampler
-from ledger.samplers.running.reader import Draws
 
 _MOST_NAMED = 6
 
@@ -57,8 +56,6 @@ class MixtureAdapter(SamplerAdapter):
             return self._walk(PermutationBlocks(epoch), key)
         return StridedOrder(epoch, Split(key.shard, self.batch_size or 1, False, self.drop_last))
 
-    order_for_new_pass = preview = order
-
     def is_plain_order(self, key: PassKey) -> bool:
         return True
 
@@ -67,15 +64,6 @@ class MixtureAdapter(SamplerAdapter):
 
     def splits_itself(self, shard: object) -> bool:
         return False
-
-    def begin_drawing(self, key: PassKey) -> None:
-        return
-
-    def draw(self, key: PassKey, batches: int) -> Draws:
-        return {}
-
-    def draws(self, key: PassKey) -> tuple[Draws, set[str]]:
-        return {}, set()
 
     def length(self, key: PassKey) -> int | None:
         if (size := self.sampler.epoch_size) == ENDLESS:
@@ -87,16 +75,13 @@ class MixtureAdapter(SamplerAdapter):
 
     # Start-up and states.
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self, epoch: int | None = None) -> dict[str, Any]:
         return {"sampler": "MixtureSampler", "sampler seed": self.sampler.seed, "mixture settings": self._settings}
 
     def take_over(self, new: Adapter) -> Adapter:
         if isinstance(new, MixtureAdapter) and new.sampler is self.sampler:
             vars(new).update(_mixture=self._mixture, _loaded=self._loaded)
         return new
-
-    def save(self, key: PassKey, cursor: Cursor) -> None:
-        return None
 
     def saved_mixture(self, key: PassKey, cursor: Cursor) -> SavedMixture:
         mixture, epoch, size = self._mixture, key.shuffling.told(cursor.epoch), self.sampler.epoch_size

@@ -66,10 +66,8 @@ def _close_at_exit_of(process: int) -> None:
 def _close_all() -> None:
     # What was given to sys.exit cannot be seen from here.
     failing = hasattr(sys, "last_value") or isinstance(sys.exception(), Exception)
-    for session, process in [
-        *((closable, process) for (process, _), closable in list(_open.items())),
-        *_replays.items(),
-    ]:
+    sessions = [(session, process) for (process, _), session in list(_open.items())]
+    for session, process in [*sessions, *_replays.items()]:
         if process == os.getpid():
             try:
                 session.close(FAILING_SECONDS if failing else CLOSE_SECONDS, failing, patient=False)

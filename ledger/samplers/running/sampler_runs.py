@@ -57,9 +57,6 @@ class SamplerRuns:
     def has_run(self, number: int) -> bool:
         return any(entry.number == number for entry in self.entries)
 
-    def of_pass(self, number: int, settings: EpochSettings) -> SamplerRun:
-        return (self.find(number, settings) or self.add(number, settings)).run
-
     def for_new_pass(self, number: int, settings: EpochSettings) -> SamplerRun:
         """A pass begins. It takes over an earlier run for it only if another would change the order to come."""
         entry = self.find(number, settings)
