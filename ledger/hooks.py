@@ -6,6 +6,7 @@
 | `saved_tensors_hooks`, in older versions of torch | to know whether a graph can be read without running them |
 | `set_epoch`, on the class of a sampler or a dataset, while a loader listens | to hear the job choose an epoch |
 | `map` and `select_columns` of `datasets`, while TRL prepares its data | to follow each row into its pack |
+| `skip_first_batches`, while a `LedgerTrainer` trains on Transformers before 5.25 | the loader has resumed already |
 | the call stack | to warn at the user's line, and to know a signal's handler, a prefetcher and a loader built again |
 
 A watched job has these too. Torch has no public way to hear of the private ones among them.

@@ -1,12 +1,20 @@
 """Plain data as JSON, with its types: a sampler's state, or what it yields. Reading it runs no code."""
 
 import base64
+from collections import Counter, OrderedDict, defaultdict
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 _COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_MAPPINGS: dict[str, Any] = {
+    "dict": dict,
+    "OrderedDict": OrderedDict,
+    "Counter": Counter,
+    **{f"defaultdict of {kind.__name__}": partial(defaultdict, kind) for kind in (int, float, list, set, dict)},
+}
 
 
 def to_json(value: Any) -> Any:
@@ -23,7 +31,7 @@ def to_json(value: Any) -> Any:
     if kind in _COLLECTIONS.values():
         return {kind.__name__: [to_json(item) for item in (value if kind is tuple else sorted(value, key=repr))]}
     if isinstance(value, dict):
-        return {"dict": [[to_json(key), to_json(item)] for key, item in value.items()]}
+        return {_tag_of(value): [[to_json(key), to_json(item)] for key, item in value.items()]}
     if kind is bytes:
         return {"bytes": base64.b64encode(value).decode()}
     if isinstance(value, torch.Tensor):
@@ -32,6 +40,14 @@ def to_json(value: Any) -> Any:
         content = [value.dtype.str, list(value.shape), to_json(value.tobytes())]
         return {"array" if isinstance(value, np.ndarray) else "scalar": content}
     raise TypeError(f"a {kind.__name__} is not plain data")
+
+
+def _tag_of(mapping: dict[Any, Any]) -> str:
+    """A class of the user's comes back as a `dict`, since to make it again would run code."""
+    factory = mapping.default_factory if type(mapping) is defaultdict else None
+    kind = factory if isinstance(factory, type) else type(mapping)
+    tag = "defaultdict of " * (kind is factory) + kind.__name__
+    return tag if tag in _MAPPINGS and kind.__module__ in ("builtins", "collections") else "dict"
 
 
 def from_json(value: Any) -> Any:
@@ -44,5 +60,7 @@ def from_json(value: Any) -> Any:
     if tag in ("array", "scalar"):
         array = np.frombuffer(content[2], content[0]).reshape(content[1]).copy()
         return array if tag == "array" else array[()]
-    makers: dict[str, Any] = {"int": int, "float": float, "dict": dict, "bytes": base64.b64decode, **_COLLECTIONS}
+    if tag in _MAPPINGS:
+        return _MAPPINGS[tag](dict(content))
+    makers: dict[str, Any] = {"int": int, "float": float, "bytes": base64.b64decode, **_COLLECTIONS}
     return torch.from_numpy(content) if tag == "tensor" else makers[tag](content)

@@ -146,8 +146,9 @@ class IndexedSetup(RecordingSetup):
         self.follow_ranks()
         counts = set() if self.parts is None else self.parts.batches
         if len(counts) > 1 and None not in counts and self.adapter.split is None and self.shard_spec.named is not None:
+            fewest, *_, most = sorted(count or 0 for count in counts)
             warn(
-                f"The ranks' samplers have from {min(filter(None, counts))} to {max(filter(None, counts))} batches. "
+                f"The ranks' samplers have from {fewest} to {most} batches. "
                 "Unless the loop is in DistributedDataParallel's join, the ranks with more will wait for the others "
                 "for good. Even them out, or pass shard=False to say that this is meant."
             )

@@ -10,7 +10,6 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from fcntl import F_GETFL, fcntl
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -94,6 +93,8 @@ def _outcome(function: Callable[[], Any], kept: int) -> bytes:
 def _share_no_files(kept: int) -> None:
     """A fork shares each open file's position with the job, and each connection. So files are opened anew for reading,
     and all else leads nowhere."""
+    from fcntl import F_GETFL, fcntl  # `record` has to import where there is none
+
     nowhere = os.open(os.devnull, os.O_RDWR)
     for number in set(map(int, os.listdir(_DESCRIPTORS))) - {kept, nowhere}:
         try:

@@ -41,10 +41,12 @@ class Trace(NamedTuple):
 
 
 def trace_of(batch: Any) -> Trace:
-    arrays, fields = list(itertools.islice(_arrays_in(batch, _DEEPEST), _MOST_FIELDS)), []
+    arrays, fields = list[Any](), []
+    with if_possible():  # a batch may hold anything, such as a dead weak proxy
+        arrays += itertools.islice(_arrays_in(batch, _DEEPEST), _MOST_FIELDS)
     for array in arrays:
-        if size := array.size if isinstance(array, np.ndarray) else array.numel() * array.is_cpu:
-            with if_possible():  # such as a sparse tensor, or an array of text
+        with if_possible():  # such as a sparse tensor, or an array of text
+            if size := array.size if isinstance(array, np.ndarray) else array.numel() * array.is_cpu:
                 values = array.reshape(-1)[:: _stride(size)][:_MOST_VALUES].tolist()
                 fields.append(SampledField(size, tuple(map(float, values))))
     return Trace(fields, list(map(weakref.ref, arrays)))

@@ -6,7 +6,6 @@ whether by the sealer or by another program.
 
 import math
 import os
-import resource
 import threading
 import time
 from contextlib import suppress
@@ -37,6 +36,8 @@ class OpenSegments:
     """One thread looks for new segments, while another reads them and waits for the bucket."""
 
     def __init__(self, folders: list[Path]) -> None:
+        import resource  # `record` has to import where there is none
+
         self._folders, self._lock = folders, threading.Lock()
         self._segments: dict[tuple[Path, int], OpenSegment] = {}
         """By path and inode, oldest first. A segment that is written again after its removal is another file."""

@@ -74,6 +74,17 @@ def test_looking_for_a_key_that_nobody_has_asked_for_stops_nothing(run, kind):
         assert torch.cat(list(loader)).tolist() == list(range(24))
 
 
+@pytest.mark.parametrize("kind", [Indexed, Streamed])
+@pytest.mark.parametrize("held", [WithEmptySlot, lambda: weakref.proxy(Indexed())])
+def test_a_batch_may_hold_what_cannot_be_asked_about_itself(run, kind, held):
+    weight = torch.ones((), requires_grad=True)
+    with ledger.record(DataLoader(kind(), 4, collate_fn=lambda some: (torch.tensor(some), held())), run) as loader:
+        for numbers, _ in loader:
+            (weight * numbers).sum().backward()
+    assert weight.grad == sum(range(24))
+    assert ledger.open(run).batches()["indices"].to_pylist() == torch.arange(24).reshape(6, 4).tolist()
+
+
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
 def test_a_batch_may_be_a_nested_tensor(run):
     with ledger.record([nested(), nested()], run) as loader:
