@@ -9,12 +9,12 @@ _TAIL, _BLOCKS, _BLOCK = 1 << 16, 256, 64
 
 
 def mark_of(file: IO[bytes]) -> str:
-    """A zip file, as from `torch.save`, ends in the checksums of all its parts. Another is read here and there."""
+    """It reads the end, where `torch.save` puts checksums unless told not to, and the rest here and there."""
     file.seek(0, os.SEEK_END)
     size = file.tell()
     file.seek(0)
-    hasher = xxh3_64(start := file.read(_BLOCK))
-    for at in () if start.startswith(b"PK") else range(0, size, size // _BLOCKS + 1):
+    hasher = xxh3_64(file.read(_BLOCK))
+    for at in range(0, size - _TAIL, size // _BLOCKS + 1):
         file.seek(at)
         hasher.update(file.read(_BLOCK))
     file.seek(max(0, size - _TAIL))
