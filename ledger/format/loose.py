@@ -18,7 +18,7 @@ from ledger.errors import LedgerError
 from ledger.format import documents, frames
 from ledger.format.documents import Count, Positive
 from ledger.format.sampling import Sampling
-from ledger.format.segments import HEADER_SIZE, ID_DIGITS, Segment, segments_in
+from ledger.format.segments import ID_DIGITS, Segment, segments_in
 from ledger.format.storage import LocalStorage, list_folder
 from ledger.format.watched import Checkpoint, Counts, LoaderFacts, Replica, Root
 
@@ -154,8 +154,3 @@ def shifted(data: bytes, shift: Counts) -> tuple[bytes, bool]:
             _FIELD.pack_into(changed, at, max(0, _FIELD.unpack_from(payload, at)[0] + shift[which]))
         found.append(frames.enclose(bytes(changed)))
     return b"".join(found), parsed.damaged
-
-
-def after_header(segment: Segment, offset: int) -> int:
-    """That offset in the stream, or the first frame's."""
-    return max(offset, segment.start + HEADER_SIZE)

@@ -63,8 +63,8 @@ _METRIC = [
     ("value", pa.float64()),
     ("values", pa.list_(pa.float64())),
 ]
-_PEEK = [*_ints("attempt", "epoch", "step", "rank", "seq"), ("kept", _BOOL)]
-_DETAILS = [*_ints("attempt", "epoch", "step", "rank", "serial", "seq"), ("details", pa.string())]
+_PEEK = [*_ints("attempt", *frames.FIELDS[frames.PEEK]), ("kept", _BOOL)]
+_DETAILS = [*_ints("attempt", *frames.FIELDS[frames.DETAILS]), ("details", pa.string())]
 _BOOKMARK = [*_ints("attempt", *frames.FIELDS[frames.BOOKMARK]), ("bookmark", pa.string())]
 _SAVE = [*_ints("attempt", *frames.FIELDS[frames.SAVE]), ("save", pa.string())]
 _PACE = [*_ints("attempt", *frames.FIELDS[frames.PACE]), ("closes", _BOOL)]

@@ -15,6 +15,7 @@ import msgspec
 import xxhash
 
 from ledger.errors import Damaged
+from ledger.format.storage import RESTORE
 
 T = TypeVar("T")
 
@@ -82,4 +83,4 @@ def decode(data: bytes, kind: type[T], location: str) -> T:
 
 
 def damaged(location: str, cause: Exception) -> Damaged:
-    return Damaged(f"{location} is damaged: {cause}. Restore it from a copy of the run.")
+    return Damaged(f"{location} is damaged: {cause}. {RESTORE}")

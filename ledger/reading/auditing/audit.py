@@ -7,6 +7,7 @@ from typing import get_args
 
 import pyarrow as pa
 
+from ledger.format.attempts import Attempt
 from ledger.format.watched import is_trained
 from ledger.reading.auditing.counting import count
 from ledger.reading.auditing.draws import same_draws
@@ -21,7 +22,7 @@ from ledger.reading.auditing.stalls import stalls
 from ledger.reading.auditing.twins import same_batches
 from ledger.reading.auditing.unseen import unseen
 from ledger.reading.auditing.untrained import untrained
-from ledger.reading.scan.gaps import warn_of_gaps
+from ledger.reading.scan.gaps import warn_of
 from ledger.reading.scan.history import History
 from ledger.reading.scan.loaders import attempts_by_loader
 
@@ -43,16 +44,11 @@ class _Job:
 
     def __init__(self, history: History) -> None:
         self._history, self._last = history, history.ancestors[-1].attempt
-        watched = self._last.watched
-        self._attempts = {
-            name: own
-            for name, attempts in (attempts_by_loader(history.snapshot).items() if watched else ())
-            if (
-                own := [
-                    other for other in attempts if watched and other.watched and other.watched.launch == watched.launch
-                ]
-            )
-        }
+        self._attempts: dict[str, list[Attempt]] = {}
+        if (watched := self._last.watched) is not None:
+            for name, attempts in attempts_by_loader(history.snapshot).items():
+                if own := [other for other in attempts if other.watched and other.watched.launch == watched.launch]:
+                    self._attempts[name] = own
 
     def others(self, are_trained: bool) -> list[Evidence]:
         names = [name for name in self._attempts if name != self._last.loader and is_trained(name) == are_trained]
@@ -86,19 +82,20 @@ def audit(history: History) -> pa.Table:
 def _findings(history: History) -> Iterator[tuple[Finding, str]]:
     if not history.ancestors or history.is_only_read:
         return
-    warn_of_gaps(history)
     job, is_cut = _Job(history), history.until is not None
     trained = [Evidence(history), *([] if is_cut else job.others(are_trained=True))]
-    evaluations, counts = job.others(are_trained=False), list(map(count, trained))
-    for evidence, counted in zip(trained[:1] if history.is_of_chosen_loader else trained, counts, strict=False):
+    warn_of(trained[0].gaps)
+    evaluations = job.others(are_trained=False)
+    for evidence in trained[:1] if history.is_of_chosen_loader else trained:
+        counts = count(evidence)
         checks = (
             same_batches(evidence.history, list(evidence.twins.values())),
             same_order(evidence),
             same_draws(evidence),
             repeats(evidence),
-            unseen(evidence, counted, job.shares_dataset(evidence)),
+            unseen(evidence, counts, job.shares_dataset(evidence)),
             resumes(evidence),
-            untrained(evidence, counted),
+            untrained(evidence, counts),
             *(side_by_side(evidence, other) for other in trained if other is not evidence),
             overlap(evidence, evaluations, job.next_model_at) if history.is_watched else (),
             stalls(evidence.history),

@@ -57,7 +57,7 @@ class _Counter:
         self._open_runs: dict[tuple[Part, int], PassedOver] = {}
 
     def take(self, rows: pa.Table) -> None:
-        flat, is_passed_over = Flat.of(rows["indices"]), self._evidence.were_passed_over(rows)
+        flat, is_passed_over = Flat.of(rows["indices"]), self._evidence.untrained.among(rows)
         rank, batch, step, padding = (rows[name].to_numpy() for name in ("rank", "batch", "step", "padding"))
         sizes, digests = np.diff(flat.offsets) - padding, rows["digest"].fill_null(-1).to_numpy()
         values, ends = flat.without(padding), np.cumsum(sizes)
@@ -134,8 +134,10 @@ class _Counter:
 
 
 def _of_rows(values: Ints, ends: Ints, sizes: Ints, rows: Ints) -> Ints:
-    if not len(rows) or rows[-1] - rows[0] == len(rows) - 1:
-        return values[ends[rows[0]] - sizes[rows[0]] : ends[rows[-1]]] if len(rows) else values[:0]
+    if not len(rows):
+        return values[:0]
+    if rows[-1] - rows[0] == len(rows) - 1:
+        return values[ends[rows[0]] - sizes[rows[0]] : ends[rows[-1]]]
     counts = sizes[rows]
     return np.asarray(values[np.arange(counts.sum()) + np.repeat(ends[rows] - np.cumsum(counts), counts)])
 

@@ -1,22 +1,20 @@
 """What the checks share: a history's epochs with their counts, and windows on some of them."""
 
 import itertools
-from collections import defaultdict
 from functools import cached_property, lru_cache
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
-from ledger.arrays import Bools, Ints
 from ledger.format.attempts import Attempt
-from ledger.format.tables import DETAILS, METRICS, SKIPS
+from ledger.format.tables import METRICS, SKIPS
 from ledger.format.watched import TIMINGS
 from ledger.reading.auditing.outline import Epoch, Part, outline, ranks_of
 from ledger.reading.auditing.twins import Twins, find_twins, opening_of
 from ledger.reading.auditing.window import MOST_SAMPLES, Window, name_same_samples
+from ledger.reading.scan.details import Untrained
+from ledger.reading.scan.gap import Gap
 from ledger.reading.scan.gaps import find_gaps
-from ledger.reading.scan.history import History, row_ids
+from ledger.reading.scan.history import History
 
 _FIRST_PARTS, _FIRST_ATTEMPTS, _LAST_ATTEMPTS = 3, 2, 6
 _HEAD_SAMPLES = 2048
@@ -32,7 +30,7 @@ class Evidence:
         self.of_attempt = {
             number: list(parts) for number, parts in itertools.groupby(self.parts, lambda part: part.attempt.number)
         }
-        self._untrained, self._has_dropped = _passed_over(history)
+        self.untrained = Untrained(history)
         self.head = lru_cache(2 * _FIRST_PARTS)(self._head)
         self._one_dataset: dict[int, bool] = {}
         self.twins: dict[int, Twins] = {}
@@ -41,12 +39,15 @@ class Evidence:
                 self.twins[attempt.number] = find_twins(opening_of(history, attempt), self.has_one_dataset(attempt))
 
     @cached_property
+    def gaps(self) -> list[Gap]:
+        return [gap for gap in find_gaps(self.history) if not gap.is_recent]
+
+    @cached_property
     def is_complete(self) -> bool:
         """Whether a sample that the record lacks is one that the sampler has not given."""
         history = self.history
         is_partial = any(attempt.replay_of or attempt.joined for attempt, _ in history.ancestors)
-        is_whole = not is_partial and not history.tasks(SKIPS) and not self._has_dropped
-        return is_whole and all(gap.is_recent for gap in find_gaps(history))
+        return not (is_partial or history.tasks(SKIPS) or self.untrained.has_dropped or self.gaps)
 
     @property
     def sampled(self) -> list[list[Part]]:
@@ -54,20 +55,13 @@ class Evidence:
         firsts = [parts[:_FIRST_PARTS] for parts in self.of_attempt.values()]
         return firsts[:_FIRST_ATTEMPTS] + firsts[_FIRST_ATTEMPTS:][-_LAST_ATTEMPTS:]
 
-    def were_passed_over(self, rows: pa.Table) -> Bools:
-        found = np.zeros(len(rows), bool)
-        for number in np.unique(rows["attempt"].to_numpy()).tolist() if self._untrained else ():
-            if number in self._untrained:
-                found |= (rows["attempt"].to_numpy() == number) & np.isin(row_ids(rows), self._untrained[number])
-        return found
-
     def followers(self, attempt: Attempt) -> list[int]:
         """The ranks that have the batches of a lower one. No other check counts those."""
         return self.twins[attempt.number].followers if attempt.number in self.twins else []
 
     def window(self, part: Part, most: int = MOST_SAMPLES) -> Window:
         found = Window.read(self.history, part.attempt, part.steps, part.number, most)
-        return found.where(~self.were_passed_over(found.rows) & ~np.isin(found.rank, self.followers(part.attempt)))
+        return found.where(~self.untrained.among(found.rows) & ~np.isin(found.rank, self.followers(part.attempt)))
 
     def _head(self, part: Part) -> Window:
         """A window that is just long enough for the part's prints."""
@@ -92,18 +86,6 @@ class Evidence:
         finished, size = [part.batches for part in parts if part.is_finished], int(heads[0].sizes.max(initial=0))
         is_split = bool(finished) and 4 * max(finished) * size < 3 * ranks * attempt.dataset_length
         return is_split or (attempt.sampling.replicas or 1) > 1
-
-
-def _passed_over(history: History) -> tuple[dict[int, Ints], bool]:
-    """For each attempt, the rows that the loop did not train on. And whether `collate_fn` has dropped any sample."""
-    found, has_dropped = defaultdict(list), False
-    for task in history.tasks(DETAILS):
-        for rows in task.read():
-            rare = rows.filter(pc.match_substring_regex(rows["details"], '"(untrained|dropped)":'))
-            has_dropped |= bool(pc.any(pc.match_substring(rare["details"], '"dropped":')).as_py())
-            if len(own := rare.filter(pc.match_substring(rare["details"], '"untrained":true'))):
-                found[task.attempt].append(row_ids(own))
-    return {attempt: np.concatenate(ids) for attempt, ids in found.items()}, has_dropped
 
 
 def time_at(history: History, step: int) -> float:

@@ -67,7 +67,7 @@ def _never_stepped(evidence: Evidence) -> Finding | None:
     if not has_closed(latest_notes(history, last.attempt)):
         return None
     rows = history.read(BATCHES, step=last.last_step, columns=["attempt", "rank", "seq", "indices", "ends_step"])
-    rows = rows.filter(~evidence.were_passed_over(rows))
+    rows = rows.filter(~evidence.untrained.among(rows))
     if not len(rows) or pc.any(rows["ends_step"]).as_py():
         return None
     samples = int(list_lengths(rows["indices"]).sum())

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
@@ -119,12 +119,9 @@ class Binder:
     def _open_to(self, key: _Key, ranks: set[int]) -> Attempt | None:
         """The attempt that those ranks' journals join, if others have begun it."""
         for attempt in reversed(self.attempts.values()):
-            if (watched := attempt.watched) and key == (
-                watched.launch,
-                watched.loader,
-                watched.follows,
-                watched.is_rollback,
-            ):
+            if (watched := attempt.watched) is None:
+                continue
+            if key == _Key(watched.launch, watched.loader, watched.follows, watched.is_rollback):
                 return attempt if ranks.isdisjoint(bound.rank for bound in watched.journals) else None
         return None
 
@@ -145,6 +142,11 @@ class Binder:
             earlier = self.bindings[process.id, journal.follows[0]]
             parent, first = earlier.attempt, journal.follows[1].plus(earlier.shift)
         counting = None if journal.logged_at is None else LoggedSteps(journal.logged_at - first.step)
+        facts, change = journal.facts, None
+        if parent is not None:
+            change = _change(_watched(self.attempts[parent]).journals[0].facts, facts)
+            counting = self.attempts[parent].logged_steps
+        is_stream = facts.length is None
         attempt = Attempt(
             number=self.next_number,
             id=xxh3_64_hexdigest(f"{process.id}/{number}".encode()),
@@ -152,12 +154,35 @@ class Binder:
             parent=None if parent is None else Parent(self._run_id, parent, first.step, first.serial, 0),
             first_step=first.step,
             first_serial=first.serial,
-            change=None
-            if parent is None
-            else _change(_watched(self.attempts[parent]).journals[0].facts, journal.facts),
+            change=change,
             watched=Watched(key.loader, key.launch, process.command, first, loaded, key.follows, key.is_rollback),
-            logged_steps=counting if parent is None else self.attempts[parent].logged_steps,
-            **_settings(process, journal),
+            logged_steps=counting,
+            world_size=process.world_size,
+            batch_size=facts.batch_size or None,
+            drop_last=facts.drop_last,
+            accumulate=journal.accumulate,
+            batches_per_epoch=None,
+            sampler=facts.sampler,
+            each_once=False,
+            seed=0,
+            seeding="off",
+            digest=False,
+            dataset_length=facts.length or 0,
+            keys_fingerprint=facts.keys_fingerprint,
+            subset=facts.subset,
+            keys_given=False,
+            keys_file=journal.keys_file,
+            excluded=0,
+            excluded_file=None,
+            replay_of=None,
+            processes=(),
+            versions=process.versions,
+            seeds_held=True,
+            notes_loading=True,
+            threads=process.threads,
+            sampling=journal.sampling,
+            stream=Streamed(is_dispatched=False) if is_stream else None,
+            key_of=KeyOf(journal.key_field) if journal.key_field or journal.has_keys or is_stream else None,
         )
         return _joined(attempt, members)
 
@@ -188,38 +213,6 @@ class Binder:
 def _watched(attempt: Attempt) -> Watched:
     assert attempt.watched is not None
     return attempt.watched
-
-
-def _settings(process: ProcessFacts, journal: JournalFacts) -> dict[str, Any]:
-    facts = journal.facts
-    return {
-        "world_size": process.world_size,
-        "batch_size": facts.batch_size or None,
-        "drop_last": facts.drop_last,
-        "accumulate": journal.accumulate,
-        "batches_per_epoch": None,
-        "sampler": facts.sampler,
-        "each_once": False,
-        "seed": 0,
-        "seeding": "off",
-        "digest": False,
-        "dataset_length": facts.length or 0,
-        "keys_fingerprint": facts.keys_fingerprint,
-        "subset": facts.subset,
-        "keys_given": False,
-        "keys_file": journal.keys_file,
-        "excluded": 0,
-        "excluded_file": None,
-        "replay_of": None,
-        "processes": (),
-        "versions": process.versions,
-        "seeds_held": True,
-        "notes_loading": True,
-        "threads": process.threads,
-        "sampling": journal.sampling,
-        "stream": Streamed(is_dispatched=False) if facts.length is None else None,
-        "key_of": KeyOf(journal.key_field) if journal.key_field or journal.has_keys or facts.length is None else None,
-    }
 
 
 def _change(old: LoaderFacts, new: LoaderFacts) -> Change | None:

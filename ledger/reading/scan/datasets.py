@@ -60,7 +60,7 @@ class Datasets:
     ) -> None:
         stretches: list[list[Attempt]] = []
         for ancestor in ancestors:
-            if not stretches or (ancestor.change is not None and not ancestor.change.keeps_indices):
+            if not stretches or _renumbers(ancestor):
                 stretches.append([])
             stretches[-1].append(ancestor)
         self.numberings = [Numbering.of(stretch) for stretch in stretches] or [Numbering(0, 0, None, None, False)]
@@ -109,8 +109,8 @@ class Datasets:
         If its dataset only grew from one of the history, the two have their first indices in common, even without keys.
         """
         numbering, earlier = Numbering.of([attempt]), attempt
-        while (parent := _parent_with_same_indices(earlier)) is not None:
-            earlier = self._attempt(parent)
+        while earlier.parent is not None and earlier.parent.attempt is not None and not _renumbers(earlier):
+            earlier = self._attempt(earlier.parent.attempt)
             if earlier in self._ancestors:
                 self._shared[frozenset([numbering, self._of[earlier.number]])] = earlier.dataset_length
                 break
@@ -201,8 +201,6 @@ def _may_share_dataset(attempt: Attempt, other: Attempt) -> bool:
     return attempt.dataset_length == other.dataset_length and len(fingerprints) < 2 and len(mixtures) < 2
 
 
-def _parent_with_same_indices(attempt: Attempt) -> int | None:
-    """The number of the attempt's parent in this run, unless a change of the data gave the indices other samples."""
-    if attempt.parent is None or (attempt.change is not None and not attempt.change.keeps_indices):
-        return None
-    return attempt.parent.attempt
+def _renumbers(attempt: Attempt) -> bool:
+    """Whether a change of the data has given the indices other samples than they had in the attempt's parent."""
+    return attempt.change is not None and not attempt.change.keeps_indices

@@ -1,5 +1,6 @@
 """Finding the details that belong to rows of batches."""
 
+from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from ledger.format import details
 from ledger.format.details import Details
 from ledger.format.tables import BATCHES, DETAILS
 from ledger.reading.numbers.flat import Flat
-from ledger.reading.scan.history import History
+from ledger.reading.scan.history import History, row_ids
 
 _NONE = Details()
 _ROW = "attempt", "rank", "seq"
@@ -21,25 +22,41 @@ def details_of(history: History, batches: pa.Table) -> list[Details]:
     """The details of each batch. The rows must be sorted by step, and have `attempt`, `step`, `rank` and `seq`."""
     if not len(batches):
         return []
-    rows = history.read(DETAILS, step=range(batches["step"][0].as_py(), batches["step"][-1].as_py() + 1))
+    rows = history.read(DETAILS, step=_steps_of(batches))
     if not len(rows):
         return [_NONE] * len(batches)
     texts = dict(zip(_names(rows), rows["details"].to_pylist(), strict=True))
     return [details.decode(texts[name]) if name in texts else _NONE for name in _names(batches)]
 
 
+class Untrained:
+    """The batches that the loop did not train on. There are few, so no details are decoded."""
+
+    def __init__(self, history: History, steps: range | None = None, superseded: bool = False) -> None:
+        self.has_dropped = False
+        """Whether `collate_fn` has dropped any sample in those steps. An audit asks both, and reads them once."""
+        found = defaultdict(list)
+        for task in history.tasks(DETAILS, step=steps, superseded=superseded):
+            for rows in task.read():
+                rare = rows.filter(pc.match_substring_regex(rows["details"], '"(untrained|dropped)":'))
+                self.has_dropped |= bool(pc.any(pc.match_substring(rare["details"], '"dropped":')).as_py())
+                if len(own := rare.filter(pc.match_substring(rare["details"], '"untrained":true'))):
+                    found[task.attempt].append(row_ids(own))
+        self._ids = {attempt: np.concatenate(ids) for attempt, ids in found.items()}
+
+    def among(self, batches: pa.Table) -> Bools:
+        found, attempts = np.zeros(len(batches), bool), batches["attempt"].to_numpy()
+        for number in np.unique(attempts).tolist() if self._ids else ():
+            if number in self._ids:
+                found |= (attempts == number) & np.isin(row_ids(batches), self._ids[number])
+        return found
+
+
 def were_trained_on(history: History, batches: pa.Table, superseded: bool) -> Bools:
-    """For the same rows: whether the loop trained on each. Few batches are passed over, so no other is decoded."""
-    if history.is_only_read:
+    """For rows like those of `details_of`: whether the loop trained on each."""
+    if history.is_only_read or not len(batches):
         return np.zeros(len(batches), bool)
-    passed_over: set[tuple[int, ...]] = set()
-    if len(batches):
-        steps = range(batches["step"][0].as_py(), batches["step"][-1].as_py() + 1)
-        for rows in history.scan(DETAILS, step=steps, superseded=superseded):
-            passed_over.update(_names(rows.filter(pc.match_substring(rows["details"], '"untrained":true'))))
-    return (
-        np.array([name not in passed_over for name in _names(batches)]) if passed_over else np.ones(len(batches), bool)
-    )
+    return ~Untrained(history, _steps_of(batches), superseded).among(batches)
 
 
 class LeftOut(NamedTuple):
@@ -73,6 +90,10 @@ def steps_made(history: History) -> range:
         return steps
     last = history.read(BATCHES, step=steps[-1], columns=["step", *_ROW])
     return steps if were_trained_on(history, last, False).any() else steps[:-1]
+
+
+def _steps_of(batches: pa.Table) -> range:
+    return range(batches["step"][0].as_py(), batches["step"][-1].as_py() + 1)
 
 
 def _names(rows: pa.Table) -> list[tuple[int, ...]]:

@@ -123,7 +123,11 @@ def warn_of_gaps(history: History, steps: range | None = None, also_recent: bool
     if steps is not None and not steps:
         return
     parts = [steps] if steps is not None and len(steps) == 1 else _doubtful(history, steps or range(2**62))
-    if gaps := [gap for part in parts for gap in find_gaps(history, part) if also_recent or not gap.is_recent]:
+    warn_of([gap for part in parts for gap in find_gaps(history, part) if also_recent or not gap.is_recent])
+
+
+def warn_of(gaps: Sequence[Gap]) -> None:
+    if gaps:
         more = f", and there are {len(gaps) - 1} more gaps" * (len(gaps) > 1)
         warn(f"This answer is from an incomplete record: {gaps[0]}{more}. `ledger verify` says more.")
 

@@ -8,7 +8,7 @@ rows are superseded.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict, Unpack
 
 import numpy as np
 import pyarrow as pa
@@ -29,7 +29,7 @@ from ledger.reading.scan.key_values import KEY_VALUES, with_key_values, without_
 from ledger.reading.scan.loaders import attempts_of
 from ledger.reading.scan.lookups import Index
 from ledger.reading.scan.merging import last_of_each, whole_steps, without_withdrawn
-from ledger.reading.scan.snapshot import ANY, Bounds, ScanTask, Snapshot
+from ledger.reading.scan.snapshot import ANY, Bounds, Narrow, ScanTask, Snapshot
 
 _COLUMNS_KEPT = 8
 Filter = int | range | None
@@ -49,6 +49,15 @@ class Selection(NamedTuple):
     step: Filter = None
     rank: Filter = None
     superseded: bool = False
+
+
+class _Filters(TypedDict, total=False):
+    """A `Selection` as keywords."""
+
+    epoch: Filter
+    step: Filter
+    rank: Filter
+    superseded: bool
 
 
 class History:
@@ -175,13 +184,12 @@ class History:
     @cached_property
     def steps_without_keys(self) -> list[range]:
         """Where it has recorded keys: the steps of the attempts that have none, and so hide which keys they had."""
-        spans = (
-            range(attempt.first_step, cut.step if cut else self.steps.stop)
-            for attempt, cut in self.ancestors
-            if self.records_keys
-            and not (self.datasets.of(attempt.number).keys_file or self._has_recorded_keys(attempt))
-        )
-        return list(filter(None, spans))
+        return [
+            steps
+            for attempt, _ in (self.ancestors if self.records_keys else ())
+            if not (self.datasets.of(attempt.number).keys_file or self._has_recorded_keys(attempt))
+            and (steps := self.steps_of(attempt))
+        ]
 
     @property
     def has_keys(self) -> bool:
@@ -219,6 +227,10 @@ class History:
                 return range(first, tail["step"][-1].as_py() + 1 if len(tail) else first)
             reach *= 16
 
+    def steps_of(self, ancestor: Attempt) -> range:
+        cut = self.cuts[ancestor.number]
+        return range(ancestor.first_step, cut.step if cut else self.steps.stop)
+
     def describe_steps(self) -> str:
         if not self.steps:
             return "it has no batches yet"
@@ -254,19 +266,9 @@ class History:
         kept = pc.any(self._peeks_of(attempt)["kept"]).as_py()
         return not (kept or pc.any(rows["ends_pass"]).as_py() or len(pc.unique(rows["serial"])) > 1)
 
-    def read(
-        self,
-        table: Table,
-        *,
-        epoch: Filter = None,
-        step: Filter = None,
-        rank: Filter = None,
-        columns: Sequence[str] | None = None,
-        superseded: bool = False,
-    ) -> pa.Table:
+    def read(self, table: Table, *, columns: Sequence[str] | None = None, **filters: Unpack[_Filters]) -> pa.Table:
         """`scan`, as one table."""
-        selection = Selection(epoch, step, rank, superseded)
-        return pa.concat_tables(self.pieces(table, columns or table.schema.names, selection))
+        return pa.concat_tables(self.pieces(table, columns or table.schema.names, Selection(**filters)))
 
     def pieces(self, table: Table, columns: Sequence[str], selection: Selection) -> Iterator[pa.Table]:
         """`scan`, with one empty piece where there is no row, so that there is always a schema."""
@@ -276,61 +278,42 @@ class History:
         yield from found
 
     def scan(
-        self,
-        table: Table,
-        *,
-        epoch: Filter = None,
-        step: Filter = None,
-        rank: Filter = None,
-        columns: Sequence[str] | None = None,
-        superseded: bool = False,
-        narrow: Callable[[list[ScanTask]], list[ScanTask]] = list,
+        self, table: Table, *, columns: Sequence[str] | None = None, narrow: Narrow = list, **filters: Unpack[_Filters]
     ) -> Iterator[pa.Table]:
         """The rows in the table's order, in pieces of bounded size that hold whole steps."""
         wanted = list(columns or table.schema.names)
-        tasks = self.tasks(
-            table, epoch=epoch, step=step, rank=rank, columns=wanted, superseded=superseded, narrow=narrow
-        )
-        wanted += ["superseded"] * superseded
+        tasks = self.tasks(table, columns=wanted, narrow=narrow, **filters)
+        wanted += ["superseded"] * filters.get("superseded", False)
         for rows in whole_steps(table, tasks):
-            rows = (
-                without_withdrawn(rows) if table is METRICS else last_of_each(table, rows) if table is SKIPS else rows
-            )
+            if table is METRICS:
+                rows = without_withdrawn(rows)
+            elif table is SKIPS:
+                rows = last_of_each(table, rows)
             rows = with_key_values(rows) if KEY_VALUES.name in wanted else rows
             if len(rows):
                 yield rows.select(wanted)
 
     def tasks(
-        self,
-        table: Table,
-        *,
-        epoch: Filter = None,
-        step: Filter = None,
-        rank: Filter = None,
-        columns: Sequence[str] | None = None,
-        superseded: bool = False,
-        narrow: Callable[[list[ScanTask]], list[ScanTask]] = list,
+        self, table: Table, *, columns: Sequence[str] | None = None, narrow: Narrow = list, **filters: Unpack[_Filters]
     ) -> list[ScanTask]:
         """The rows of `scan` file by file, to be read in any order or on several threads.
 
         They have some columns that were not asked for. `narrow` is given each attempt's tasks, and may return shorter
         ones: that is how the lookups of `ledger index` take the place of whole files.
         """
-        filters = {
-            name: _as_range(name, value)
-            for name, value in {"epoch": epoch, "step": step, "rank": rank}.items()
-            if value is not None
-        }
-        needed = columns and [*columns, *filters, *table.order, "attempt", "serial", "seq", "failed", "value"]
-        steps, epochs = _bounds(filters.get("step")), _bounds(filters.get("epoch"))
+        epoch, step, rank, superseded = Selection(**filters)
+        given = {"epoch": epoch, "step": step, "rank": rank}
+        ranges = {name: _as_range(name, value) for name, value in given.items() if value is not None}
+        needed = columns and [*columns, *ranges, *table.order, "attempt", "serial", "seq", "failed", "value"]
+        steps, epochs = _bounds(ranges.get("step")), _bounds(ranges.get("epoch"))
         cuts, hides_key_rows = self.cuts, table is METRICS and KEY_VALUES.name not in (columns or ())
 
         def read(task: ScanTask) -> Iterator[pa.Table]:
             for rows in map(without_key_rows, task.read()) if hides_key_rows else task.read():
-                keep = self._in_history(table, rows, task.attempt, cuts)
+                keep = self._in_history(table, rows, task.attempt)
                 if superseded:
                     rows, keep = rows.append_column("superseded", pa.array(~keep)), np.ones_like(keep)
-                for name, allowed in filters.items():
+                for name, allowed in ranges.items():
                     keep &= _within(rows[name].to_numpy(), allowed)
                 if keep.any():
                     yield rows if keep.all() else rows.filter(keep)
@@ -345,9 +328,9 @@ class History:
             found += [task._replace(read=partial(read, task)) for task in tasks]
         return found
 
-    def _in_history(self, table: Table, rows: pa.Table, attempt: int, cuts: dict[int, Parent | None]) -> Bools:
-        keep = np.full(len(rows), attempt in cuts)
-        if cut := cuts.get(attempt):
+    def _in_history(self, table: Table, rows: pa.Table, attempt: int) -> Bools:
+        keep = np.full(len(rows), attempt in self.cuts)
+        if cut := self.cuts.get(attempt):
             before = is_before(table, rows, cut.serial, cut.skips)
             if self.is_watched:  # the serial is that of the rank which saved, and the others may have had more batches
                 step = rows["step"].to_numpy()

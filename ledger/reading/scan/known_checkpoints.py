@@ -66,6 +66,6 @@ def resumed_steps(history: History) -> list[int]:
 
 def saved_steps(history: History) -> list[int]:
     """The steps of the history before which a checkpoint is known to have been saved, in order."""
-    stops = {number: cut.step if cut else history.steps.stop for number, cut in history.cuts.items()}
+    stops = {attempt.number: history.steps_of(attempt).stop for attempt, _ in history.ancestors}
     kept = (saved.step for saved in known_checkpoints(history) if saved.step <= stops[saved.attempt])
     return sorted({*kept, *resumed_steps(history)})

@@ -14,7 +14,7 @@ from ledger.format import documents
 from ledger.format.directory import RunDirectory
 from ledger.format.lookups import FOLDER, REBUILD, Lookup, LookupGone, home_of, lookup_names
 from ledger.format.tables import BATCHES
-from ledger.reading.scan.snapshot import ScanTask
+from ledger.reading.scan.snapshot import Narrow, ScanTask
 
 T = TypeVar("T")
 
@@ -63,7 +63,7 @@ class Index:
             else:
                 yield answer
 
-    def narrowed(self, numbers: Ints) -> Callable[[list[ScanTask]], list[ScanTask]]:
+    def narrowed(self, numbers: Ints) -> Narrow:
         """A function that shortens a scan of batches to the rows that may have those indices or hashes of keys."""
         blocks: dict[str, list[pa.RecordBatch]] = {}
         if len(numbers) <= MOST_LOOKED_UP:

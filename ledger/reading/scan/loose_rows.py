@@ -45,7 +45,7 @@ class LooseRows:
                 self._waiting.append((process, own, path, read))
                 continue
             segment = Segment(binding.attempt, binding.process, own.start)
-            start = loose.after_header(segment, known_to(segment))
+            start = max(known_to(segment), segment.start + HEADER_SIZE)
             data, is_damaged = loose.shifted(read()[start - own.start - HEADER_SIZE :], binding.shift)
             if is_damaged:
                 self._problems.append(f"{path} is damaged from byte {start + len(data) - own.start} on.")

@@ -40,6 +40,9 @@ class ScanTask(NamedTuple):
     """The finished file's name."""
 
 
+Narrow = Callable[[list[ScanTask]], list[ScanTask]]
+
+
 class Snapshot:
     """A fixed view of a run's rows, of all attempts, with each row once. Rows are decoded on demand.
 

@@ -18,7 +18,7 @@ _UNKNOWN = -1
 def watched_gaps(history: History, steps: range) -> list[Gap]:
     gaps: list[Gap] = []
     for attempt, cut in history.ancestors:
-        own = range(attempt.first_step, cut.step if cut else history.steps.stop)
+        own = history.steps_of(attempt)
         if asked := range(max(steps.start, own.start), min(steps.stop, own.stop)):
             gaps += _in_attempt(history, attempt, asked, own, is_newest=cut is None)
     return sorted(gaps, key=lambda gap: (gap.first_step, gap.rank))
