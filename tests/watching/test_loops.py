@@ -674,3 +674,22 @@ def test_a_last_batch_that_is_passed_over_makes_no_step(watch, run, command):
     summary = command("summary", run, "--json").json
     assert summary["steps"] == summary["attempts"][0]["steps"] == {"start": 0, "stop": 8}
     assert ledger.open(run).batches()["trained"].to_pylist() == [True] * 8 + [False]
+
+
+def with_three_datasets(rank):
+    net = Net()
+    optimizer = net.optimizer()
+    for length in 12, 18, 24:
+        for batch in DataLoader(Subset(Augmented(), range(length)), 3):
+            learn(net, optimizer, batch)
+
+
+def test_an_answer_about_samples_says_that_it_leaves_out_another_datasets_steps(watch, run):
+    watch(run, 1, with_three_datasets)
+    opened = ledger.open(run)
+    for ask in opened.seen, lambda: opened.find(3), lambda: opened.worst("loss"):
+        with pytest.warns(ledger.LedgerWarning, match="leaves out steps before 10.*choose attempt 1"):
+            ask()
+    with pytest.warns(ledger.LedgerWarning, match="choose attempt 0"):
+        assert ledger.open(run, attempt=1).find(3)["step"].to_pylist() == [5]
+    assert ledger.open(run, attempt=0).find(3)["step"].to_pylist() == [1]

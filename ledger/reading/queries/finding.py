@@ -17,7 +17,7 @@ from ledger.reading.queries.wanted import Wanted
 from ledger.reading.scan.datasets import Numbering
 from ledger.reading.scan.gaps import warn_of_gaps
 from ledger.reading.scan.history import Filter, History, empty
-from ledger.reading.scan.row_keys import warn_of_missing_keys
+from ledger.reading.scan.row_keys import warn_of_missing_keys, warn_of_other_data
 from ledger.reading.scan.snapshot import ScanTask
 
 # Each thread holds one file, so this bounds the memory too.
@@ -62,6 +62,7 @@ def never_received(history: History) -> str:
 
 def _tasks(history: History, wanted: Wanted, step: Filter, columns: Sequence[str], superseded: bool) -> list[ScanTask]:
     warn_of_gaps(history, step if isinstance(step, range) else None)
+    warn_of_other_data(history, step if isinstance(step, range) else None)
     narrow = history.index.narrowed(wanted.numbers(history, superseded))
     return history.tasks(BATCHES, step=step, columns=columns, superseded=superseded, narrow=narrow)
 

@@ -20,7 +20,7 @@ from ledger.reading.queries.samples import present_indices
 from ledger.reading.queries.wanted import Wanted
 from ledger.reading.scan.gaps import warn_of_gaps
 from ledger.reading.scan.history import History
-from ledger.reading.scan.row_keys import all_keys, has_packs, steps_without_keys
+from ledger.reading.scan.row_keys import all_keys, has_packs, steps_without_keys, warn_of_other_data
 
 # A longer dataset is counted in a sparse file, since the system refuses an allocation beyond its memory even if little
 # of it is ever touched.
@@ -55,7 +55,8 @@ def _steps_before(history: History, stop: int | None) -> range:
 
 def _counted_steps(history: History, stop: int | None) -> range:
     warn_of_gaps(history, None if stop is None else _steps_before(history, stop))
-    return _steps_before(history, stop)
+    warn_of_other_data(history, steps := _steps_before(history, stop))
+    return steps
 
 
 def _still_there(history: History, batches: pa.Table) -> Ints:

@@ -28,7 +28,7 @@ from ledger.reading.queries.wanted import Wanted
 from ledger.reading.scan.gaps import warn_of_gaps
 from ledger.reading.scan.history import Filter, History, Selection
 from ledger.reading.scan.key_values import finest_values, value_places
-from ledger.reading.scan.row_keys import keys_of_rows, numbers_of, warn_of_missing_keys
+from ledger.reading.scan.row_keys import keys_of_rows, numbers_of, warn_of_missing_keys, warn_of_other_data
 
 T = TypeVar("T")
 
@@ -55,6 +55,7 @@ def worst(history: History, name: str = "loss", top: int = TOP, epoch: Filter = 
         raise LedgerError(f"{history.path} has no values of {name!r} in that epoch. `ledger summary` lists its epochs.")
     warn_of_gaps(history)
     warn_of_missing_keys(history)
+    warn_of_other_data(history)
     if spoilt:
         warn(
             f"{len(spoilt):,} step(s), from step {spoilt[0]} on, have no finite value of {name!r} and are left out. "

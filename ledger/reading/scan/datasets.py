@@ -91,6 +91,11 @@ class Datasets:
         """Whether it is renumbered, and has something to follow its samples by."""
         return self.is_renumbered and (self.has_keys or bool(self.present.sources))
 
+    def is_linked(self, attempt: int) -> bool:
+        """Whether anything shows where that attempt's samples are in the present dataset."""
+        then, now = self.of(attempt), self.present
+        return then == now or bool((then.keys_file and now.keys_file) or (then.sources and now.sources))
+
     def of(self, attempt: int) -> Numbering:
         """The attempt's numbering. One outside the history shares that of an ancestor with the same dataset."""
         if attempt not in self._of:

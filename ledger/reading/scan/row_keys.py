@@ -100,5 +100,20 @@ def warn_of_missing_keys(history: History, stop: int | None = None) -> None:
         warn(f"This answer is incomplete: steps {named} were recorded without keys, and may have had any of them.")
 
 
+def warn_of_other_data(history: History, steps: range | None = None) -> None:
+    """For an answer about the present dataset's samples in those steps."""
+    if history.is_stream or history.records_keys or not history.datasets.is_renumbered:
+        return
+    asked = history.steps if steps is None else steps
+    for attempt, cut in reversed(history.ancestors):
+        is_asked = cut is not None and max(attempt.first_step, asked.start) < min(cut.step, asked.stop)
+        if cut is not None and is_asked and not history.datasets.is_linked(attempt.number):
+            warn(
+                f"This answer leaves out steps before {cut.step}. They had another dataset, and without keys nothing "
+                f"shows which of its samples are the present ones. To ask about them, choose attempt {attempt.number}."
+            )
+            return
+
+
 def has_packs(rows: pa.Table) -> bool:
     return "key_counts" in rows.column_names and rows["key_counts"].null_count < len(rows)
