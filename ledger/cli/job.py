@@ -5,6 +5,7 @@ import resource
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import NoReturn
 
 _NAMES = "SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU", "SIGWINCH"
 _PASSED_ON = [getattr(signal, name) for name in _NAMES]
+_REPORT_SECONDS = 0.25
 
 
 def _start_witness(command: Sequence[str]) -> subprocess.Popen[bytes]:
@@ -23,19 +25,20 @@ def _start_witness(command: Sequence[str]) -> subprocess.Popen[bytes]:
         witness = subprocess.Popen(arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    assert witness.stdin is not None
     assert witness.stdout is not None
+    os.set_blocking(witness.stdin.fileno(), False)
     witness.stdout.readline()
     return witness
 
 
-def _tell(witness: subprocess.Popen[bytes], number: int) -> bool:
-    """Returns False if it has been killed."""
+def _tell(witness: subprocess.Popen[bytes], line: object) -> bool:
+    """Returns False if it has been killed, or has long stopped reading."""
     assert witness.stdin is not None
     try:
-        witness.stdin.write(b"%d\n" % number)
+        return bool(witness.stdin.write(f"{line}\n".encode()))
     except BrokenPipeError:
         return False
-    return True
 
 
 def run_job(command: Sequence[str], environment: Mapping[str, str]) -> int:
@@ -58,7 +61,10 @@ def run_job(command: Sequence[str], environment: Mapping[str, str]) -> int:
         jobs.append(job)
         for number in early:
             job.send_signal(number)
-        return job.wait()
+        while True:
+            with suppress(subprocess.TimeoutExpired):
+                return job.wait(_REPORT_SECONDS)
+            _tell(witness, f"{time.monotonic():f}")
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)

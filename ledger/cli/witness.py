@@ -3,10 +3,11 @@
 A terminal or a scheduler signals all three processes, and the job must not get that twice: a second Ctrl-C breaks off
 the checkpoint that the first has begun. So a signal is passed on only if it has not reached this process too.
 
-The input is one number to a line: the job's process id, and then each signal that `ledger run` gets. If the input
-ends, `ledger run` has had a `kill -9`, which is passed on as well.
+The input's first line is the job's process id. Each other is the number of a signal that `ledger run` has had, or
+else a time by which it has told of all. If the input ends, it has had a `kill -9`, which is passed on as well.
 """
 
+import bisect
 import os
 import signal
 import sys
@@ -14,8 +15,6 @@ import time
 
 _SENDERS_DELAY = 0.1
 """A scheduler signals the processes one by one."""
-_KEPT_SECONDS = 5.0
-"""Two signals in quick succession may reach `ledger run` as one. The spare one must not hide a later signal."""
 
 
 def _pass_on(numbers: list[int]) -> None:
@@ -26,10 +25,12 @@ def _pass_on(numbers: list[int]) -> None:
     print(flush=True)
     if not (job := int(sys.stdin.readline() or 0)):
         return
-    for number in map(int, sys.stdin):
-        times = heard[number]
-        while times and times[0] < time.monotonic() - _KEPT_SECONDS:
-            del times[0]
+    for line in sys.stdin:
+        if "." in line:  # what `ledger run` has not had by then must not hide a later signal
+            for times in heard.values():
+                del times[: bisect.bisect(times, float(line) - 5 * _SENDERS_DELAY)]
+            continue
+        times = heard[number := int(line)]
         if not times:
             time.sleep(_SENDERS_DELAY)
         if times:

@@ -89,11 +89,23 @@ def test_signals_that_the_command_handles_late_and_at_once_are_not_repeated(tmp_
         for number in signal.SIGINT, signal.SIGUSR1:
             os.killpg(job.process.pid, number)
             wait_for(lambda number=number: f"got {number}" in job.output, "the signal")
-        time.sleep(0.7)
+        time.sleep(1.5)
         job.process.send_signal(signal.SIGCONT)
         job.process.send_signal(signal.SIGUSR2)
         assert job.wait() == -signal.SIGKILL
     assert job.output.count("got") == 2
+
+
+def test_a_signal_to_the_commands_children_does_not_hide_a_later_one_to_itself(tmp_path):
+    with script(tmp_path, [*RUN, "python", "-c", COUNTING]) as job:
+        wait_for(lambda: "ready" in job.output, "the job")
+        for child in psutil.Process(job.process.pid).children():
+            child.terminate()
+        time.sleep(3)
+        job.process.terminate()
+        wait_for(lambda: job.output.count("got") == 2, "both signals")
+        job.process.send_signal(signal.SIGUSR2)
+        assert job.wait() == -signal.SIGKILL
 
 
 def test_to_kill_the_command_kills_the_job(tmp_path):
