@@ -9,11 +9,12 @@ import numpy as np
 import torch
 
 _COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_DEFAULTS = int, float, list, set, dict, Counter
 _MAPPINGS: dict[str, Any] = {
     "dict": dict,
     "OrderedDict": OrderedDict,
     "Counter": Counter,
-    **{f"defaultdict of {kind.__name__}": partial(defaultdict, kind) for kind in (int, float, list, set, dict)},
+    **{f"defaultdict of {kind.__name__}": partial(defaultdict, kind) for kind in _DEFAULTS},
 }
 
 

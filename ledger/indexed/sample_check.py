@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from ledger import plain_data
 from ledger.arrays import Ints
-from ledger.errors import LedgerError, warn
+from ledger.errors import LedgerError, pass_on_if_signalled, warn
 from ledger.format.attempts import Attempt
 from ledger.format.details import Mark
 from ledger.format.tables import BATCHES
@@ -117,6 +117,7 @@ class SampleCheck:
         try:
             found = in_worker(reload, loader, SECONDS) if has_processes else in_fork(reload, SECONDS)
         except Exception as error:  # the job may still be able to load them
+            pass_on_if_signalled(error)
             warn(
                 "The epoch's first samples could not be loaded in another process, so nothing shows that the dataset "
                 "is in the recorded order. Pass keys= from now on: the states that you then save are checked without "

@@ -10,6 +10,7 @@ import pyarrow as pa
 from torch.utils.data import ConcatDataset, Subset
 from xxhash import xxh3_64
 
+from ledger.errors import if_possible
 from ledger.randomness.devices import to_numpy
 
 _ROWS_PROBED = 16
@@ -17,7 +18,9 @@ _ROWS_PROBED = 16
 
 def _is_arrow_dataset(dataset: Any) -> bool:
     """Whether it is a `Dataset` of Hugging Face's `datasets`."""
-    return isinstance(dataset, getattr(sys.modules.get("datasets"), "Dataset", ()))
+    with if_possible():  # it may be any attribute of a dataset, such as a dead weak proxy
+        return isinstance(dataset, getattr(sys.modules.get("datasets"), "Dataset", ()))
+    return False
 
 
 def subset_of(dataset: Any) -> str | None:

@@ -122,7 +122,8 @@ def test_between_epochs_any_data_starts_also_in_a_new_directory(run, tmp_path):
         assert "The new data starts with epoch 1" in said[0]
     assert ledger.open(run).coverage().select(["seen", "missed"]).to_pydict() == {"seen": [20, 8], "missed": [0, 0]}
     assert ledger.open(tmp_path / "new").steps == range(5, 7)
-    assert ledger.open(run).seen().tolist() == [1] * 8
+    with pytest.warns(ledger.LedgerWarning, match="leaves out steps before 5"):
+        assert ledger.open(run).seen().tolist() == [1] * 8
 
 
 def test_skipped_samples_count_as_had_and_exclusions_follow_their_keys(run):

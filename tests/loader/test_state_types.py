@@ -43,7 +43,7 @@ def test_a_sampler_that_counts_in_a_mapping_with_defaults_resumes(run, make):
 
 
 @pytest.mark.parametrize(
-    "mapping", [{1: 2}, OrderedDict(b=1, a=2), Counter("aab"), defaultdict(list, a=[1]), defaultdict(dict, a={})]
+    "mapping", [{1: 2}, OrderedDict(b=1, a=2), Counter("aab"), defaultdict(list, a=[1]), defaultdict(Counter)]
 )
 def test_the_standard_mappings_keep_their_class(mapping):
     assert repr(plain_data.from_json(plain_data.to_json(mapping))) == repr(mapping)

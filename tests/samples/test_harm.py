@@ -3,6 +3,7 @@
 import signal
 import weakref
 
+import datasets  # noqa: F401  # the ledger looks for its datasets only once it is imported
 import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset

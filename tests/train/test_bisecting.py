@@ -71,7 +71,7 @@ def test_the_docs_commands_name_the_sample_and_train_without_it(run, tmp_path):
     assert "a dataset's own line" in job.output
     assert re.fullmatch(rf"# Without these samples.*\n{BAD}\n", (tmp_path / "bad.txt").read_text())
     assert files_in(run) == before
-    train(tmp_path, *going_back.replace("100", "0").split(), *PLANTED, ranks=2)
+    train(tmp_path, *going_back.split(), *PLANTED, ranks=2)
     assert len(ledger.open(run).find(BAD)) == len(ledger.open(run).spikes()) == 0
 
 

@@ -3,6 +3,7 @@
 import copy
 import gc
 import itertools
+import json
 import math
 import tempfile
 import threading
@@ -676,16 +677,19 @@ def test_a_last_batch_that_is_passed_over_makes_no_step(watch, run, command):
     assert ledger.open(run).batches()["trained"].to_pylist() == [True] * 8 + [False]
 
 
-def with_three_datasets(rank):
+def with_three_datasets(rank, checkpoint):
     net = Net()
     optimizer = net.optimizer()
     for length in 12, 18, 24:
         for batch in DataLoader(Subset(Augmented(), range(length)), 3):
             learn(net, optimizer, batch)
+    torch.save(net.state_dict(), checkpoint)
 
 
-def test_an_answer_about_samples_says_that_it_leaves_out_another_datasets_steps(watch, run):
-    watch(run, 1, with_three_datasets)
+def test_an_answer_about_samples_says_that_it_leaves_out_another_datasets_steps(watch, run, command, tmp_path):
+    watch(run, 1, with_three_datasets, tmp_path / "last.pt")
+    gaps = json.loads(command("attest", run, "--checkpoint", tmp_path / "last.pt").out)["predicate"]["gaps"]
+    assert [(gap["first_step"], gap["last_step"]) for gap in gaps] == [(0, 3), (4, 9)]
     opened = ledger.open(run)
     for ask in opened.seen, lambda: opened.find(3), lambda: opened.worst("loss"):
         with pytest.warns(ledger.LedgerWarning, match="leaves out steps before 10.*choose attempt 1"):

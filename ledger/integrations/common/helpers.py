@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ledger.errors import CannotLog, LedgerError, warn
+from ledger.errors import CannotLog, LedgerError, pass_on_if_signalled, warn
 from ledger.loader.framework import FrameworkDriver, SavedAt, grouped
 
 
@@ -21,6 +21,7 @@ class LossLog:
         try:
             loss = work_out()
         except Exception as error:  # the framework has accepted this loss, whatever it is
+            pass_on_if_signalled(error)
             self._leave_out(error)
             return
         try:

@@ -24,7 +24,7 @@ from ledger.reading.scan.checkpoints import tied_files
 from ledger.reading.scan.details import were_trained_on
 from ledger.reading.scan.gaps import find_gaps, warn_of_gaps
 from ledger.reading.scan.history import History
-from ledger.reading.scan.row_keys import key_columns
+from ledger.reading.scan.row_keys import key_columns, steps_of_other_data
 
 STATEMENT, PREDICATE = "https://in-toto.io/Statement/v1", "urn:index-ledger:training-data:v1"
 _MOST_KEYS, _MOST_INDICES, _MOST_BYTES, _MOST_DIFFERENCES = 1_000_000, 1 << 32, 1 << 30, 20
@@ -163,6 +163,9 @@ def _gaps(history: History) -> Iterator[Json]:
         yield {"rank": gap.rank, "first_step": gap.first_step, "last_step": gap.last_step, "what": f"{gap}."}
     for steps in history.steps_without_keys:
         yield {"rank": None, "first_step": steps[0], "last_step": steps[-1], "what": "These steps have no keys."}
+    for steps in steps_of_other_data(history).values():
+        what = "The dataset has changed since these steps, and it has no keys. Their samples count only as received."
+        yield {"rank": None, "first_step": steps[0], "last_step": steps[-1], "what": what}
 
 
 def read_statement(path: Path) -> Json:

@@ -100,17 +100,22 @@ def warn_of_missing_keys(history: History, stop: int | None = None) -> None:
         warn(f"This answer is incomplete: steps {named} were recorded without keys, and may have had any of them.")
 
 
+def steps_of_other_data(history: History) -> dict[int, range]:
+    """By attempt: the steps whose samples cannot be followed into the present dataset."""
+    if history.is_stream or history.records_keys or not history.datasets.is_renumbered:
+        return {}
+    spans = {attempt.number: range(attempt.first_step, cut.step) for attempt, cut in history.ancestors if cut}
+    return {number: steps for number, steps in spans.items() if steps and not history.datasets.is_linked(number)}
+
+
 def warn_of_other_data(history: History, steps: range | None = None) -> None:
     """For an answer about the present dataset's samples in those steps."""
-    if history.is_stream or history.records_keys or not history.datasets.is_renumbered:
-        return
     asked = history.steps if steps is None else steps
-    for attempt, cut in reversed(history.ancestors):
-        is_asked = cut is not None and max(attempt.first_step, asked.start) < min(cut.step, asked.stop)
-        if cut is not None and is_asked and not history.datasets.is_linked(attempt.number):
+    for attempt, own in reversed(steps_of_other_data(history).items()):
+        if max(own.start, asked.start) < min(own.stop, asked.stop):
             warn(
-                f"This answer leaves out steps before {cut.step}. They had another dataset, and without keys nothing "
-                f"shows which of its samples are the present ones. To ask about them, choose attempt {attempt.number}."
+                f"This answer leaves out steps before {own.stop}. The dataset has changed since, and without keys "
+                f"nothing shows which samples are the same. To ask about those steps, choose attempt {attempt}."
             )
             return
 

@@ -1,11 +1,11 @@
 """A sampler's own `state_dict`, as text."""
 
-from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from ledger import plain_data
+from ledger.errors import if_possible
 from ledger.samplers.wrapping import layers
 
 
@@ -20,7 +20,7 @@ def _stateful_layer(sampler: Any) -> Any:
 def state_of(sampler: Any) -> str | None:
     """Its own state as JSON, if it has one and that is plain data."""
     if (layer := _stateful_layer(sampler)) is not None:
-        with suppress(Exception):  # some have no state before their first pass, or need arguments
+        with if_possible():  # some have no state before their first pass, or need arguments
             return as_text(layer.state_dict())
     return None
 

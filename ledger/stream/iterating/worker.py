@@ -4,7 +4,6 @@ import itertools
 import pickle
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 from torch.utils.data import IterableDataset, get_worker_info
 
-from ledger.errors import LedgerError, pass_on_if_signalled
+from ledger.errors import LedgerError, if_possible, pass_on_if_signalled
 from ledger.format.bookmarks import Note, Values
 from ledger.format.extras import SampleKeys, flattened
 from ledger.loading.iterables import Batches
@@ -407,11 +406,11 @@ class _ByText(Exception):
 def _for_sending(error: Exception, worker: int) -> Exception:
     """With its traceback as text. If it does not survive pickling, it keeps its type wherever torch's would."""
     text = f"In DataLoader worker process {worker}:\n{''.join(traceback.format_exception(error))}"
-    with suppress(Exception):
+    with if_possible():
         sent: Exception = pickle.loads(pickle.dumps(error))
         sent.add_note(text)
         return sent
-    with suppress(Exception):
+    with if_possible():
         pickle.loads(pickle.dumps(sent := _ByText(type(error), text)))
         return sent
     return RuntimeError(text)
