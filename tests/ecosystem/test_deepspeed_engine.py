@@ -1,13 +1,14 @@
 """The recipe of docs/frameworks.md."""
 
+import itertools
 import os
 
-import pytest
 import torch
+from torch.utils.data import TensorDataset
 
 import ledger
 from tests.conformance.adapters import deepspeed as deepspeed_adapter
-from tests.conformance.job import Regression, Samples
+from tests.conformance.job import Regression
 from tests.conformance.suite import Conformance
 from tests.ecosystem.cpu_deepspeed import deepspeed
 from tests.helpers.framework_oracle import assert_whole_epochs, run_page
@@ -19,16 +20,26 @@ class TestDeepSpeed(Conformance):
     test_with_seeding_off_it_draws_as_the_plain_job_does = None  # the engine's own loader takes no such order
 
 
-def record_the_engines_loader(rank, run):
+def engines_loader():
     model = Regression()
     options = {"optimizer": torch.optim.Adam(model.parameters()), "config": {"train_batch_size": 4}}
-    _, _, loader, _ = deepspeed.initialize(model=model, training_data=Samples(), **options)
-    with pytest.raises(ledger.LedgerError, match=r"not a DeepSpeedDataLoader\. Wrap the dataset in a DataLoader"):
-        ledger.record(loader, run)
+    return deepspeed.initialize(model=model, training_data=TensorDataset(torch.arange(24)), **options)[2]
 
 
-def test_the_loader_of_training_data_is_refused(run, launch):
-    launch(1, record_the_engines_loader, run, grouped=True)
+def record_the_engines_loader(rank, run):
+    plain, received = engines_loader(), []
+    due = [batch.tolist() for _ in range(2) for (batch,) in plain]
+    with ledger.record(engines_loader(), run) as loader:
+        received += [batch.tolist() for (batch,) in itertools.islice(loader, 2)]
+        state = loader.state_dict()
+    with ledger.record(engines_loader(), run) as loader:
+        loader.load_state_dict(state)
+        received += [batch.tolist() for _ in loader.epochs(2) for (batch,) in loader]
+    assert received == due
+
+
+def test_the_loader_of_training_data_is_recorded_and_resumed_as_a_stream(run, launch):
+    launch(2, record_the_engines_loader, run, grouped=True)
 
 
 def page(rank, folder):
