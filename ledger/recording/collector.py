@@ -66,7 +66,7 @@ class Collector:
         self._trouble: str | None = None
         self._problems: list[str] = []
         self._sealer: Sealer | None = None
-        self._checks_early, self._reached = run.checks_early, (0, 0)
+        self._checks_early = run.checks_early
         self._early_check: EarlyCheck | None = None
         with suppress(OSError):
             for line in self._closed_list.read_bytes().split():
@@ -108,8 +108,7 @@ class Collector:
                 return Receipt(held, drift=self._drift.finding, upload=upload)
             others = self._standings.copy() if report.wants_all else {}
             problems = self._problems + self._drift.doubts
-            self._reached = self._slowest(now)
-            return Receipt(held, self._trouble, self._drift.finding, problems, others, self._reached)
+            return Receipt(held, self._trouble, self._drift.finding, problems, others, self._slowest(now))
 
     def _slowest(self, now: float) -> tuple[int, int]:
         since = now - OPTIONS.last_moments_seconds / 2
@@ -129,8 +128,12 @@ class Collector:
                 time.sleep(min(1.0, 10 * OPTIONS.send_seconds))
 
     def _check_early(self) -> None:
-        attempt, steps = self._reached
-        if not (self._checks_early and steps and len(self._standings) == self._size):
+        """A look reads every process's journal, so it waits until each has the two steps that it takes to tell."""
+        if not self._checks_early or len(self._standings) < self._size:
+            return
+        with self._lock:
+            attempt, steps = min((one.status.attempt, one.status.steps) for one in self._standings.values())
+        if steps < 2:
             return
         if self._early_check is None:
             from ledger.recording.early_check import EarlyCheck  # it needs pyarrow, as sealing does
@@ -139,6 +142,7 @@ class Collector:
         if warning := self._early_check.look(attempt, steps):
             with self._lock:
                 self._problems.append(warning)
+        self._checks_early = not self._early_check.is_over
 
     def seal_if_due(self) -> None:
         with self._lock:

@@ -19,9 +19,13 @@ class EarlyCheck:
         self._directory = RunDirectory(directory.path, directory.run_id, LocalStorage(directory.path))
         self._looks_left, self._progress = _MOST_LOOKS, 0
 
+    @property
+    def is_over(self) -> bool:
+        return not self._looks_left
+
     def look(self, attempt: int, progress: int) -> str | None:
         """`progress` changes whenever more of the attempt has arrived. A warning is returned only once."""
-        if not self._looks_left or progress == self._progress:
+        if self.is_over or progress == self._progress:
             return None
         self._looks_left, self._progress = self._looks_left - 1, progress
         with suppress(LedgerError):  # `verify` and the gather say what is wrong with the files
