@@ -108,7 +108,8 @@ class Collector:
                 return Receipt(held, drift=self._drift.finding, upload=upload)
             others = self._standings.copy() if report.wants_all else {}
             problems = self._problems + self._drift.doubts
-            return Receipt(held, self._trouble, self._drift.finding, problems, others, self._slowest(now))
+            drift, slowest = self._drift.finding, self._slowest(now)
+            return Receipt(held, self._trouble, drift, problems, others, slowest, checks_early=self._checks_early)
 
     def _slowest(self, now: float) -> tuple[int, int]:
         since = now - OPTIONS.last_moments_seconds / 2
@@ -139,10 +140,11 @@ class Collector:
             from ledger.recording.early_check import EarlyCheck  # it needs pyarrow, as sealing does
 
             self._early_check = EarlyCheck(self._directory)
-        if warning := self._early_check.look(attempt, steps):
-            with self._lock:
+        warning = self._early_check.look(attempt, steps)
+        with self._lock:
+            if warning:
                 self._problems.append(warning)
-        self._checks_early = not self._early_check.is_over
+            self._checks_early = not self._early_check.is_over
 
     def seal_if_due(self) -> None:
         with self._lock:

@@ -113,6 +113,7 @@ class Leader(Sender):
     def _after_report(self, receipt: Receipt, closing: bool) -> float:
         # They are never raised, since only timing decides whether the gather's thread hears of one or `close` does.
         warn_of_new(receipt.problems, self._told)
+        self._checks_early &= receipt.checks_early
         self._slowest = receipt.slowest
         self._others = {process: standing for process, standing in receipt.others.items() if process}
         return self._interval
@@ -194,7 +195,7 @@ class Leader(Sender):
         with suppress(OSError):
             closed_list(self._directory, self._helper.token).unlink()
         if self._checks_early and (warning := EarlyCheck(self._directory).look(attempt, -1)):
-            warn_of_new([warning], self._told)  # the helper may not have come to it
+            warn_of_new([warning], self._told)  # the job has ended before the helper could tell
         for problem in problems:
             warn(problem)
 

@@ -93,6 +93,8 @@ class Receipt(msgspec.Struct):
     """For rank 0: the lowest attempt and steps among the processes that are heard from."""
     upload: tuple[float, float] | None = None
     """For a run in a bucket, by rank 0's clock: the time now, and the time up to which the bucket has all."""
+    checks_early: bool = True
+    """For rank 0: False once the look for ranks with the same batches is over. Its finding is among the `problems`."""
 
 
 # Taking decisions together.
