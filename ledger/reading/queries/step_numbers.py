@@ -13,9 +13,9 @@ from ledger.reading.scan.known_checkpoints import known_checkpoints
 def logged_numbers(history: History, steps: Ints) -> Ints:
     """Where the framework counts batches, a step has the number of its last."""
     usual, numbers = _without_a_note(history), steps.copy()
-    for attempt, cut in history.ancestors:
-        counting = attempt.logged_steps or usual
-        own = (steps >= attempt.first_step) & (steps < (cut.step if cut else history.steps.stop))
+    for attempt, _ in history.ancestors:
+        counting, span = attempt.logged_steps or usual, history.steps_of(attempt)
+        own = (steps >= span.start) & (steps < span.stop)
         numbers[own] = counting.offset + (_last_serials(history, steps[own]) if counting.by_batch else steps[own])
     return numbers
 

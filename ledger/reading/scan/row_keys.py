@@ -104,14 +104,14 @@ def steps_of_other_data(history: History) -> dict[int, range]:
     """By attempt: the steps whose samples cannot be followed into the present dataset."""
     if history.is_stream or history.records_keys or not history.datasets.is_renumbered:
         return {}
-    spans = {attempt.number: range(attempt.first_step, cut.step) for attempt, cut in history.ancestors if cut}
-    return {number: steps for number, steps in spans.items() if steps and not history.datasets.is_linked(number)}
+    unlinked = (attempt for attempt, _ in history.ancestors if not history.datasets.is_linked(attempt.number))
+    return {attempt.number: steps for attempt in unlinked if (steps := history.steps_of(attempt))}
 
 
 def warn_of_other_data(history: History, steps: range | None = None) -> None:
     """For an answer about the present dataset's samples in those steps."""
-    asked = history.steps if steps is None else steps
     for attempt, own in reversed(steps_of_other_data(history).items()):
+        asked = history.steps if steps is None else steps
         if max(own.start, asked.start) < min(own.stop, asked.stop):
             warn(
                 f"This answer leaves out steps before {own.stop}. The dataset has changed since, and without keys "
