@@ -2,7 +2,6 @@
 
 import base64
 from collections import Counter, OrderedDict, defaultdict
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,11 +9,11 @@ import torch
 
 _COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _DEFAULTS = int, float, list, set, dict, Counter
-_MAPPINGS: dict[str, Any] = {
-    "dict": dict,
-    "OrderedDict": OrderedDict,
-    "Counter": Counter,
-    **{f"defaultdict of {kind.__name__}": partial(defaultdict, kind) for kind in _DEFAULTS},
+_EMPTY_MAPPINGS: dict[str, dict[Any, Any]] = {
+    "dict": {},
+    "OrderedDict": OrderedDict(),
+    "Counter": Counter(),
+    **{f"defaultdict of {kind.__name__}": defaultdict(kind) for kind in _DEFAULTS},
 }
 
 
@@ -45,10 +44,14 @@ def to_json(value: Any) -> Any:
 
 def _tag_of(mapping: dict[Any, Any]) -> str:
     """A class of the user's comes back as a `dict`, since to make it again would run code."""
-    factory = mapping.default_factory if type(mapping) is defaultdict else None
-    kind = factory if isinstance(factory, type) else type(mapping)
-    tag = "defaultdict of " * (kind is factory) + kind.__name__
-    return tag if tag in _MAPPINGS and kind.__module__ in ("builtins", "collections") else "dict"
+    for tag, empty in _EMPTY_MAPPINGS.items():
+        if type(mapping) is type(empty) and _default_of(mapping) is _default_of(empty):
+            return tag
+    return "dict"
+
+
+def _default_of(mapping: dict[Any, Any]) -> Any:
+    return mapping.default_factory if isinstance(mapping, defaultdict) else None
 
 
 def from_json(value: Any) -> Any:
@@ -61,7 +64,9 @@ def from_json(value: Any) -> Any:
     if tag in ("array", "scalar"):
         array = np.frombuffer(content[2], content[0]).reshape(content[1]).copy()
         return array if tag == "array" else array[()]
-    if tag in _MAPPINGS:
-        return _MAPPINGS[tag](dict(content))
+    if tag in _EMPTY_MAPPINGS:
+        mapping = _EMPTY_MAPPINGS[tag].copy()
+        mapping.update(dict(content))
+        return mapping
     makers: dict[str, Any] = {"int": int, "float": float, "bytes": base64.b64decode, **_COLLECTIONS}
     return torch.from_numpy(content) if tag == "tensor" else makers[tag](content)
