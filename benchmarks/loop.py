@@ -46,7 +46,7 @@ def _figures(workspace: Workspace, batch_size: int, limits: dict[str, float]) ->
 
 
 def _floor_epoch(loader: DataLoader[Any], file: Path) -> list[torch.Tensor]:
-    """What any recorder with the same promises has to do for a batch, with no counting, format or sealing."""
+    """The ledger's own seeding, a hash and a write for each batch, with no counting, format or sealing."""
     batches, received, descriptor = iter(loader.batch_sampler or ()), [], os.open(file, os.O_WRONLY | os.O_CREAT)
     for seed, indices in enumerate(batches):
         saved = generators.save_rng()
